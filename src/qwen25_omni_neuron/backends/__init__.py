@@ -1,0 +1,1 @@
+"""Where graphs run. No back end holds model code."""

@@ -1,0 +1,1 @@
+"""The graphs in PyTorch on the host, at any TP degree."""

@@ -1,0 +1,1 @@
+"""What is on disk: Hugging Face checkpoints and compiled folders."""

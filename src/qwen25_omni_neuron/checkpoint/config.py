@@ -1,0 +1,257 @@
+"""The model's sizes and ids, as small frozen records.
+
+transformers reads `config.json` and supplies its defaults. These records keep only what we use, so
+they can be pickled to a rank, written to the manifest and compared.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from qwen25_omni_neuron.errors import InputError
+
+WHOLE_MODEL = "qwen2_5_omni"
+THINKER_ALONE = "qwen2_5_omni_thinker"
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    rms_norm_eps: float
+    rope_theta: float
+    mrope_section: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TalkerConfig(DecoderConfig):
+    embedding_size: int  # the Thinker's width
+    tts_text_end_token_id: int
+    tts_text_pad_token_id: int
+    tts_codec_start_token_id: int
+    tts_codec_end_token_id: int
+    tts_codec_pad_token_id: int
+    tts_codec_mask_token_id: int
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    depth: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    out_hidden_size: int
+    in_channels: int
+    patch_size: int
+    temporal_patch_size: int
+    spatial_merge_size: int
+    window_size: int  # in pixels
+    fullatt_block_indexes: tuple[int, ...]
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    @property
+    def patch_values(self) -> int:
+        return self.in_channels * self.temporal_patch_size * self.patch_size**2
+
+    @property
+    def window_side(self) -> int:
+        """Patches along one side of an attention window."""
+        return self.window_size // self.patch_size
+
+    def padded_patches(self, rows: int, columns: int) -> int:
+        """Patches in one frame pair, once its ragged windows are padded to full ones."""
+        side = self.window_side
+        return -(-rows // side) * -(-columns // side) * side**2
+
+
+@dataclass(frozen=True)
+class AudioConfig:
+    encoder_layers: int
+    d_model: int
+    encoder_ffn_dim: int
+    encoder_attention_heads: int
+    output_dim: int
+    num_mel_bins: int
+    n_window: int  # rows of one chunk after the stride-2 convolution
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.encoder_attention_heads
+
+    @property
+    def chunk_frames(self) -> int:
+        return 2 * self.n_window
+
+
+@dataclass(frozen=True)
+class DitConfig:
+    num_hidden_layers: int
+    hidden_size: int
+    ff_mult: int
+    num_attention_heads: int
+    head_dim: int
+    block_size: int
+    look_ahead_layers: tuple[int, ...]
+    look_backward_layers: tuple[int, ...]
+    mel_dim: int
+    emb_dim: int
+    num_embeds: int
+    repeats: int  # mel frames for each code
+    enc_dim: int
+    enc_emb_dim: int
+    enc_channels: tuple[int, ...]
+    enc_kernel_sizes: tuple[int, ...]
+    enc_dilations: tuple[int, ...]
+    enc_attention_channels: int
+    enc_res2net_scale: int
+    enc_se_channels: int
+
+    @property
+    def num_codes(self) -> int:
+        return self.num_embeds + 1
+
+
+@dataclass(frozen=True)
+class VocoderConfig:
+    mel_dim: int
+    upsample_initial_channel: int
+    upsample_rates: tuple[int, ...]
+    upsample_kernel_sizes: tuple[int, ...]
+    resblock_kernel_sizes: tuple[int, ...]
+    resblock_dilation_sizes: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class PromptConfig:
+    """What lays out a prompt and ends a reply."""
+
+    audio_token_index: int
+    image_token_index: int
+    video_token_index: int
+    position_id_per_seconds: int
+    seconds_per_chunk: float
+    max_position_embeddings: int
+    eos_token_ids: tuple[int, ...]  # empty where the config names none
+
+
+@dataclass(frozen=True)
+class SpeechConfig:
+    talker: TalkerConfig
+    dit: DitConfig
+    vocoder: VocoderConfig
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    thinker: DecoderConfig
+    vision: VisionConfig
+    audio: AudioConfig
+    prompt: PromptConfig
+    speech: SpeechConfig | None  # None for a Thinker saved alone
+
+
+def parse_config(raw: Any, origin: str) -> ModelConfig:
+    """Reads the contents of a `config.json`. `origin` names the checkpoint in errors."""
+    model_type = raw.get("model_type") if isinstance(raw, dict) else None
+    if model_type not in (WHOLE_MODEL, THINKER_ALONE):
+        raise InputError(
+            f"{origin} is not a Qwen2.5-Omni checkpoint: its model_type is {model_type!r}, "
+            f"not {WHOLE_MODEL!r} or {THINKER_ALONE!r}. Use one such as Qwen/Qwen2.5-Omni-7B.",
+            code="wrong_checkpoint",
+        )
+    if raw.get("quantization_config"):
+        raise InputError(
+            f"{origin} is quantized (AWQ, GPTQ or the like). Use the unquantized checkpoint.",
+            code="wrong_checkpoint",
+        )
+    try:
+        return _parse(raw, model_type)
+    except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"The config.json of {origin} cannot be used: {error}. Restore it from the original checkpoint.",
+            code="wrong_checkpoint",
+        ) from error
+
+
+def _parse(raw: dict[str, Any], model_type: str) -> ModelConfig:
+    # Imported here because ranks unpickle these records and need no transformers.
+    from transformers import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig
+
+    from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
+
+    speech = None
+    with quiet_transformers():
+        if model_type == THINKER_ALONE:
+            thinker = Qwen2_5OmniThinkerConfig(**raw)
+        else:
+            whole = Qwen2_5OmniConfig(**raw)
+            thinker = whole.thinker_config
+            if whole.enable_audio_output:
+                speech = _speech(whole)
+    text, vision = thinker.text_config, thinker.vision_config
+    eos = thinker.eos_token_id if thinker.eos_token_id is not None else []
+    return ModelConfig(
+        thinker=_decoder(DecoderConfig, text),
+        vision=_record(
+            VisionConfig, vision, fullatt_block_indexes=_within(vision.fullatt_block_indexes, vision.depth)
+        ),
+        audio=_record(AudioConfig, thinker.audio_config),
+        prompt=_record(
+            PromptConfig,
+            thinker,
+            max_position_embeddings=text.max_position_embeddings,
+            eos_token_ids=eos if isinstance(eos, list) else [eos],
+        ),
+        speech=speech,
+    )
+
+
+def _speech(whole: Any) -> SpeechConfig:
+    dit = whole.token2wav_config.dit_config
+    return SpeechConfig(
+        talker=_decoder(TalkerConfig, whole.talker_config),
+        dit=_record(
+            DitConfig,
+            dit,
+            look_ahead_layers=_within(dit.look_ahead_layers, dit.num_hidden_layers),
+            look_backward_layers=_within(dit.look_backward_layers, dit.num_hidden_layers),
+        ),
+        vocoder=_record(VocoderConfig, whole.token2wav_config.bigvgan_config),
+    )
+
+
+Record = TypeVar("Record")
+
+
+def _decoder(kind: type[Record], source: Any) -> Record:
+    rope = source.rope_scaling
+    if rope.get("rope_type", "default") != "default" or source.use_sliding_window:
+        raise ValueError("scaled rotary positions and sliding windows are not supported")
+    if source.hidden_act != "silu":
+        raise ValueError(f"hidden_act is {source.hidden_act!r}, and only 'silu' is supported")
+    head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
+    if 2 * sum(rope["mrope_section"]) != head_dim:
+        raise ValueError(f"mrope_section {rope['mrope_section']} must sum to half the head size, {head_dim}")
+    return _record(kind, source, head_dim=head_dim, mrope_section=rope["mrope_section"])
+
+
+def _record(kind: Any, source: Any, **derived: Any) -> Any:
+    names = [field.name for field in fields(kind)]
+    return kind(
+        **{name: _frozen(derived[name] if name in derived else getattr(source, name)) for name in names}
+    )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _within(layers: list[int], depth: int) -> list[int]:
+    return sorted({layer for layer in layers if layer < depth})

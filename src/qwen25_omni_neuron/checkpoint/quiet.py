@@ -1,0 +1,17 @@
+"""Keeps transformers' remarks about Qwen's own files off the user's terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transformers.utils import logging
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """The released configs draw warnings (about `mrope_section`, for one) that nobody can act on."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,1 @@
+"""The model's parts. Each has a traced graph, its weights, and a host-side runner."""

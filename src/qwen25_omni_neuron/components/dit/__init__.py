@@ -1,0 +1,1 @@
+"""The DiT: speech codes in, mel frames out."""

@@ -1,0 +1,1 @@
+"""The Talker: Thinker states in, speech codes out."""

@@ -1,0 +1,1 @@
+"""The Thinker: the language model."""

@@ -1,0 +1,1 @@
+"""BigVGAN: mel frames in, samples out. It runs on the host."""

@@ -1,0 +1,1 @@
+"""Stand-in checkpoints, and checks of a build or a machine."""

@@ -1,0 +1,1 @@
+"""Compiling, loading, and advancing requests one graph call at a time."""

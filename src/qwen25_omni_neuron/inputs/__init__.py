@@ -1,0 +1,1 @@
+"""From chat messages to tokens, positions and encoder inputs."""

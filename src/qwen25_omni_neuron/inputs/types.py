@@ -1,0 +1,46 @@
+"""What the engine gets from a conversation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+Modality = Literal["image", "audio", "video"]
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures:
+    """An image or a video, as the vision encoder takes it."""
+
+    patches: Tensor  # [pairs * rows * columns, 1176] float32, in the processor's order
+    grid: tuple[int, int, int]  # frame pairs, and the rows and columns of patches in each
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    """A clip, as the audio encoder takes it."""
+
+    features: Tensor  # [frames, 128] float32 log-mel
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """One encoder input and the prompt rows that its output fills. A video with sound makes two."""
+
+    modality: Modality
+    media: Pictures | Sound
+    rows: Tensor  # [tokens] int64, ascending
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: Tensor  # [tokens] int64
+    positions: Tensor  # [3, tokens] int64: time, height, width
+    spans: tuple[Span, ...]
+    warnings: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def count(self, modality: Modality) -> int:
+        return sum(len(span.rows) for span in self.spans if span.modality == modality)

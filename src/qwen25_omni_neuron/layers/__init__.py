@@ -1,0 +1,1 @@
+"""Static-shape building blocks for one tensor-parallel rank."""
