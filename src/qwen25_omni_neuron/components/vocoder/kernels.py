@@ -1,0 +1,79 @@
+"""The vocoder's arithmetic, on float32 signals laid out as [time, channels]. Nothing here pads."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_NO_PADDING = [0, 0]
+_STRIDE = [1, 1]
+# oneDNN picks a weight layout for an input size. It picks the same one for any usual length.
+_USUAL_ROWS = 256
+
+
+class Filter:
+    """A convolution in its weight's dtype. Its result is `span` rows shorter than its input."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, dilation: int = 1, groups: int = 1
+    ) -> None:
+        self.outputs, inputs, taps = weight.shape
+        self.span = (taps - 1) * dilation
+        self._dtype = weight.dtype
+        self._bias = bias
+        self._geometry = (_NO_PADDING, _STRIDE, [1, dilation], groups)
+        self._weight = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
+        if _onednn_runs(weight.dtype):
+            size = [1, inputs * groups, 1, _USUAL_ROWS + self.span]
+            self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, size)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        # [time, channels] is already a channels-last image of height one, so nothing is transposed.
+        image = rows.to(self._dtype)[None, None].permute(0, 3, 1, 2)
+        if self._weight.is_mkldnn:
+            image = torch.ops.mkldnn._convolution_pointwise(
+                image, self._weight, self._bias, *self._geometry, "none", [], ""
+            )
+        else:
+            padding, stride, dilation, groups = self._geometry
+            image = functional.conv2d(image, self._weight, self._bias, stride, padding, dilation, groups)
+        return image[0, :, 0].T.float().contiguous()
+
+
+class FilteredSnake:
+    """Snake at twice the rate, between two low-pass filters. The odd and even samples stay apart.
+
+    Row `i` of the two phases holds samples `2i - 5` and `2i - 4` of the doubled signal.
+    """
+
+    reach = 5
+
+    def __init__(self, up: Tensor, depth: Tensor, down: Tensor) -> None:
+        self.channels = len(depth)
+        self._up = [Filter(phase, groups=self.channels) for phase in up]
+        self._depth = depth
+        self._down = [Filter(phase, groups=self.channels) for phase in down]
+
+    def __call__(self, rows: Tensor, position: int, last: bool) -> Tensor:
+        """Output rows from `position` on. `rows` has `reach` more on each side."""
+        odd, even = (self._snake(up(rows)) for up in self._up)
+        # The doubled signal is itself padded with its first and last samples.
+        first = self.reach // 2 - position
+        if first >= 0:
+            odd[: first + 1] = even[first]
+            even[:first] = even[first]
+        if last:
+            even[-3:] = odd[-3]
+            odd[-2:] = odd[-3]
+        return self._down[0](odd).add_(self._down[1](even))
+
+    def _snake(self, phase: Tensor) -> Tensor:
+        sine = phase.sin()
+        return phase.addcmul_(sine.mul_(sine), self._depth)
+
+
+def _onednn_runs(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32

@@ -1,0 +1,54 @@
+"""How BigVGAN's layers are joined."""
+
+from qwen25_omni_neuron.checkpoint.config import VocoderConfig
+from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
+from qwen25_omni_neuron.components.vocoder.layers import (
+    Activation,
+    Chain,
+    Convolution,
+    Layer,
+    Sum,
+    Upsampling,
+)
+from qwen25_omni_neuron.components.vocoder.weights import Weights
+
+
+def build_network(config: VocoderConfig, weights: Weights) -> Layer:
+    """Empties `weights` as it packs them, so that the model is never in memory twice."""
+    return Chain(
+        Convolution(_filter(weights, "conv_pre")),
+        *(_stage(config, weights, stage) for stage in range(len(config.upsample_rates))),
+        _activation(weights, "activation_post"),
+        Convolution(_filter(weights, "conv_post")),
+    )
+
+
+def _stage(config: VocoderConfig, weights: Weights, stage: int) -> Layer:
+    rate, kernel = config.upsample_rates[stage], config.upsample_kernel_sizes[stage]
+    blocks = enumerate(config.resblock_dilation_sizes, start=stage * len(config.resblock_dilation_sizes))
+    return Chain(
+        Upsampling(_filter(weights, f"ups.{stage}.0"), rate, crop=(kernel - rate) // 2),
+        Sum(*(_block(weights, f"resblocks.{block}", dilations) for block, dilations in blocks)),
+    )
+
+
+def _block(weights: Weights, name: str, dilations: tuple[int, ...]) -> Layer:
+    return Chain(*(_residual(weights, name, unit, dilation) for unit, dilation in enumerate(dilations)))
+
+
+def _residual(weights: Weights, name: str, unit: int, dilation: int) -> Layer:
+    change = Chain(
+        _activation(weights, f"{name}.activations.{2 * unit}"),
+        Convolution(_filter(weights, f"{name}.convs1.{unit}", dilation)),
+        _activation(weights, f"{name}.activations.{2 * unit + 1}"),
+        Convolution(_filter(weights, f"{name}.convs2.{unit}")),
+    )
+    return Sum(Chain(), change)
+
+
+def _activation(weights: Weights, name: str) -> Layer:
+    return Activation(FilteredSnake(*(weights.pop(f"{name}.{part}") for part in ("up", "depth", "down"))))
+
+
+def _filter(weights: Weights, name: str, dilation: int = 1) -> Filter:
+    return Filter(weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None), dilation)

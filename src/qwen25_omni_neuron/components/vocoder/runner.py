@@ -1,0 +1,77 @@
+"""Turns a mel spectrogram into a waveform on the host, a window at a time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qwen25_omni_neuron.checkpoint.config import VocoderConfig
+from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.components.vocoder.layers import Layer, Memory
+from qwen25_omni_neuron.components.vocoder.network import build_network
+from qwen25_omni_neuron.components.vocoder.weights import host_weights
+from qwen25_omni_neuron.errors import InputError
+
+SAMPLE_RATE = 24000
+
+# Long enough to pay for reading the weights, short enough that a layer's signal stays in cache.
+WINDOW_FRAMES = 64
+_FLOOR_DB = -115
+_REFERENCE_DB = 20
+
+
+class Vocoder:
+    """BigVGAN's weights. Any number of streams may share them, from any threads."""
+
+    def __init__(self, config: VocoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
+        self._mel_dim = config.mel_dim
+        self._network = build_network(config, host_weights(config, tensors, dtype))
+        self.samples_per_frame = math.prod(config.upsample_rates)
+        # A frame's samples are final once this many later frames have arrived.
+        self.reach = self._network.furthest(self.samples_per_frame - 1)
+
+    def stream(self) -> "VocoderStream":
+        return VocoderStream(self._network, self._mel_dim)
+
+
+class VocoderStream:
+    """One utterance. However its mel is split, the float32 pieces join into the same waveform."""
+
+    def __init__(self, network: Layer, mel_dim: int) -> None:
+        self._network = network
+        self._mel_dim = mel_dim
+        self._memory: Memory | None = {}
+
+    def push(self, mel: Tensor) -> Tensor:
+        """Takes the next [frames, mel_dim] and returns the samples that are now final, possibly none."""
+        samples, self._memory = self._advance(mel, last=False)
+        return samples
+
+    def preview(self, mel: Tensor) -> Tensor:
+        """What `push(mel)` and then `finish()` would return, leaving the stream as it is."""
+        return self._advance(mel, last=True)[0]
+
+    def finish(self) -> Tensor:
+        """Ends the utterance and returns its remaining samples."""
+        samples = self.preview(torch.empty(0, self._mel_dim))
+        self._memory = None
+        return samples
+
+    @torch.no_grad()
+    def _advance(self, mel: Tensor, last: bool) -> tuple[Tensor, Memory]:
+        if self._memory is None:
+            raise InputError("This vocoder stream has finished. Start another with Vocoder.stream().")
+        if mel.ndim != 2 or mel.shape[1] != self._mel_dim:
+            raise InputError(f"The mel has shape {list(mel.shape)}. Pass it as [frames, {self._mel_dim}].")
+        memory = dict(self._memory)
+        windows = mel.split(WINDOW_FRAMES)
+        pieces = [
+            self._network(_normalize(window), memory, last and window is windows[-1]) for window in windows
+        ]
+        return torch.cat(pieces).flatten().clamp_(-1, 1), memory
+
+
+def _normalize(mel: Tensor) -> Tensor:
+    """From the natural log of an amplitude to decibels, with the floor at -1 and 0 dB at 1."""
+    decibels = mel.float() * (20 / math.log(10)) - _REFERENCE_DB
+    return (1 - 2 * decibels / _FLOOR_DB).clamp_(-1, 1)
