@@ -1,0 +1,138 @@
+"""Turns a conversation into token ids, with one placeholder for each media item."""
+
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from qwen25_omni_neuron.checkpoint.config import PromptConfig
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.messages import Item, Message
+from qwen25_omni_neuron.inputs.settings import read_json, wrong_checkpoint
+from qwen25_omni_neuron.inputs.types import Modality
+
+_FRAMES = {"image": "vision", "audio": "audio", "video": "vision"}  # whose markers surround each
+
+
+class ChatTemplate:
+    """Only the template makes markers. What a user types is always text."""
+
+    def __init__(self, folder: Path, config: PromptConfig) -> None:
+        self.tokenizer = _load_tokenizer(folder)
+        self._source = _load_template(folder, self.tokenizer)
+        self.placeholders: dict[Modality, int] = {
+            "image": config.image_token_index,
+            "audio": config.audio_token_index,
+            "video": config.video_token_index,
+        }
+        added = self.tokenizer.added_tokens_decoder
+        ids = {token.content: index for index, token in added.items()}
+        self._slots = {modality: self._slot(modality) for modality in self.placeholders}
+        media = {marker for slot in self._slots.values() for marker in slot}
+        if not media <= ids.keys():
+            raise wrong_checkpoint(f"The tokenizer in {folder} lacks Qwen2.5-Omni's media markers")
+        self.audio_markers = ids[self._slots["audio"][0]], ids[self._slots["audio"][2]]
+
+        self._markers = {text: index for text, index in ids.items() if added[index].special or text in media}
+        longest_first = sorted(self._markers, key=len, reverse=True)
+        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._plain = _plain_tokenizer(self.tokenizer, longest_first)
+        # While the template runs, a guard follows each typed character that could begin a marker.
+        self._guard = f"\0{secrets.token_hex(8)}\0"
+        self._guarded = {ord(marker[0]): marker[0] + self._guard for marker in self._markers}
+        self._takes_items = self._renders_items()
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        try:
+            text = self._render([{"role": each.role, "content": self._content(each)} for each in messages])
+        except (TemplateError, TypeError) as error:
+            raise InputError(
+                f"The checkpoint's chat template refuses these messages: {error}", code="invalid_message"
+            ) from error
+        ids = []
+        for piece in self._marker_pattern.split(text):
+            if piece in self._markers:
+                ids.append(self._markers[piece])
+            else:
+                ids += self._plain.encode(piece.replace(self._guard, ""), add_special_tokens=False).ids
+        self._check_placeholders(ids, messages)
+        return ids
+
+    def _slot(self, modality: Modality) -> tuple[str, str, str]:
+        """An item's opening marker, placeholder and closing marker."""
+        opening, closing = (
+            str(getattr(self.tokenizer, f"{name}_token", None) or f"<|{name}|>")
+            for name in (f"{_FRAMES[modality]}_bos", f"{_FRAMES[modality]}_eos")
+        )
+        return opening, self.tokenizer.convert_ids_to_tokens(self.placeholders[modality]), closing
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        parts = [part.translate(self._guarded) if isinstance(part, str) else part for part in message.parts]
+        if self._takes_items and any(isinstance(part, Item) for part in parts):
+            return [
+                {"type": "text", "text": part} if isinstance(part, str) else _blank(part.modality)
+                for part in parts
+            ]
+        return "".join(
+            part if isinstance(part, str) else "".join(self._slots[part.modality]) for part in parts
+        )
+
+    def _renders_items(self) -> bool:
+        """A text model's template takes only strings, so we write the media markers for it."""
+        try:
+            text = self._render([{"role": "user", "content": [_blank(modality) for modality in self._slots]}])
+        except (TemplateError, TypeError):
+            return False
+        return all("".join(slot) in text for slot in self._slots.values())
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=self._source, tokenize=False, add_generation_prompt=True
+        )
+
+    def _check_placeholders(self, ids: list[int], messages: list[Message]) -> None:
+        items = [part for message in messages for part in message.parts if isinstance(part, Item)]
+        found = [index for index in ids if index in self.placeholders.values()]
+        if found != [self.placeholders[item.modality] for item in items]:
+            raise InputError(
+                f"The checkpoint's chat template does not place the {len(items)} media items in order. "
+                "Move them to user messages, or use Qwen2.5-Omni's own template.",
+                code="invalid_message",
+            )
+
+
+def _blank(modality: Modality) -> dict[str, str]:
+    return {"type": modality, modality: ""}
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise wrong_checkpoint(f"{folder} has no tokenizer (tokenizer.json, or vocab.json and merges.txt)")
+    try:
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise wrong_checkpoint(f"The tokenizer in {folder} cannot be loaded ({error})") from error
+
+
+def _load_template(folder: Path, tokenizer: Any) -> str:
+    # The tokenizer has already read chat_template.jinja, or else its own config.
+    source = read_json(folder / "chat_template.json").get("chat_template") or tokenizer.chat_template
+    if isinstance(source, dict):
+        source = source.get("default")
+    if not source or not isinstance(source, str):
+        raise wrong_checkpoint(f"{folder} has no chat template (chat_template.json or chat_template.jinja)")
+    return source
+
+
+def _plain_tokenizer(tokenizer: Any, markers: list[str]) -> Tokenizer:
+    """A copy that spells markers out. Nothing changes it afterwards, so threads can share it."""
+    plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    plain.add_special_tokens(markers)
+    plain.encode_special_tokens = True
+    plain.no_truncation()
+    plain.no_padding()
+    return plain
