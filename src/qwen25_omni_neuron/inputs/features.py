@@ -33,7 +33,7 @@ class Features:
         # transformers' defaults are Qwen's values, but for the range of pixels.
         saved = read_json(folder / "preprocessor_config.json")
         self.image_area = Area(saved.get("min_pixels") or 3136, saved.get("max_pixels") or 12_845_056)
-        settings = {
+        settings: dict[str, Any] = {
             "patch_size": config.vision.patch_size,
             "temporal_patch_size": config.vision.temporal_patch_size,
             "merge_size": config.vision.spatial_merge_size,
