@@ -1,4 +1,4 @@
-"""The vocoder's arithmetic, on float32 signals laid out as [time, channels]. Nothing here pads."""
+"""The vocoder's arithmetic, on float32 signals laid out as [time, channels]."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,9 @@ from torch.nn import functional
 
 _NO_PADDING = [0, 0]
 _STRIDE = [1, 1]
-# oneDNN picks a weight layout for an input size. It picks the same one for any usual length.
+# oneDNN picks a weight layout from the output's length, and repacks on every call that wants another.
+# On AVX2, lengths that are multiples of four share one layout, so the rest are rounded up.
+_ROW_MULTIPLE = 4
 _USUAL_ROWS = 256
 
 
@@ -20,6 +22,7 @@ class Filter:
         self.span = (taps - 1) * dilation
         self._dtype = weight.dtype
         self._bias = bias
+        self._row_multiple = _ROW_MULTIPLE if groups == 1 else 1
         self._geometry = (_NO_PADDING, _STRIDE, [1, dilation], groups)
         self._weight = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
         if _onednn_runs(weight.dtype):
@@ -27,6 +30,9 @@ class Filter:
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, size)
 
     def __call__(self, rows: Tensor) -> Tensor:
+        length = len(rows) - self.span
+        if spare := -length % self._row_multiple:
+            rows = functional.pad(rows, (0, 0, 0, spare))
         # [time, channels] is already a channels-last image of height one, so nothing is transposed.
         image = rows.to(self._dtype)[None, None].permute(0, 3, 1, 2)
         if self._weight.is_mkldnn:
@@ -36,7 +42,7 @@ class Filter:
         else:
             padding, stride, dilation, groups = self._geometry
             image = functional.conv2d(image, self._weight, self._bias, stride, padding, dilation, groups)
-        return image[0, :, 0].T.float().contiguous()
+        return image[0, :, 0, :length].T.float().contiguous()
 
 
 class FilteredSnake:
