@@ -37,6 +37,8 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byte
         (folder / f"{number}.shard").rename(folder / file)
         weight_map.update(dict.fromkeys(names, file))
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    for file in set(weight_map.values()):
+        shutil.copymode(folder / INDEX_FILE, folder / file)  # safetensors lets only the owner read
 
 
 def _take(tensors: Iterator[tuple[str, Tensor]], room: int) -> dict[str, Tensor]:
