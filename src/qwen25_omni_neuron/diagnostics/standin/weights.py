@@ -15,7 +15,8 @@ from qwen25_omni_neuron.diagnostics.standin.sizes import Config
 from qwen25_omni_neuron.diagnostics.standin.vocabulary import VOICE_OFFSETS
 
 SPEECH_CODES = 8192
-_CHUNK = 2**18  # values drawn at a time, so that no float32 copy of a large tensor exists
+_LARGE = 4_000_000  # values; more than any tensor of a tiny stand-in
+_CHUNK = 2**15  # small enough to stay on one thread and in its cache
 _GAINS = {
     **dict.fromkeys(("q", "k", "q_proj", "k_proj", "to_q", "to_k"), 1.5),
     "lm_head": 3.0,
@@ -79,6 +80,11 @@ class RandomWeights:
     def _normal(self, name: str, tensor: Tensor, mean: float, std: float) -> Tensor:
         # Seeded by name, so that a tensor does not depend on which others exist.
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}/{name}".encode()))
+        if tensor.numel() < _LARGE:
+            return tensor.copy_(torch.empty(tensor.shape).normal_(mean, std, generator=generator))
+        # Drawing billions of values takes minutes. Two random windows of one pool add up to a fresh chunk.
+        pool = torch.empty(2 * _CHUNK).normal_(mean / 2, std / math.sqrt(2), generator=generator)
         for chunk in tensor.view(-1).split(_CHUNK):
-            chunk.copy_(torch.empty(len(chunk)).normal_(mean, std, generator=generator))
+            first, second = torch.randint(_CHUNK, (2,), generator=generator).tolist()
+            chunk.copy_(pool.narrow(0, first, len(chunk)) + pool.narrow(0, second, len(chunk)))
         return tensor
