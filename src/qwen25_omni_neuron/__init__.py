@@ -1,1 +1,27 @@
-"""Qwen2.5-Omni on AWS Trainium."""
+"""Qwen2.5-Omni on AWS Trainium: text, images, audio and video in; text and speech out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError, OmniError
+
+if TYPE_CHECKING:
+    from qwen25_omni_neuron.engine.compiling import compile_model
+    from qwen25_omni_neuron.engine.events import Reply
+    from qwen25_omni_neuron.engine.omni import Omni
+
+__version__ = "0.1.0"
+__all__ = ["CompiledModelError", "EngineError", "InputError", "Omni", "OmniError", "Reply", "compile_model"]
+
+# PyTorch takes seconds to import, and `qwen25-omni --help` needs none of it.
+_HOMES = {"compile_model": "compiling", "Omni": "omni", "Reply": "events"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.engine.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

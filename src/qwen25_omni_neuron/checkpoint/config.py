@@ -156,6 +156,10 @@ class ModelConfig:
     prompt: PromptConfig
     speech: SpeechConfig | None  # None for a Thinker saved alone
 
+    def of(self, component: str) -> Any:
+        """The record of one component, or None where the checkpoint lacks it."""
+        return getattr(self, component, None) or getattr(self.speech, component, None)
+
 
 def parse_config(raw: Any, origin: str) -> ModelConfig:
     """Reads the contents of a `config.json`. `origin` names the checkpoint in errors."""

@@ -1,0 +1,3 @@
+from qwen25_omni_neuron.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""The `cpu` back end: TP=1 in this process, and more as rank processes over gloo on loopback."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qwen25_omni_neuron.backends.cpu.loading import load_rank
+from qwen25_omni_neuron.backends.cpu.ranks import RankGroup
+from qwen25_omni_neuron.backends.protocol import Graph, GraphSpec, RankWeights
+from qwen25_omni_neuron.layers.collectives import Collectives
+from qwen25_omni_neuron.progress import Advance
+
+
+class CpuBackend:
+    def __init__(self) -> None:
+        self._ranks: RankGroup | None = None
+
+    def compile(self, spec: GraphSpec, folder: Path, advance: Advance) -> None:
+        """PyTorch runs the module as it is, so all there is to keep is the list of graphs."""
+        signatures = {}
+        for bucket, inputs in spec.buckets.items():
+            signatures[bucket] = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs]
+            advance()
+        (folder / "graphs.json").write_text(json.dumps(signatures, indent=1))
+
+    def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
+        if spec.tensor_parallel_size == 1:
+            return LocalGraph(spec, load_rank(spec, weights, 0, Collectives(), advance))
+        if self._ranks is None:
+            self._ranks = RankGroup(spec.tensor_parallel_size)
+        self._ranks.request("load", spec.component, (spec, weights), advance)
+        return _ShardedGraph(spec, self._ranks)
+
+    def close(self) -> None:
+        if self._ranks is not None:
+            self._ranks.close()
+
+
+class LocalGraph:
+    def __init__(self, spec: GraphSpec, module: torch.nn.Module) -> None:
+        self.spec, self.module = spec, module
+
+    def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self.spec.check_call(bucket, inputs)
+        with torch.inference_mode():
+            return self.module(*inputs)
+
+
+class _ShardedGraph:
+    def __init__(self, spec: GraphSpec, ranks: RankGroup) -> None:
+        self.spec, self.ranks = spec, ranks
+
+    def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self.spec.check_call(bucket, inputs)
+        return self.ranks.request("call", self.spec.component, inputs)

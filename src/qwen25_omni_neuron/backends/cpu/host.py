@@ -1,0 +1,50 @@
+"""What this machine's CPU is good at."""
+
+import platform
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+
+@cache
+def _cpu_info() -> dict[str, str]:
+    try:
+        first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    return {
+        key.strip(): value.strip() for key, _, value in (row.partition(":") for row in first_core.split("\n"))
+    }
+
+
+def cpu_name() -> str:
+    return _cpu_info().get("model name") or platform.processor() or platform.machine()
+
+
+def has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 arithmetic is emulated and far slower than float32."""
+    flags = (_cpu_info().get("flags") or _cpu_info().get("Features", "")).split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+
+
+def prefers_onednn(dtype: torch.dtype) -> bool:
+    """MKL, PyTorch's default for float32, takes a slow path on AMD's CPUs and is the faster on Intel's.
+
+    A rule, and not a race at load, so that one machine always rounds the same way.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return has_bfloat16()
+    return _cpu_info().get("vendor_id") == "AuthenticAMD"
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or its container's limit where that is less."""
+    total = psutil.virtual_memory().total
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no such file, or "max"
+        return total

@@ -1,0 +1,96 @@
+"""The rank processes of the `cpu` back end: `python -m ...worker STORE DESCRIPTOR...`.
+
+One process imports PyTorch and forks the ranks, which is quicker and smaller than importing it in
+each. It then only watches: when a rank or the parent ends, it ends them all.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qwen25_omni_neuron.backends.channel import Channel
+from qwen25_omni_neuron.backends.cpu.loading import load_rank
+from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.layers.collectives import Collectives
+
+
+def main() -> None:
+    store, descriptors = Path(sys.argv[1]), [int(argument) for argument in sys.argv[2:]]
+    for rank, descriptor in enumerate(descriptors):
+        if os.fork() == 0:
+            try:
+                threading.Thread(target=_end_with_parent, args=(store,), daemon=True).start()
+                for other in set(descriptors) - {descriptor}:
+                    os.close(other)
+                _serve(Channel(descriptor), rank, len(descriptors), store)
+            except (EOFError, ConnectionError):
+                pass
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    os.wait()
+    _end_all(store)
+
+
+def _end_with_parent(store: Path) -> None:
+    os.read(0, 1)  # the parent never writes, so this returns when it is gone
+    _end_all(store)
+
+
+def _end_all(store: Path) -> None:
+    shutil.rmtree(store, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _serve(channel: Channel, rank: int, size: int, store: Path) -> None:
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(store / "ranks"), size), rank=rank, world_size=size
+    )
+    collectives = Collectives(size, _all_reduce, _all_gather)
+    modules: dict[str, nn.Module] = {}
+
+    def advance() -> None:
+        if rank == 0:
+            channel.send(("advance", None))
+
+    while True:
+        action, component, arguments = channel.receive()
+        try:
+            outputs = None
+            if action == "load":
+                spec, weights = arguments
+                modules[component] = load_rank(spec, weights, rank, collectives, advance)
+            else:
+                with torch.inference_mode():
+                    outputs = modules[component](*arguments)
+            channel.send(("done", outputs if rank == 0 else None))
+        except OmniError as error:
+            channel.send(("refused", error))
+        except Exception as error:
+            channel.send(("failed", f"{type(error).__name__}: {error}"))
+
+
+def _all_reduce(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    dist.all_reduce(tensor)
+    return tensor
+
+
+def _all_gather(tensor: Tensor) -> Tensor:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return torch.cat(parts, -1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Turns graphs into HLO with torch-xla, the front end of the Neuron compiler."""

@@ -1,0 +1,73 @@
+"""Lowers a component in a process of its own, since a graph that breaks the contract can crash torch-xla."""
+
+import importlib.util
+import os
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from qwen25_omni_neuron.backends.channel import start_worker
+from qwen25_omni_neuron.backends.protocol import GraphSpec
+from qwen25_omni_neuron.errors import EngineError, InputError
+
+
+@dataclass(frozen=True)
+class LoweredGraph:
+    """One bucket of rank 0. Its results are the module's outputs, then the new `states`."""
+
+    component: str
+    bucket: str
+    proto: bytes
+    text: str
+    inputs: tuple[int, ...]  # each input's HLO parameter number, or -1 where it is unused
+    tensors: dict[str, int]  # the same for weights and states, by dotted path
+    constants: dict[int, Tensor]  # the other parameters: Python scalars and the collectives' token
+    states: tuple[str, ...]
+
+
+def lower(specs: Sequence[GraphSpec]) -> Iterator[LoweredGraph]:
+    """Every bucket of each spec, in order. It needs no weights."""
+    if importlib.util.find_spec("torch_xla") is None:
+        raise InputError(
+            "Lowering needs torch-xla. Install this package with its `lower` extra: pip install '.[lower]'.",
+            code="missing_package",
+        )
+    libraries = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+    environment = {
+        **os.environ,
+        "PJRT_DEVICE": "CPU",
+        "XLA_ALWAYS_ALLREDUCE": "1",  # or all-reduces vanish from a one-process graph
+        "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),  # torch-xla links to libpython
+    }
+    with tempfile.TemporaryFile() as log:
+        process, (channel,) = start_worker(
+            "qwen25_omni_neuron.backends.lowering.worker",
+            1,
+            environment,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            for spec in specs:
+                for bucket in spec.buckets:
+                    try:
+                        channel.send((spec, bucket))
+                        graph = channel.receive()
+                    except (EOFError, OSError):
+                        process.wait()
+                        log.seek(0)
+                        last_words = log.read().decode(errors="replace").strip().split("\n")[-1]
+                        raise EngineError(
+                            f"torch-xla could not lower {spec.component} {bucket} "
+                            f"(exit status {process.returncode}): {last_words}",
+                            code="lowering_failed",
+                        ) from None
+                    yield graph
+        finally:
+            channel.close()
+            process.kill()
+            process.wait()

@@ -1,0 +1,75 @@
+"""Traces graphs with torch-xla: `python -m ...worker DESCRIPTOR`."""
+
+import sys
+from contextlib import suppress
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch import Tensor, nn
+from torch_xla.core.xla_builder import create_placeholder_tensor
+
+from qwen25_omni_neuron.backends.channel import Channel
+from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
+from qwen25_omni_neuron.backends.protocol import GraphSpec
+from qwen25_omni_neuron.layers.collectives import Collectives
+
+XLA = torch_xla._XLAC
+
+
+def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
+    # A leftover token would pull the previous graph into this one.
+    XLA._set_all_reduce_token(XLA._xla_get_default_device(), None)
+    module = spec.build(_collectives(spec.tensor_parallel_size))
+    placeholders = _fill_with_placeholders(module)
+    inputs = [create_placeholder_tensor(tensor.shape, tensor.dtype) for tensor in spec.buckets[bucket]]
+    with torch.no_grad():
+        outputs = module(*inputs)
+    states = {name: state for name, state in module.named_buffers() if state is not placeholders[name]}
+    results = [*outputs, *states.values()]
+
+    context = XLA.lowering.LoweringContext(f"{spec.component}_{bucket}")
+    context.build(results)
+    input_ids = tuple(context.tensor_parameter_id(tensor) for tensor in inputs)
+    tensor_ids = {name: context.tensor_parameter_id(tensor) for name, tensor in placeholders.items()}
+    named = {*input_ids, *tensor_ids.values()}
+    parameters = context.device_parameter_id_tensor_mapping()
+    return LoweredGraph(
+        component=spec.component,
+        bucket=bucket,
+        proto=context.hlo(),
+        text=XLA._get_xla_tensors_hlo(results),
+        inputs=input_ids,
+        tensors=tensor_ids,
+        constants={number: tensor.cpu() for number, tensor in parameters.items() if number not in named},
+        states=tuple(states),
+    )
+
+
+def _collectives(size: int) -> Collectives:
+    if size == 1:
+        return Collectives()
+    groups = [list(range(size))]
+    return Collectives(
+        size,
+        all_reduce=lambda x: xm.all_reduce(xm.REDUCE_SUM, x, groups=groups),
+        # The default, a pinned layout, gives wrong results.
+        all_gather=lambda x: xm.all_gather(x, dim=x.dim() - 1, groups=groups, pin_layout=False),
+    )
+
+
+def _fill_with_placeholders(module: nn.Module) -> dict[str, Tensor]:
+    placeholders = {}
+    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        path, _, leaf = name.rpartition(".")
+        owner = module.get_submodule(path)
+        table = owner._parameters if leaf in owner._parameters else owner._buffers
+        table[leaf] = placeholders[name] = create_placeholder_tensor(tuple(tensor.shape), tensor.dtype)
+    return placeholders
+
+
+if __name__ == "__main__":
+    channel = Channel(int(sys.argv[1]))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            channel.send(trace(*channel.receive()))

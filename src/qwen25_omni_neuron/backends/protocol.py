@@ -1,0 +1,75 @@
+"""What a component hands to a back end, and what it gets in return."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.layers.collectives import Collectives
+from qwen25_omni_neuron.progress import Advance
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+RankWeights = Callable[[Shard], NamedTensors]  # picklable; yields each parameter by its dotted path
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def tensor_spec(dtype: torch.dtype, *shape: int) -> TensorSpec:
+    return TensorSpec(shape, dtype)
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """One component's graphs: a module, and the inputs of its `forward` in each bucket."""
+
+    component: str
+    tensor_parallel_size: int
+    module: Callable[[Collectives], nn.Module]  # picklable
+    buckets: Mapping[str, tuple[TensorSpec, ...]]
+
+    def build(self, collectives: Collectives | None = None) -> nn.Module:
+        """One rank's module on the `meta` device. Without `collectives` it only tells shapes."""
+        with torch.device("meta"):
+            module = self.module(collectives or Collectives(self.tensor_parallel_size))
+        return module.requires_grad_(False).eval()
+
+    def check_call(self, bucket: str, inputs: Sequence[Tensor]) -> None:
+        """A compiled graph takes exactly what it was traced with, so every back end does."""
+        given = tuple(TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in inputs)
+        if given != self.buckets[bucket]:
+            raise TypeError(f"{self.component} {bucket} takes {self.buckets[bucket]}, not {given}")
+
+
+def checked_weights(module: nn.Module, weights: NamedTensors) -> NamedTensors:
+    """Each weight as a fresh, dense tensor of its parameter's dtype. They must match one to one."""
+    wanted = {name: (parameter.shape, parameter.dtype) for name, parameter in module.named_parameters()}
+    for name, tensor in weights:
+        shape, dtype = wanted.pop(name)
+        if tensor.shape != shape:
+            raise TypeError(f"{name} must be {list(shape)}, not {list(tensor.shape)}")
+        yield name, tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if wanted:
+        raise TypeError(f"no weights were given for {sorted(wanted)}")
+
+
+class Graph(Protocol):
+    def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Runs one bucket on all ranks and returns rank 0's outputs."""
+
+
+class Backend(Protocol):
+    def compile(self, spec: GraphSpec, folder: Path, advance: Advance) -> None:
+        """Writes all that `load` needs into `folder`, and advances once for each bucket."""
+
+    def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
+        """Advances once for each of one rank's parameters."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,68 @@
+"""The manifest of a compiled folder. docs/compiled-folder.md describes the format."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from qwen25_omni_neuron.errors import CompiledModelError
+
+FORMAT_VERSION = 1
+
+# All that shapes one component's graphs, as flat JSON values. The weights' values are no part of it.
+Recipe = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the weights are found at load."""
+
+    name: str  # as given to `compile`
+    path: str | None  # absolute, for a folder
+    commit: str | None  # for the hub
+
+
+@dataclass(frozen=True)
+class Manifest:
+    checkpoint: Origin
+    options: dict[str, Any]  # what the user chose, which a later compile inherits
+    settings: dict[str, Any]  # the same with every default filled in, so that new defaults change nothing
+    components: dict[str, Recipe]
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, data: bytes, origin: str) -> "Manifest":
+        try:
+            raw = json.loads(data)
+            if raw["format_version"] > FORMAT_VERSION:
+                raise CompiledModelError(
+                    f"{origin} has format {raw['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade qwen25-omni-neuron, or compile into a new folder.",
+                    code="newer_format",
+                )
+            recipes = {name: dict(recipe) for name, recipe in raw["components"].items()}
+            return cls(Origin(**raw["checkpoint"]), dict(raw["options"]), dict(raw["settings"]), recipes)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CompiledModelError(
+                f"{origin} is damaged ({type(error).__name__}: {error}). Compile again with --overwrite.",
+                code="damaged_build",
+            ) from error
+
+
+def as_json(value: Any) -> Any:
+    """`value` as it would come back from the manifest, so that the two can be compared."""
+    return json.loads(json.dumps(value))
+
+
+def fingerprint(recipe: Recipe) -> str:
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def differences(built: Recipe, wanted: Recipe) -> list[str]:
+    return [
+        f"{key} was {built.get(key, 'absent')} and is now {wanted.get(key, 'absent')}"
+        for key in {**built, **wanted}
+        if built.get(key) != wanted.get(key)
+    ]

@@ -1,0 +1,42 @@
+"""The entry point. Commands import the engine only when they run, so that `--help` answers at once."""
+
+import os
+import sys
+
+import click
+
+from qwen25_omni_neuron import __version__
+from qwen25_omni_neuron.cli.compile import compile_command
+from qwen25_omni_neuron.cli.run import run
+from qwen25_omni_neuron.cli.standin import standin
+from qwen25_omni_neuron.errors import OmniError
+
+INTERRUPTED = 130
+
+
+@click.group(
+    commands=[compile_command, run, standin], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(__version__, prog_name="qwen25-omni")
+def cli() -> None:
+    """Compile Qwen2.5-Omni for AWS Trainium and run it."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        status = cli.main(arguments, prog_name="qwen25-omni", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except click.Abort:
+        status = INTERRUPTED
+    except Exception as error:
+        if os.environ.get("QWEN25_OMNI_DEBUG"):
+            raise
+        known = isinstance(error, OmniError)
+        click.echo(
+            f"Error: {error}" if known else f"Error: {error!r}. Set QWEN25_OMNI_DEBUG=1 for the traceback.",
+            err=True,
+        )
+        status = getattr(error, "exit_code", 1)
+    sys.exit(status or 0)

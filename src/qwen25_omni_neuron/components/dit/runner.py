@@ -1,0 +1,121 @@
+"""The DiT's host side: the voice, the noise, and the solver run over tiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.checkpoint.config import DitConfig
+from qwen25_omni_neuron.checkpoint.settings import Settings
+from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.dit.graph import bucket_name, edges_shape
+from qwen25_omni_neuron.components.dit.solver import Solver
+from qwen25_omni_neuron.components.dit.speaker import SpeakerEncoder
+from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
+from qwen25_omni_neuron.components.dit.weights import host_weights
+from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.layers import rotary
+
+
+@dataclass(frozen=True)
+class PreparedTile:
+    """The inputs of a tile that no evaluation changes."""
+
+    bucket: str
+    frames: slice  # of the whole speech, without padding
+    padding: int
+    finished_frames: int
+    codes: Tensor
+    speaker: Tensor
+    cos: Tensor
+    sin: Tensor
+    present: Tensor
+    last_finished: Tensor
+
+
+class DitRunner:
+    def __init__(self, graph: Graph, config: DitConfig, settings: Settings, tensors: Tensors) -> None:
+        self.graph, self.config, self.sizes = graph, config, settings.buckets.dit
+        self.look_ahead = len(config.look_ahead_layers)
+        self.codes_in_a_block = config.block_size // config.repeats
+        self.no_edges = torch.zeros(edges_shape(config))
+        self._weights = dict(host_weights(config, tensors))
+        self.frequencies = self._weights["frequencies"]
+        self._speakers: dict[str, Tensor] = {}
+
+    def mel(
+        self, codes: Sequence[int], voice: Voice, noise: torch.Generator, solver: Solver
+    ) -> Steps[Tensor]:
+        """The exact [frames, mels]: every tile takes part in each evaluation."""
+        start = self.draw_noise(len(codes), noise)
+        return (yield from solver(partial(self.velocity, self.prepare_whole(codes, voice)), start))
+
+    def draw_noise(self, codes: int, generator: torch.Generator) -> Tensor:
+        """PyTorch draws normals 16 at a time, so these continue the reference's one large draw."""
+        return torch.randn(codes * self.config.repeats, self.config.mel_dim, generator=generator)
+
+    def velocity(self, tiles: Sequence[PreparedTile], time: int, state: Tensor) -> Steps[Tensor]:
+        edges, parts = self.no_edges, []
+        for tile in tiles:
+            yield
+            part, edges = self.evaluate(tile, time, state[tile.frames], edges)
+            parts.append(part[: tile.finished_frames])
+        return torch.cat(parts)
+
+    def evaluate(self, tile: PreparedTile, time: int, state: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+        """One graph call: the velocity of the tile's frames, and the edges for the next tile."""
+        velocity, edges = self.graph(
+            tile.bucket,
+            F.pad(state, (0, 0, 0, tile.padding)),
+            tile.codes,
+            tile.speaker,
+            torch.tensor([time], dtype=torch.int32),
+            tile.cos,
+            tile.sin,
+            tile.present,
+            edges,
+            tile.last_finished,
+        )
+        return velocity[: len(state)], edges
+
+    def prepare_whole(self, codes: Sequence[int], voice: Voice) -> list[PreparedTile]:
+        blocks = -(-len(codes) // self.codes_in_a_block)
+        return [self.prepare(tile, codes, voice) for tile in whole_tiles(blocks, self.sizes, self.look_ahead)]
+
+    def prepare(self, tile: Tile, codes: Sequence[int], voice: Voice) -> PreparedTile:
+        block, per_block = self.config.block_size, self.codes_in_a_block
+        own = list(codes[tile.start * per_block : (tile.start + tile.size) * per_block])
+        if not all(0 <= code < self.config.num_codes for code in own):
+            raise IndexError(f"the DiT knows codes below {self.config.num_codes} only")
+        first, frames = tile.start * block, len(own) * self.config.repeats
+        frame = torch.arange(first - block, first + tile.size * block).view(-1, block)
+        cos, sin = rotary.tables(frame[..., None] * self.frequencies)
+        return PreparedTile(
+            bucket=bucket_name(tile.size),
+            frames=slice(first, first + frames),
+            padding=tile.size * block - frames,
+            finished_frames=min(frames, tile.finished * block),
+            codes=F.pad(torch.tensor(own, dtype=torch.int32), (0, tile.size * per_block - len(own))),
+            speaker=self._speaker(voice),
+            cos=cos,
+            sin=sin,
+            present=((frame >= 0) & (frame < first + frames)).int(),
+            last_finished=torch.tensor([tile.finished - 1], dtype=torch.int32),
+        )
+
+    def _speaker(self, voice: Voice) -> Tensor:
+        """The voice's share of the input projection. The unguided half encodes zeros, which is not zero."""
+        if voice.name not in self._speakers:
+            mel, embedding = (
+                torch.cat([x, torch.zeros_like(x)]) for x in (voice.reference_mel, voice.embedding)
+            )
+            features = torch.cat([SpeakerEncoder(self.config, self._weights)(mel), embedding], dim=1)
+            self._speakers[voice.name] = F.linear(
+                features, self._weights["voice.weight"], self._weights["voice.bias"]
+            )
+        return self._speakers[voice.name]

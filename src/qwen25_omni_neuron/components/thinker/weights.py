@@ -1,0 +1,20 @@
+"""The Thinker's tensors."""
+
+from qwen25_omni_neuron.backends.protocol import NamedTensors
+from qwen25_omni_neuron.checkpoint.config import DecoderConfig
+from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.components.conversion import Converter
+from qwen25_omni_neuron.components.decoder.weights import decoder_weights
+
+
+def rank_weights(config: DecoderConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
+    return decoder_weights(config, Converter(tensors, "thinker."), "lm_head", shard)
+
+
+def host_weights(config: DecoderConfig, tensors: Tensors) -> NamedTensors:
+    """The embedding table stays on the host, in its stored dtype: a call needs only a few rows."""
+    yield (
+        "embeddings",
+        tensors.read("thinker.model.embed_tokens.weight", config.vocab_size, config.hidden_size).clone(),
+    )

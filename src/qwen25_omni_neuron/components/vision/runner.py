@@ -1,0 +1,70 @@
+"""The vision encoder's host side: window order, rotary tables, and frame pairs dealt into calls."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.checkpoint.config import VisionConfig
+from qwen25_omni_neuron.checkpoint.settings import Settings
+from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.vision.graph import bucket_name
+from qwen25_omni_neuron.inputs.types import Pictures
+from qwen25_omni_neuron.layers import rotary
+
+
+@dataclass(frozen=True)
+class PairLayout:
+    """Where one frame pair's patches lie, once every window is padded to its full size."""
+
+    size: int  # padded patches
+    places: Tensor  # [patches]
+    angles: Tensor  # [patches, half the head size]
+
+
+class VisionRunner:
+    def __init__(self, graph: Graph, config: VisionConfig, settings: Settings, tensors: Tensors) -> None:
+        self.graph, self.config = graph, config
+        self.buckets, self.dtype = settings.buckets.vision, settings.dtype_of("vision")
+
+    def encode(self, pictures: Pictures) -> Steps[Tensor]:
+        """One embedding for each token, in the processor's order."""
+        pairs, rows, columns = pictures.grid
+        layout = self._layout(rows, columns)
+        # Pairs never see each other, and attention costs the square of a call, so small calls are cheaper.
+        pairs_in_a_call = self._bucket_for(layout.size) // layout.size
+        embeddings = []
+        for patches in pictures.patches.unflatten(0, (pairs, -1)).split(pairs_in_a_call):
+            yield
+            embeddings.append(self._call(patches, layout))
+        return torch.cat(embeddings)
+
+    def _layout(self, rows: int, columns: int) -> PairLayout:
+        merge, side = self.config.spatial_merge_size, self.config.window_side
+        grid = torch.stack(torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij"))
+        # The processor lists the patches of each merge group together.
+        row, column = grid.view(2, rows // merge, merge, columns // merge, merge).transpose(2, 3).flatten(1)
+        window = row // side * -(-columns // side) + column // side
+        group = row % side // merge * (side // merge) + column % side // merge
+        places = window * side**2 + group * merge**2 + row % merge * merge + column % merge
+        frequencies = rotary.frequencies(self.config.head_dim // 2, 10000.0)
+        angles = torch.cat([row[:, None] * frequencies, column[:, None] * frequencies], dim=1)
+        return PairLayout(self.config.padded_patches(rows, columns), places, angles)
+
+    def _call(self, patches: Tensor, layout: PairLayout) -> Tensor:
+        pair = torch.arange(len(patches), dtype=torch.int32)[:, None]
+        bucket = self._bucket_for(len(patches) * layout.size)
+        places = pair * layout.size + layout.places
+        padded = torch.zeros(bucket, patches.shape[-1], dtype=self.dtype)
+        angles = torch.zeros(bucket, layout.angles.shape[-1])
+        segments = torch.zeros(bucket, dtype=torch.int32)
+        padded[places], angles[places], segments[places] = patches.to(self.dtype), layout.angles, pair + 1
+
+        (embeddings,) = self.graph(bucket_name(bucket), padded, *rotary.tables(angles), segments)
+        group = self.config.spatial_merge_size**2
+        return embeddings[places.flatten()[::group] // group]
+
+    def _bucket_for(self, patches: int) -> int:
+        return min(bucket for bucket in self.buckets if bucket >= patches)

@@ -1,0 +1,57 @@
+"""What a request gives back."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+FinishReason = Literal["stop", "length"]
+Samples = NDArray[np.float32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptTokensDetails:
+    text_tokens: int
+    audio_tokens: int
+    image_tokens: int
+    video_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionTokensDetails:
+    text_tokens: int
+    audio_tokens: int  # speech codes, 50 a second
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Token counts in OpenAI's shape. `completion_tokens` is the text's and the speech's together."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Reply:
+    text: str
+    token_ids: list[int] = field(repr=False)  # with the end token, where the model gave one
+    codes: list[int] = field(repr=False)
+    audio: Samples | None = field(repr=False)  # mono, from -1 to 1. None without a voice.
+    sample_rate: int
+    usage: Usage
+    finish_reason: FinishReason
+    speech_finish_reason: FinishReason | None
+    warnings: list[str]
+    timings: dict[str, float]  # seconds
+
+
+def reply_as_json(reply: Reply) -> dict[str, Any]:
+    """Every field but the samples."""
+    fields = asdict(replace(reply, audio=None))
+    del fields["audio"]
+    return fields

@@ -1,0 +1,54 @@
+"""Linear layers. One split by output needs no class of its own: it is a narrower `Linear`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qwen25_omni_neuron.layers.collectives import Collectives
+
+Activation = Literal["none", "gelu", "gelu_tanh"]
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def weight(*shape: int) -> nn.Parameter:
+    """A parameter that a back end fills at load."""
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class Linear(nn.Module):
+    """A primitive: a back end may swap it for a faster one with the same result."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool, activation: Activation = "none") -> None:
+        super().__init__()
+        self.weight = weight(outputs, inputs)
+        self.bias = weight(outputs) if bias else None
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.activation](F.linear(x.to(self.weight.dtype), self.weight, self.bias))
+
+
+class RowLinear(nn.Module):
+    """Split by input. The ranks' partial sums are reduced in float32, and the bias is added once."""
+
+    def __init__(self, inputs: int, outputs: int, collectives: Collectives, *, bias: bool) -> None:
+        super().__init__()
+        self.part = Linear(inputs, outputs, bias=False)
+        self.bias = weight(outputs) if bias else None
+        self.collectives = collectives
+
+    def forward(self, x: Tensor) -> Tensor:
+        part = self.part(x)
+        total = self.collectives.all_reduce(part.float())
+        if self.bias is not None:
+            total = total + self.bias.float()
+        return total.to(part.dtype)

@@ -1,0 +1,22 @@
+"""Rotary positions. The host makes the tables, and a graph only applies them."""
+
+import torch
+from torch import Tensor
+
+
+def frequencies(width: int, base: float) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+
+
+def tables(angles: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [..., head size], for float32 `angles` of [..., half the head size]."""
+    cos, sin = angles.cos(), angles.sin()
+    # The sign of the rotation lives in the table, which saves each layer a negation.
+    return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns each pair (i, i + half) of the last dimension, in the tables' precision."""
+    wide = x.to(cos.dtype)
+    first, second = wide.chunk(2, dim=-1)
+    return (wide * cos + torch.cat([second, first], -1) * sin).to(x.dtype)

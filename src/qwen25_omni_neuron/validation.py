@@ -1,0 +1,33 @@
+"""Checks of single options, with one wording for all of them."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from qwen25_omni_neuron.errors import InputError
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any], code: str = "invalid_option") -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise InputError(f"Unknown {name} {value!r}. Choose from {', '.join(map(str, choices))}.", code=code)
+
+
+def check_whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    _check_range(name, value, Integral, "a whole number", least, most)
+
+
+def check_number(name: str, value: Any, least: float, most: float = math.inf) -> None:
+    _check_range(name, value, Real, "a number", least, most)
+
+
+def _check_range(name: str, value: Any, kind: Any, noun: str, least: float, most: float) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, kind)
+        or not least <= value <= most
+        or value == math.inf
+    ):
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be {noun} {span}, not {value!r}.", code="invalid_option")

@@ -1,0 +1,63 @@
+"""Stand-ins, builds and references, each made once for the whole run."""
+
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from qwen25_omni_neuron import Omni, compile_model
+from qwen25_omni_neuron.diagnostics.standin import write_standin
+from support.builds import SMALL
+from support.reference import Reference
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def standin_of(tmp_path_factory):
+    """A tiny checkpoint with the head layout of "7b" or "3b". Copy it before you change it."""
+
+    @cache
+    def write(layout):
+        folder = tmp_path_factory.mktemp("standin") / layout
+        write_standin(folder, layout=layout)
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def standin(standin_of):
+    return standin_of("7b")
+
+
+@pytest.fixture(scope="session")
+def reference_of(standin_of):
+    return cache(lambda layout: Reference(standin_of(layout)))
+
+
+@pytest.fixture(scope="session")
+def reference(reference_of):
+    return reference_of("7b")
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Compiles a checkpoint for `cpu` into a new folder, with small buckets unless told otherwise."""
+
+    def compile_small(checkpoint, **settings):
+        return compile_model(checkpoint, tmp_path_factory.mktemp("compiled"), **{**SMALL, **settings})
+
+    return compile_small
+
+
+@pytest.fixture(scope="session")
+def compiled(build, standin):
+    return build(standin)
+
+
+@pytest.fixture(scope="session")
+def omni(compiled):
+    with Omni.load(compiled, progress=False) as loaded:
+        yield loaded
