@@ -8,6 +8,7 @@ from hypothesis import settings
 from qwen25_omni_neuron import Omni, compile_model
 from qwen25_omni_neuron.diagnostics.standin import write_standin
 from support.builds import SMALL
+from support.hub import CHAT_MODEL, require_chat_model
 from support.reference import Reference
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -61,3 +62,11 @@ def compiled(build, standin):
 def omni(compiled):
     with Omni.load(compiled, progress=False) as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def trained_standin(tmp_path_factory):
+    require_chat_model()
+    folder = tmp_path_factory.mktemp("standin") / "trained"
+    write_standin(folder, thinker=CHAT_MODEL)
+    return folder

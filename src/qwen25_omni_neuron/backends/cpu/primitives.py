@@ -31,11 +31,12 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.data, None)
         self.bias = None if plain.bias is None else plain.bias.data
-        self.post_op = {
+        post_ops: dict[str, tuple[str, list[float], str]] = {
             "none": ("none", [], ""),
             "gelu": ("gelu", [], "none"),
             "gelu_tanh": ("gelu", [], "tanh"),
-        }[plain.activation]
+        }
+        self.post_op = post_ops[plain.activation]
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(

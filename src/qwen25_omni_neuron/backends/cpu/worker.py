@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -24,6 +25,10 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 
 def main() -> None:
     store, descriptors = Path(sys.argv[1]), [int(argument) for argument in sys.argv[2:]]
+    if sys.platform == "linux":
+        # With more ranks than cores, a woken thread would preempt the one that holds the lock it needs.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for rank, descriptor in enumerate(descriptors):
         if os.fork() == 0:
             try:
@@ -81,8 +86,18 @@ def _serve(channel: Channel, rank: int, size: int, store: Path) -> None:
 
 
 def _all_reduce(tensor: Tensor) -> Tensor:
+    """Through rank 0. gloo's ring takes many more hops, and adds in an order that depends on the shape."""
     tensor = tensor.contiguous()
-    dist.all_reduce(tensor)
+    if dist.get_rank() == 0:
+        others, part = range(1, dist.get_world_size()), torch.empty_like(tensor)
+        for other in others:
+            dist.recv(part, other)
+            tensor += part
+        for other in others:
+            dist.send(tensor, other)
+    else:
+        dist.send(tensor, 0)
+        dist.recv(tensor, 0)
     return tensor
 
 

@@ -17,7 +17,7 @@ from qwen25_omni_neuron.components.thinker.weights import host_weights
 class ThinkerRunner(DecoderRunner):
     def __init__(self, graph: Graph, config: DecoderConfig, settings: Settings, tensors: Tensors) -> None:
         super().__init__(graph, config, buckets(settings), cache_size(settings), settings.dtype_of("thinker"))
-        self._embeddings = dict(host_weights(config, tensors))["embeddings"]
+        self.embeddings = dict(host_weights(config, tensors))["embeddings"]
 
     def embed(self, token_ids: Tensor | Sequence[int]) -> Tensor:
-        return self._embeddings[torch.as_tensor(token_ids)].to(self.dtype)
+        return self.embeddings[torch.as_tensor(token_ids)].to(self.dtype)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test
+
+demo: .venv/installed
+	$(BIN)/qwen25-omni standin out/standin
+	$(BIN)/qwen25-omni compile out/standin out/compiled --backend cpu --tp 4
+	$(BIN)/python examples/make_media.py out
+	$(BIN)/qwen25-omni run out/compiled --image out/picture.png --audio out/sound.wav \
+		--prompt "What do you see and hear?" --max-new-tokens 24 --max-speech-tokens 150 --speak out/demo.wav
+	@echo "Wrote out/demo.wav. A stand-in has random weights, so its text and speech are noise."
+
+test: .venv/installed-for-tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv. PyTorch is a few gigabytes, so the first time takes minutes."
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-for-tests: .venv/installed
+	$(INSTALL) '.[test]'
+	@touch $@
