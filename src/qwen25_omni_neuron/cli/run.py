@@ -35,6 +35,8 @@ def run(
         content.append({"type": "text", "text": prompt})
     if not content:
         raise click.UsageError("Give --prompt, --image, --audio or --video.")
+    if options["voice"] and not (speak or as_json):
+        raise click.UsageError("The speech of --voice would be lost. Add --speak OUT.wav.")
     messages: list[dict[str, Any]] = [{"role": "user", "content": content}]
     if system is not None:
         messages.insert(0, {"role": "system", "content": system})
