@@ -56,7 +56,7 @@ class TextStage:
             # A NaN would stay in the slot's cache, and a mask does not hide it from the next request.
             if not encoded.isfinite().all():
                 raise InputError(
-                    f"An {span.modality} item encodes to NaN or infinity. Check its values.",
+                    f"One {span.modality} item encodes to NaN or infinity. Check its values.",
                     code="invalid_media",
                 )
             embeddings[span.rows] = encoded.to(embeddings.dtype)
