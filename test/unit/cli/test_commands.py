@@ -86,7 +86,10 @@ def test_json_and_the_wav_hold_what_python_gets(command, compiled, omni, tmp_pat
         (["--prompt", "Hi", "--speak", "a.wav", "--voice", "Nobody"], ["Nobody", "Chelsie", "Ethan"]),
         (["--prompt", "7" * 1100], ["The prompt has 1,1", "max_model_len is 1,024"]),
         (["--prompt", "Hi", "--top-p", 2], ["top_p", "0 to 1"]),
-        (["--prompt", "Hi", "--max-new-tokens", 2, "--voice", "Ethan"], ["--speak"]),
+        (
+            ["--prompt", "Hi", "--max-new-tokens", 2, "--max-speech-tokens", 2, "--voice", "Ethan"],
+            ["--speak"],
+        ),
     ],
 )
 def test_a_bad_request_gets_one_message(command, compiled, tmp_path, flags, words):
