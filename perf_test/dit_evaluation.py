@@ -88,6 +88,6 @@ print(
     f"transformers {their_seconds:.2f} s, ours {our_seconds:.2f} s: {their_seconds / our_seconds:.2f} times as fast"
 )
 print(
-    f"The layers' matmuls alone take {needed / rate:.2f} s at this CPU's best rate, {rate / 1e9:.0f} GFLOP/s."
+    f"The layers' matmuls take {needed / rate:.2f} s at the best rate, {rate / 1e9:.0f} GFLOP/s."
 )
 model.close()
