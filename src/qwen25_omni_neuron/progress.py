@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 Advance = Callable[[], object]
+SECONDS_BETWEEN_LINES = 15
 
 
 def ignore() -> None:
@@ -23,6 +24,10 @@ class Progress:
         if self.enabled:
             tqdm.write(message, file=sys.stderr)
 
+    def warn(self, message: str) -> None:
+        """Shown even where progress is off."""
+        tqdm.write(f"Warning: {message}", file=sys.stderr)
+
     @contextmanager
     def task(self, label: str, total: int, unit: str) -> Iterator[Advance]:
         """Yields a function to call once for each of the `total` units."""
@@ -33,6 +38,15 @@ class Progress:
                 yield bar.update
         else:
             self.say(f"{label} ({total} {unit}) ...")
-            started = time.monotonic()
-            yield ignore
+            started = last_line = time.monotonic()
+            done = 0
+
+            def advance() -> None:
+                nonlocal done, last_line
+                done += 1
+                if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                    self.say(f"{label}: {done} of {total} {unit}")
+                    last_line = time.monotonic()
+
+            yield advance
             self.say(f"{label}: done in {time.monotonic() - started:.1f} s")

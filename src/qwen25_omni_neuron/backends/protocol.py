@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -66,8 +66,14 @@ class Graph(Protocol):
 
 
 class Backend(Protocol):
-    def compile(self, spec: GraphSpec, folder: Path, advance: Advance) -> None:
-        """Writes all that `load` needs into `folder`, and advances once for each bucket."""
+    def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
+        """The versions and flags that shape what `compile` writes."""
+
+    def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
+        """Writes all that `load` needs into `folder`, and advances once for each bucket.
+
+        `workdir` is for logs and scratch files, and is kept only after a failure.
+        """
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         """Advances once for each of one rank's parameters."""

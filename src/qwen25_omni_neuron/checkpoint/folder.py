@@ -17,6 +17,7 @@ from qwen25_omni_neuron.progress import Progress
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # the manifest of a compile that has begun and not ended
 CHECKSUMS = "checksums.json"
+LOGS = "compiler-logs"
 LOCK = ".qwen25-omni.lock"
 
 
@@ -71,7 +72,7 @@ class CompiledFolder:
             return f"the files in {folder} cannot be read"
         return None
 
-    def check_writable(self) -> None:
+    def _check_ours(self) -> None:
         """Compiling deletes what is stale, so it works only in a folder of its own."""
         names = {entry.name for entry in self.path.glob("*")} - {"lost+found"}
         ours = LOCK in names or {MANIFEST, "graphs"} <= names or UNFINISHED in names
@@ -82,7 +83,9 @@ class CompiledFolder:
             )
 
     @contextmanager
-    def locked(self, progress: Progress) -> Iterator[None]:
+    def claimed(self, progress: Progress) -> Iterator[None]:
+        """One compile at a time. The lock ends with its process, however that ends."""
+        self._check_ours()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / LOCK)
         try:
@@ -103,14 +106,15 @@ class CompiledFolder:
         temporary.replace(self.path / UNFINISHED)
 
     @contextmanager
-    def building(self, component: str, recipe: Recipe) -> Iterator[Path]:
-        """Yields an empty folder, and puts it in place if the block ends well."""
+    def building(self, component: str, recipe: Recipe) -> Iterator[tuple[Path, Path]]:
+        """Yields empty folders for graphs and for logs. If the block ends well, the first is put in place."""
         final = self.graphs(component, recipe)
-        partial = final.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        partial, logs = final.with_name(f"{component}.partial"), self.path / LOGS / component
+        for folder in (partial, logs):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
         try:
-            yield partial
+            yield partial, logs
             (partial / CHECKSUMS).write_text(
                 json.dumps({file.name: _checksum(file) for file in partial.iterdir()})
             )
@@ -118,14 +122,17 @@ class CompiledFolder:
                 _sync(file)
             shutil.rmtree(final, ignore_errors=True)
             partial.rename(final)
+            shutil.rmtree(logs, ignore_errors=True)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
     def finish(self, manifest: Manifest) -> None:
+        """Graphs of a component that this build leaves out are kept, so that adding it back is free."""
         (self.path / UNFINISHED).replace(self.path / MANIFEST)
-        current = {self.graphs(component, recipe) for component, recipe in manifest.components.items()}
-        for stale in set((self.path / "graphs").glob("*-" + "[0-9a-f]" * 16 + "*")) - current:
-            shutil.rmtree(stale, ignore_errors=True)
+        shutil.rmtree(self.path / LOGS, ignore_errors=True)
+        for component, recipe in manifest.components.items():
+            for stale in set(self.path.glob(f"graphs/{component}[-.]*")) - {self.graphs(component, recipe)}:
+                shutil.rmtree(stale, ignore_errors=True)
 
 
 def _checksum(path: Path) -> str:

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.errors import CompiledModelError
 
 FORMAT_VERSION = 1
@@ -25,8 +26,7 @@ class Origin:
 @dataclass(frozen=True)
 class Manifest:
     checkpoint: Origin
-    options: dict[str, Any]  # what the user chose, which a later compile inherits
-    settings: dict[str, Any]  # the same with every default filled in, so that new defaults change nothing
+    settings: dict[str, Any]  # with every default filled in, so that a new release's defaults change nothing
     components: dict[str, Recipe]
 
     def to_json(self) -> str:
@@ -43,7 +43,8 @@ class Manifest:
                     code="newer_format",
                 )
             recipes = {name: dict(recipe) for name, recipe in raw["components"].items()}
-            return cls(Origin(**raw["checkpoint"]), dict(raw["options"]), dict(raw["settings"]), recipes)
+            settings = {field.name: raw["settings"][field.name] for field in fields(Settings)}
+            return cls(Origin(**raw["checkpoint"]), settings, recipes)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CompiledModelError(
                 f"{origin} is damaged ({type(error).__name__}: {error}). Compile again with --overwrite.",

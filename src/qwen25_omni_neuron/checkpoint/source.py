@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron.checkpoint.config import THINKER_ALONE, ModelConfig, parse_config
+from qwen25_omni_neuron.checkpoint.manifest import Origin
 from qwen25_omni_neuron.checkpoint.tensors import TensorFiles
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
 from qwen25_omni_neuron.errors import InputError
@@ -34,7 +35,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Without `weights`, only the config and the tokenizer are fetched."""
     name = os.fspath(model)
-    on_hub = isinstance(model, str) and _is_hub_name(name)
+    on_hub = isinstance(model, str) and _is_hub_name(name) and (bool(revision) or not Path(name).exists())
     if on_hub:
         # The config comes first, so that a wrong name costs no large download.
         folder = _download(name, revision, [CONFIG_FILE])
@@ -56,8 +57,20 @@ def open_checkpoint(
     return Checkpoint(name, folder, commit, config, raw["model_type"] == THINKER_ALONE)
 
 
+def open_origin(origin: Origin, *, weights: bool = True) -> Checkpoint:
+    """The checkpoint that a compiled folder was made from."""
+    if origin.path is not None and not Path(origin.path).is_dir():
+        raise InputError(
+            f"The weights were at {origin.path}, which is gone. Give their new place with --weights DIR.",
+            code="missing_file",
+        )
+    return open_checkpoint(
+        origin.name if origin.path is None else Path(origin.path), origin.commit, weights=weights
+    )
+
+
 def _is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

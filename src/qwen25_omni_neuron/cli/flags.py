@@ -17,7 +17,44 @@ def combined(*flags: Callable[[Command], Command]) -> Callable[[Command], Comman
     return apply
 
 
+def _assignments(values: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in value for value in values):
+        raise click.BadParameter("write NAME=VALUE")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _place(_context: click.Context, _flag: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    return _assignments(tuple(part for value in values for part in value.split(","))) or None
+
+
+def _buckets(
+    _context: click.Context, _flag: click.Parameter, values: tuple[str, ...]
+) -> dict[str, Any] | None:
+    def size(text: str) -> int | tuple[int, ...]:
+        return tuple(map(int, text.split("x"))) if "x" in text else int(text)
+
+    try:
+        return {
+            kind: list(map(size, sizes.split(","))) for kind, sizes in _assignments(values).items()
+        } or None
+    except ValueError:
+        raise click.BadParameter("write sizes like dit=2,8 or thinker_decode=1x8192,4x8192") from None
+
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+load_flags = combined(
+    click.option("--weights", metavar="DIR", help="A moved checkpoint, or a fine-tune of the same shape."),
+    click.option(
+        "--chips", metavar="IDS", help="The Trainium chips to use, such as 1 or 2-3.  [default: the first]"
+    ),
+)
+
+
+def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the values of `load_flags` from `options`, and returns them."""
+    return {name: options.pop(name) for name in ("weights", "chips")}
+
 
 request_flags = combined(
     click.option("--voice", help="Chelsie or Ethan."),
@@ -50,5 +87,22 @@ settings_flags = combined(
     ),
     click.option(
         "--speech-dtype", type=click.Choice(["float32", "bfloat16"]), help="Of Token2Wav.  [default: float32]"
+    ),
+    click.option(
+        "--components", metavar="A,B", help="Of thinker, vision, audio, talker and dit.  [default: all]"
+    ),
+    click.option(
+        "--place",
+        multiple=True,
+        metavar="COMPONENT=BACKEND",
+        callback=_place,
+        help="Such as dit=cpu. Repeatable.",
+    ),
+    click.option(
+        "--buckets",
+        multiple=True,
+        metavar="KIND=SIZES",
+        callback=_buckets,
+        help="Such as vision=1024,4096 or thinker_decode=1x8192,4x8192. Repeatable.",
     ),
 )

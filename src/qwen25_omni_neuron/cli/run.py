@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import json_flag, request_flags
+from qwen25_omni_neuron.cli.flags import json_flag, load_flags, request_flags, take_load_options
 
 DEFAULT_VOICE = "Chelsie"
 MEDIA_FILE = click.Path(exists=True, dir_okay=False)
@@ -22,6 +22,7 @@ MEDIA_FILE = click.Path(exists=True, dir_okay=False)
 @click.option(
     "--speak", metavar="OUT.wav", type=click.Path(path_type=Path), help="Speak the reply into this file."
 )
+@load_flags
 @request_flags
 @json_flag
 def run(
@@ -48,7 +49,8 @@ def run(
     if speak:
         check_writable(speak)
         options["voice"] = options["voice"] or DEFAULT_VOICE
-    with Omni.load(compiled) as omni:
+    # Not preloaded, so that a bad input is reported before any weights are read.
+    with Omni.load(compiled, preload=False, **take_load_options(options)) as omni:
         reply = omni.generate(messages, **options)
     for warning in reply.warnings:
         click.echo(f"Warning: {warning}", err=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from qwen25_omni_neuron.backends.protocol import GraphSpec, NamedTensors
+from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, NamedTensors
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.manifest import Recipe, as_json
 from qwen25_omni_neuron.checkpoint.settings import Settings
@@ -60,8 +60,11 @@ def graph_spec(name: str, config: ModelConfig, settings: Settings) -> GraphSpec:
     return CATALOG[name].spec(config.of(name), settings)
 
 
-def recipe(name: str, config: ModelConfig, settings: Settings) -> Recipe:
+def recipe(
+    name: str, config: ModelConfig, settings: Settings, backend: Backend, *, compiling: bool
+) -> Recipe:
     """All that shapes a component's graphs."""
+    spec = graph_spec(name, config, settings)
     cache = {"max_model_len": settings.max_model_len, "max_num_seqs": settings.max_num_seqs}
     # Only the host reads rotary settings and token ids, so a fine-tune may change them.
     shape = {
@@ -71,11 +74,12 @@ def recipe(name: str, config: ModelConfig, settings: Settings) -> Recipe:
     }
     return as_json(
         {
-            "backend": settings.backend,
+            "backend": settings.backend_of(name),
+            **backend.toolchain(spec, compiling=compiling),
             "graph_version": CATALOG[name].graph_version,
             "tensor_parallel_size": settings.ranks_of(name),
             "dtype": str(settings.dtype_of(name)).removeprefix("torch."),
-            "buckets": list(graph_spec(name, config, settings).buckets),
+            "buckets": list(spec.buckets),
             **(cache if name in ("thinker", "talker") else {}),
             **shape,
         }

@@ -1,18 +1,21 @@
 """A compiled folder joined to its weights. Each component is loaded when a request first needs it."""
 
 import os
+import shlex
 import threading
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
+from qwen25_omni_neuron.backends.neuron.cores import Chips
+from qwen25_omni_neuron.backends.neuron.sdk import COMPILER
 from qwen25_omni_neuron.checkpoint.folder import CompiledFolder
 from qwen25_omni_neuron.checkpoint.manifest import differences
-from qwen25_omni_neuron.checkpoint.settings import make_settings
-from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS, Settings, make_settings
+from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.voices import Voice, read_voices
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
+from qwen25_omni_neuron.engine.backends import backends_by_component
 from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec, recipe
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 from qwen25_omni_neuron.inputs.prompt import PromptBuilder
@@ -21,26 +24,34 @@ from qwen25_omni_neuron.validation import check_choice
 
 
 class Model:
-    def __init__(self, compiled: str | os.PathLike[str], progress: Progress) -> None:
+    def __init__(
+        self,
+        compiled: str | os.PathLike[str],
+        progress: Progress,
+        *,
+        weights: str | os.PathLike[str] | None = None,
+        chips: Chips | None = None,
+    ) -> None:
         self.folder = CompiledFolder(compiled)
         self.manifest = self.folder.manifest()
-        origin = self.manifest.checkpoint
-        self.checkpoint = open_checkpoint(Path(origin.path) if origin.path else origin.name, origin.commit)
+        self.checkpoint = (
+            open_origin(self.manifest.checkpoint) if weights is None else open_checkpoint(weights)
+        )
         self.config = self.checkpoint.config
-        self.settings = make_settings(self.config, **self.manifest.settings)
-        for name, built in self.manifest.components.items():
-            changes = differences(built, recipe(name, self.config, self.settings))
-            problem = "; ".join(changes) or self.folder.damage(name, built)
-            if problem:
-                raise CompiledModelError(f"The {name} graphs cannot be used: {problem}. Compile again.")
+        self.settings = self._stored_settings()
+        if chips is not None and not self.settings.uses_neuron:
+            progress.warn("chips has no effect, because this folder was compiled for the cpu back end.")
+        self._backends = backends_by_component(self.settings, progress, chips)
+        for name in self.settings.components:
+            if self.config.of(name):
+                self._check(name, self.checkpoint)
+        self.checkpoint.tensors()  # finds a half-downloaded shard now, and not at the first speech
         self.prompts = PromptBuilder(
             self.checkpoint.folder,
             self.config,
             max_model_len=self.settings.max_model_len,
             max_patches=max(self.settings.buckets.vision),
         )
-        self._tensors = self.checkpoint.tensors()
-        self._backend = CpuBackend()
         self._progress = progress
         self._loaded: dict[str, Any] = {}
         self._loading = threading.Lock()
@@ -50,17 +61,27 @@ class Model:
         if name not in self._loaded:
             with self._loading:
                 if name not in self._loaded:
-                    self._loaded[name] = self._load(name)
+                    self._loaded[name] = self._load_vocoder() if name == "vocoder" else self._load(name)
         return self._loaded[name]
+
+    def require(self, *names: str) -> None:
+        missing = [name for name in dict.fromkeys(names) if name not in self.settings.components]
+        if missing:
+            components = ",".join([*self.settings.components, *missing])
+            raise CompiledModelError(
+                f"This request needs {' and '.join(missing)}, which {self.folder.path} lacks. "
+                f"Add what is missing with: {self._compile_command()} --components {components}",
+                code="component_missing",
+            )
+
+    def source(self, name: str) -> Checkpoint:
+        """The checkpoint that holds a component's weights, or the vocoder's."""
+        return self._speech_checkpoint if name in (*SPEECH_COMPONENTS, "vocoder") else self.checkpoint
 
     @cached_property
     def voices(self) -> dict[str, Voice]:
-        if self.config.speech is None:
-            raise InputError(
-                f"{self.checkpoint.name} holds the Thinker alone, so it cannot speak. Ask for text alone.",
-                code="speech_unavailable",
-            )
-        return read_voices(self.checkpoint.folder, self.config.speech.dit)
+        source = self.source("dit")
+        return read_voices(source.folder, source.config.of("dit"))
 
     def voice(self, name: str) -> Voice:
         name = next((known for known in self.voices if known.lower() == str(name).lower()), name)
@@ -68,22 +89,77 @@ class Model:
         return self.voices[name]
 
     def close(self) -> None:
-        self._backend.close()
+        for backend in set(self._backends.values()):
+            backend.close()
         self._loaded.clear()
 
+    @cached_property
+    def _speech_checkpoint(self) -> Checkpoint:
+        """A fine-tune of the Thinker alone speaks with the parts of the model that was compiled."""
+        source = self.checkpoint if self.config.speech else open_origin(self.manifest.checkpoint)
+        if source.config.speech is None:
+            raise InputError(
+                f"{source.name} holds the Thinker alone, so it cannot speak. Ask for text alone, "
+                "or compile the whole model and load that with this one as its --weights.",
+                code="speech_unavailable",
+            )
+        return source
+
+    def _stored_settings(self) -> Settings:
+        try:
+            return make_settings(self.config, **self.manifest.settings)
+        except (InputError, TypeError) as error:
+            raise CompiledModelError(
+                f"The settings in {self.folder.path} do not suit {self.checkpoint.name}: {error} "
+                "Compile again.",
+                code="stale_build",
+            ) from error
+
+    def _check(self, name: str, source: Checkpoint) -> Path:
+        """The folder of a component's graphs, if they are whole and were built for what is here now."""
+        built = self.manifest.components.get(name, {})
+        wanted = recipe(name, source.config, self.settings, self._backends[name], compiling=False)
+        if (compiler := f"sdk.{COMPILER}") in built:
+            wanted.setdefault(compiler, built[compiler])  # a host that only runs may have none
+        changes = differences(built, wanted)
+        if any(change.startswith("model.") for change in changes):
+            raise CompiledModelError(
+                f"The {name} of {source.name} is not of the shape that was compiled: {'; '.join(changes)}. "
+                "Use weights of that shape, or compile these.",
+                code="stale_build",
+            )
+        if problem := "; ".join(changes) or self.folder.damage(name, built):
+            overwrite = " --overwrite" if any(change.startswith("sdk.") for change in changes) else ""
+            raise CompiledModelError(
+                f"The {name} graphs cannot be used: {problem}. "
+                f"Rebuild them with: {self._compile_command()}{overwrite}",
+                code="stale_build" if changes else "damaged_build",
+            )
+        return self.folder.graphs(name, built)
+
+    def _compile_command(self) -> str:
+        origin = self.manifest.checkpoint
+        return shlex.join(["qwen25-omni", "compile", origin.path or origin.name, str(self.folder.path)])
+
     def _load(self, name: str) -> Any:
-        own = self.config.of(name)
-        if name == "vocoder":
-            with self._progress.task("Loading vocoder", 1, "network") as advance:
-                vocoder = Vocoder(own, self._tensors, self.settings.dtype_of(name))
-                advance()
-            return vocoder
-        component, spec = CATALOG[name], graph_spec(name, self.config, self.settings)
-        weights = partial(component.rank_weights, own, self._tensors)
-        files = self.folder.graphs(name, self.manifest.components[name])
+        self.require(name)
+        source, component = self.source(name), CATALOG[name]
+        files = self._check(name, source)  # again, since a compile may have run since
+        config, tensors = source.config.of(name), source.tensors()
+        spec = graph_spec(name, source.config, self.settings)
         with self._progress.task(
             f"Loading {name}", len(list(spec.build().parameters())), "tensors"
         ) as advance:
-            return component.runner(
-                self._backend.load(spec, weights, files, advance), own, self.settings, self._tensors
+            graph = self._backends[name].load(
+                spec, partial(component.rank_weights, config, tensors), files, advance
             )
+            return component.runner(graph, config, self.settings, tensors)
+
+    def _load_vocoder(self) -> Vocoder:
+        source = self.source("vocoder")
+        with self._progress.task("Loading vocoder", 1, "network") as advance:
+            vocoder = Vocoder(
+                source.config.of("vocoder"), source.tensors(), self.settings.dtype_of("vocoder")
+            )
+            advance()
+        return vocoder

@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.neuron.cores import Chips
 from qwen25_omni_neuron.engine.events import Reply
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options, RequestOptions
@@ -28,11 +29,26 @@ class Omni:
         self._close = weakref.finalize(self, _close, self._scheduler, self._host, model)
 
     @classmethod
-    def load(cls, compiled: str | os.PathLike[str], *, progress: bool = True) -> Self:
-        """Loads the Thinker. Each other component is loaded by the first request that needs it."""
-        omni = cls(Model(compiled, Progress(progress)))
+    def load(
+        cls,
+        compiled: str | os.PathLike[str],
+        *,
+        weights: str | os.PathLike[str] | None = None,
+        chips: Chips | None = None,
+        preload: bool | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Opens a compiled folder, with the weights that it was compiled from or with `weights`.
+
+        The Thinker is loaded now, and each other component by the first request that needs it.
+        `preload=True` loads all of them now, and `preload=False` none.
+        """
+        model = Model(compiled, Progress(progress), weights=weights, chips=chips)
+        omni = cls(model)
+        names = model.settings.components if preload else ("thinker",) if preload is None else ()
         try:
-            omni._model.runner("thinker")
+            for name in (*names, *(["vocoder"] if "dit" in names else [])):
+                model.runner(name)
         except BaseException:
             omni.close()
             raise

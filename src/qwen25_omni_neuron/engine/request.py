@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.events import CompletionTokensDetails, PromptTokensDetails, Reply, Usage
 from qwen25_omni_neuron.engine.model import Model
@@ -13,7 +14,7 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.sampling import Generators
 from qwen25_omni_neuron.engine.slots import Slots
 from qwen25_omni_neuron.engine.stages.codes import CodeStage
-from qwen25_omni_neuron.engine.stages.text import TextStage
+from qwen25_omni_neuron.engine.stages.text import TextStage, encoder_of
 from qwen25_omni_neuron.engine.stages.waveform import OnHost, WaveformStage
 from qwen25_omni_neuron.engine.tasks import Task
 from qwen25_omni_neuron.errors import EngineError, OmniError
@@ -33,6 +34,8 @@ class Request:
             max_new_tokens=options.max_new_tokens,
         )
         self._timings = {"inputs": self._elapsed()}
+        encoders = [encoder_of(span) for span in prompt.spans]
+        model.require("thinker", *encoders, *(SPEECH_COMPONENTS if voice else ()))
         self._warnings = [*options.warnings, *prompt.warnings]
         generators = Generators.from_seed(options.seed)
         self._text = TextStage(model, prompt, options, generators.text)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,10 @@ class CpuBackend:
     def __init__(self) -> None:
         self._ranks: RankGroup | None = None
 
-    def compile(self, spec: GraphSpec, folder: Path, advance: Advance) -> None:
+    def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
+        return {}
+
+    def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
         """PyTorch runs the module as it is, so all there is to keep is the list of graphs."""
         signatures = {}
         for bucket, inputs in spec.buckets.items():

@@ -29,7 +29,7 @@ class CodeStage:
         self._end_codes = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
         # The Talker's vocabulary is larger than the DiT's. The reference bars only the start code,
         # and crashes on the rest.
-        unknown_to_dit = range(model.config.of("dit").num_codes, config.vocab_size)
+        unknown_to_dit = range(model.source("dit").config.of("dit").num_codes, config.vocab_size)
         self._sampler = Sampler(
             generator,
             temperature=options.speech_temperature,

@@ -31,7 +31,7 @@ class TextStage:
         self._reply_states: list[Tensor] = []
 
         self._thinker = model.runner("thinker")
-        self._encoders = {span: model.runner(_encoder_of(span)) for span in prompt.spans}
+        self._encoders = {span: model.runner(encoder_of(span)) for span in prompt.spans}
         self._embeddings: Tensor | None = None
         self._is_text = torch.ones(len(prompt), 1, dtype=torch.bool)
         for span in prompt.spans:
@@ -109,5 +109,5 @@ class TextStage:
         return text
 
 
-def _encoder_of(span: Span) -> str:
+def encoder_of(span: Span) -> str:
     return "audio" if span.modality == "audio" else "vision"
