@@ -5,13 +5,15 @@ import os
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.channel import start_worker
-from qwen25_omni_neuron.backends.protocol import GraphSpec
+from qwen25_omni_neuron.backends.lowering.hlo import Instruction, entry_instructions
+from qwen25_omni_neuron.backends.protocol import GraphSpec, TensorSpec
 from qwen25_omni_neuron.errors import EngineError, InputError
 
 
@@ -26,10 +28,18 @@ class LoweredGraph:
     inputs: tuple[int, ...]  # each input's HLO parameter number, or -1 where it is unused
     tensors: dict[str, int]  # the same for weights and states, by dotted path
     constants: dict[int, Tensor]  # the other parameters: Python scalars and the collectives' token
-    states: tuple[str, ...]
+    states: dict[str, TensorSpec]  # the buffers that were assigned anew, and what they became
+    written_in_place: tuple[str, ...]
+
+    @cached_property
+    def instructions(self) -> dict[str, Instruction]:
+        return entry_instructions(self.text)
+
+    def find(self, opcode: str) -> list[Instruction]:
+        return [each for each in self.instructions.values() if each.opcode == opcode]
 
 
-def lower(specs: Sequence[GraphSpec]) -> Iterator[LoweredGraph]:
+def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
     """Every bucket of each spec, in order. It needs no weights."""
     if importlib.util.find_spec("torch_xla") is None:
         raise InputError(

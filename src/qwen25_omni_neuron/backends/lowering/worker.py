@@ -11,7 +11,7 @@ from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from qwen25_omni_neuron.backends.channel import Channel
 from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
-from qwen25_omni_neuron.backends.protocol import GraphSpec
+from qwen25_omni_neuron.backends.protocol import GraphSpec, TensorSpec
 from qwen25_omni_neuron.layers.collectives import Collectives
 
 XLA = torch_xla._XLAC
@@ -23,9 +23,11 @@ def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
     module = spec.build(_collectives(spec.tensor_parallel_size))
     placeholders = _fill_with_placeholders(module)
     inputs = [create_placeholder_tensor(tensor.shape, tensor.dtype) for tensor in spec.buckets[bucket]]
+    versions = {name: tensor._version for name, tensor in placeholders.items()}
     with torch.no_grad():
         outputs = module(*inputs)
     states = {name: state for name, state in module.named_buffers() if state is not placeholders[name]}
+    in_place = tuple(name for name, tensor in placeholders.items() if tensor._version != versions[name])
     results = [*outputs, *states.values()]
 
     context = XLA.lowering.LoweringContext(f"{spec.component}_{bucket}")
@@ -33,7 +35,8 @@ def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
     input_ids = tuple(context.tensor_parameter_id(tensor) for tensor in inputs)
     tensor_ids = {name: context.tensor_parameter_id(tensor) for name, tensor in placeholders.items()}
     named = {*input_ids, *tensor_ids.values()}
-    parameters = context.device_parameter_id_tensor_mapping()
+    # A write in place hides which parameter a placeholder is, and reading a placeholder crashes.
+    parameters = {} if in_place else context.device_parameter_id_tensor_mapping()
     return LoweredGraph(
         component=spec.component,
         bucket=bucket,
@@ -42,7 +45,8 @@ def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
         inputs=input_ids,
         tensors=tensor_ids,
         constants={number: tensor.cpu() for number, tensor in parameters.items() if number not in named},
-        states=tuple(states),
+        states={name: TensorSpec(tuple(state.shape), state.dtype) for name, state in states.items()},
+        written_in_place=in_place,
     )
 
 

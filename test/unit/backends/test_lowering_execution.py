@@ -1,0 +1,107 @@
+"""A stand-in's HLO, executed as four replicas through the real runners, against `cpu` at TP=1."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from qwen25_omni_neuron.backends.lowering.lowered import lower
+from qwen25_omni_neuron.checkpoint.settings import COMPONENTS
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.checkpoint.voices import read_voices
+from qwen25_omni_neuron.components.decoder.runner import Run
+from qwen25_omni_neuron.components.steps import complete
+from qwen25_omni_neuron.components.talker.graph import NO_CODE
+from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.inputs.types import Pictures, Sound
+from support.builds import CONTEXT, TALKER_CONTEXT
+from support.hlo_replicas import RANKS, HloGraph, replicas
+from support.measures import relative_error
+from support.runners import load_runner, small_settings
+
+TOLERANCE = 2e-5
+BUCKETS = {
+    "thinker_prefill": [(16, CONTEXT)],
+    "thinker_decode": [(1, 128), (4, CONTEXT)],
+    "talker_prefill": [(16, TALKER_CONTEXT)],
+    "talker_decode": [(1, 128), (4, TALKER_CONTEXT)],
+    "vision": [256],
+    "audio": [2],
+    "dit": [4],
+}
+
+
+@pytest.fixture(scope="module")
+def runners_of(standin_of):
+    """A component's runner on HLO, and the same on `cpu`."""
+    checkpoints = {layout: open_checkpoint(standin_of(layout)) for layout in ("7b", "3b")}
+    settings = small_settings(checkpoints["7b"].config, tensor_parallel_size=RANKS, buckets=BUCKETS)
+    # Only the decoders differ in the 3B, whose heads do not divide by four.
+    cases = [*(("7b", name) for name in COMPONENTS), ("3b", "thinker"), ("3b", "talker")]
+    specs = {(layout, name): graph_spec(name, checkpoints[layout].config, settings) for layout, name in cases}
+
+    with replicas() as channel:
+        graphs = iter(list(lower(list(specs.values()))))
+        lowered = {case: [next(graphs) for _ in spec.buckets] for case, spec in specs.items()}
+
+        def runners(name, layout="7b"):
+            checkpoint = checkpoints[layout]
+            config, tensors = checkpoint.config.of(name), checkpoint.tensors()
+            weights = partial(CATALOG[name].rank_weights, config, tensors)
+            graph = HloGraph(channel, specs[layout, name], lowered[layout, name], weights)
+            on_cpu = load_runner(checkpoint.folder, name, buckets=BUCKETS)
+            return CATALOG[name].runner(graph, config, settings, tensors), on_cpu
+
+        yield runners
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("layout", ["7b", "3b"])
+@pytest.mark.parametrize("name", ["thinker", "talker"])
+def test_a_decoder_carries_its_cache_from_prefill_to_decode(runners_of, standin_of, name, layout):
+    on_hlo, on_cpu = runners_of(name, layout)
+    width = open_checkpoint(standin_of(layout)).config.thinker.hidden_size
+
+    def run(slot, start, tokens):
+        generator = torch.Generator().manual_seed(100 * slot + start)
+        inputs = (torch.randn(tokens, width, generator=generator),)
+        if name == "talker":
+            codes = torch.randint(0, 8448, (tokens,), generator=generator, dtype=torch.int32)
+            inputs = (codes if start else torch.full_like(codes, NO_CODE), *inputs)
+        return Run(slot, start, inputs, torch.randint(0, 60, (3, tokens), generator=generator))
+
+    prefills = [[run(2, 0, 16)], [run(0, 0, 9)], [run(2, 16, 5)]]
+    decodes = [[run(2, 21, 1)], [run(2, 22, 1), run(0, 9, 1)], [run(0, 10, 1)]]
+    for runs in prefills + decodes:
+        for ours, expected in zip(on_hlo.run(runs), on_cpu.run(runs), strict=True):
+            assert relative_error(ours.logits, expected.logits) < TOLERANCE
+            if name == "thinker":
+                assert relative_error(ours.hidden, expected.hidden) < TOLERANCE
+    assert on_hlo.graph.called == set(on_hlo.graph.spec.buckets)
+
+
+def test_vision_with_ragged_windows_and_several_calls(runners_of):
+    pictures = Pictures(noise(3 * 6 * 10, 1176), (3, 6, 10))
+    ours, expected = (complete(runner.encode(pictures)) for runner in runners_of("vision"))
+    assert relative_error(ours, expected) < TOLERANCE
+
+
+def test_audio_with_a_partial_chunk(runners_of):
+    ours, expected = (complete(runner.encode(Sound(noise(453, 128)))) for runner in runners_of("audio"))
+    assert relative_error(ours, expected) < TOLERANCE
+
+
+def test_the_dit_passes_edges_between_tiles(runners_of, standin):
+    on_hlo, on_cpu = runners_of("dit")
+    voice, codes = read_voices(standin, on_cpu.config)["Ethan"], list(range(0, 8194, 155))
+    assert len(on_hlo.prepare_whole(codes, voice)) > 1
+    state = noise(2 * len(codes), 80)
+    ours, expected = (
+        complete(runner.velocity(runner.prepare_whole(codes, voice), 13, state))
+        for runner in (on_hlo, on_cpu)
+    )
+    # The mean is mostly the output's bias, which would hide an error.
+    assert relative_error(ours - expected.mean(), expected - expected.mean()) < TOLERANCE

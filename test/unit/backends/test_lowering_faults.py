@@ -1,0 +1,86 @@
+"""Each planted fault is named, and a sound graph has none."""
+
+from dataclasses import replace
+
+import pytest
+
+from qwen25_omni_neuron.backends.lowering.lowered import lower
+from qwen25_omni_neuron.backends.lowering.violations import violations
+from qwen25_omni_neuron.cli.main import main
+from qwen25_omni_neuron.diagnostics import lowering
+from qwen25_omni_neuron.errors import EngineError
+from support.hlo_faults import planted
+from support.hlo_sizes import write_real_config
+
+FAULTS = {
+    "f64": "computes in f64",
+    "sort": "has a sort",
+    "topk": "has a sort",
+    "argmax": "has an argmax",
+    "cumsum": "do cumsum on the host",
+    "infinity": "infinite constant",
+    "host_tensor": "host tensor of shape [8]",
+    "int64_input": "Input 1 is torch.int64",
+    "int64_output": "Output 0 is s64",
+    "no_output": "returns no tensor",
+    "unused_input": "Input 1 is unused",
+    "unused_weight": "weight spare is unused",
+    "narrow_reduce": "all-reduce in bf16",
+    "in_place": "cache is written in place",
+    "growing_state": "cache changes its shape",
+    "unwritten_state": "cache is not written",
+    "dotted_tag": "'a.b' cannot be a key",
+    "reserved_tag": "'forward' cannot be a key",
+    "starred": "takes *inputs",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """Each fault's graph, or the error that stopped the lowering."""
+    found = {}
+    try:
+        for graph in lower([planted(fault) for fault in ["sound", *FAULTS, "raises"]]):
+            found[graph.component] = graph
+    except EngineError as error:
+        found["error"] = error
+    return found
+
+
+def test_a_sound_graph_has_no_violation(outcomes):
+    assert violations(planted("sound"), outcomes["sound"]) == []
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_named(outcomes, fault):
+    assert FAULTS[fault] in " ".join(violations(planted(fault), outcomes[fault]))
+
+
+def test_a_dynamic_shape_is_named(outcomes):
+    # Planted in the text, since torch-xla crashes on the operations that make one.
+    graph = replace(outcomes["sound"], text=outcomes["sound"].text.replace("f32[2,8]", "f32[<=2,8]"))
+    assert violations(planted("sound"), graph) == ["It has a dynamic shape: pad and mask."]
+
+
+def test_a_graph_that_cannot_be_traced_is_named(outcomes):
+    assert outcomes["error"].code == "lowering_failed"
+    assert "could not lower raises only" in str(outcomes["error"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "status", "message"),
+    [("sort", [], 1, "has a sort"), ("sound", ["--max-num-seqs", "256"], 2, "Lower --max-num-seqs (256)")],
+)
+def test_the_command_prints_its_table_and_fails(
+    outcomes, monkeypatch, capsys, tmp_path, fault, flags, status, message
+):
+    graph = replace(outcomes[fault], component="thinker")
+    monkeypatch.setattr(lowering, "graph_spec", lambda *_: planted(fault))
+    monkeypatch.setattr(lowering, "lower", lambda _: (each for each in [graph]))
+    with pytest.raises(SystemExit) as stopped:
+        main(["lower", str(write_real_config(tmp_path, "7b")), *flags])
+    out, err = capsys.readouterr()
+    assert stopped.value.code == status
+    assert message in err
+    assert out.splitlines()[1].split()[:2] == ["thinker", "only"]
+    assert "of a core's 24 GB" in out

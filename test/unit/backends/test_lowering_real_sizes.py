@@ -1,0 +1,100 @@
+"""`qwen25-omni lower` on the real models' sizes, against counts worked out by hand."""
+
+import io
+import json
+from contextlib import redirect_stdout
+
+import pytest
+
+from qwen25_omni_neuron.checkpoint.settings import COMPONENTS
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.cli.main import main
+from support.hlo_sizes import REAL_SIZES, real_config, write_real_config
+from support.shared import real_checkpoint
+
+
+@pytest.fixture(scope="module", params=REAL_SIZES)
+def size(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def report(size, tmp_path_factory):
+    folder = write_real_config(tmp_path_factory.mktemp("config"), size)
+    with redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as stopped:
+        main(["lower", str(folder), "--json"])
+    assert stopped.value.code == 0
+    return json.loads(out.getvalue())
+
+
+def graph_of(report, component, bucket):
+    (graph,) = (
+        each for each in report["graphs"] if (each["component"], each["bucket"]) == (component, bucket)
+    )
+    return graph
+
+
+def thinker_matrices(config):
+    """Values in one rank's layer matrices and in its head. Both models leave a rank one KV head."""
+    layer = 2 * config.hidden_size // 4 + 2 * config.head_dim + 3 * config.intermediate_size // 4
+    return config.num_hidden_layers * config.hidden_size * layer, config.hidden_size * config.vocab_size // 4
+
+
+def test_these_sizes_are_the_real_ones(size):
+    real = open_checkpoint(real_checkpoint(size), weights=False).config
+    assert [real_config(size).of(name) for name in COMPONENTS] == [real.of(name) for name in COMPONENTS]
+
+
+def test_few_graphs_no_violation_and_it_fits(report):
+    assert {graph["component"] for graph in report["graphs"]} == set(COMPONENTS)
+    assert len(report["graphs"]) <= 35
+    assert [each for graph in report["graphs"] for each in graph["violations"]] == []
+    assert report["memory"]["total"] < report["memory"]["limit"] == 24e9
+
+
+def test_two_all_reduces_a_layer(report, size):
+    layers = {"thinker": {"7b": 28, "3b": 36}[size], "talker": 24, "vision": 32, "audio": 32, "dit": 22}
+    for graph in report["graphs"]:
+        name = graph["component"]
+        assert graph["collectives"] == {
+            "all_reduce": 2 * layers[name] + (name == "vision"),  # and one in the merger
+            "all_gather": int(name in ("thinker", "talker")),
+        }
+
+
+@pytest.mark.parametrize(
+    ("bucket", "batch", "tokens", "length"),
+    [("prefill_512x8192", 1, 512, 8192), ("decode_1x2048", 1, 1, 2048), ("decode_4x8192", 4, 1, 8192)],
+)
+def test_the_thinkers_cost(report, size, bucket, batch, tokens, length):
+    config, graph = real_config(size).thinker, graph_of(report, "thinker", bucket)
+    rows, depth, width = batch * tokens, config.num_hidden_layers, config.hidden_size
+    layers, head = thinker_matrices(config)
+    attention = depth * 2 * length * width // 4
+    assert graph["flops"] == 2 * (rows * (layers + attention) + batch * head)
+    assert graph["flops_by_dtype"] == {"bf16": graph["flops"]}
+    assert graph["collective_bytes"]["all_reduce"] == 2 * depth * rows * width * 4
+
+    vectors = depth * (2 * width + width // 4 + 2 * 128) + width
+    cache_row = depth * 2 * 128 * 2
+    assert graph["traffic"] == {
+        "weights": 2 * (layers + head + vectors),
+        "cache_read": batch * length * cache_row,
+        "cache_written": rows * cache_row,
+        "inputs": 2 * rows * (width + 2 * 128) + 4 * (2 * batch + rows + length),
+        "outputs": 4 * batch * config.vocab_size + 2 * rows * width,
+    }
+    assert graph["bytes"] == sum(graph["traffic"].values())
+
+
+def test_only_the_rows_read_from_a_table_count(report):
+    held = report["memory"]["components"]["talker"]["weights"]
+    assert held - graph_of(report, "talker", "decode_4x2048")["traffic"]["weights"] == (8448 - 4) * 896 * 2
+
+
+def test_the_audio_encoders_flops(report, size):
+    width, output = 1280, real_config(size).audio.output_dim
+    convolutions = 200 * 3 * 128 * width + 100 * 3 * width * width
+    layer = 100 * (4 * width * width + 2 * width * 5120 + 2 * 100 * width) // 4
+    chunk = convolutions + 32 * layer + 50 * width * output
+    assert graph_of(report, "audio", "chunks_4")["flops"] == 2 * 4 * chunk
