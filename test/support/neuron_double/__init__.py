@@ -68,9 +68,9 @@ class Sdk:
         return [event["tag"] for event in self.events("compile")]
 
     def restart(self):
-        """As a new process would be: the SDK is not imported, and no NEURON_* variable is set."""
+        """As a new process would be: the SDK is not imported, and none of its variables is set."""
         _forget_imports()
-        for name in [name for name in os.environ if name.startswith("NEURON_")]:
+        for name in [name for name in os.environ if name.startswith(("NEURON_", "NXD_"))]:
             del os.environ[name]
 
 

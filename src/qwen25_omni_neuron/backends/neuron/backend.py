@@ -30,36 +30,29 @@ class NeuronBackend:
         self._extra_flags, self._chips, self._progress = extra_flags, chips, progress
 
     def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
-        versions = {
-            f"sdk.{package}": version for package, version in sdk.versions(compiling=compiling).items()
-        }
-        return {**versions, **{f"flags.{bucket}": flags for bucket, flags in self._flags(spec).items()}}
+        versions = {f"sdk.{name}": version for name, version in sdk.versions(compiling=compiling).items()}
+        return versions | {f"flags.{bucket}": flags for bucket, flags in self._flags(spec).items()}
 
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
         size = spec.tensor_parallel_size
         nxd = self._nxd(size)
         layers = import_module("neuronx_distributed.parallel_layers")
-        collectives = Collectives(
-            size,
-            layers.reduce_from_tensor_model_parallel_region,
-            layers.gather_from_tensor_model_parallel_region,
-        )
+        all_reduce = layers.reduce_from_tensor_model_parallel_region
+        collectives = Collectives(size, all_reduce, layers.gather_from_tensor_model_parallel_region)
         with nxd.NxDParallelState(world_size=size, tensor_model_parallel_size=size):
             # Real tensors, as in AWS's examples. Their values are never read.
             builder = nxd.ModelBuilder(spec.build(collectives).to_empty(device="cpu"))
             for bucket, inputs in spec.buckets.items():
+                examples = tuple(torch.zeros(each.shape, dtype=each.dtype) for each in inputs)
                 try:
-                    builder.trace(
-                        args=tuple(torch.zeros(each.shape, dtype=each.dtype) for each in inputs), tag=bucket
-                    )
+                    builder.trace(args=examples, tag=bucket)
                 except RuntimeError as error:
                     raise compiler.failure(spec, workdir, error, bucket) from error
+            flags, workers = self._flags(spec), compiler.workers(len(spec.buckets))
             try:
                 with compiler.watching(workdir, advance):
                     model = builder.compile(
-                        compiler_workdir=str(workdir),
-                        compiler_args=self._flags(spec),
-                        max_workers=compiler.workers(len(spec.buckets)),
+                        compiler_workdir=str(workdir), compiler_args=flags, max_workers=workers
                     )
             except RuntimeError as error:
                 raise compiler.failure(spec, workdir, error) from error
@@ -69,10 +62,9 @@ class NeuronBackend:
         size, module = spec.tensor_parallel_size, spec.build()
         nxd = self._nxd(size)
         shards: list[dict[str, Tensor]] = [{} for _ in range(size)]
+        ranks = [checked_weights(module, weights(Shard(rank, size))) for rank in range(size)]
         # A tensor goes to all ranks before the next is read, while its pages are still in memory.
-        for parts in zip(
-            *(checked_weights(module, weights(Shard(rank, size))) for rank in range(size)), strict=True
-        ):
+        for parts in zip(*ranks, strict=True):
             for shard, (name, tensor) in zip(shards, parts, strict=True):
                 shard[name] = tensor
             advance()
@@ -85,10 +77,8 @@ class NeuronBackend:
                 model.set_weights(shards)
                 model.to_neuron()
             except ValueError as error:
-                raise CompiledModelError(
-                    f"{folder / MODEL_FILE} cannot be used: {error}. Delete its folder, and compile again.",
-                    code="damaged_build",
-                ) from error
+                message = f"{folder / MODEL_FILE} cannot be used: {error}. Delete it, and compile again."
+                raise CompiledModelError(message, code="damaged_build") from error
             except RuntimeError as error:
                 raise _device_error(f"loading {spec.component}", error) from error
         return partial(_call, spec, model)
@@ -97,18 +87,14 @@ class NeuronBackend:
         """The runtime frees a model's memory with its last reference."""
 
     def _flags(self, spec: GraphSpec) -> dict[str, str]:
-        return {
-            bucket: compiler.flags(bucket, self._extra_flags.get(spec.component, ""))
-            for bucket in spec.buckets
-        }
+        extra = self._extra_flags.get(spec.component, "")
+        return {bucket: compiler.flags(bucket, extra) for bucket in spec.buckets}
 
     def _nxd(self, world_size: int) -> Any:
         used = _world_sizes.get(sys.modules.get("neuronx_distributed"), world_size)
         if used != world_size:
-            raise InputError(
-                f"This process has used Neuron at TP={used}, so TP={world_size} needs a new process.",
-                code="world_size_conflict",
-            )
+            message = f"This process has used Neuron at TP={used}, so TP={world_size} needs a new process."
+            raise InputError(message, code="world_size_conflict")
         if warning := claim_cores(world_size, self._chips):
             self._progress.warn(warning)
         self._chips = None  # applied, or warned of
@@ -127,7 +113,5 @@ def _call(spec: GraphSpec, model: Any, bucket: str, *inputs: Tensor) -> tuple[Te
 
 
 def _device_error(doing: str, error: Exception) -> EngineError:
-    return EngineError(
-        f"The Neuron runtime failed while {doing}: {error}. Run `qwen25-omni doctor`, and restart.",
-        code="device_error",
-    )
+    message = f"The Neuron runtime failed while {doing}: {error}. Run `qwen25-omni doctor`, and restart."
+    return EngineError(message, code="device_error")

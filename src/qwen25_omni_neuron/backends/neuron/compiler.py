@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,17 +19,13 @@ WORKER_BYTES = 24 << 30  # an allowance: the compiler's real need has not been m
 
 def flags(bucket: str, extra: str) -> str:
     """Ours, less those that `extra` sets itself. NxD adds neither the target nor the LNC."""
-    level = "-O2" if bucket.startswith("decode") else "-O1"
-    lnc = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2")
-    ours = ["--target=trn2", f"--lnc={lnc}", "--auto-cast=none", "--model-type=transformer", level]
+    lnc, level = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2"), "2" if bucket.startswith("decode") else "1"
+    ours = {"--target": "=trn2", "--lnc": f"={lnc}", "--auto-cast": "=none", "--model-type": "=transformer"}
     # NxD appends -O1 unless it sees the short spelling.
     extra = re.sub(r"(--optlevel|-O)[= ](\d)", r"-O\2", extra).replace("--logical-nc-config", "--lnc")
-    taken = set(map(_flag_name, shlex.split(extra)))
-    return " ".join([*(flag for flag in ours if _flag_name(flag) not in taken), extra]).strip()
-
-
-def _flag_name(flag: str) -> str:
-    return "-O" if flag.startswith("-O") else flag.partition("=")[0]
+    taken = re.findall(r"(?<!\S)(-O|--[\w-]+)", extra)
+    kept = [name + value for name, value in (ours | {"-O": level}).items() if name not in taken]
+    return " ".join([*kept, extra]).strip()
 
 
 def workers(graphs: int) -> int:
@@ -64,19 +59,16 @@ def _finished(workdir: Path) -> set[str]:
     return {neff.parent.parent.name for neff in workdir.glob("*/*/graph.neff")}
 
 
-def failure(
-    spec: GraphSpec, workdir: Path, error: Exception, bucket: str | None = None
-) -> CompiledModelError:
+def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = "") -> CompiledModelError:
     """Without `bucket`, the graphs to blame are those that the compiler began and did not finish."""
-    failed = (
-        [bucket]
-        if bucket
-        else sorted({path.parent.name for path in workdir.glob("*/*")} - _finished(workdir))
-    )
+    begun = {path.parent.name for path in workdir.glob("*/*")}
+    failed = [bucket] if bucket else sorted(begun - _finished(workdir))
     logs = [str(log) for name in failed for log in workdir.glob(f"{name}/*/log-neuron-cc.txt")]
+    while error.__cause__:  # NxD wraps the reason twice
+        error = error.__cause__
     return CompiledModelError(
         f"The {spec.component} graph {', '.join(failed or spec.buckets)} did not compile: "
-        f"{error.__cause__ or error}. "
+        f"{str(error).rstrip('.')}. "
         + (f"Its log is {', '.join(logs)}. " if logs else "")
         + f"Compile again with --place {spec.component}=cpu, or try other --buckets or --compiler-flags.",
         code="compiler_failed",

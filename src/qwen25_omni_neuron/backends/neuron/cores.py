@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from qwen25_omni_neuron.errors import InputError
 
@@ -11,6 +12,7 @@ CORES_IN_A_CHIP = 4  # logical cores, at LNC=2
 FIRST_PORT = 62182  # plus the first core, as in vllm-neuron, so that the two never collide
 
 Chips = int | str | Sequence[int]
+_invalid = partial(InputError, code="invalid_option")
 
 
 def parse_ids(text: str) -> list[int]:
@@ -19,9 +21,7 @@ def parse_ids(text: str) -> list[int]:
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(
-                f"{text!r} is not a list of ids. Write one like 0, 2-3 or 2,3.", code="invalid_option"
-            )
+            raise _invalid(f"{text!r} is not a list of ids. Write one like 0, 2-3 or 2,3.")
         ids.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return sorted(ids)
 
@@ -29,25 +29,20 @@ def parse_ids(text: str) -> list[int]:
 def claim_cores(world_size: int, chips: Chips | None) -> str | None:
     """Sets what the user has not set. Returns a warning where that overrules `chips`."""
     needed = -(-world_size // CORES_IN_A_CHIP)
-    ids = list(range(needed))
-    if chips is not None:
-        ids = parse_ids(str(chips) if isinstance(chips, int | str) else ",".join(map(str, chips)))
+    chosen = range(needed) if chips is None else chips
+    ids = parse_ids(",".join(map(str, chosen)) if isinstance(chosen, list | tuple | range) else str(chosen))
     if ids != list(range(ids[0], ids[0] + needed)):
-        raise InputError(
-            f"TP={world_size} needs {needed} consecutive chip(s), not {chips}.", code="invalid_option"
-        )
+        raise _invalid(f"TP={world_size} needs {needed} consecutive chip(s), not {chips}.")
     wanted = [ids[0] * CORES_IN_A_CHIP + core for core in range(world_size)]
-
     imported = "torch_neuronx" in sys.modules or "neuronx_distributed" in sys.modules
     if not imported and "NEURON_RT_NUM_CORES" not in os.environ:
         os.environ.setdefault("NEURON_RT_VISIBLE_CORES", f"{wanted[0]}-{wanted[-1]}")
     visible = os.environ.get("NEURON_RT_VISIBLE_CORES")
     cores = parse_ids(visible) if visible else None
     if cores is not None and len(cores) < world_size:
-        raise InputError(
+        raise _invalid(
             f"TP={world_size} needs {world_size} cores, but NEURON_RT_VISIBLE_CORES is {visible}. "
-            "Unset it, and start a new process.",
-            code="invalid_option",
+            "Unset it, and start a new process."
         )
     os.environ.setdefault("NEURON_LOGICAL_NC_CONFIG", "2")
     if cores is not None:

@@ -1,5 +1,6 @@
 """Finds the Neuron SDK, and tells it from the placeholders that PyPI has under the same names."""
 
+import os
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def installed_version(package: str) -> str | None:
 
 
 def versions(*, compiling: bool) -> dict[str, str]:
-    """A host that only runs may lack the compiler."""
+    """Loading never runs the compiler, so whether it may be absent is left to NxD's import."""
     found = {}
     for package, first_real in FIRST_REAL_VERSIONS.items():
         version = installed_version(package)
@@ -44,9 +45,9 @@ def versions(*, compiling: bool) -> dict[str, str]:
 
 
 def import_nxd() -> Any:
+    os.environ.setdefault("NXD_LOG_LEVEL", "error")  # NxD logs to standard output, where results go
     try:
         return import_module("neuronx_distributed")
     except (ImportError, OSError, RuntimeError) as error:
-        raise EngineError(
-            f"The Neuron SDK does not import ({error}). Run `qwen25-omni doctor`.", code="sdk_missing"
-        ) from error
+        message = f"The Neuron SDK does not import ({error}). Run `qwen25-omni doctor`. {INSTALL}"
+        raise EngineError(message, code="sdk_missing") from error

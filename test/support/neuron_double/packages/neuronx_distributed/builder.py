@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from datetime import datetime
 from pathlib import Path
 
+import neuronxcc  # NxD imports the compiler's package even where it only loads
 import torch
 from torch_neuronx import bench, tracer
 
@@ -88,8 +89,6 @@ def _examples(model, args, kwargs):
 
 def _compile(program, workdir, flags, tag):
     try:
-        import neuronxcc
-
         folder = workdir / tag / datetime.now().isoformat().replace(":", "-")
         folder.mkdir(parents=True)
         if not re.search(r"-O\d", flags):

@@ -1,3 +1,4 @@
+import os
 from contextlib import ExitStack
 from unittest import mock
 
@@ -28,6 +29,8 @@ class NxDParallelState:
         for name in ("all_reduce", "all_gather", "all_gather_into_tensor"):
             refusal = ValueError(f"torch.distributed.{name} does nothing in a trace")
             self._patches.enter_context(mock.patch.object(torch.distributed, name, side_effect=refusal))
+        if os.environ.get("NXD_LOG_LEVEL", "info") in ("info", "debug", "trace"):
+            print(f"> initializing tensor model parallel with size {self.world_size}")
         NxDParallelState.active = self
         return self
 
