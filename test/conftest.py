@@ -15,6 +15,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("integration", "what test/integration runs on")
+    group.addoption("--model", help="A checkpoint folder or a hub name. Default: a stand-in.")
+    group.addoption("--backend", choices=["cpu", "neuron"], help="Default: cpu.")
+    group.addoption("--compiled", metavar="DIR", help="Use this build as it is, or make it if there is none.")
+
+
 @pytest.fixture(scope="session")
 def standin_of(tmp_path_factory):
     """A tiny checkpoint with the head layout of "7b" or "3b". Copy it before you change it."""

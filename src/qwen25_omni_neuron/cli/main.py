@@ -7,16 +7,19 @@ import click
 
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.cli.compile import compile_command
+from qwen25_omni_neuron.cli.doctor import doctor
 from qwen25_omni_neuron.cli.lower import lower
 from qwen25_omni_neuron.cli.run import run
 from qwen25_omni_neuron.cli.standin import standin
+from qwen25_omni_neuron.cli.verify import verify
 from qwen25_omni_neuron.errors import OmniError
 
 INTERRUPTED = 130
 
 
 @click.group(
-    commands=[compile_command, lower, run, standin], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[compile_command, doctor, lower, run, standin, verify],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="qwen25-omni")
 def cli() -> None:

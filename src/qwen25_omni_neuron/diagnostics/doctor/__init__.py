@@ -1,0 +1,19 @@
+"""Says whether this machine can compile and run on Trainium. It imports neither the SDK nor PyTorch."""
+
+from qwen25_omni_neuron.diagnostics.doctor import hardware, host, software
+from qwen25_omni_neuron.diagnostics.doctor.findings import Report
+
+CHECKS = (
+    hardware.devices,
+    hardware.driver,
+    software.system_packages,
+    software.sdk_packages,
+    hardware.cores,
+    host.environment,
+    host.memory,
+    host.disk,
+)
+
+
+def examine() -> Report:
+    return Report([finding for check in CHECKS for finding in check()])

@@ -1,0 +1,178 @@
+"""`doctor` on fake machines: a sound trn2, and then one fault at a time."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from packaging.requirements import Requirement
+
+from qwen25_omni_neuron.backends.neuron import sdk
+from qwen25_omni_neuron.cli.main import main
+from qwen25_omni_neuron.diagnostics.doctor import examine, probes, software
+
+
+def chip(number, *pids, gib=96):
+    processes = [{"pid": pid, "command": "python"} for pid in pids]
+    return {"neuron_device": number, "nc_count": 4, "memory_size": gib << 30, "neuron_processes": processes}
+
+
+class Machine:
+    def __init__(self, root):
+        self.root, self.memory_gib, self.disk_gib = root, 120, 500
+        self.packages = {
+            "neuronx-cc": "2.26.6360.0+6f180f47",
+            "torch-neuronx": "2.9.0.2.15.32035",
+            "neuronx-distributed": "0.19.28492",
+            "torch": "2.9.1",
+            "transformers": "4.57.6",
+        }
+        self.write("dev/neuron0", "")
+        self.write("sys/module/neuron/version", "2.29.0.0\n")
+        self.tool("dpkg-query", "installed 2.33.10.0-abc123")
+        self.tool("neuronx-cc", "")
+        self.lists([chip(0), chip(1)])
+
+    def write(self, path, text):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text)
+
+    def remove(self, path):
+        (self.root / path).unlink()
+
+    def tool(self, name, answer, status=0, folder="bin"):
+        self.write(f"{folder}/{name}", f"#!/bin/sh\nprintf %s {shlex.quote(answer)}\nexit {status}\n")
+        (self.root / folder / name).chmod(0o755)
+
+    def lists(self, answer, status=0):
+        text = answer if isinstance(answer, str) else json.dumps(answer)
+        self.tool("neuron-ls", text, status, "opt/aws/neuron/bin")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    fake = Machine(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("NEURON_", "XLA_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(probes, "ROOT", tmp_path)
+    monkeypatch.setattr(sdk, "devices", lambda: sorted(tmp_path.glob("dev/neuron*")))
+    monkeypatch.setattr(sdk, "installed_version", fake.packages.get)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=fake.memory_gib << 30))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=fake.disk_gib << 30))
+    return fake
+
+
+def assert_finds(status, words, count=1):
+    faults = [finding for finding in examine().findings if finding.status != "ok"]
+    assert [fault.status for fault in faults] == [status] * count
+    assert all(fault.cure and words in f"{fault.detail} {fault.cure}" for fault in faults)
+
+
+def doctor(capsys, *flags):
+    with pytest.raises(SystemExit) as stop:
+        main(["doctor", *flags])
+    return stop.value.code, capsys.readouterr().out
+
+
+def test_a_sound_machine_passes_and_is_left_alone(machine, capsys):
+    before = dict(os.environ)
+    status, out = doctor(capsys, "--json")
+    report = json.loads(out)
+    assert (status, report["ok"]) == (0, True)
+    assert {finding["status"] for finding in report["findings"]} == {"ok"}
+    assert "8 of 8 are on free chips" in out
+    assert dict(os.environ) == before
+
+
+def test_only_a_problem_fails_the_command(machine, capsys):
+    machine.memory_gib = 30
+    assert doctor(capsys)[0] == 0
+    machine.packages["torch-neuronx"] = "1.0"
+    status, out = doctor(capsys)
+    assert status == 1
+    assert sdk.INSTALL in out
+    assert out.endswith("1 problem.\n")
+
+
+FAULTS = {
+    "--backend cpu": ("problem", lambda m: m.remove("dev/neuron0")),
+    "aws-neuronx-dkms": ("warning", lambda m: m.write("sys/module/neuron/version", "2.9.4.0")),
+    "on the host": ("warning", lambda m: m.remove("sys/module/neuron/version")),
+    "placeholder": ("problem", lambda m: m.packages.update({"neuronx-distributed": "0.0.1"})),
+    "not installed": ("problem", lambda m: m.packages.pop("torch-neuronx")),
+    "cannot compile": ("warning", lambda m: m.packages.pop("neuronx-cc")),
+    "==2.9.*": ("warning", lambda m: m.packages.update(torch="2.8.0")),
+    "not a version": ("problem", lambda m: m.packages.update(torch="unknown")),
+    "Activate": ("warning", lambda m: m.remove("bin/neuronx-cc")),
+    "aws-neuronx-tools": ("warning", lambda m: m.remove("opt/aws/neuron/bin/neuron-ls")),
+    "neuron-ls failed": ("warning", lambda m: m.lists([chip(0)], status=1)),
+    "process 77": ("problem", lambda m: m.lists([chip(0, 77)])),
+    "--chips 1": ("warning", lambda m: m.lists({"devices": [chip(0, 77), chip(1)]})),
+    "no Trainium2": ("problem", lambda m: m.lists([chip(0, gib=32)])),
+    "8.0 GiB": ("problem", lambda m: m.write("sys/fs/cgroup/memory.max", str(8 << 30))),
+}
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_fault_is_named_with_its_cure(machine, words):
+    status, plant = FAULTS[words]
+    plant(machine)
+    assert_finds(status, words)
+
+
+@pytest.mark.parametrize("answer", ["", "a table", "null", "7", "{}", "[]", "[1]", '[{"neuron_device": 0}]'])
+def test_an_unknown_answer_of_neuron_ls_is_not_taken_for_free_cores(machine, answer):
+    machine.lists(answer)
+    assert_finds("warning", "not understood")
+
+
+def test_system_packages_come_from_dpkg_or_rpm(machine):
+    machine.tool("dpkg-query", "config-files 2.33.10.0")
+    assert_finds("problem", "not installed", count=2)
+    machine.remove("bin/dpkg-query")
+    assert_finds("warning", "neither dpkg nor rpm", count=2)
+    machine.tool("rpm", "2.30.1.0_abc")
+    assert_finds("warning", "2.33.10.0", count=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "status"),
+    [
+        ("NEURON_RT_VISIBLE_CORES", "0-1", "problem"),
+        ("NEURON_RT_VISIBLE_CORES", "all", "problem"),
+        ("NEURON_RT_VISIBLE_CORES", "8-11", "problem"),
+        ("NEURON_RT_NUM_CORES", "2", "problem"),
+        ("NEURON_LOGICAL_NC_CONFIG", "1", "warning"),
+        ("XLA_USE_BF16", "1", "problem"),
+    ],
+)
+def test_a_harmful_variable_is_named(machine, monkeypatch, name, value, status):
+    monkeypatch.setenv(name, value)
+    assert_finds(status, name)
+
+
+@pytest.mark.parametrize(("gib", "status"), [(0, "problem"), (10, "warning")])
+def test_both_disks_are_checked(machine, gib, status):
+    machine.disk_gib = gib
+    assert_finds(status, "Make room", count=2)
+
+
+def test_the_versions_are_those_that_the_package_requires():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    required = map(Requirement, project["dependencies"] + project["optional-dependencies"]["neuron"])
+    known = {each.name: each.specifier for each in required if each.name in software.PYTHON_PACKAGES}
+    assert known == software.PYTHON_PACKAGES
+
+
+def test_it_needs_neither_pytorch_nor_the_sdk():
+    script = "import sys, qwen25_omni_neuron.diagnostics.doctor; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"torch", "torch_neuronx", "neuronx_distributed"}.isdisjoint(modules)
