@@ -63,7 +63,10 @@ class CompiledFolder:
         """What is wrong with a component's files, or None where they are as they were built."""
         folder = self.graphs(component, recipe)
         try:
-            for name, checksum in json.loads((folder / CHECKSUMS).read_bytes()).items():
+            checksums = json.loads((folder / CHECKSUMS).read_bytes())
+            if not checksums:
+                return f"{folder / CHECKSUMS} lists no files"
+            for name, checksum in checksums.items():
                 if _checksum(folder / name) != checksum:
                     return f"{folder / name} has changed since it was built"
         except FileNotFoundError as error:
@@ -74,7 +77,7 @@ class CompiledFolder:
 
     def _check_ours(self) -> None:
         """Compiling deletes what is stale, so it works only in a folder of its own."""
-        names = {entry.name for entry in self.path.glob("*")} - {"lost+found"}
+        names = {entry.name for entry in self.path.glob("*")} - {"lost+found", f"{UNFINISHED}.partial"}
         ours = LOCK in names or {MANIFEST, "graphs"} <= names or UNFINISHED in names
         if self.path.is_file() or (names and not ours):
             raise InputError(
@@ -130,9 +133,11 @@ class CompiledFolder:
         """Graphs of a component that this build leaves out are kept, so that adding it back is free."""
         (self.path / UNFINISHED).replace(self.path / MANIFEST)
         shutil.rmtree(self.path / LOGS, ignore_errors=True)
+        stale = set(self.path.glob("graphs/*.partial"))
         for component, recipe in manifest.components.items():
-            for stale in set(self.path.glob(f"graphs/{component}[-.]*")) - {self.graphs(component, recipe)}:
-                shutil.rmtree(stale, ignore_errors=True)
+            stale |= set(self.path.glob(f"graphs/{component}-*")) - {self.graphs(component, recipe)}
+        for folder in stale:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checksum(path: Path) -> str:

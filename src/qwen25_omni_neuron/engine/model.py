@@ -17,7 +17,7 @@ from qwen25_omni_neuron.checkpoint.voices import Voice, read_voices
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.engine.backends import backends_by_component
 from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec, recipe
-from qwen25_omni_neuron.errors import CompiledModelError, InputError
+from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt import PromptBuilder
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice
@@ -96,7 +96,18 @@ class Model:
     @cached_property
     def _speech_checkpoint(self) -> Checkpoint:
         """A fine-tune of the Thinker alone speaks with the parts of the model that was compiled."""
-        source = self.checkpoint if self.config.speech else open_origin(self.manifest.checkpoint)
+        # transformers' `disable_talker` drops the speech tensors and leaves them in the config.
+        tensors = self.checkpoint.tensors().shapes().shapes
+        if self.config.speech and any(name.startswith("talker.") for name in tensors):
+            return self.checkpoint
+        if self._origin_is_gone():
+            raise InputError(
+                f"{self.checkpoint.name} holds the Thinker alone, and the speech parts were at "
+                f"{self.manifest.checkpoint.path}, which is gone. Ask for text alone, or run "
+                "`qwen25-omni compile` on this folder with the whole model's new place.",
+                code="speech_unavailable",
+            )
+        source = open_origin(self.manifest.checkpoint)
         if source.config.speech is None:
             raise InputError(
                 f"{source.name} holds the Thinker alone, so it cannot speak. Ask for text alone, "
@@ -129,6 +140,11 @@ class Model:
                 code="stale_build",
             )
         if problem := "; ".join(changes) or self.folder.damage(name, built):
+            if self.folder.manifest() != self.manifest:
+                raise EngineError(
+                    f"{self.folder.path} has been compiled again since it was loaded. Load it again.",
+                    code="build_replaced",
+                )
             overwrite = " --overwrite" if any(change.startswith("sdk.") for change in changes) else ""
             raise CompiledModelError(
                 f"The {name} graphs cannot be used: {problem}. "
@@ -137,9 +153,14 @@ class Model:
             )
         return self.folder.graphs(name, built)
 
+    def _origin_is_gone(self) -> bool:
+        path = self.manifest.checkpoint.path
+        return path is not None and not Path(path).is_dir()
+
     def _compile_command(self) -> str:
         origin = self.manifest.checkpoint
-        return shlex.join(["qwen25-omni", "compile", origin.path or origin.name, str(self.folder.path)])
+        model = self.checkpoint.name if self._origin_is_gone() else origin.path or origin.name
+        return shlex.join(["qwen25-omni", "compile", model, str(self.folder.path)])
 
     def _load(self, name: str) -> Any:
         self.require(name)
