@@ -1,0 +1,101 @@
+"""transformers' own components, one at a time, read straight from a checkpoint's tensors."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig
+from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
+
+from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
+from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, Checkpoint
+
+PREFIXES = {
+    "vision": "thinker.visual.",
+    "audio": "thinker.audio_tower.",
+    "thinker": "thinker.",
+    "talker": "talker.",
+    "dit": "token2wav.code2wav_dit_model.",
+    "vocoder": "token2wav.code2wav_bigvgan_model.",
+}
+_PRODUCTS = (F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.scaled_dot_product_attention)
+
+
+@contextmanager
+def load_reference(source: Checkpoint, name: str) -> Iterator[Any]:
+    """One of `PREFIXES` in float32, freed on leaving. The Thinker comes without its two encoders."""
+    with quiet_transformers(), _parameters_on_meta():
+        module = _build(source, name).eval().requires_grad_(False)
+    tensors = source.tensors()
+    try:
+        module.load_state_dict(
+            {
+                key: tensors.read(PREFIXES[name] + key, *empty.shape).to(torch.float32, copy=True)
+                for key, empty in module.state_dict().items()
+            },
+            assign=True,
+        )
+        yield module
+    finally:
+        module.to("meta")  # the caller's variable outlives the block
+
+
+@contextmanager
+def in_bfloat16(module: nn.Module) -> Iterator[None]:
+    """Rounds the module's weights for good, so that no second copy is needed. Run it inside the block."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.bfloat16()
+    with _WideProducts():
+        yield
+
+
+class _WideProducts(TorchFunctionMode):
+    """Sums bfloat16 products in float32 and rounds once, as hardware does, at float32 speed on any CPU."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _PRODUCTS:
+            return func(*args, **kwargs)
+        return func(*map(_widened, args), **{key: _widened(each) for key, each in kwargs.items()}).bfloat16()
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers stay real: rotary tables and the vocoder's filters are computed, and are in no file."""
+
+    def on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta"))
+
+    with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+        yield
+
+
+def _build(source: Checkpoint, name: str) -> Any:
+    raw = json.loads((source.folder / CONFIG_FILE).read_bytes())
+    whole: Any = None if source.thinker_alone else Qwen2_5OmniConfig(**raw)
+    if name == "talker":
+        return _model(modeling.Qwen2_5OmniTalkerForConditionalGeneration, whole.talker_config)
+    if name == "dit":
+        return _model(modeling.Qwen2_5OmniToken2WavDiTModel, whole.token2wav_config.dit_config)
+    if name == "vocoder":
+        return _model(modeling.Qwen2_5OmniToken2WavBigVGANModel, whole.token2wav_config.bigvgan_config)
+    config = Qwen2_5OmniThinkerConfig(**raw) if source.thinker_alone else whole.thinker_config
+    thinker = _model(modeling.Qwen2_5OmniThinkerForConditionalGeneration, config)
+    parts = {"vision": thinker.visual, "audio": thinker.audio_tower, "thinker": thinker}
+    del thinker.visual, thinker.audio_tower
+    return parts[name]
+
+
+def _model(kind: Any, config: Any) -> Any:
+    return kind._from_config(config, dtype=torch.float32, attn_implementation="sdpa")

@@ -1,0 +1,105 @@
+"""What `verify` found: a table for the terminal, and JSON for a bug ticket."""
+
+import math
+import platform
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any
+
+from qwen25_omni_neuron import __version__
+from qwen25_omni_neuron.backends.cpu.host import cpu_name
+from qwen25_omni_neuron.backends.neuron.sdk import FIRST_REAL_VERSIONS, devices, installed_version
+from qwen25_omni_neuron.diagnostics.verify.measures import Check
+from qwen25_omni_neuron.engine.model import Model
+
+PACKAGES = ("torch", "torch-xla", "transformers", *FIRST_REAL_VERSIONS)
+HEADINGS = ("component", "case", "measure", "error", "reference bf16", "NxDI", "limit", "result")
+
+
+@dataclass
+class Result:
+    component: str
+    checks: list[Check] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    crash: str | None = None  # the exception's class
+
+    @property
+    def status(self) -> str:
+        if self.crash:
+            return "crashed"
+        if not self.checks:
+            return "skipped"
+        return "passed" if all(check.passed for check in self.checks) else "differs"
+
+
+@dataclass(frozen=True)
+class Report:
+    build: dict[str, Any]
+    results: list[Result]
+
+    @property
+    def first_failure(self) -> str | None:
+        return next((each.component for each in self.results if each.status in ("differs", "crashed")), None)
+
+    def as_json(self) -> dict[str, Any]:
+        components = {
+            each.component: {
+                "status": each.status,
+                "crash": each.crash,
+                "caveats": each.caveats,
+                "checks": list(map(_check_as_json, each.checks)),
+            }
+            for each in self.results
+        }
+        failure = self.first_failure
+        return {"passed": failure is None, "first_failure": failure, **self.build, "components": components}
+
+    def __str__(self) -> str:
+        rows = [HEADINGS, *(row for result in self.results for row in _rows(result))]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        notes = [f"Note: {each.component} {caveat}." for each in self.results for caveat in each.caveats]
+        return "\n".join(table + notes)
+
+
+def describe_build(model: Model) -> dict[str, Any]:
+    """No path and no checkpoint name, since either may be private."""
+    versions = {package: installed_version(package) for package in PACKAGES}
+    return {
+        "versions": {"qwen25-omni-neuron": __version__, "python": platform.python_version(), **versions},
+        "machine": {"system": platform.platform(), "cpu": cpu_name(), "neuron_devices": len(devices())},
+        "checkpoint_commit": model.checkpoint.commit,
+        "settings": model.manifest.settings,
+        "recipes": model.manifest.components,
+    }
+
+
+def _check_as_json(check: Check) -> dict[str, Any]:
+    error = check.error if math.isfinite(check.error) else str(check.error)  # JSON has no NaN
+    limits = {"nxdi_limit": check.nxdi_limit, "limit": check.limit}
+    return {**asdict(check), "error": error, **limits, "passed": check.passed}
+
+
+def _rows(result: Result) -> list[tuple[str, ...]]:
+    """For each case, the check nearest its limit, and the nearest of NxDI's."""
+    rows: list[tuple[str, ...]] = []
+    for _, group in groupby(result.checks, lambda check: (check.case, check.nxdi_limit is None)):
+        rows.append(_row(result, max(group, key=lambda check: (not check.passed, check.error / check.limit))))
+    if result.status in ("skipped", "crashed"):
+        outcome = f"CRASHED: {result.crash}" if result.crash else "skipped: not compiled"
+        rows.append((result.component, *["-"] * (len(HEADINGS) - 2), outcome))
+    return rows
+
+
+def _row(result: Result, check: Check) -> tuple[str, ...]:
+    figures = (check.error, check.reference_error, check.nxdi_limit, check.limit)
+    outcome = "ok" if check.passed else "DIFFERS"
+    if check.passed and check.error > (check.nxdi_limit or math.inf):
+        outcome = "ok, above NxDI's"
+    return (
+        result.component,
+        check.case,
+        f"{check.output}, {check.measure}",
+        *("-" if figure is None else f"{figure:.1e}" for figure in figures),
+        outcome,
+    )

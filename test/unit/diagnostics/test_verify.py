@@ -1,0 +1,145 @@
+"""`verify` passes sound builds, and names the component that holds a planted fault."""
+
+import json
+from contextlib import closing
+
+import pytest
+import torch
+
+from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.cli.main import main
+from qwen25_omni_neuron.diagnostics.reference import PREFIXES, load_reference
+from qwen25_omni_neuron.diagnostics.verify import comparison, decoders, verify_model
+from qwen25_omni_neuron.diagnostics.verify.measures import errors
+from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.progress import Progress
+
+QUIET = Progress(False)
+
+
+@pytest.fixture(autouse=True)
+def short_sequences(monkeypatch):
+    monkeypatch.setattr(decoders, "LONGEST", 160)  # still past the small builds' short cache
+
+
+@pytest.fixture(scope="module")
+def narrow(build, standin):
+    return build(standin, dtype="bfloat16", speech_dtype="bfloat16")
+
+
+def command(folder, report, *flags):
+    with pytest.raises(SystemExit) as end:
+        main(["verify", str(folder), "--report", str(report), *flags])
+    return end.value.code
+
+
+def verified(folder):
+    with closing(Model(folder, QUIET)) as model:
+        return verify_model(model, QUIET)
+
+
+def tamper(monkeypatch, change):
+    """`change(graph, bucket, outputs)` gives what each graph call returns."""
+    call = LocalGraph.__call__
+    monkeypatch.setattr(
+        LocalGraph,
+        "__call__",
+        lambda graph, bucket, *given: change(graph, bucket, call(graph, bucket, *given)),
+    )
+
+
+@pytest.mark.parametrize("folder", ["compiled", "narrow"])
+def test_a_sound_build_passes_in_every_bucket(request, folder, standin, tmp_path, capsys):
+    folder = request.getfixturevalue(folder)
+    assert command(folder, tmp_path / "report.json", "--json") == 0
+    text = (tmp_path / "report.json").read_text()
+    report = json.loads(text)
+    assert report == json.loads(capsys.readouterr().out)
+    assert [each["status"] for each in report["components"].values()] == ["passed"] * 6
+    for name, recipe in report["recipes"].items():
+        assert {check["case"] for check in report["components"][name]["checks"]} >= set(recipe["buckets"])
+    assert str(folder) not in text
+    assert str(standin) not in text
+
+
+@pytest.mark.parametrize("name", comparison.CASES)
+def test_a_wrong_weight_is_caught_in_bfloat16(narrow, monkeypatch, name):
+    """One matrix reaches the build with its rows reversed."""
+    wanted = (name, "dit") if name == "vocoder" else (name,)
+    monkeypatch.setattr(comparison, "CASES", {k: v for k, v in comparison.CASES.items() if k in wanted})
+    wrong = {
+        "vision": "blocks.0.attn.k.weight",
+        "audio": "layers.0.self_attn.k_proj.weight",
+        "thinker": "model.layers.1.self_attn.k_proj.weight",
+        "talker": "model.layers.1.self_attn.k_proj.weight",
+        "dit": "transformer_blocks.1.attn.to_v.weight",
+        "vocoder": "resblocks.0.convs1.0.weight",
+    }[name]
+    with closing(Model(narrow, QUIET)) as model, monkeypatch.context() as patch:
+        files = type(model.checkpoint.tensors())
+        read = files.read
+
+        def faulty(self, key, *shape):
+            return read(self, key, *shape).flip([0] if key == PREFIXES[name] + wrong else [])
+
+        patch.setattr(files, "read", faulty)
+        model.runner(name)
+        patch.undo()
+        assert verify_model(model, QUIET).first_failure == name
+
+
+def test_a_fault_in_one_bucket_is_named_and_spreads_no_further(compiled, monkeypatch, tmp_path, capsys):
+    def spoil(graph, bucket, outputs):
+        hit = (graph.spec.component, bucket) == ("thinker", "decode_1x1024")
+        return tuple(each * torch.nan for each in outputs) if hit else outputs
+
+    tamper(monkeypatch, spoil)
+    assert command(compiled, tmp_path / "report.json") == 1
+    printed = capsys.readouterr()
+    assert "differs from transformers is thinker" in printed.err
+    failed = {tuple(line.split()[:2]) for line in printed.out.splitlines() if "DIFFERS" in line}
+    assert failed == {("thinker", "decode_1x1024")}
+    assert json.loads((tmp_path / "report.json").read_text())["first_failure"] == "thinker"
+
+
+def test_a_silent_cast_fails_a_float32_build(build, standin, monkeypatch):
+    tamper(monkeypatch, lambda _graph, _bucket, outputs: tuple(each.bfloat16() for each in outputs))
+    report = verified(build(standin, components=["audio"]))
+    assert [each.status for each in report.results] == ["skipped", "differs", *["skipped"] * 4]
+    assert str(report).count("skipped: not compiled") == 5
+
+
+def test_a_crash_is_reported_without_its_message(build, standin, monkeypatch):
+    def crash(*_):
+        raise RuntimeError("/home/private")
+
+    tamper(monkeypatch, crash)
+    report = verified(build(standin, components=["audio"]))
+    assert report.first_failure == "audio"
+    assert "audio chunks_2: not run" in str(report)
+    assert "private" not in json.dumps(report.as_json())
+
+
+def test_an_unwritable_report_is_refused_before_any_work(tmp_path, capsys):
+    assert command(tmp_path / "absent", tmp_path / "absent" / "report.json") == 2
+    assert "Cannot write" in capsys.readouterr().err
+
+
+def test_nxdi_errors_ignore_a_shift_and_scale_by_the_largest_logit():
+    expected = torch.linspace(20, -20, 8001)[None]
+    actual = expected + 7
+    actual[0, 20] += 1
+    found = errors("logits", actual, expected)
+    assert found["top 5"] < 1e-4
+    assert found["top 50"] == pytest.approx(1 / 20, rel=1e-2)
+
+
+def test_the_reference_is_what_from_pretrained_loads_and_is_freed(standin, reference):
+    for name, prefix in PREFIXES.items():
+        whole = reference.model.get_submodule(prefix.rstrip("."))
+        theirs = dict([*whole.named_parameters(), *whole.named_buffers()])
+        with load_reference(open_checkpoint(standin), name) as module:
+            for key, tensor in [*module.named_parameters(), *module.named_buffers()]:
+                assert torch.equal(tensor, theirs[key]), key
+        assert all(parameter.is_meta for parameter in module.parameters())
