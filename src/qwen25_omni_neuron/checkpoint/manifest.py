@@ -44,6 +44,7 @@ class Manifest:
                 )
             recipes = {name: dict(recipe) for name, recipe in raw["components"].items()}
             settings = {field.name: raw["settings"][field.name] for field in fields(Settings)}
+            settings |= {name: dict(settings[name]) for name in ("place", "buckets", "compiler_flags")}
             return cls(Origin(**raw["checkpoint"]), settings, recipes)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CompiledModelError(
