@@ -64,7 +64,7 @@ tiles = ours.prepare_whole(codes[0].tolist(), voice)
 
 
 def our_velocity() -> torch.Tensor:
-    return complete(ours.velocity(tiles, TIME, state[0]))
+    return complete(ours.velocity(tiles, TIME, state[0]))[0]
 
 
 def their_velocity() -> torch.Tensor:
@@ -87,7 +87,5 @@ print(
 print(
     f"transformers {their_seconds:.2f} s, ours {our_seconds:.2f} s: {their_seconds / our_seconds:.2f} times as fast"
 )
-print(
-    f"The layers' matmuls take {needed / rate:.2f} s at the best rate, {rate / 1e9:.0f} GFLOP/s."
-)
+print(f"The layers' matmuls take {needed / rate:.2f} s at the best rate, {rate / 1e9:.0f} GFLOP/s.")
 model.close()

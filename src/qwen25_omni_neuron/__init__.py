@@ -7,14 +7,30 @@ from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputErro
 
 if TYPE_CHECKING:
     from qwen25_omni_neuron.engine.compiling import compile_model
-    from qwen25_omni_neuron.engine.events import Reply
+    from qwen25_omni_neuron.engine.events import AudioChunk, Reply, TextDelta
     from qwen25_omni_neuron.engine.omni import Omni
 
 __version__ = "0.1.0"
-__all__ = ["CompiledModelError", "EngineError", "InputError", "Omni", "OmniError", "Reply", "compile_model"]
+__all__ = [
+    "AudioChunk",
+    "CompiledModelError",
+    "EngineError",
+    "InputError",
+    "Omni",
+    "OmniError",
+    "Reply",
+    "TextDelta",
+    "compile_model",
+]
 
 # PyTorch takes seconds to import, and `qwen25-omni --help` needs none of it.
-_HOMES = {"compile_model": "compiling", "Omni": "omni", "Reply": "events"}
+_HOMES = {
+    "compile_model": "compiling",
+    "Omni": "omni",
+    "Reply": "events",
+    "TextDelta": "events",
+    "AudioChunk": "events",
+}
 
 
 def __getattr__(name: str) -> Any:

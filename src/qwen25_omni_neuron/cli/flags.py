@@ -56,6 +56,12 @@ def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in ("weights", "chips")}
 
 
+def speech_options(voice: str | None, speak: str | None) -> dict[str, Any]:
+    if voice and not speak:
+        raise click.UsageError("--voice needs --speak OUT.wav, or the speech would be lost.")
+    return {"voice": voice or "Chelsie"} if speak else {}
+
+
 request_flags = combined(
     click.option("--voice", help="Chelsie or Ethan."),
     click.option("--max-new-tokens", type=int, help="[default: 1024, or what the context leaves]"),
@@ -66,6 +72,7 @@ request_flags = combined(
     click.option("--repetition-penalty", type=float),
     click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable."),
     click.option("--speech-temperature", type=float, help="0 is greedy.  [default: 0.9]"),
+    click.option("--speech-quality", type=click.Choice(["high", "fast"]), help="[default: high]"),
     click.option("--use-audio-in-video", is_flag=True, help="Listen to each video's sound track."),
     click.option("--seed", type=int, help="[default: random]"),
 )

@@ -26,7 +26,7 @@ from qwen25_omni_neuron.errors import EngineError, InputError
 @json_flag
 def verify(compiled: str, path: Path, as_json: bool, **options: Any) -> None:
     """Compare each component in the folder COMPILED with transformers."""
-    from qwen25_omni_neuron.cli.wav import check_writable
+    from qwen25_omni_neuron.cli.paths import check_writable
     from qwen25_omni_neuron.diagnostics.verify import verify_model
     from qwen25_omni_neuron.engine.model import Model
     from qwen25_omni_neuron.progress import Progress

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from qwen25_omni_neuron.inputs.types import Prompt
+
 FinishReason = Literal["stop", "length"]
 Samples = NDArray[np.float32]
 
@@ -48,6 +50,37 @@ class Reply:
     speech_finish_reason: FinishReason | None
     warnings: list[str]
     timings: dict[str, float]  # seconds
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class AudioChunk:
+    audio: Samples = field(repr=False)
+    sample_rate: int
+
+
+Event = TextDelta | AudioChunk | Reply
+
+
+def count_usage(prompt: Prompt, cached: int, text: int, codes: int) -> Usage:
+    audio, image, video = prompt.count("audio"), prompt.count("image"), prompt.count("video")
+    return Usage(
+        prompt_tokens=len(prompt),
+        completion_tokens=text + codes,
+        total_tokens=len(prompt) + text + codes,
+        prompt_tokens_details=PromptTokensDetails(
+            text_tokens=len(prompt) - audio - image - video,
+            audio_tokens=audio,
+            image_tokens=image,
+            video_tokens=video,
+            cached_tokens=cached,
+        ),
+        completion_tokens_details=CompletionTokensDetails(text_tokens=text, audio_tokens=codes),
+    )
 
 
 def reply_as_json(reply: Reply) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from qwen25_omni_neuron.checkpoint.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole
 
@@ -23,6 +24,7 @@ class RequestOptions(TypedDict, total=False):
     repetition_penalty: float | None
     stop: str | Sequence[str] | None
     speech_temperature: float | None
+    speech_quality: str | None
     use_audio_in_video: bool | None
     seed: int | None
 
@@ -38,6 +40,7 @@ class Options:
     repetition_penalty: float = 1.0
     stop: str | Sequence[str] = ()
     speech_temperature: float = 0.9
+    speech_quality: str = "high"
     use_audio_in_video: bool = False
     seed: int | None = None
 
@@ -50,6 +53,7 @@ class Options:
         check_number("top_p", self.top_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         check_number("speech_temperature", self.speech_temperature, 0)
+        check_choice("speech_quality", self.speech_quality, SOLVERS)
         check_choice("use_audio_in_video", self.use_audio_in_video, (True, False))
         if self.seed is not None:
             check_whole("seed", self.seed, -(2**63), 2**64 - 1)

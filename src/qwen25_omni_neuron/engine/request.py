@@ -1,30 +1,48 @@
 """One request. It owns all of its state, so neither the clock nor another request changes its reply."""
 
-import queue
+import math
 import time
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.events import CompletionTokensDetails, PromptTokensDetails, Reply, Usage
+from qwen25_omni_neuron.engine.events import Reply, count_usage
+from qwen25_omni_neuron.engine.media_cache import MediaCache
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.outbox import Outbox
 from qwen25_omni_neuron.engine.sampling import Generators
-from qwen25_omni_neuron.engine.slots import Slots
+from qwen25_omni_neuron.engine.slots import Slot, Slots
 from qwen25_omni_neuron.engine.stages.codes import CodeStage
-from qwen25_omni_neuron.engine.stages.text import TextStage, encoder_of
+from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage, encoder_of
+from qwen25_omni_neuron.engine.stages.mel import MelStage
+from qwen25_omni_neuron.engine.stages.text import TextStage
 from qwen25_omni_neuron.engine.stages.waveform import OnHost, WaveformStage
 from qwen25_omni_neuron.engine.tasks import Task
 from qwen25_omni_neuron.errors import EngineError, OmniError
 
 
+class Speech(NamedTuple):
+    codes: CodeStage
+    mel: MelStage
+    waveform: WaveformStage
+
+
 class Request:
-    def __init__(self, model: Model, messages: Any, options: Options, on_host: OnHost) -> None:
+    def __init__(
+        self,
+        model: Model,
+        messages: Any,
+        options: Options,
+        media: MediaCache,
+        on_host: OnHost,
+        *,
+        exact_speech: bool,
+    ) -> None:
         """Runs in the caller's thread: reads the media, and loads the components that it needs."""
         self.cancelled = False
-        self.events: queue.SimpleQueue[Reply | OmniError] = queue.SimpleQueue()
+        self.outbox = Outbox()
+        self._exact_speech = exact_speech
         self._began = time.perf_counter()
         voice = None if options.voice is None else model.voice(options.voice)
         prompt = model.prompts.build(
@@ -33,31 +51,52 @@ class Request:
             speaking=voice is not None,
             max_new_tokens=options.max_new_tokens,
         )
-        self._timings = {"inputs": self._elapsed()}
-        encoders = [encoder_of(span) for span in prompt.spans]
-        model.require("thinker", *encoders, *(SPEECH_COMPONENTS if voice else ()))
+        self._timings: dict[str, float] = {}
+        self._lap("inputs")
+        model.require("thinker", *map(encoder_of, prompt.spans), *(SPEECH_COMPONENTS if voice else ()))
         self._warnings = [*options.warnings, *prompt.warnings]
         generators = Generators.from_seed(options.seed)
+        self._embeddings = EmbeddingStage(model, prompt, media)
         self._text = TextStage(model, prompt, options, generators.text)
-        self._speech: tuple[CodeStage, WaveformStage] | None = None
+        self._speech: Speech | None = None
         if voice is not None:
             codes = CodeStage(model, self._text, voice, options, generators.codes)
-            self._speech = codes, WaveformStage(model, codes, voice, generators.noise, on_host)
-        self._timings["loading"] = self._elapsed() - self._timings["inputs"]
-        self._slot: int | None = None
+            mel = MelStage(model, codes, voice, options, generators.noise)
+            self._speech = Speech(codes, mel, WaveformStage(model, mel, on_host))
+        self._chunk = model.runner("thinker").max_chunk
+        self._slot: Slot | None = None
+        self._cached_rows = 0
         self._tasks: list[Task] = []
+        self._lap("loading")
 
     def start(self, slots: Slots) -> list[Task]:
-        self._slot = slots.take()
+        self._lap("queue")
+        slot = self._slot = slots.take(self._embeddings.keys, self._chunk)
+        self._cached_rows = slot.keys.shape[1]
         self._tasks = [
-            Task("encoders", self._text.encode(), needs_slot=True),
-            Task("thinker", self._text.think(self._slot, self._on_token), needs_slot=True),
+            Task("encoders", self._embeddings.run(self._cached_rows), needs_slot=True),
+            Task("thinker", self._text.run(self._embeddings, slot, self.outbox.add_text), needs_slot=True),
         ]
         if self._speech:
-            codes, waveform = self._speech
-            self._tasks.append(Task("talker", codes.talk(self._slot), needs_slot=True))
-            self._tasks.append(Task("dit", waveform.run(), needs_slot=False))
+            codes, mel, waveform = self._speech
+            outbox = self.outbox
+
+            def has_room(frames: int) -> bool:
+                return outbox.has_room(frames * waveform.samples_per_frame)
+
+            self._tasks += [
+                Task("talker", codes.run(slot), needs_slot=True),
+                Task(
+                    "dit",
+                    mel.run_whole() if self._exact_speech else mel.run_streaming(has_room),
+                    needs_slot=False,
+                ),
+                Task("vocoder", waveform.run(outbox.add_samples), needs_slot=False),
+            ]
         return list(self._tasks)
+
+    def seconds_until_silence(self) -> float:
+        return self.outbox.seconds_ahead() if self._speech and not self._exact_speech else math.inf
 
     def leave_slot(self, slots: Slots) -> None:
         if self._slot is not None:
@@ -66,60 +105,45 @@ class Request:
 
     def end(self, error: BaseException | None) -> None:
         if error is not None:
-            known = isinstance(error, OmniError)
-            failure = (
-                type(error)(str(error), code=error.code)
-                if isinstance(error, OmniError)
-                else EngineError(f"The request failed: {error!r}")
-            )
-            failure.__cause__ = error.__cause__ if known else error
-            self.events.put(failure)
+            self.outbox.end(_own_copy(error))
         elif not self.cancelled:
-            self.events.put(self._reply())
+            self.outbox.end(self._reply())
 
-    def _on_token(self, text: str) -> None:
-        self._timings.setdefault("first_token", self._elapsed())
-
-    def _elapsed(self) -> float:
-        return time.perf_counter() - self._began
+    def _lap(self, name: str) -> None:
+        self._timings[name] = time.perf_counter() - self._began - sum(self._timings.values())
 
     def _reply(self) -> Reply:
-        assert self._text.finish_reason is not None
-        codes, audio, speech_finish_reason = [], None, None
-        timings = {**self._timings, **{task.stage: task.seconds for task in self._tasks}}
-        if self._speech:
-            talker, waveform = self._speech
-            codes, speech_finish_reason = talker.codes, talker.finish_reason
-            audio = torch.cat([torch.empty(0), *waveform.samples]).numpy()
-            timings["vocoder"] = waveform.vocoder_seconds
-            if not codes:
-                self._warnings.append("The reply was too short to speak, so its audio is empty.")
+        text, speech = self._text, self._speech
+        assert text.finish_reason is not None
+        codes = speech.codes.codes if speech else []
+        if speech and not codes:
+            self._warnings.append("The reply was too short to speak, so its audio is empty.")
         return Reply(
-            text=self._text.transcript.text,
-            token_ids=self._text.token_ids,
+            text=text.transcript.text,
+            token_ids=text.token_ids,
             codes=codes,
-            audio=audio,
+            audio=self.outbox.audio() if speech else None,
             sample_rate=SAMPLE_RATE,
-            usage=self._usage(len(codes)),
-            finish_reason=self._text.finish_reason,
-            speech_finish_reason=speech_finish_reason,
+            usage=count_usage(text.prompt, self._cached_rows, len(text.token_ids), len(codes)),
+            finish_reason=text.finish_reason,
+            speech_finish_reason=speech.codes.finish_reason if speech else None,
             warnings=self._warnings,
-            timings={**timings, "total": self._elapsed()},
+            timings={
+                **self._timings,
+                **{task.stage: task.seconds for task in self._tasks},
+                **({"vocoder": speech.waveform.seconds} if speech else {}),
+                **{name: moment - self._began for name, moment in self.outbox.first_times.items()},
+                "total": time.perf_counter() - self._began,
+            },
         )
 
-    def _usage(self, codes: int) -> Usage:
-        prompt, text = self._text.prompt, len(self._text.token_ids)
-        audio, image, video = prompt.count("audio"), prompt.count("image"), prompt.count("video")
-        return Usage(
-            prompt_tokens=len(prompt),
-            completion_tokens=text + codes,
-            total_tokens=len(prompt) + text + codes,
-            prompt_tokens_details=PromptTokensDetails(
-                text_tokens=len(prompt) - audio - image - video,
-                audio_tokens=audio,
-                image_tokens=image,
-                video_tokens=video,
-                cached_tokens=0,
-            ),
-            completion_tokens_details=CompletionTokensDetails(text_tokens=text, audio_tokens=codes),
-        )
+
+def _own_copy(error: BaseException) -> OmniError:
+    """One failure can end several requests, and each is raised in a thread of its own."""
+    if isinstance(error, OmniError):
+        failure = type(error)(str(error), code=error.code)
+        failure.__cause__ = error.__cause__
+    else:
+        failure = EngineError(f"The request failed: {error!r}")
+        failure.__cause__ = error
+    return failure

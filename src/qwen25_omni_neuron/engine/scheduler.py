@@ -3,12 +3,14 @@
 import threading
 import time
 from collections import deque
-from itertools import count
 from typing import Any
 
 from qwen25_omni_neuron.engine.slots import Slots
 from qwen25_omni_neuron.engine.tasks import Decode, Job, Task, Until
 from qwen25_omni_neuron.errors import EngineError
+
+URGENT_SECONDS = 3.0
+TURNS_IN_A_ROUND = 4  # urgent speech takes all but one, so a machine that cannot keep up starves nobody
 
 
 class Scheduler:
@@ -16,7 +18,7 @@ class Scheduler:
         self._slots = slots
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, list[Task]] = {}
-        self._turns = count()
+        self._turn = 0
         self._changed = threading.Event()
         self._admission = threading.Lock()
         self._closed: EngineError | None = None
@@ -74,11 +76,15 @@ class Scheduler:
             self._waiting.popleft()
 
     def _step(self) -> bool:
-        """Advances the task that has waited longest, with all that can share its batch."""
+        """Advances one task, with all that can share its batch."""
         ready = [(job, task) for job, tasks in self._running.items() for task in tasks if task.ready]
         if not ready:
             return False
         ready.sort(key=_seniority)
+        if not isinstance(ready[0][1].waits_for, Until):
+            self._turn += 1
+            if self._turn % TURNS_IN_A_ROUND:
+                self._put_urgent_speech_first(ready)
         first = ready[0][1].waits_for
         started = time.perf_counter()
         if isinstance(first, Decode):
@@ -86,14 +92,21 @@ class Scheduler:
         else:
             chosen = ready[:1]
             self._resume(*ready[0], None)
-        turn, seconds = next(self._turns), time.perf_counter() - started
+        seconds = time.perf_counter() - started
         for job, task in chosen:
             task.seconds += seconds
             if not isinstance(first, Until):
-                task.last_turn = turn
+                task.last_turn = self._turn
             if self._running.get(job) == []:
                 self._end(job, None)
         return True
+
+    def _put_urgent_speech_first(self, ready: list[tuple[Job, Task]]) -> None:
+        """Of the job nearest to silence, the stage nearest to the listener."""
+        job = min((job for job, _ in ready), key=lambda job: job.seconds_until_silence())
+        if job.seconds_until_silence() < URGENT_SECONDS:
+            entry = next((job, task) for task in reversed(self._running[job]) if (job, task) in ready)
+            ready.insert(0, ready.pop(ready.index(entry)))
 
     def _decode(self, first: Decode, ready: list[tuple[Job, Task]]) -> list[tuple[Job, Task]]:
         rows = [

@@ -48,6 +48,9 @@ class Job(Protocol):
     def start(self, slots: Any) -> list[Task]:
         """Takes a slot, and returns the job's tasks from first stage to last."""
 
+    def seconds_until_silence(self) -> float:
+        """How soon a listener runs out of this job's speech. Infinite where nobody listens."""
+
     def leave_slot(self, slots: Any) -> None: ...
 
     def end(self, error: BaseException | None) -> None: ...

@@ -49,7 +49,7 @@ def test_one_evaluation_at_any_length(runner_of, dit, voice, primitives, count, 
         state[None], voice.reference_mel, embedding, torch.tensor([codes]), solver.times()[time]
     )
     expected = guided + 0.5 * (guided - unguided)
-    ours = complete(runner.velocity(runner.prepare_whole(codes, voice), time, state))
+    ours, _ = complete(runner.velocity(runner.prepare_whole(codes, voice), time, state))
     # The mean is mostly the output's bias, which would hide an error.
     assert relative_error(ours - expected.mean(), expected - expected.mean()) < 2e-5
 

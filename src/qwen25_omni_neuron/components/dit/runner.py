@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +42,7 @@ class DitRunner:
         self.graph, self.config, self.sizes = graph, config, settings.buckets.dit
         self.look_ahead = len(config.look_ahead_layers)
         self.codes_in_a_block = config.block_size // config.repeats
-        self.no_edges = torch.zeros(edges_shape(config))
+        self._no_edges = torch.zeros(edges_shape(config))
         self._weights = dict(host_weights(config, tensors))
         self.frequencies = self._weights["frequencies"]
         self._speakers: dict[str, Tensor] = {}
@@ -52,23 +51,33 @@ class DitRunner:
         self, codes: Sequence[int], voice: Voice, noise: torch.Generator, solver: Solver
     ) -> Steps[Tensor]:
         """The exact [frames, mels]: every tile takes part in each evaluation."""
-        start = self.draw_noise(len(codes), noise)
-        return (yield from solver(partial(self.velocity, self.prepare_whole(codes, voice)), start))
+        noisy, tiles = self.draw_noise(len(codes), noise), self.prepare_whole(codes, voice)
+
+        def velocity(time: int, state: Tensor) -> Steps[Tensor]:
+            return (yield from self.velocity(tiles, time, state))[0]
+
+        return (yield from solver(velocity, noisy)) if codes else noisy
 
     def draw_noise(self, codes: int, generator: torch.Generator) -> Tensor:
         """PyTorch draws normals 16 at a time, so these continue the reference's one large draw."""
         return torch.randn(codes * self.config.repeats, self.config.mel_dim, generator=generator)
 
-    def velocity(self, tiles: Sequence[PreparedTile], time: int, state: Tensor) -> Steps[Tensor]:
-        edges, parts = self.no_edges, []
+    def velocity(
+        self, tiles: Sequence[PreparedTile], time: int, state: Tensor, edges: Tensor | None = None
+    ) -> Steps[tuple[Tensor, Tensor]]:
+        """One evaluation over consecutive tiles, and the edges that the last one leaves.
+
+        `state` begins with the first tile. Only the last tile's look-ahead is in the result.
+        """
+        edges, parts, first = self._no_edges if edges is None else edges, [], tiles[0].frames.start
         for tile in tiles:
             yield
-            part, edges = self.evaluate(tile, time, state[tile.frames], edges)
-            parts.append(part[: tile.finished_frames])
-        return torch.cat(parts)
+            own = state[tile.frames.start - first : tile.frames.stop - first]
+            part, edges = self._call(tile, time, own, edges)
+            parts.append(part if tile is tiles[-1] else part[: tile.finished_frames])
+        return torch.cat(parts), edges
 
-    def evaluate(self, tile: PreparedTile, time: int, state: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
-        """One graph call: the velocity of the tile's frames, and the edges for the next tile."""
+    def _call(self, tile: PreparedTile, time: int, state: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
         velocity, edges = self.graph(
             tile.bucket,
             F.pad(state, (0, 0, 0, tile.padding)),

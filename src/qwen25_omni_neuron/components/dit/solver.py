@@ -36,3 +36,13 @@ def runge_kutta(velocity: Velocity, state: Tensor) -> Steps[Tensor]:
         k4 = yield from velocity(3 * step + 3, state + size * (k1 - k2 + k3))
         state = state + (k1 + 3 * (k2 + k3) + k4) * size / 8
     return state
+
+
+def euler(velocity: Velocity, state: Tensor) -> Steps[Tensor]:
+    """9 evaluations on the same grid, as in Qwen's low-memory mode."""
+    for step, size in enumerate(_grid().diff().tolist()):
+        state = state + size * (yield from velocity(3 * step, state))
+    return state
+
+
+SOLVERS: dict[str, Solver] = {"high": runge_kutta, "fast": euler}  # by `speech_quality`

@@ -32,3 +32,12 @@ def whole_tiles(blocks: int, sizes: Sequence[int], look_ahead: int, start: int =
         tiles.append(Tile(start, size, finished(size, blocks)))
         start, blocks = start + tiles[-1].finished, blocks - tiles[-1].finished
     return tiles
+
+
+def stream_tile(start: int, sizes: Sequence[int], look_ahead: int) -> Tile:
+    """The next tile of a stream: the largest that adds no more speech than has gone before.
+
+    So the first comes early, and each later one can be made while the speech before it plays.
+    """
+    size = max((size for size in sizes if size - look_ahead <= start), default=min(sizes))
+    return Tile(start, size, size - look_ahead)

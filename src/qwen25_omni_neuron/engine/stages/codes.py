@@ -10,6 +10,7 @@ from qwen25_omni_neuron.engine.events import FinishReason
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.sampling import Sampler
+from qwen25_omni_neuron.engine.slots import Slot
 from qwen25_omni_neuron.engine.stages.decoding import Sequence
 from qwen25_omni_neuron.engine.stages.text import TextStage
 
@@ -44,17 +45,18 @@ class CodeStage:
             forbidden=[code for code in unknown_to_dit if code not in self._end_codes],
         )
 
-    def talk(self, slot: int) -> Steps[None]:
+    def run(self, slot: Slot) -> Steps[None]:
         first_state = yield from self._text.spoken_state(0)
         if first_state is None:
             self.finish_reason = self._text.finish_reason
             return
-        inputs, positions = self._talker.opening(
-            torch.cat(self._text.prompt_states), self._text.prompt.positions, self._voice, first_state
-        )
-        sequence = Sequence(self._talker, slot, positions)
+        prompt = self._text.prompt
+        states = torch.cat(slot.states)[: len(prompt)]
+        inputs, positions = self._talker.opening(states, prompt.positions, self._voice, first_state)
+        sequence = Sequence(self._talker, slot.index, positions, cached=slot.talker_rows)
         output = yield from sequence.prefill(inputs)
-        del inputs
+        slot.talker_rows = len(prompt)  # a follow-up has no use for the voice and the codes after them
+        del inputs, states
         text_ended = False
         while self._accept(self._sampler(output.logits)):
             state: Tensor | None = (

@@ -38,11 +38,9 @@ class Sequence:
                 return output
 
     def decode(self, *inputs: Tensor) -> Steps[RunOutput]:
-        output = yield Decode(
-            self._runner, Run(self._slot, self.length, inputs, self.position_of(self.length))
-        )
+        output = yield Decode(self._runner, Run(self._slot, self.length, inputs, self.next_position()))
         self.length += 1
         return output
 
-    def position_of(self, generated_row: int) -> Tensor:
-        return torch.full((3, 1), generated_row + self._position_offset)
+    def next_position(self) -> Tensor:
+        return torch.full((3, 1), self.length + self._position_offset)

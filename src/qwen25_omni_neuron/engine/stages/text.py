@@ -1,4 +1,4 @@
-"""The first stages: the encoders, then the Thinker."""
+"""The Thinker's stage: embeddings in; tokens, text and states out."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,11 +12,12 @@ from qwen25_omni_neuron.engine.events import FinishReason
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
 from qwen25_omni_neuron.engine.sampling import Sampler
+from qwen25_omni_neuron.engine.slots import Slot
 from qwen25_omni_neuron.engine.stages.decoding import Sequence
+from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage
 from qwen25_omni_neuron.engine.tasks import Until
 from qwen25_omni_neuron.engine.transcript import Transcript
-from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.types import Prompt, Span
+from qwen25_omni_neuron.inputs.types import Prompt
 
 
 class TextStage:
@@ -26,16 +27,8 @@ class TextStage:
         self.finish_reason: FinishReason | None = None
         tokenizer = model.prompts.tokenizer
         self.transcript = Transcript(partial(tokenizer.decode, skip_special_tokens=True), options.stops)
-        # What the Talker hears of each token that the Thinker was fed: its final state plus its embedding.
-        self.prompt_states: list[Tensor] = []
         self._reply_states: list[Tensor] = []
-
         self._thinker = model.runner("thinker")
-        self._encoders = {span: model.runner(encoder_of(span)) for span in prompt.spans}
-        self._embeddings: Tensor | None = None
-        self._is_text = torch.ones(len(prompt), 1, dtype=torch.bool)
-        for span in prompt.spans:
-            self._is_text[span.rows] = False
         self._end_tokens = model.config.prompt.eos_token_ids or (tokenizer.eos_token_id,)
         room = model.settings.max_model_len - len(prompt)
         self._limit = options.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, room)
@@ -49,33 +42,29 @@ class TextStage:
             history=prompt.token_ids.tolist(),
         )
 
-    def encode(self) -> Steps[None]:
-        embeddings = self._thinker.embed(self.prompt.token_ids)
-        for span, encoder in self._encoders.items():
-            encoded = yield from encoder.encode(span.media)
-            # A NaN would stay in the slot's cache, and a mask does not hide it from the next request.
-            if not encoded.isfinite().all():
-                raise InputError(
-                    f"One {span.modality} item encodes to NaN or infinity. Check its values.",
-                    code="invalid_media",
-                )
-            embeddings[span.rows] = encoded.to(embeddings.dtype)
-        self._embeddings = embeddings
+    def run(self, source: EmbeddingStage, slot: Slot, on_token: Callable[[str], None]) -> Steps[None]:
+        """What the Talker hears of a row is its final state, plus its embedding where it is a real token."""
 
-    def think(self, slot: int, on_token: Callable[[str], None]) -> Steps[None]:
-        yield Until(lambda: self._embeddings is not None)
-        assert self._embeddings is not None
-        sequence = Sequence(self._thinker, slot, self.prompt.positions)
-        output = yield from sequence.prefill((self._embeddings,), self._keep_prompt_states)
-        self._embeddings = None
+        def keep_chunk(run: Run, output: RunOutput) -> None:
+            assert output.hidden is not None
+            keys = source.keys[:, run.start : run.start + len(run)]
+            slot.extend(keys, output.hidden + run.inputs[0] * (keys[0, :, None] >= 0))
+
+        yield Until(lambda: source.embeddings is not None)
+        assert source.embeddings is not None
+        sequence = Sequence(self._thinker, slot.index, self.prompt.positions, cached=slot.keys.shape[1])
+        output = yield from sequence.prefill((source.embeddings,), keep_chunk)
+        source.embeddings = None
         while True:
             token = self._sampler(output.logits)
             on_token(self._accept(token))
             if self.finish_reason:
                 return
-            embedding = self._thinker.embed([token])
+            embedding, position = self._thinker.embed([token]), sequence.next_position()
             output = yield from sequence.decode(embedding)
-            self._reply_states.append((output.hidden + embedding)[0])
+            state = output.hidden + embedding
+            slot.extend(torch.cat([torch.tensor([[token]]), position]), state)
+            self._reply_states.append(state[0])
 
     def spoken_state(self, index: int) -> Steps[Tensor | None]:
         """The state of the reply's token `index`, once known. None where the speech has no such token.
@@ -91,13 +80,6 @@ class TextStage:
             yield Until(lambda: index < known() or self.finish_reason)
         return self._reply_states[index] if index < known() else None
 
-    def _keep_prompt_states(self, run: Run, output: RunOutput) -> None:
-        assert output.hidden is not None
-        # An encoder's output is not added, only a real token's embedding.
-        self.prompt_states.append(
-            output.hidden + run.inputs[0] * self._is_text[run.start : run.start + len(run)]
-        )
-
     def _accept(self, token: int) -> str:
         """Records the token, and returns the text that it releases."""
         self.token_ids.append(token)
@@ -107,7 +89,3 @@ class TextStage:
             text += self.transcript.finish()
             self.finish_reason = "stop" if is_end or self.transcript.stopped else "length"
         return text
-
-
-def encoder_of(span: Span) -> str:
-    return "audio" if span.modality == "audio" else "vision"

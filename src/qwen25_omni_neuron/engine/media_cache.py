@@ -1,0 +1,40 @@
+"""Encoded media, kept by content so that a follow-up does not run the encoders again."""
+
+import hashlib
+from collections import OrderedDict
+
+from torch import Tensor
+
+from qwen25_omni_neuron.inputs.types import Pictures, Span
+
+MAX_BYTES = 512 << 20
+
+
+def content_key(span: Span) -> bytes:
+    """A digest of exactly what the encoder is given, so that no name, path or sound track can confuse two."""
+    media = span.media
+    values, grid = (media.patches, media.grid) if isinstance(media, Pictures) else (media.features, None)
+    digest = hashlib.sha256(repr((grid, tuple(values.shape))).encode())
+    digest.update(values.contiguous().numpy().data)
+    return digest.digest()
+
+
+class MediaCache:
+    """Evicts the least recently used. Only the scheduler's thread touches it."""
+
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self._max_bytes, self._bytes = max_bytes, 0
+        self._entries: OrderedDict[bytes, Tensor] = OrderedDict()
+
+    def get(self, key: bytes) -> Tensor | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def put(self, key: bytes, encoded: Tensor) -> None:
+        if key in self._entries or encoded.nbytes > self._max_bytes:
+            return
+        self._entries[key] = encoded
+        self._bytes += encoded.nbytes
+        while self._bytes > self._max_bytes:
+            self._bytes -= self._entries.popitem(last=False)[1].nbytes
