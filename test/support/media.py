@@ -34,7 +34,9 @@ def write_wav(path, seconds=1.0, rate=16000, channels=1, seed=0):
     return path
 
 
-def write_video(path, seconds=2.0, fps=10, width=96, height=64, sound_seconds=None, rate=16000, seed=0):
+def write_video(
+    path, seconds=2.0, fps=10, width=96, height=64, sound_seconds=None, rate=16000, seed=0, sound_seed=None
+):
     """An MP4, with an AAC sound track if `sound_seconds` is given."""
     with av.open(str(path), "w") as container:
         video = container.add_stream("mpeg4", rate=fps, width=width, height=height, pix_fmt="yuv420p")
@@ -43,7 +45,9 @@ def write_video(path, seconds=2.0, fps=10, width=96, height=64, sound_seconds=No
             container.mux(video.encode(av.VideoFrame.from_image(picture(width, height, (seed, index)))))
         container.mux(video.encode())
         if audio:
-            frame = av.AudioFrame.from_ndarray(sound(sound_seconds, rate, seed)[None], "fltp", "mono")
+            frame = av.AudioFrame.from_ndarray(
+                sound(sound_seconds, rate, seed if sound_seed is None else sound_seed)[None], "fltp", "mono"
+            )
             frame.sample_rate, frame.pts = rate, 0
             container.mux(audio.encode(frame) + audio.encode())
     return path

@@ -100,7 +100,7 @@ def test_the_dit_passes_edges_between_tiles(runners_of, standin):
     assert len(on_hlo.prepare_whole(codes, voice)) > 1
     state = noise(2 * len(codes), 80)
     ours, expected = (
-        complete(runner.velocity(runner.prepare_whole(codes, voice), 13, state))
+        complete(runner.velocity(runner.prepare_whole(codes, voice), 13, state))[0]
         for runner in (on_hlo, on_cpu)
     )
     # The mean is mostly the output's bias, which would hide an error.

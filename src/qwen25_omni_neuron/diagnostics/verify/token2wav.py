@@ -38,7 +38,7 @@ def _evaluation(config: DitConfig, bucket: int, voice: Voice, time: int) -> Case
 
     def ours(runner: Any) -> Outputs:
         tiles = pinned(runner, sizes=[bucket]).prepare_whole(codes[0].tolist(), voice)
-        return {"velocity": complete(runner.velocity(tiles, time, state))}
+        return {"velocity": complete(runner.velocity(tiles, time, state))[0]}
 
     return Case(bucket_name(bucket), reference, ours)
 

@@ -1,0 +1,37 @@
+"""Watches the graph calls of a loaded Omni."""
+
+import time
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+
+@contextmanager
+def graph_calls(omni, *components, before=None):
+    """Yields a growing list of (component, bucket). `before(component, bucket, inputs)` precedes each."""
+    calls = []
+
+    def spy(component, graph):
+        def call(bucket, *inputs):
+            if before:
+                before(component, bucket, inputs)
+            calls.append((component, bucket))
+            return graph(bucket, *inputs)
+
+        return call
+
+    with ExitStack() as stack:
+        for component in components:
+            runner = omni._model.runner(component)
+            stack.enter_context(patch.object(runner, "graph", spy(component, runner.graph)))
+        yield calls
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def is_idle(omni):
+    return not omni._scheduler._running and not omni._scheduler._waiting

@@ -1,0 +1,66 @@
+"""`run --speak -` and `chat`."""
+
+import io
+import wave
+
+import numpy as np
+import pytest
+
+from qwen25_omni_neuron import Omni
+from qwen25_omni_neuron.cli.main import main
+from support.builds import user
+from support.media import write_picture
+
+SHORT = ["--max-new-tokens", "4", "--max-speech-tokens", "40", "--seed", "0"]
+OPTIONS = {"max_new_tokens": 4, "max_speech_tokens": 40, "seed": 0}
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as stopped:
+        main(list(map(str, arguments)))
+    return stopped.value.code
+
+
+def samples(data):
+    with wave.open(io.BytesIO(data)) as wav:
+        assert (wav.getframerate(), wav.getnchannels()) == (24000, 1)
+        return np.frombuffer(wav.readframes(10**6), "<i2")
+
+
+def test_piped_speech_is_alone_on_standard_output(compiled, omni, capsysbinary):
+    assert command("run", compiled, "--prompt", "Hi", "--speak", "-", *SHORT) == 0
+    output = capsysbinary.readouterr()
+    *_, expected = omni.stream(user("Hi"), voice="Chelsie", **OPTIONS)
+    assert np.array_equal(samples(output.out), (expected.audio * 32767).round())
+    assert expected.text.encode() in output.err
+
+
+def test_chat_keeps_turns_and_attachments_and_survives_mistakes(compiled, tmp_path, monkeypatch, capsys):
+    picture = write_picture(tmp_path / "my picture.png")
+    (tmp_path / "broken.png").write_text("no picture")
+    lines = [
+        "/image nowhere.png",
+        f"/image {tmp_path}/broken.png",
+        "Look",
+        f"/image '{picture}'",
+        "What is it?",
+        "More",
+        "/reset",
+        "Anew",
+    ]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    asked, stream = [], Omni.stream
+    monkeypatch.setattr(
+        Omni,
+        "stream",
+        lambda self, messages, **options: asked.append(messages) or stream(self, messages, **options),
+    )
+
+    assert command("chat", compiled, "--speak", tmp_path / "all.wav", *SHORT) == 0
+    output = capsys.readouterr()
+    assert [len(messages) for messages in asked] == [1, 1, 3, 1]
+    assert [part["type"] for part in asked[2][0]["content"]] == ["image", "text"]
+    assert output.out.startswith(asked[2][1]["content"] + "\n")
+    assert "no file nowhere.png" in output.err
+    assert "broken.png" in output.err.split("Error")[2]
+    assert len(samples((tmp_path / "all.wav").read_bytes())) == 3 * 39 * 480
