@@ -17,7 +17,7 @@ DEFAULTS = {"backend": "neuron", "tensor_parallel_size": 4, "dtype": "bfloat16"}
 @settings_flags
 @json_flag
 def lower(model: str, revision: str | None, as_json: bool, **options: Any) -> None:
-    """Check and cost the Trainium graphs of MODEL. It needs no weights and no device."""
+    """Check the Trainium graphs of MODEL, and project their speed. It needs no weights and no device."""
     from qwen25_omni_neuron.checkpoint.settings import make_settings
     from qwen25_omni_neuron.checkpoint.source import open_checkpoint
     from qwen25_omni_neuron.diagnostics.lowering import lowering_report

@@ -10,6 +10,8 @@ from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.settings import Settings
+from qwen25_omni_neuron.diagnostics.projection.device import Work
+from qwen25_omni_neuron.diagnostics.projection.report import Projection, project
 from qwen25_omni_neuron.engine.catalog import graph_spec
 from qwen25_omni_neuron.engine.memory import CORE_BYTES, DeviceMemory, device_memory
 from qwen25_omni_neuron.progress import Progress
@@ -41,6 +43,12 @@ class GraphReport:
     collective_bytes: dict[str, int]
     violations: list[str]
 
+    @property
+    def work(self) -> Work:
+        wide = self.flops_by_dtype.get("f32", 0)
+        counts, sizes = self.collectives.values(), self.collective_bytes.values()
+        return Work(self.bytes, self.flops - wide, wide, sum(counts), sum(sizes))
+
     def row(self) -> str:
         moved = self.traffic
         sizes = (moved.weights, moved.cache_read + moved.cache_written, moved.inputs + moved.outputs)
@@ -59,6 +67,7 @@ class LoweringReport:
     settings: Settings
     graphs: list[GraphReport]
     memory: DeviceMemory
+    projection: Projection
 
     @property
     def violations(self) -> list[str]:
@@ -74,6 +83,7 @@ class LoweringReport:
             "settings": asdict(self.settings),
             "graphs": [asdict(graph) for graph in self.graphs],
             "memory": {**sums, "limit": CORE_BYTES, **asdict(self.memory)},
+            "projection": self.projection.as_json(),
         }
 
     def __str__(self) -> str:
@@ -86,6 +96,8 @@ class LoweringReport:
                 f"Graphs: {len(self.graphs)}. Violations: {len(self.violations)}. "
                 f"Each row is one call on one core, at TP={self.settings.tensor_parallel_size}.",
                 f"Memory: {self.memory}.",
+                "",
+                str(self.projection),
             ]
         )
 
@@ -101,7 +113,8 @@ def lowering_report(config: ModelConfig, settings: Settings, progress: Progress)
         for graph in graphs:
             reports.append(graph_report(specs[graph.component], graph))
             advance()
-    return LoweringReport(settings, reports, memory)
+    works = {(each.component, each.bucket): each.work for each in reports}
+    return LoweringReport(settings, reports, memory, project(works, config, settings))
 
 
 def graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:
