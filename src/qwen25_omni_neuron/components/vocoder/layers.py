@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
+from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
 
 
 class Carry(NamedTuple):
@@ -58,7 +59,7 @@ class _Sliding:
 
 
 class Convolution(_Sliding):
-    def __init__(self, kernel: Filter) -> None:
+    def __init__(self, kernel: Filter | NativeFilter) -> None:
         super().__init__(kernel.span, kernel.span // 2, kernel.outputs)
         self._kernel = kernel
 
@@ -69,7 +70,7 @@ class Convolution(_Sliding):
 class Upsampling(_Sliding):
     """A transposed convolution, less its first `crop` rows. `kernel` gives `rate` rows side by side."""
 
-    def __init__(self, kernel: Filter, rate: int, crop: int) -> None:
+    def __init__(self, kernel: Filter | NativeFilter, rate: int, crop: int) -> None:
         super().__init__(kernel.span, kernel.span, kernel.outputs // rate)
         self._kernel = kernel
         self._rate = rate
@@ -86,7 +87,7 @@ class Upsampling(_Sliding):
 
 
 class Activation(_Sliding):
-    def __init__(self, kernel: FilteredSnake) -> None:
+    def __init__(self, kernel: FilteredSnake | NativeSnake) -> None:
         super().__init__(2 * kernel.reach, kernel.reach, kernel.channels)
         self._kernel = kernel
 

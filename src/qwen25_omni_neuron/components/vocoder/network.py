@@ -1,6 +1,9 @@
 """How BigVGAN's layers are joined."""
 
+import torch
+
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
+from qwen25_omni_neuron.components.vocoder.compiler import native_library
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
 from qwen25_omni_neuron.components.vocoder.layers import (
     Activation,
@@ -10,7 +13,9 @@ from qwen25_omni_neuron.components.vocoder.layers import (
     Sum,
     Upsampling,
 )
+from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
 from qwen25_omni_neuron.components.vocoder.weights import Weights
+from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
 
 
 def build_network(config: VocoderConfig, weights: Weights) -> Layer:
@@ -47,8 +52,15 @@ def _residual(weights: Weights, name: str, unit: int, dilation: int) -> Layer:
 
 
 def _activation(weights: Weights, name: str) -> Layer:
-    return Activation(FilteredSnake(*(weights.pop(f"{name}.{part}") for part in ("up", "depth", "down"))))
+    parts = [weights.pop(f"{name}.{part}") for part in ("up", "depth", "down")]
+    library = native_library()
+    return Activation(NativeSnake(library, *parts) if library else FilteredSnake(*parts))
 
 
-def _filter(weights: Weights, name: str, dilation: int = 1) -> Filter:
-    return Filter(weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None), dilation)
+def _filter(weights: Weights, name: str, dilation: int = 1) -> Filter | NativeFilter:
+    weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None)
+    library, points = native_library(), cheapest_points(*weight.shape)
+    # bfloat16 is too coarse for the tiles' transforms, and oneDNN has the CPU's matrix units for it.
+    if library and points and bias is not None and weight.dtype == torch.float32:
+        return NativeFilter(library, weight, bias, dilation, points)
+    return Filter(weight, bias, dilation)

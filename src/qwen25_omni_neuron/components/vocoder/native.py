@@ -1,0 +1,84 @@
+"""The kernels of native.c, which do the work of those in kernels.py faster."""
+
+from ctypes import CDLL, Structure, byref, c_long, c_void_p
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qwen25_omni_neuron.components.vocoder.kernels import FilteredSnake
+from qwen25_omni_neuron.components.vocoder.winograd import transforms
+
+
+class _Signal(Structure):
+    _fields_ = (("data", c_void_p), ("rows", c_long))
+
+
+class _Filter(Structure):
+    _fields_ = (
+        *((name, c_long) for name in ("inputs", "outputs", "dilation", "tile_in", "tile_out", "products")),
+        *((name, c_void_p) for name in ("encode", "weight", "decode", "bias")),
+    )
+
+
+class _Snake(Structure):
+    _fields_ = (("channels", c_long), *((name, c_void_p) for name in ("up", "depth", "down")))
+
+
+class NativeFilter:
+    """A float32 `Filter` that works on tiles of `points` rows."""
+
+    def __init__(self, library: CDLL, weight: Tensor, bias: Tensor, dilation: int, points: int) -> None:
+        self.outputs, self._inputs, taps = weight.shape
+        self.span = (taps - 1) * dilation
+        self._library = library
+        encode, spread, decode = transforms(points, taps)
+        panel = c_long.in_dll(library, "panel_width").value
+        spare = -self.outputs % panel
+        panels = functional.pad(weight, (0, 0, 0, 0, 0, spare)).unflatten(0, (-1, panel))
+        packed = spread @ panels.permute(3, 0, 2, 1).reshape(taps, -1)
+        self._tensors = (encode, packed, decode, functional.pad(bias, (0, spare)))
+        sizes = (self._inputs, self.outputs, dilation, points, *decode.shape)
+        self._filter = byref(_Filter(*sizes, *map(_address, self._tensors)))
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        threads = c_long(torch.get_num_threads())
+        result = rows.new_empty(len(rows) - self.span, self.outputs)
+        scratch = rows.new_empty(self._library.scratch_size(self._filter, c_long(len(result)), threads))
+        signals = _signal(rows, self._inputs), _signal(result, self.outputs)
+        self._library.convolve(self._filter, *signals, _address(scratch), threads)
+        return result
+
+
+class NativeSnake:
+    """`FilteredSnake` in one pass over the signal."""
+
+    reach = FilteredSnake.reach
+
+    def __init__(self, library: CDLL, up: Tensor, depth: Tensor, down: Tensor) -> None:
+        self.channels = len(depth)
+        self._library = library
+        up, down = (phases[:, :, 0].mT.contiguous() for phases in (up, down))
+        self._tensors = (up, depth, down)
+        self._snake = byref(_Snake(self.channels, *map(_address, self._tensors)))
+
+    def __call__(self, rows: Tensor, position: int, last: bool) -> Tensor:
+        result = rows.new_empty(len(rows) - 2 * self.reach, self.channels)
+        signals = _signal(rows, self.channels), _signal(result, self.channels)
+        self._library.filtered_snake(
+            self._snake, *signals, *map(c_long, (position, last, torch.get_num_threads()))
+        )
+        return result
+
+
+def _signal(rows: Tensor, channels: int) -> _Signal:
+    if rows.shape[1:] != (channels,):
+        raise ValueError(f"Expected rows of {channels} channels, not {list(rows.shape)}.")
+    return _Signal(_address(rows), len(rows))
+
+
+def _address(tensor: Tensor) -> c_void_p:
+    """The caller keeps `tensor` alive for as long as C may use it."""
+    if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()):
+        raise ValueError("The C kernels take only contiguous float32 tensors on the CPU.")
+    return c_void_p(tensor.data_ptr())
