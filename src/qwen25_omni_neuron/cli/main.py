@@ -6,6 +6,7 @@ import sys
 import click
 
 from qwen25_omni_neuron import __version__
+from qwen25_omni_neuron.cli.bench import bench
 from qwen25_omni_neuron.cli.chat import chat
 from qwen25_omni_neuron.cli.compile import compile_command
 from qwen25_omni_neuron.cli.doctor import doctor
@@ -19,7 +20,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[chat, compile_command, doctor, lower, run, standin, verify],
+    commands=[bench, chat, compile_command, doctor, lower, run, standin, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="qwen25-omni")

@@ -1,0 +1,110 @@
+"""One decode step of the Thinker and of the Talker, without sampling. No model can stop this early."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from qwen25_omni_neuron.components.decoder.runner import Run
+from qwen25_omni_neuron.diagnostics.bench.machine import memory_bandwidth, timed
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench
+from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.bench.work import decode_weights
+from qwen25_omni_neuron.diagnostics.reference import load_reference
+from qwen25_omni_neuron.engine.model import Model
+
+PROMPT = 32
+WARM_UP_STEPS = 3
+STEPS = 16
+LENGTH = PROMPT + WARM_UP_STEPS + STEPS
+RATIO_TARGET = 1.25
+SHARE_TARGET = 0.85
+
+# Feeds the rows from a start to an end, and returns the last one's logits.
+Feed = Callable[[int, int], Tensor]
+
+
+def measure_decode(bench: Bench, report: Report) -> None:
+    with closing(bench.open_model()) as model:
+        settings = model.settings
+    names = [name for name in ("thinker", "talker") if name in settings.components]
+    bandwidth = memory_bandwidth() if "cpu" in map(settings.backend_of, names) else None
+    for name in names:
+        report.rows.append(_row(bench, name, bandwidth if settings.backend_of(name) == "cpu" else None))
+    report.notes.append(f"Decode is the median of {STEPS} steps, with both sides in {settings.dtype}.")
+    if bandwidth:
+        report.machine["memory_bytes_a_second"] = bandwidth
+        report.notes.append(f"Its share is of this CPU's best memory bandwidth, {bandwidth / 1e9:.1f} GB/s.")
+
+
+def _row(bench: Bench, name: str, bandwidth: float | None) -> Row:
+    bench.progress.say(f"Timing the {name}'s decode ...")
+    with bench.model() as model:
+        ours, theirs = _step_seconds(our_feed(model, name)), None
+    if bench.plan.against_transformers:
+        bench.progress.say(f"Timing the {name}'s decode in transformers ...")
+        with load_reference(model.source(name), name) as module:
+            theirs = _step_seconds(their_feed(model, name, module))
+    read = decode_weights(model.source(name).config.of(name)) * model.settings.dtype_of(name).itemsize
+    return Row(
+        work=f"{name.capitalize()} decode",
+        seconds=ours,
+        baseline_seconds=theirs,
+        ratio_target=RATIO_TARGET,
+        share=read / ours / bandwidth if bandwidth else None,
+        share_target=SHARE_TARGET if bandwidth else None,
+    )
+
+
+def our_feed(model: Model, name: str) -> Feed:
+    runner, (ids, states) = model.runner(name), _inputs(model, name)
+
+    def feed(start: int, end: int) -> Tensor:
+        while start < end:
+            stop = start + (1 if end - start == 1 else runner.chunk_length(start, end - start))
+            own = ids[start:stop]
+            inputs = (runner.embed(own),) if states is None else (own.int(), states[start:stop])
+            (output,) = runner.run([Run(0, start, inputs, torch.arange(start, stop).expand(3, -1))])
+            start = stop
+        return output.logits
+
+    return feed
+
+
+def their_feed(model: Model, name: str, module: Any) -> Feed:
+    for parameter in module.parameters():  # not the buffers: transformers keeps rotary tables in float32
+        parameter.data = parameter.data.to(model.settings.dtype_of(name))
+    cache, (ids, states) = DynamicCache(), _inputs(model, name)
+
+    @torch.no_grad()
+    def feed(start: int, end: int) -> Tensor:
+        rows = module.get_input_embeddings()(ids[None, start:end])
+        return module(
+            inputs_embeds=rows if states is None else rows + states[start:end],
+            position_ids=torch.arange(start, end).expand(3, 1, -1),
+            past_key_values=cache,
+            use_cache=True,
+        ).logits[0, -1]
+
+    return feed
+
+
+def _inputs(model: Model, name: str) -> tuple[Tensor, Tensor | None]:
+    """Token ids, and for the Talker the Thinker's states."""
+    config, generator = model.source(name).config.of(name), torch.Generator().manual_seed(0)
+    ids = torch.randint(config.vocab_size, (LENGTH,), generator=generator)
+    if name == "thinker":
+        return ids, None
+    states = torch.randn(LENGTH, config.embedding_size, generator=generator)
+    return ids, states.to(model.settings.dtype_of(name))
+
+
+def _step_seconds(feed: Feed) -> float:
+    feed(0, PROMPT)
+    seconds = [timed(partial(feed, row, row + 1))[1] for row in range(PROMPT, LENGTH)]
+    return median(seconds[WARM_UP_STEPS:])

@@ -1,0 +1,78 @@
+"""Whole requests through the engine: one that streams speech, and four against one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
+from qwen25_omni_neuron.diagnostics.bench.machine import peak_memory, timed
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench
+from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.engine.events import Reply
+from qwen25_omni_neuron.engine.omni import Omni
+
+# Trained weights stop by themselves, so these ask for more than the limits allow.
+QUESTIONS = tuple(
+    f"{topic}: explain them at length." for topic in ("Tides", "Volcanoes", "Comets", "Glaciers")
+)
+WARM_UP_QUESTIONS = tuple(f"Describe {topic} at length." for topic in ("bees", "rivers", "owls", "clouds"))
+SPOKEN_TOKENS = 32
+BATCH_TOKENS = 64
+WARM_UP_TOKENS = 4
+WARM_UP_CODES = 25
+BATCH_TARGET = 3.0
+
+
+def measure_request(bench: Bench, report: Report) -> None:
+    with bench.model() as model, Omni(model) as omni:
+        speaks = set(SPEECH_COMPONENTS) <= set(model.settings.components)
+        voice = next(iter(model.voices)) if speaks else None
+        _ask(
+            omni,
+            WARM_UP_QUESTIONS[:1],
+            voice=voice,
+            max_new_tokens=WARM_UP_TOKENS,
+            max_speech_tokens=min(WARM_UP_CODES, bench.plan.codes + 1),
+            speech_quality="fast",
+        )
+        bench.progress.say("Timing one streamed request ...")
+        limit = bench.plan.codes + 1  # the last code is dropped
+        (reply,) = _ask(
+            omni, QUESTIONS[:1], voice=voice, max_new_tokens=SPOKEN_TOKENS, max_speech_tokens=limit
+        )
+        speech_seconds = 0.0 if reply.audio is None else len(reply.audio) / reply.sample_rate
+        report.request = {
+            "prompt_tokens": reply.usage.prompt_tokens,
+            "cached_tokens": reply.usage.prompt_tokens_details.cached_tokens,
+            "text_tokens": len(reply.token_ids),
+            "speech_seconds": speech_seconds,
+            "timings": reply.timings,
+            "real_time_factor": reply.timings["total"] / speech_seconds if speech_seconds else None,
+            "peak_memory_bytes": peak_memory(),
+        }
+
+
+def measure_batch(bench: Bench, report: Report) -> None:
+    def seconds_a_token(omni: Omni, questions: Sequence[str]) -> float:
+        replies, seconds = timed(lambda: _ask(omni, questions, max_new_tokens=BATCH_TOKENS))
+        return seconds / sum(len(reply.token_ids) for reply in replies)
+
+    with bench.model() as model, Omni(model) as omni:
+        for questions in (WARM_UP_QUESTIONS[:1], WARM_UP_QUESTIONS):
+            _ask(omni, questions, max_new_tokens=WARM_UP_TOKENS)
+        bench.progress.say("Timing one request, then four at once ...")
+        one, four = seconds_a_token(omni, QUESTIONS[:1]), seconds_a_token(omni, QUESTIONS)
+    report.rows.append(
+        Row(work="Four requests against one", seconds=four, baseline_seconds=one, ratio_target=BATCH_TARGET)
+    )
+    report.notes.append(
+        f"Four requests make {1 / four:.1f} tokens a second, and one makes {1 / one:.1f}. Their row gives "
+        f"the time for a token, in replies of up to {BATCH_TOKENS}, prefill included."
+    )
+    if model.settings.max_num_seqs < len(QUESTIONS):
+        report.notes.append(f"max_num_seqs is {model.settings.max_num_seqs}, so some of the four waited.")
+
+
+def _ask(omni: Omni, questions: Sequence[str], **options: Any) -> list[Reply]:
+    """Submits them all before it reads any."""
+    streams = [omni.stream([{"role": "user", "content": text}], seed=0, **options) for text in questions]
+    return [event for stream in streams for event in stream if isinstance(event, Reply)]

@@ -1,0 +1,47 @@
+"""Runs the chosen sections, each on a freshly opened model."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict
+
+import torch
+
+from qwen25_omni_neuron.backends.cpu.host import cpu_name, has_bfloat16
+from qwen25_omni_neuron.diagnostics.bench.decode import measure_decode
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench, Plan
+from qwen25_omni_neuron.diagnostics.bench.report import Report
+from qwen25_omni_neuron.diagnostics.bench.requests import measure_batch, measure_request
+from qwen25_omni_neuron.diagnostics.bench.speech import measure_speech
+from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.progress import Progress
+
+# Each with the component that it needs. The request is first, so that the peak memory is its own.
+MEASURES = {
+    "request": (measure_request, "thinker"),
+    "speech": (measure_speech, "dit"),
+    "decode": (measure_decode, "thinker"),
+    "batch": (measure_batch, "thinker"),
+}
+REPORTED_SETTINGS = ("backend", "place", "tensor_parallel_size", "max_num_seqs", "dtype", "speech_dtype")
+
+
+def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress) -> Report:
+    bench = Bench(plan, open_model, progress)
+    with closing(open_model()) as model:
+        model.require(*(MEASURES[name][1] for name in plan.only or ()))
+    report = Report(
+        machine={"cpu": cpu_name(), "threads": torch.get_num_threads(), "has_bfloat16": has_bfloat16()},
+        settings={
+            "model": model.checkpoint.name,
+            **{name: getattr(model.settings, name) for name in REPORTED_SETTINGS},
+            **asdict(plan),
+        },
+    )
+    for name, (measure, component) in MEASURES.items():
+        if plan.only and name not in plan.only:
+            continue
+        if component in model.settings.components:
+            measure(bench, report)
+        else:
+            report.notes.append(f"The {name} section is left out, because this build has no {component}.")
+    return report
