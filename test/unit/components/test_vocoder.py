@@ -10,7 +10,8 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniTo
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
-from qwen25_omni_neuron.components.vocoder.kernels import Filter
+from qwen25_omni_neuron.components.vocoder import network
+from qwen25_omni_neuron.components.vocoder.layers import Convolution
 from qwen25_omni_neuron.components.vocoder.runner import WINDOW_FRAMES, Vocoder
 from qwen25_omni_neuron.components.vocoder.weights import PREFIX, host_weights
 from qwen25_omni_neuron.errors import InputError
@@ -59,9 +60,14 @@ def reference():
     return Reference(upsample_initial_channel=128)
 
 
-@pytest.fixture(scope="module")
-def vocoder(reference):
-    return reference.vocoder()
+@pytest.fixture(scope="module", params=["compiled", "plain"])
+def vocoder(request, reference):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "plain":
+            patch.setattr(network, "native_library", lambda: None)
+        elif not network.native_library():
+            pytest.skip("no C compiler")
+        return reference.vocoder()
 
 
 def random_mel(frames):
@@ -127,9 +133,11 @@ def test_samples_leave_as_soon_as_they_are_final(reference, vocoder):
 
 
 def test_memory_does_not_grow_with_length(vocoder, monkeypatch):
-    sizes, convolve = [], Filter.__call__
+    sizes, convolve = [], Convolution.__call__
     monkeypatch.setattr(
-        Filter, "__call__", lambda self, rows: sizes.append(len(rows)) or convolve(self, rows)
+        Convolution,
+        "__call__",
+        lambda self, rows, *rest: sizes.append(len(rows)) or convolve(self, rows, *rest),
     )
 
     def footprint(frames):
@@ -160,6 +168,7 @@ def test_loud_output_is_clamped():
 def test_runs_without_onednn(reference, monkeypatch):
     mel = random_mel(12)
     expected = reference(mel)
+    monkeypatch.setattr(network, "native_library", lambda: None)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     monkeypatch.setattr(torch.ops.mkldnn, "_convolution_pointwise", None, raising=False)
     assert snr_db(speak(reference.vocoder(), *mel.split(5)), expected) > EXACT_DB

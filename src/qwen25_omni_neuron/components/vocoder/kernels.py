@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qwen25_omni_neuron.components.vocoder.window import Window
+
 _NO_PADDING = [0, 0]
 _STRIDE = [1, 1]
 # oneDNN picks a weight layout from the output's length, and repacks on every call that wants another.
@@ -29,7 +31,10 @@ class Filter:
             size = [1, inputs * groups, 1, _USUAL_ROWS + self.span]
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, size)
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, window: Window) -> Tensor:
+        return self.convolve(window.joined())
+
+    def convolve(self, rows: Tensor) -> Tensor:
         length = len(rows) - self.span
         if spare := -length % self._row_multiple:
             rows = functional.pad(rows, (0, 0, 0, spare))
@@ -59,9 +64,10 @@ class FilteredSnake:
         self._depth = depth
         self._down = [Filter(phase, groups=self.channels) for phase in down]
 
-    def __call__(self, rows: Tensor, position: int, last: bool) -> Tensor:
-        """Output rows from `position` on. `rows` has `reach` more on each side."""
-        odd, even = (self._snake(up(rows)) for up in self._up)
+    def __call__(self, window: Window, position: int, last: bool) -> Tensor:
+        """Output rows from `position` on. `window` has `reach` more on each side."""
+        rows = window.joined()
+        odd, even = (self._snake(up.convolve(rows)) for up in self._up)
         # The doubled signal is itself padded with its first and last samples.
         first = self.reach // 2 - position
         if first >= 0:
@@ -70,7 +76,7 @@ class FilteredSnake:
         if last:
             even[-3:] = odd[-3]
             odd[-2:] = odd[-3]
-        return self._down[0](odd).add_(self._down[1](even))
+        return self._down[0].convolve(odd).add_(self._down[1].convolve(even))
 
     def _snake(self, phase: Tensor) -> Tensor:
         sine = phase.sin()

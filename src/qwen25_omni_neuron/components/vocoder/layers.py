@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
+from qwen25_omni_neuron.components.vocoder.window import Window
 
 
 class Carry(NamedTuple):
@@ -42,10 +43,11 @@ class _Sliding:
         if not len(rows) and (carry is None or not last):
             return rows.new_empty(0, self._outputs)
         before, position = carry or Carry(self._padding(rows[0]))
-        after = [self._padding(rows[-1] if len(rows) else before[-1])] if last else []
-        window = torch.cat([before, rows, *after])
+        if last:
+            rows = torch.cat([rows, self._padding(rows[-1] if len(rows) else before[-1])])
+        window = Window(before, rows)
         ready = max(len(window) - self._span, 0)
-        memory[self] = Carry(window[ready:].clone(), position + ready)
+        memory[self] = Carry(window.copy_from(ready), position + ready)
         return self._compute(window, position, last) if ready else rows.new_empty(0, self._outputs)
 
     def furthest(self, row: int) -> int:
@@ -54,7 +56,7 @@ class _Sliding:
     def _padding(self, edge: Tensor) -> Tensor:
         return edge.new_zeros(self._margin, len(edge))
 
-    def _compute(self, window: Tensor, position: int, last: bool) -> Tensor:
+    def _compute(self, window: Window, position: int, last: bool) -> Tensor:
         raise NotImplementedError
 
 
@@ -63,7 +65,7 @@ class Convolution(_Sliding):
         super().__init__(kernel.span, kernel.span // 2, kernel.outputs)
         self._kernel = kernel
 
-    def _compute(self, window: Tensor, position: int, last: bool) -> Tensor:
+    def _compute(self, window: Window, position: int, last: bool) -> Tensor:
         return self._kernel(window)
 
 
@@ -79,7 +81,7 @@ class Upsampling(_Sliding):
     def furthest(self, row: int) -> int:
         return (row + self._crop) // self._rate
 
-    def _compute(self, window: Tensor, position: int, last: bool) -> Tensor:
+    def _compute(self, window: Window, position: int, last: bool) -> Tensor:
         rows = self._kernel(window).view(-1, self._outputs)
         early = max(self._crop - position * self._rate, 0)
         late = self._span * self._rate - self._crop if last else 0
@@ -92,9 +94,9 @@ class Activation(_Sliding):
         self._kernel = kernel
 
     def _padding(self, edge: Tensor) -> Tensor:
-        return edge.expand(self._margin, -1)
+        return edge.repeat(self._margin, 1)
 
-    def _compute(self, window: Tensor, position: int, last: bool) -> Tensor:
+    def _compute(self, window: Window, position: int, last: bool) -> Tensor:
         return self._kernel(window, position, last)
 
 
@@ -116,7 +118,10 @@ class Chain:
 
 
 class Sum:
-    """Adds branches of one input. The rows of a branch that runs ahead wait for the others."""
+    """Adds branches of one input. The rows of a branch that runs ahead wait for the others.
+
+    The sum is written over the last branch's rows, so that branch must make its own.
+    """
 
     def __init__(self, *branches: Layer) -> None:
         self._branches = branches
@@ -125,11 +130,14 @@ class Sum:
         queues = []
         for branch in self._branches:
             fresh, waiting = branch(rows, memory, last), memory.get((self, branch))
-            queues.append(torch.cat([waiting.rows, fresh]) if waiting and len(waiting.rows) else fresh)
+            queues.append(Window(waiting.rows if waiting else fresh[:0], fresh))
         ready = min(map(len, queues))
         for branch, queue in zip(self._branches, queues, strict=True):
-            memory[self, branch] = Carry(queue[ready:].clone())
-        return sum((queue[:ready] for queue in queues[1:]), start=queues[0][:ready])
+            memory[self, branch] = Carry(queue.copy_from(ready))
+        total = queues.pop().joined()[:ready]
+        for queue in queues:
+            queue.add_to(total)
+        return total
 
     def furthest(self, row: int) -> int:
         return max(branch.furthest(row) for branch in self._branches)

@@ -4,15 +4,19 @@
 #include <omp.h>
 #include <string.h>
 
-// A product keeps ROWS x VECTORS sums in registers.
 #if defined(__AVX512F__)
-enum { LANES = 16, ROWS = 8 };
+#define CPU_LANES 16
 #elif defined(__AVX__)
-enum { LANES = 8, ROWS = 4 };
+#define CPU_LANES 8
 #else
-enum { LANES = 4, ROWS = 4 };
+#define CPU_LANES 4
 #endif
-enum { VECTORS = 3, PANEL = VECTORS * LANES };
+#ifndef LANES  // tests set it, to try another CPU's tiling
+#define LANES CPU_LANES
+#endif
+
+// A product keeps ROWS x VECTORS sums in registers.
+enum { ROWS = LANES == 16 ? 8 : 4, VECTORS = 3, PANEL = VECTORS * LANES };
 
 const long panel_width = PANEL;
 
@@ -38,6 +42,15 @@ INLINE void store(float *to, vector value, long count) {
     else for (long lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
+typedef struct { float *data; long rows; } signal;
+typedef struct { signal kept, fresh; } window;
+
+// Null beyond the window's end.
+INLINE const float *window_row(window w, long row, long channels) {
+    if (row < w.kept.rows) return w.kept.data + row * channels;
+    return row - w.kept.rows < w.fresh.rows ? w.fresh.data + (row - w.kept.rows) * channels : 0;
+}
+
 // ---- Matrix products ----
 
 typedef struct { float *data; long stride; } matrix;
@@ -47,7 +60,7 @@ INLINE matrix from_row(matrix m, long row) { return (matrix){m.data + row * m.st
 // Left to itself, GCC reads the vector from memory again for every row.
 INLINE vector in_register(const float *from) {
     vector value = load(from, LANES);
-#ifdef __x86_64__
+#if defined(__x86_64__) && LANES == CPU_LANES
     __asm__("" : "+v"(value));
 #endif
     return value;
@@ -93,20 +106,20 @@ typedef struct {
     float *bias;    // [panels, PANEL]
 } filter;
 
-typedef struct { float *data; long rows; } signal;
-
 // A tile's rows lie `dilation` apart, so that many tiles interleave.
-INLINE long tile_row(const filter *f, long tile, long index) {
-    return (tile / f->dilation * f->tile_out + index) * f->dilation + tile % f->dilation;
+INLINE long first_row(const filter *f, long tile) {
+    return tile / f->dilation * f->dilation * f->tile_out + tile % f->dilation;
 }
 
-static void encode_tile(const filter *f, signal in, long tile, matrix encoded) {
+static void encode_tile(const filter *f, window in, long tile, matrix encoded) {
     vector rows[f->tile_in][VECTORS];
-    long first = tile_row(f, tile, 0);
+    long first = first_row(f, tile);
     for (long channel = 0; channel < f->inputs; channel += PANEL) {
-        for (long i = 0, row = first; i < f->tile_in; i++, row += f->dilation)
+        for (long i = 0; i < f->tile_in; i++) {
+            const float *row = window_row(in, first + i * f->dilation, f->inputs);
             UNROLLED for (long v = 0, at = channel; v < VECTORS; v++, at += LANES)
-                rows[i][v] = row < in.rows ? load(in.data + row * f->inputs + at, f->inputs - at) : (vector){0};
+                rows[i][v] = row ? load(row + at, f->inputs - at) : (vector){0};
+        }
         multiply((matrix){f->encode, f->tile_in}, (matrix){(float *)rows, PANEL},
                  (matrix){encoded.data + channel, encoded.stride}, f->products, f->tile_in, 0);
     }
@@ -114,24 +127,28 @@ static void encode_tile(const filter *f, signal in, long tile, matrix encoded) {
 
 static void decode_tile(const filter *f, matrix mixed, long tile, signal out) {
     vector rows[f->tile_out][VECTORS];
-    long first = tile_row(f, tile, 0);
+    long first = first_row(f, tile);
     for (long channel = 0; channel < f->outputs; channel += PANEL) {
         multiply((matrix){f->decode, f->products}, (matrix){mixed.data + channel, mixed.stride},
                  (matrix){(float *)rows, PANEL}, f->tile_out, f->products, 0);
-        for (long i = 0, row = first; i < f->tile_out && row < out.rows; i++, row += f->dilation)
+        for (long i = 0; i < f->tile_out && first + i * f->dilation < out.rows; i++) {
+            float *row = out.data + (first + i * f->dilation) * f->outputs;
             UNROLLED for (long v = 0, at = channel; v < VECTORS; v++, at += LANES)
-                store(out.data + row * f->outputs + at, rows[i][v] + load(f->bias + at, LANES), f->outputs - at);
+                store(row + at, rows[i][v] + load(f->bias + at, LANES), f->outputs - at);
+        }
     }
 }
 
-// One product's share of the scratch space. The odd cache line keeps products out of each other's sets.
 INLINE long padded(long channels) { return ceil_div(channels, PANEL) * PANEL; }
+
+// One product's share of the scratch space. The odd cache line keeps products out of each other's sets.
 INLINE long plane(long tiles, long channels) { return ceil_div(tiles * padded(channels), 32) * 32 + 16; }
+
 INLINE long space(const filter *f, long tiles) {
     return f->products * (plane(tiles, f->inputs) + plane(tiles, f->outputs));
 }
 
-static void convolve_tiles(const filter *f, signal in, signal out, long first, long tiles, float *scratch,
+static void convolve_tiles(const filter *f, window in, signal out, long first, long tiles, float *scratch,
                            long threads) {
     long in_width = padded(f->inputs), out_width = padded(f->outputs), panels = out_width / PANEL;
     matrix encoded = {scratch, plane(tiles, f->inputs)};
@@ -168,7 +185,7 @@ long scratch_size(const filter *f, long out_rows, long threads) {
     return is_wide(f) ? space(f, tile_count(f, out_rows)) : threads * space(f, BATCH);
 }
 
-void convolve(const filter *f, signal in, signal out, float *scratch, long threads) {
+void convolve(const filter *f, window in, signal out, float *scratch, long threads) {
     long tiles = tile_count(f, out.rows);
     if (is_wide(f)) {
         convolve_tiles(f, in, out, 0, tiles, scratch, threads);
@@ -215,11 +232,11 @@ INLINE vector apply_taps(const vector *taps, const vector *rows) {
 
 // One vector of channels for `count` rows. The doubled signal's first sample is in row `first` of the
 // even phase and its last in row `final` of the odd one; either may lie outside this strip.
-static void snake_strip(const snake *s, long channel, const float *in, float *out, long count, long first,
+static void snake_strip(const snake *s, long channel, const float **in, float *out, long count, long first,
                         long final) {
     vector rows[STRIP + 2 * REACH], phases[2][STRIP + REACH], taps[2][TAPS];
     vector depth = load(s->depth + channel, s->channels), *odd = phases[ODD], *even = phases[EVEN];
-    for (long i = 0; i < count + 2 * REACH; i++) rows[i] = load(in + i * s->channels + channel, s->channels);
+    for (long i = 0; i < count + 2 * REACH; i++) rows[i] = load(in[i] + channel, s->channels);
     for (int phase = ODD; phase <= EVEN; phase++) {
         load_taps(taps[phase], s, s->up + channel, phase);
         for (long i = 0; i < count + REACH; i++) phases[phase][i] = apply_taps(taps[phase], rows + i);
@@ -234,13 +251,17 @@ static void snake_strip(const snake *s, long channel, const float *in, float *ou
     }
 }
 
-void filtered_snake(const snake *s, signal in, signal out, long position, long last, long threads) {
+void filtered_snake(const snake *s, window in, signal out, long position, long last, long threads) {
     long first = REACH / 2 - position, final = out.rows + (last ? REACH / 2 : REACH);
     long strip = min(STRIP, ceil_div(out.rows, threads));
 #pragma omp parallel for num_threads(threads)
-    for (long row = 0; row < out.rows; row += strip)
+    for (long row = 0; row < out.rows; row += strip) {
+        long count = min(strip, out.rows - row);
+        const float *rows[STRIP + 2 * REACH];
+        for (long i = 0; i < count + 2 * REACH; i++) rows[i] = window_row(in, row + i, s->channels);
         // Where the channels do not fill their last vector, it overlaps the one before.
         for (long channel = 0; channel < s->channels; channel += LANES)
-            snake_strip(s, min(channel, max(s->channels - LANES, 0)), in.data + row * s->channels,
-                        out.data + row * s->channels, min(strip, out.rows - row), first - row, final - row);
+            snake_strip(s, min(channel, max(s->channels - LANES, 0)), rows, out.data + row * s->channels,
+                        count, first - row, final - row);
+    }
 }

@@ -7,11 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from qwen25_omni_neuron.components.vocoder.kernels import FilteredSnake
+from qwen25_omni_neuron.components.vocoder.window import Window
 from qwen25_omni_neuron.components.vocoder.winograd import transforms
 
 
 class _Signal(Structure):
     _fields_ = (("data", c_void_p), ("rows", c_long))
+
+
+class _Window(Structure):
+    _fields_ = (("kept", _Signal), ("fresh", _Signal))
 
 
 class _Filter(Structure):
@@ -41,11 +46,11 @@ class NativeFilter:
         sizes = (self._inputs, self.outputs, dilation, points, *decode.shape)
         self._filter = byref(_Filter(*sizes, *map(_address, self._tensors)))
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, window: Window) -> Tensor:
         threads = c_long(torch.get_num_threads())
-        result = rows.new_empty(len(rows) - self.span, self.outputs)
-        scratch = rows.new_empty(self._library.scratch_size(self._filter, c_long(len(result)), threads))
-        signals = _signal(rows, self._inputs), _signal(result, self.outputs)
+        result = window.fresh.new_empty(len(window) - self.span, self.outputs)
+        scratch = result.new_empty(self._library.scratch_size(self._filter, c_long(len(result)), threads))
+        signals = _window(window, self._inputs), _signal(result, self.outputs)
         self._library.convolve(self._filter, *signals, _address(scratch), threads)
         return result
 
@@ -62,19 +67,23 @@ class NativeSnake:
         self._tensors = (up, depth, down)
         self._snake = byref(_Snake(self.channels, *map(_address, self._tensors)))
 
-    def __call__(self, rows: Tensor, position: int, last: bool) -> Tensor:
-        result = rows.new_empty(len(rows) - 2 * self.reach, self.channels)
-        signals = _signal(rows, self.channels), _signal(result, self.channels)
+    def __call__(self, window: Window, position: int, last: bool) -> Tensor:
+        result = window.fresh.new_empty(len(window) - 2 * self.reach, self.channels)
+        signals = _window(window, self.channels), _signal(result, self.channels)
         self._library.filtered_snake(
             self._snake, *signals, *map(c_long, (position, last, torch.get_num_threads()))
         )
         return result
 
 
+def _window(window: Window, channels: int) -> _Window:
+    return _Window(_signal(window.kept, channels), _signal(window.fresh, channels))
+
+
 def _signal(rows: Tensor, channels: int) -> _Signal:
     if rows.shape[1:] != (channels,):
         raise ValueError(f"Expected rows of {channels} channels, not {list(rows.shape)}.")
-    return _Signal(_address(rows), len(rows))
+    return _Signal(_address(rows), rows.shape[0])
 
 
 def _address(tensor: Tensor) -> c_void_p:
