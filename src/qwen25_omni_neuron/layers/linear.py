@@ -32,6 +32,8 @@ class Linear(nn.Module):
         self.weight = weight(outputs, inputs)
         self.bias = weight(outputs) if bias else None
         self.activation = activation
+        # Set where all rows are one request's and alike in size, so that rounding may pass between them.
+        self.rows_may_mix = False
 
     def forward(self, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](F.linear(x.to(self.weight.dtype), self.weight, self.bias))

@@ -41,6 +41,11 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
     return _cpu_info().get("vendor_id") == "AuthenticAMD"
 
 
+def prefers_own_matmul() -> bool:
+    """matmul.c is written for AVX2. With wider vectors the libraries are the faster."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def memory_bytes() -> int:
     """The machine's memory, or its container's limit where that is less."""
     total = psutil.virtual_memory().total

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16, prefers_onednn
+from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
 from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
@@ -13,6 +14,8 @@ from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
 def tuned(module: nn.Module) -> nn.Module:
     """The replacement for a primitive whose weights are loaded, or `module` itself."""
     if isinstance(module, Linear):
+        if PanelLinear.suits(module):
+            return PanelLinear(module)
         if prefers_onednn(module.weight.dtype):
             return PackedLinear(module)
         if module.weight.dtype == torch.bfloat16 and not has_bfloat16():

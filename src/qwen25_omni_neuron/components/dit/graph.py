@@ -42,6 +42,8 @@ class DitLayer(nn.Module):
         self.attention = Attention()
         self.out = RowLinear(heads.width, width, collectives, bias=True).to(dtype)
         self.mlp = MLP(width, config.ff_mult * width, width, collectives, "gelu_tanh").to(dtype)
+        for linear in (self.qkv, self.out.part, self.mlp.up, self.mlp.down.part):
+            linear.rows_may_mix = True
 
     def forward(
         self, hidden: Tensor, edge: Tensor | None, time: Tensor, cos: Tensor, sin: Tensor, present: Tensor

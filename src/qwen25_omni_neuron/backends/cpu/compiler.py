@@ -1,0 +1,62 @@
+"""Builds a C file for this CPU on first use, and keeps the result in the user's cache folder."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from qwen25_omni_neuron.progress import Progress
+
+_FLAGS = ("-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
+
+
+@cache
+def build_library(source: Path, speeds_up: str, *flags: str) -> ctypes.CDLL | None:
+    """None, after a warning, where it cannot be built."""
+    try:
+        return _load(source, [*shlex.split(os.environ.get("CC") or "cc"), *flags, *_FLAGS])
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        Progress().warn(
+            f"{speeds_up} will be slower, as its C kernels could not be built ({_cause(error)}). "
+            "Install gcc, or set CC to a C compiler with OpenMP."
+        )
+        return None
+
+
+def _load(source: Path, command: list[str]) -> ctypes.CDLL:
+    # The predefined macros name the compiler's version and every instruction set of this CPU.
+    macros = _run(*command, "-dM", "-E", "-x", "c", os.devnull)
+    key = repr((command, sorted(macros.splitlines()), source.read_bytes()))
+    name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    try:
+        return _load_from(_cache_folder() / name, source, command)
+    except (OSError, RuntimeError):  # a damaged file, or a home that is read-only or unknown
+        with tempfile.TemporaryDirectory() as folder:
+            return _load_from(Path(folder) / name, source, command)
+
+
+def _load_from(library: Path, source: Path, command: list[str]) -> ctypes.CDLL:
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            draft = Path(folder) / library.name
+            _run(*command, "-shared", str(source), "-o", str(draft))
+            draft.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen25-omni-neuron"
+
+
+def _run(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout
+
+
+def _cause(error: Exception) -> str:
+    lines = (getattr(error, "stderr", None) or "").splitlines()
+    return next((line for line in lines if "error" in line), str(error))

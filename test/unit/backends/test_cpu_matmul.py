@@ -1,0 +1,91 @@
+"""The cpu back end's own matmul, against PyTorch in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from qwen25_omni_neuron.backends.cpu import matmul
+from qwen25_omni_neuron.backends.cpu.compiler import build_library
+from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
+from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
+from qwen25_omni_neuron.backends.cpu.primitives import tuned
+from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
+
+pytestmark = pytest.mark.skipif(not prefers_own_matmul(), reason="the kernel serves AVX2 CPUs only")
+
+
+def random_linear(inputs=384, outputs=448, bias=True, activation="none", mix=False):
+    torch.manual_seed(0)
+    linear = Linear(inputs, outputs, bias=bias, activation=activation)
+    linear.rows_may_mix = mix
+    for parameter in linear.parameters():
+        parameter.normal_(std=inputs**-0.5)
+    return linear
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    rows=st.integers(1, 14) | st.integers(90, 800),
+    inputs=st.sampled_from([16, 64, 80, 320]),
+    outputs=st.sampled_from([16, 48, 64, 192]),
+    bias=st.booleans(),
+    activation=st.sampled_from(list(ACTIVATIONS)),
+    mix=st.booleans(),
+)
+@example(rows=97, inputs=320, outputs=192, bias=True, activation="none", mix=True)
+@example(rows=385, inputs=64, outputs=64, bias=False, activation="none", mix=True)
+@example(rows=771, inputs=2048, outputs=192, bias=True, activation="gelu_tanh", mix=True)
+def test_any_shape(rows, inputs, outputs, bias, activation, mix):
+    plain = random_linear(inputs, outputs, bias, activation, mix)
+    x = torch.randn(inputs, rows).T[None]
+    ours, expected = PanelLinear(plain)(x), plain.double()(x)
+    assert ours.shape == expected.shape
+    assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 1e-5
+
+
+def test_gelu_far_from_zero():
+    plain = random_linear(16, 16, bias=False, activation="gelu_tanh")
+    plain.weight.copy_(torch.eye(16))
+    x = torch.cat([torch.linspace(-12, 12, 1600), torch.tensor([-1e6, -100, 100, 1e6] * 4)]).view(-1, 16)
+    expected = F.gelu(x.double(), approximate="tanh").float()
+    torch.testing.assert_close(PanelLinear(plain)(x), expected, rtol=1e-6, atol=1e-7)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    linear, x = tuned(random_linear()), torch.randn(5, 384)
+    assert isinstance(linear, PanelLinear)
+    alone = torch.cat([linear(row) for row in x.split(1)])
+    for batch in range(2, 6):
+        assert torch.equal(linear(x[:batch]), alone[:batch])
+
+
+def test_a_huge_row_spares_the_others():
+    linear, x = PanelLinear(random_linear()), torch.randn(400, 384)
+    before = linear(x)
+    x[0] *= 1e6
+    assert torch.equal(linear(x)[1:], before[1:])
+
+
+def test_threads_change_nothing(monkeypatch):
+    linear, x = PanelLinear(random_linear(mix=True)), torch.randn(400, 384)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    alone = linear(x)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(linear(x), alone)
+
+
+def test_rows_of_another_width_are_refused():
+    with pytest.raises(ValueError, match="384"):
+        PanelLinear(random_linear())(torch.zeros(2, 192))
+
+
+def test_without_a_compiler_a_library_does_the_work(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+    monkeypatch.setattr(matmul, "build_library", build_library.__wrapped__)
+    monkeypatch.setattr(matmul, "_kernel", matmul._kernel.__wrapped__)
+    plain, x = random_linear(), torch.randn(3, 384)
+    linear = tuned(plain)
+    assert not isinstance(linear, PanelLinear)
+    torch.testing.assert_close(linear(x), plain(x))
