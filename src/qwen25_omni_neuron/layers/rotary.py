@@ -1,7 +1,7 @@
 """Rotary positions. The host makes the tables, and a graph only applies them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def frequencies(width: int, base: float) -> Tensor:
@@ -20,3 +20,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     wide = x.to(cos.dtype)
     first, second = wide.chunk(2, dim=-1)
     return (wide * cos + torch.cat([second, first], -1) * sin).to(x.dtype)
+
+
+class FirstHeadRotary(nn.Module):
+    """A primitive: a back end may swap it for one that overwrites `x`."""
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Turns only head 0 of [..., heads, head size]."""
+        return torch.cat([rotate(x[..., :1, :], cos, sin), x[..., 1:, :]], dim=-2)

@@ -1,4 +1,4 @@
-"""Faster forms of the three primitives. Each gives the result of the one that it replaces."""
+"""Faster forms of the primitives. Each gives the result of the one that it replaces."""
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
 from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
+from qwen25_omni_neuron.layers.rotary import FirstHeadRotary, rotate
 
 
 def tuned(module: nn.Module) -> nn.Module:
@@ -24,6 +25,8 @@ def tuned(module: nn.Module) -> nn.Module:
         return InPlaceCachedAttention(module)
     if isinstance(module, Attention):
         return FusedAttention()
+    if isinstance(module, FirstHeadRotary):
+        return InPlaceFirstHeadRotary()
     return module
 
 
@@ -74,6 +77,12 @@ class FusedAttention(Attention):
         return _fused_attention(query, key, value, visible)
 
 
+class InPlaceFirstHeadRotary(nn.Module):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x[..., :1, :] = rotate(x[..., :1, :], cos, sin)
+        return x
+
+
 class InPlaceCachedAttention(nn.Module):
     """Writes the cache in place, reads only what is filled, and skips padding and idle rows."""
 
@@ -82,36 +91,48 @@ class InPlaceCachedAttention(nn.Module):
         self.spare = plain.size.capacity
         kv_heads, _, head_dim = plain.keys.shape
         # Left uninitialised, so that a page costs memory only once a token reaches it.
-        shape = (plain.size.slots, kv_heads, plain.size.capacity, head_dim)
-        self.keys = torch.empty(shape, dtype=plain.keys.dtype)
-        self.values = torch.empty(shape, dtype=plain.keys.dtype)
+        shape = (plain.size.slots, 1, kv_heads, plain.size.capacity, head_dim)
+        self.keys = torch.empty(shape, dtype=plain.keys.dtype).unbind()
+        self.values = torch.empty(shape, dtype=plain.keys.dtype).unbind()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
+        batch, tokens, _, head_dim = query.shape
+        # A lone token's queries go as one sequence for each KV head, which reads the cache once.
+        queries = query.view(batch, key.shape[2], -1, head_dim) if tokens == 1 else query.transpose(1, 2)
+        by_row = (x.unsqueeze(1).unbind() for x in (queries, key.transpose(1, 2), value.transpose(1, 2)))
+        rows = zip(*by_row, access.slots.tolist(), access.indexes.tolist(), strict=True)
+        if tokens == 1:
+            return torch.cat([self._step(*row) for row in rows]).reshape(batch, 1, -1)
+        mixed = [self._chunk(*row, visible) for row, visible in zip(rows, access.visible, strict=True)]
+        return torch.cat(mixed).flatten(2)
+
+    def _step(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
+        if indexes[0] == self.spare:
+            return torch.zeros_like(query)
+        return F.scaled_dot_product_attention(query, *self._extended(slot, indexes[0], key, value))
+
+    def _chunk(
+        self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int], visible: Tensor
+    ) -> Tensor:
         mixed = torch.zeros_like(query)
-        for row, (slot, indexes) in enumerate(
-            zip(access.slots.tolist(), access.indexes.tolist(), strict=True)
-        ):
-            count = len(indexes) - indexes.count(self.spare)
-            if count == 0:
-                continue
-            start, end = indexes[0], indexes[0] + count  # the host fills a slot in order
-            keys, values = self.keys[slot, None, :, :end], self.values[slot, None, :, :end]
-            keys[0, :, start:] = key[row, :count].transpose(0, 1)
-            values[0, :, start:] = value[row, :count].transpose(0, 1)
-            if count == 1:
-                grouped = query[row, 0].view(1, key.shape[2], -1, query.shape[-1])
-                mixed[row, 0] = _fused_attention(grouped, keys, values, None).flatten(0, 2)
-            else:
-                queries = query[row, None, :count].transpose(1, 2)
-                visible = access.visible[row, :count, :end]
-                mixed[row, :count] = _fused_attention(queries, keys, values, visible)[0].transpose(0, 1)
-        return mixed.flatten(2)
+        if count := len(indexes) - indexes.count(self.spare):
+            keys, values = self._extended(slot, indexes[0], key[:, :, :count], value[:, :, :count])
+            visible = visible[:count, : keys.shape[2]]
+            mixed[:, :, :count] = _fused_attention(query[:, :, :count], keys, values, visible)
+        return mixed.transpose(1, 2)
+
+    def _extended(self, slot: int, start: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """All of a slot's keys and values, with these written at `start`. The host fills it in order."""
+        keys, values, count = self.keys[slot], self.values[slot], key.shape[2]
+        keys.narrow(2, start, count).copy_(key)
+        values.narrow(2, start, count).copy_(value)
+        return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
 
 
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
     dtype = query.dtype
     if dtype == torch.bfloat16 and query.shape[2] > 16 and not has_bfloat16():
         query, key, value = query.float(), key.float(), value.float()
-    mask = None if visible is None else torch.where(visible, 0.0, MASKED).to(query.dtype)
+    mask = torch.where(visible, 0.0, MASKED).to(query.dtype)
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped).to(dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,8 +47,11 @@ class DecoderRunner:
         self.graph, self.buckets, self.cache, self.dtype = graph, buckets, cache, dtype
         self.max_batch = max(bucket.batch for bucket in buckets)
         self.max_chunk = max(bucket.tokens for bucket in buckets)
+        self._cache_ranges = {
+            bucket: torch.arange(bucket.cache_length, dtype=torch.int32) for bucket in buckets
+        }
         self._frequencies = rotary.frequencies(config.head_dim, config.rope_theta)
-        self._axis_of_frequency = torch.arange(3).repeat_interleave(torch.tensor(config.mrope_section))
+        self._axis_of_frequency = np.arange(3).repeat(config.mrope_section)
 
     def chunk_length(self, start: int, remaining: int) -> int:
         """How many of a prompt's `remaining` tokens to prefill in the next call."""
@@ -65,27 +69,26 @@ class DecoderRunner:
     def run(self, runs: Sequence[Run]) -> list[RunOutput]:
         """One graph call: a chunk of one prompt, or one token for each of several requests."""
         bucket = self._bucket_for(runs)
-        shape = (bucket.batch, bucket.tokens)
-        inputs = [like.new_zeros(*shape, *like.shape[1:]) for like in runs[0].inputs]
-        positions = torch.zeros(*shape, 3)
-        slots = torch.zeros(bucket.batch, dtype=torch.int32)
-        indexes = torch.full(shape, self.cache.capacity, dtype=torch.int32)
-        last_rows = torch.zeros(bucket.batch, dtype=torch.int32)
-        for row, run in enumerate(runs):
-            for padded, given in zip(inputs, run.inputs, strict=True):
-                padded[row, : len(run)] = given
-            positions[row, : len(run)] = run.positions.T
-            slots[row] = run.slot
-            indexes[row, : len(run)] = torch.arange(run.start, run.start + len(run))
-            last_rows[row] = row * bucket.tokens + len(run) - 1
-        cos, sin = rotary.tables(positions[..., self._axis_of_frequency] * self._frequencies, self.dtype)
-        cache_range = torch.arange(bucket.cache_length, dtype=torch.int32)
-
-        logits, *hidden = self.graph(bucket.name, *inputs, cos, sin, slots, indexes, last_rows, cache_range)
+        inputs = [_padded(rows, bucket) for rows in zip(*(run.inputs for run in runs), strict=True)]
+        logits, *hidden = self.graph(bucket.name, *inputs, *self._shared_inputs(runs, bucket))
         return [
             RunOutput(logits[row], hidden[0][row, : len(run)] if hidden else None)
             for row, run in enumerate(runs)
         ]
+
+    def _shared_inputs(self, runs: Sequence[Run], bucket: DecoderBucket) -> tuple[Tensor, ...]:
+        # In NumPy, whose small writes are the cheaper. The device waits while this runs.
+        positions = np.zeros((bucket.batch, bucket.tokens, 3), np.float32)
+        indexes = np.full((bucket.batch, bucket.tokens), self.cache.capacity, np.int32)
+        slots, last_rows = np.zeros(bucket.batch, np.int32), np.zeros(bucket.batch, np.int32)
+        for row, run in enumerate(runs):
+            count = len(run)
+            positions[row, :count] = run.positions.numpy().T
+            indexes[row, :count] = np.arange(run.start, run.start + count)
+            slots[row], last_rows[row] = run.slot, row * bucket.tokens + count - 1
+        angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1)) * self._frequencies
+        places = map(torch.from_numpy, (slots, indexes, last_rows))
+        return *rotary.tables(angles, self.dtype), *places, self._cache_ranges[bucket]
 
     def _bucket_for(self, runs: Sequence[Run]) -> DecoderBucket:
         # A device checks no index, so a wrong one would silently write into another request's slot.
@@ -99,3 +102,12 @@ class DecoderRunner:
             if bucket.batch >= len(runs) and bucket.tokens >= tokens and bucket.cache_length >= end:
                 return bucket
         raise IndexError(f"no bucket takes {len(runs)} rows of {tokens} tokens that end at {end}")
+
+
+def _padded(rows: Sequence[Tensor], bucket: DecoderBucket) -> Tensor:
+    if len(rows) == bucket.batch and all(row.shape[0] == bucket.tokens for row in rows):
+        return torch.stack(tuple(rows))
+    padded = rows[0].new_zeros(bucket.batch, bucket.tokens, *rows[0].shape[1:])
+    for at, row in enumerate(rows):
+        padded[at, : row.shape[0]] = row
+    return padded

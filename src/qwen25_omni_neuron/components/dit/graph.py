@@ -19,7 +19,7 @@ from qwen25_omni_neuron.layers.attention import Attention
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
 from qwen25_omni_neuron.layers.mlp import MLP
-from qwen25_omni_neuron.layers.rotary import rotate
+from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
 
 VERSION = 1
 GUIDANCE = 0.5
@@ -39,6 +39,7 @@ class DitLayer(nn.Module):
         # Only the matmuls take `dtype`. The residual stream stays in float32 through all 36 evaluations.
         self.modulation = weight(TIMES, 6, width)
         self.qkv = Linear(width, 3 * heads.width, bias=True).to(dtype)
+        self.rotary = FirstHeadRotary()
         self.attention = Attention()
         self.out = RowLinear(heads.width, width, collectives, bias=True).to(dtype)
         self.mlp = MLP(width, config.ff_mult * width, width, collectives, "gelu_tanh").to(dtype)
@@ -59,9 +60,7 @@ class DitLayer(nn.Module):
     def _attend(self, normed: Tensor, cos: Tensor, sin: Tensor, present: Tensor) -> Tensor:
         qkv = self.qkv(normed).unflatten(-1, (3, -1, self.head_dim))
         query, key, value = qkv.unbind(3)
-        query, key = (
-            torch.cat([rotate(x[..., :1, :], cos, sin), x[..., 1:, :]], dim=-2) for x in (query, key)
-        )
+        query, key = self.rotary(query, cos, sin), self.rotary(key, cos, sin)
         query = query[:, self.behind :].flatten(0, 1)
         key, value, present = (self._in_reach(x) for x in (key, value, present.expand(2, -1, -1)))
         return self.attention(query, key, value, present[:, None] != 0).unflatten(0, (2, -1))
