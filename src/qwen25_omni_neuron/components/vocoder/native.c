@@ -174,7 +174,7 @@ static void convolve_tiles(const filter *f, window in, signal out, long first, l
 
 // Wide filters have few tiles and much weight, so all threads work on all tiles and read each weight once.
 // Narrow ones are the reverse: each thread takes a batch of tiles that stays in its own cache.
-enum { WIDE = 256 * 256, BATCH = 24 };
+enum { WIDE = 128 * 128, BATCH = 24 };
 
 INLINE int is_wide(const filter *f) { return f->inputs * f->outputs >= WIDE; }
 INLINE long tile_count(const filter *f, long rows) {
