@@ -95,6 +95,10 @@ class Request:
             ]
         return list(self._tasks)
 
+    @property
+    def has_spoken(self) -> bool:
+        return "first_audio" in self.outbox.first_times
+
     def seconds_until_silence(self) -> float:
         return self.outbox.seconds_ahead() if self._speech and not self._exact_speech else math.inf
 

@@ -83,7 +83,8 @@ class Scheduler:
         ready.sort(key=_seniority)
         if not isinstance(ready[0][1].waits_for, Until):
             self._turn += 1
-            if self._turn % TURNS_IN_A_ROUND:
+            alone = len(self._running) == 1 and not ready[0][0].has_spoken  # then fairness only delays it
+            if self._turn % TURNS_IN_A_ROUND or alone:
                 self._put_urgent_speech_first(ready)
         first = ready[0][1].waits_for
         started = time.perf_counter()

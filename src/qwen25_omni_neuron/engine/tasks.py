@@ -45,6 +45,9 @@ class Task:
 class Job(Protocol):
     cancelled: bool
 
+    @property
+    def has_spoken(self) -> bool: ...
+
     def start(self, slots: Any) -> list[Task]:
         """Takes a slot, and returns the job's tasks from first stage to last."""
 

@@ -48,7 +48,7 @@ def is_alive(process):
 
 def load_with_processes(compiled):
     omni = Omni.load(compiled, progress=False)
-    watcher = psutil.Process(omni._model._backend._ranks.process.pid)
+    watcher = psutil.Process(omni._model._backends["thinker"]._ranks.process.pid)
     assert len(watcher.children()) == 2
     return omni, [watcher, *watcher.children()]
 

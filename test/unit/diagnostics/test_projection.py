@@ -121,17 +121,17 @@ def test_it_names_what_bars_the_target(monkeypatch, core_seconds, barred_by):
     assert others + 50 * factor.talker_step_seconds_needed.best == pytest.approx(0.15)
 
 
-def test_first_audio_awaits_the_text_a_fair_turn_and_the_preview():
+def test_first_audio_awaits_the_text_and_the_preview():
     piece = Piece([], codes_wanted=2, frames=24, provisional_frames=24)
     calls = {
         "thinker": [Call(100)] * 9,
         "talker": [Call(10, needs) for needs in range(2, 9)],
         "dit": [Call(1, 2)] * 3 + [Call(1, 2, piece)],
     }
-    # Thinker twice, Talker, Thinker, Talker, DiT twice, the Thinker's fair turn, DiT twice.
+    # Thinker twice, Talker, Thinker, Talker, and the DiT four times.
     timeline = play(calls, vocoder_seconds_a_frame=0.01)
-    assert timeline.before_audio == pytest.approx({"thinker": 400, "talker": 20, "dit": 4, "vocoder": 0.48})
-    assert timeline.chunks == [pytest.approx((424.48, 0.24))]
+    assert timeline.before_audio == pytest.approx({"thinker": 300, "talker": 20, "dit": 4, "vocoder": 0.48})
+    assert timeline.chunks == [pytest.approx((324.48, 0.24))]
 
 
 @pytest.mark.parametrize(("arrivals", "silence"), [((1, 2, 2.5), 0), ((1, 2.5, 3.75), 0.75)])

@@ -74,8 +74,8 @@ def test_the_first_audio_needs_24_codes_and_no_finished_text(omni):
     with graph_calls(omni, "thinker", "talker", "dit") as calls, omni.stream(HELLO, **ENDLESS) as events:
         first = next(event for event in events if isinstance(event, AudioChunk))
     before = [component for component, _ in calls[: calls.index(("dit", "blocks_2"))]]
-    assert before.count("talker") <= 24 + 1  # a prefill, 23 steps, and one turn that is not speech's
-    assert before.count("thinker") < 60
+    assert before.count("talker") == 24  # a prefill and 23 steps
+    assert before.count("thinker") == 25
     assert len(first.audio) == 0.24 * first.sample_rate
 
 

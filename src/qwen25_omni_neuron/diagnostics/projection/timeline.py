@@ -52,7 +52,8 @@ def play(calls: Mapping[str, list[Call]], vocoder_seconds_a_frame: float) -> Tim
             for stage, supplied in zip(calls, [0, *made.values()], strict=False)
             if made[stage] < len(calls[stage]) and calls[stage][made[stage]].needs <= supplied
         ]
-        urgent = turn % TURNS_IN_A_ROUND and timeline.seconds_ahead(now) < URGENT_SECONDS
+        has_spoken = timeline.chunks and timeline.first_audio <= now
+        urgent = (turn % TURNS_IN_A_ROUND or not has_spoken) and timeline.seconds_ahead(now) < URGENT_SECONDS
         stage = ready[-1] if urgent else min(ready, key=last_turn.__getitem__)
         call = calls[stage][made[stage]]
         made[stage], last_turn[stage], now = made[stage] + 1, turn, now + call.seconds

@@ -15,7 +15,7 @@ from qwen25_omni_neuron.engine.tasks import Until
 FRAMES_IN_A_TURN = 256  # a long speech shares the vocoder's thread in pieces of this size
 # The vocoder lags 34 frames behind its input. Up to this frame a listener cannot wait for that, so the
 # gap is filled from provisional frames, at the price of some work done twice.
-PREVIEWED_FRAMES = 144
+PREVIEWED_FRAMES = 72
 
 OnHost = Callable[[Callable[[], Tensor]], Future[Tensor]]
 
