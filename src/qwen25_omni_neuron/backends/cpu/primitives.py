@@ -99,12 +99,11 @@ class InPlaceCachedAttention(nn.Module):
         batch, tokens, _, head_dim = query.shape
         # A lone token's queries go as one sequence for each KV head, which reads the cache once.
         queries = query.view(batch, key.shape[2], -1, head_dim) if tokens == 1 else query.transpose(1, 2)
-        by_row = (x.unsqueeze(1).unbind() for x in (queries, key.transpose(1, 2), value.transpose(1, 2)))
-        rows = zip(*by_row, access.slots.tolist(), access.indexes.tolist(), strict=True)
+        by_row = [x.unsqueeze(1).unbind() for x in (queries, key.transpose(1, 2), value.transpose(1, 2))]
+        places = access.slots.tolist(), access.indexes.tolist()
         if tokens == 1:
-            return torch.cat([self._step(*row) for row in rows]).reshape(batch, 1, -1)
-        mixed = [self._chunk(*row, visible) for row, visible in zip(rows, access.visible, strict=True)]
-        return torch.cat(mixed).flatten(2)
+            return torch.cat(list(map(self._step, *by_row, *places))).reshape(batch, 1, -1)
+        return torch.cat(list(map(self._chunk, *by_row, *places, access.visible))).flatten(2)
 
     def _step(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
         if indexes[0] == self.spare:
