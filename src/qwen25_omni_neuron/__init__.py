@@ -9,34 +9,40 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.engine.compiling import compile_model
     from qwen25_omni_neuron.engine.events import AudioChunk, Reply, TextDelta
     from qwen25_omni_neuron.engine.omni import Omni
+    from qwen25_omni_neuron.inputs.counts import TokenCount
+    from qwen25_omni_neuron.inputs.embedding import Embedding
 
 __version__ = "0.1.0"
 __all__ = [
     "AudioChunk",
     "CompiledModelError",
+    "Embedding",
     "EngineError",
     "InputError",
     "Omni",
     "OmniError",
     "Reply",
     "TextDelta",
+    "TokenCount",
     "compile_model",
 ]
 
 # PyTorch takes seconds to import, and `qwen25-omni --help` needs none of it.
 _HOMES = {
-    "compile_model": "compiling",
-    "Omni": "omni",
-    "Reply": "events",
-    "TextDelta": "events",
-    "AudioChunk": "events",
+    "compile_model": "engine.compiling",
+    "Omni": "engine.omni",
+    "Reply": "engine.events",
+    "TextDelta": "engine.events",
+    "AudioChunk": "engine.events",
+    "Embedding": "inputs.embedding",
+    "TokenCount": "inputs.counts",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.engine.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

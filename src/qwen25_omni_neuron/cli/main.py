@@ -9,7 +9,9 @@ from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.cli.bench import bench
 from qwen25_omni_neuron.cli.chat import chat
 from qwen25_omni_neuron.cli.compile import compile_command
+from qwen25_omni_neuron.cli.count import count
 from qwen25_omni_neuron.cli.doctor import doctor
+from qwen25_omni_neuron.cli.encode import encode
 from qwen25_omni_neuron.cli.lower import lower
 from qwen25_omni_neuron.cli.run import run
 from qwen25_omni_neuron.cli.standin import standin
@@ -20,7 +22,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[bench, chat, compile_command, doctor, lower, run, standin, verify],
+    commands=[bench, chat, compile_command, count, doctor, encode, lower, run, standin, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="qwen25-omni")

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from qwen25_omni_neuron.cli.conversation import conversation_flags, take_messages
 from qwen25_omni_neuron.cli.flags import (
     json_flag,
     load_flags,
@@ -15,36 +16,19 @@ from qwen25_omni_neuron.cli.flags import (
     take_load_options,
 )
 
-MEDIA_FILE = click.Path(exists=True, dir_okay=False)
-
 
 @click.command()
 @click.argument("compiled")
-@click.option("--prompt", help="What to ask. It follows the media.")
-@click.option("--system", help="A system prompt.")
-@click.option("--image", multiple=True, type=MEDIA_FILE, help="Repeatable.")
-@click.option("--audio", multiple=True, type=MEDIA_FILE, help="Repeatable.")
-@click.option("--video", multiple=True, type=MEDIA_FILE, help="Repeatable.")
+@conversation_flags
 @click.option(
     "--speak", metavar="OUT.wav", help="Speak the reply into this file, or with - stream it to a player."
 )
 @load_flags
 @request_flags
 @json_flag
-def run(
-    compiled: str, prompt: str | None, system: str | None, speak: str | None, as_json: bool, **options: Any
-) -> None:
+def run(compiled: str, speak: str | None, as_json: bool, **options: Any) -> None:
     """Answer one question with the model in the folder COMPILED."""
-    content = [
-        {"type": kind, kind: path} for kind in ("image", "audio", "video") for path in options.pop(kind)
-    ]
-    if prompt is not None:
-        content.append({"type": "text", "text": prompt})
-    if not content:
-        raise click.UsageError("Give --prompt, --image, --audio or --video.")
-    messages: list[dict[str, Any]] = [{"role": "user", "content": content}]
-    if system is not None:
-        messages.insert(0, {"role": "system", "content": system})
+    messages = take_messages(options)
     if not as_json or speak:
         options |= speech_options(options["voice"], speak)
 

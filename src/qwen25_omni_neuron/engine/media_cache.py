@@ -5,16 +5,18 @@ from collections import OrderedDict
 
 from torch import Tensor
 
-from qwen25_omni_neuron.inputs.types import Pictures, Span
+from qwen25_omni_neuron.inputs.types import Encoded, Pictures, Sound
 
 MAX_BYTES = 512 << 20
 
 
-def content_key(span: Span) -> bytes:
+def content_key(media: Pictures | Sound | Encoded) -> bytes:
     """A digest of exactly what the encoder is given, so that no name, path or sound track can confuse two."""
-    media = span.media
-    values, grid = (media.patches, media.grid) if isinstance(media, Pictures) else (media.features, None)
-    digest = hashlib.sha256(repr((grid, tuple(values.shape))).encode())
+    if isinstance(media, Pictures):
+        values, kind = media.patches, repr(media.grid)
+    else:
+        values, kind = (media.features, "sound") if isinstance(media, Sound) else (media.values, "encoded")
+    digest = hashlib.sha256(repr((kind, tuple(values.shape))).encode())
     digest.update(values.contiguous().numpy().data)
     return digest.digest()
 

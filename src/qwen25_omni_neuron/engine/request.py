@@ -2,24 +2,25 @@
 
 import math
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.events import Reply, count_usage
-from qwen25_omni_neuron.engine.media_cache import MediaCache
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outbox import Outbox
 from qwen25_omni_neuron.engine.sampling import Generators
 from qwen25_omni_neuron.engine.slots import Slot, Slots
 from qwen25_omni_neuron.engine.stages.codes import CodeStage
-from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage, encoder_of
+from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage, Encoders, encoders_needed
 from qwen25_omni_neuron.engine.stages.mel import MelStage
 from qwen25_omni_neuron.engine.stages.text import TextStage
 from qwen25_omni_neuron.engine.stages.waveform import OnHost, WaveformStage
 from qwen25_omni_neuron.engine.tasks import Task
 from qwen25_omni_neuron.errors import EngineError, OmniError
+from qwen25_omni_neuron.inputs.prompt import SPEECH_WARNING
+from qwen25_omni_neuron.inputs.types import Prompt
 
 
 class Speech(NamedTuple):
@@ -32,31 +33,30 @@ class Request:
     def __init__(
         self,
         model: Model,
-        messages: Any,
+        prompt: Prompt,
         options: Options,
-        media: MediaCache,
+        encoders: Encoders,
         on_host: OnHost,
         *,
         exact_speech: bool,
+        began: float,
+        warned: set[str],
     ) -> None:
-        """Runs in the caller's thread: reads the media, and loads the components that it needs."""
+        """Runs in the caller's thread, and loads the components that it needs.
+
+        `warned` holds what this Omni has said and will not repeat. Only the scheduler's thread touches it.
+        """
         self.cancelled = False
         self.outbox = Outbox()
         self._exact_speech = exact_speech
-        self._began = time.perf_counter()
+        self._began, self._warned = began, warned
         voice = None if options.voice is None else model.voice(options.voice)
-        prompt = model.prompts.build(
-            messages,
-            use_audio_in_video=options.use_audio_in_video,
-            speaking=voice is not None,
-            max_new_tokens=options.max_new_tokens,
-        )
         self._timings: dict[str, float] = {}
         self._lap("inputs")
-        model.require("thinker", *map(encoder_of, prompt.spans), *(SPEECH_COMPONENTS if voice else ()))
+        model.require("thinker", *encoders_needed(prompt), *(SPEECH_COMPONENTS if voice else ()))
         self._warnings = [*options.warnings, *prompt.warnings]
         generators = Generators.from_seed(options.seed)
-        self._embeddings = EmbeddingStage(model, prompt, media)
+        self._embeddings = EmbeddingStage(encoders, prompt)
         self._text = TextStage(model, prompt, options, generators.text)
         self._speech: Speech | None = None
         if voice is not None:
@@ -109,7 +109,7 @@ class Request:
 
     def end(self, error: BaseException | None) -> None:
         if error is not None:
-            self.outbox.end(_own_copy(error))
+            self.outbox.end(own_copy(error))
         elif not self.cancelled:
             self.outbox.end(self._reply())
 
@@ -122,6 +122,8 @@ class Request:
         codes = speech.codes.codes if speech else []
         if speech and not codes:
             self._warnings.append("The reply was too short to speak, so its audio is empty.")
+        warnings = [warning for warning in self._warnings if warning not in self._warned]
+        self._warned.update({SPEECH_WARNING}.intersection(warnings))
         return Reply(
             text=text.transcript.text,
             token_ids=text.token_ids,
@@ -131,7 +133,7 @@ class Request:
             usage=count_usage(text.prompt, self._cached_rows, len(text.token_ids), len(codes)),
             finish_reason=text.finish_reason,
             speech_finish_reason=speech.codes.finish_reason if speech else None,
-            warnings=self._warnings,
+            warnings=warnings,
             timings={
                 **self._timings,
                 **{task.stage: task.seconds for task in self._tasks},
@@ -142,7 +144,7 @@ class Request:
         )
 
 
-def _own_copy(error: BaseException) -> OmniError:
+def own_copy(error: BaseException) -> OmniError:
     """One failure can end several requests, and each is raised in a thread of its own."""
     if isinstance(error, OmniError):
         failure = type(error)(str(error), code=error.code)

@@ -1,22 +1,47 @@
-"""Checks a conversation in Qwen's form and turns it into records."""
+"""Checks a conversation and turns it into records."""
 
-import math
 import os
+import re
+import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.dialects import malformed, unpack
 from qwen25_omni_neuron.inputs.types import Modality
 
-ROLES = ("system", "user", "assistant")
+if TYPE_CHECKING:
+    from qwen25_omni_neuron.inputs.sources import Access
+
+ROLES = {"system": "system", "user": "user", "assistant": "assistant", "developer": "system"}
+_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 OPTIONS: dict[str, tuple[str, ...]] = {
-    "text": (),
-    "image": ("max_pixels",),
-    "audio": (),
-    "video": ("max_pixels", "fps", "max_frames", "sample_fps"),
+    "image": _SIZES,
+    "audio": ("audio_start", "audio_end", "sample_rate"),
+    "video": (
+        *_SIZES,
+        "fps",
+        "nframes",
+        "min_frames",
+        "max_frames",
+        "sample_fps",
+        "video_start",
+        "video_end",
+    ),
 }
+MAX_OPTION = 1e12
+MAX_PARTS = 100_000
+MAX_CHARACTERS = 2**22  # the largest context, filled with the longest token
+_CONTENT_ELSEWHERE = ("tool_calls", "function_call", "images", "audio")  # keys of other APIs' messages
+
+
+def _any_access() -> "Access":
+    from qwen25_omni_neuron.inputs.sources import Access  # which imports this module
+
+    return Access()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +52,17 @@ class Item:
     source: Any
     options: Mapping[str, float]
     place: str  # such as "messages[0].content[1]"
+    access: "Access" = field(default_factory=_any_access)
+    embedded: bool = False  # the source is the encoder's output
 
     @property
     def name(self) -> str:
         """What errors and warnings call it."""
-        if isinstance(self.source, str | os.PathLike):
-            return f"{self.modality} {str(self.source)[:200]!r}"
-        return f"{self.modality} at {self.place}"
+        kind = f"{self.modality} embedding" if self.embedded else self.modality
+        text = str(self.source) if isinstance(self.source, str | os.PathLike) else None
+        if text is None or text.lstrip()[:5].lower() == "data:":
+            return f"{kind} at {self.place}"
+        return f"{kind} {_without_secrets(text)[:200]!r}"
 
 
 @dataclass(frozen=True)
@@ -46,60 +75,83 @@ class Message:
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
-def parse_messages(messages: Any) -> list[Message]:
+def parse_messages(messages: Any, access: "Access | None" = None) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
-        raise _malformed("messages must be a list such as [{'role': 'user', 'content': 'Hello'}].")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        raise malformed("messages must be a list such as [{'role': 'user', 'content': 'Hello'}].")
+    _check_limit(len(messages), limits.MAX_MESSAGES, "messages")
+    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+    _check_limit(sum(len(each) for each in contents if isinstance(each, list | tuple)), MAX_PARTS, "parts")
+    parsed = [_message(message, f"messages[{index}]", access) for index, message in enumerate(messages)]
+    _check_limit(len(items_of(parsed)), limits.MAX_ITEMS, "images, clips and videos")
+    _check_limit(sum(len(message.text) for message in parsed), MAX_CHARACTERS, "characters of text")
+    return parsed
 
 
-def _message(message: Any, place: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise _malformed(f"{place} must be a dict with 'role' and 'content', not {type(message).__name__}.")
-    role, content = message.get("role"), message.get("content")
-    if role not in ROLES:
-        raise _malformed(f"{place} has the role {role!r}. Use one of: {', '.join(ROLES)}.")
-    if isinstance(content, str):
-        return Message(role, (_text(content, place),))
-    if not isinstance(content, list | tuple):
-        raise _malformed(f"{place} needs a 'content' that is a string or a list of items.")
-    return Message(role, tuple(_part(part, f"{place}.content[{i}]") for i, part in enumerate(content)))
+def items_of(messages: list[Message]) -> list[Item]:
+    return [part for message in messages for part in message.parts if isinstance(part, Item)]
 
 
-def _part(part: Any, place: str) -> str | Item:
+def parse_part(part: Any, place: str, access: "Access | None" = None) -> str | Item:
     if not isinstance(part, Mapping):
-        raise _malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
-    kind: Any = part.get("type")
-    if not isinstance(kind, str) or kind not in OPTIONS:
-        raise _malformed(f"{place} has the type {kind!r}. Use one of: {', '.join(OPTIONS)}.")
-    # Tables of examples give every item every key, with None where it does not apply.
-    options = {key: value for key, value in part.items() if key != "type" and value is not None}
-    if kind not in options:
-        raise _malformed(f"{place} has the type {kind!r}, so it needs a value under {kind!r}.")
-    source = options.pop(kind)
+        raise malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
+    kind, source, options = unpack(part, place)
     for key, value in options.items():
         _check_option(kind, key, value, place)
-    return _text(source, place) if kind == "text" else Item(part["type"], source, options, place)
+    if kind == "text":
+        return _text(source, place)
+    modality: Any = kind.removesuffix("_embeds")
+    return Item(modality, source, options, place, access or _any_access(), embedded=modality != kind)
 
 
-def _check_option(kind: str, key: str, value: Any, place: str) -> None:
-    if key not in OPTIONS[kind]:
-        known = ", ".join(OPTIONS[kind]) or "no options"
-        raise _malformed(f"{place} has the key {key!r}, but {kind} items take {known}. Remove it.")
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise _malformed(f"{key} at {place} must be a positive number, not {value!r}.")
+def _message(message: Any, place: str, access: "Access | None") -> Message:
+    if not isinstance(message, Mapping):
+        raise malformed(f"{place} must be a dict with 'role' and 'content', not {type(message).__name__}.")
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in ROLES:
+        raise malformed(f"{place} has the role {reprlib.repr(role)}. Use system, user or assistant.")
+    for key in _CONTENT_ELSEWHERE:
+        if (value := message.get(key)) is not None and not (isinstance(value, list) and not value):
+            raise malformed(f"{place} has {key!r}, which the model would not see. Move it into 'content'.")
+    if isinstance(content, str):
+        return Message(ROLES[role], (_text(content, place),))
+    if not isinstance(content, list | tuple):
+        raise malformed(f"{place} needs a 'content' that is a string or a list of items.")
+    parts = (parse_part(part, f"{place}.content[{index}]", access) for index, part in enumerate(content))
+    return Message(ROLES[role], tuple(parts))
+
+
+def _check_option(kind: str, key: Any, value: Any, place: str) -> None:
+    if key not in OPTIONS.get(kind, ()):
+        known = ", ".join(OPTIONS.get(kind, ())) or "no options"
+        raise malformed(f"{place} has the key {reprlib.repr(key)}, but {kind} items take {known}. Remove it.")
+    is_start = key.endswith("_start")
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else -1
+    if not (0 < number <= MAX_OPTION or (is_start and number == 0)):
+        wanted = "a number of seconds, from 0" if is_start else "a positive number"
+        raise malformed(f"{key} at {place} must be {wanted}, not {reprlib.repr(value)}.")
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(
+            f"The conversation has {count:,} {what}, and the limit is {limit:,}. Split it.",
+            code="limit_exceeded",
+        )
 
 
 def _text(text: Any, place: str) -> str:
     if not isinstance(text, str):
-        raise _malformed(f"The text at {place} must be a string, not {type(text).__name__}.")
+        raise malformed(f"The text at {place} must be a string, not {type(text).__name__}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise _malformed(
+        raise malformed(
             f"The text at {place} is not valid Unicode at character {error.start}. Save it as UTF-8."
         ) from error
     return text
 
 
-def _malformed(message: str) -> InputError:
-    return InputError(message, code="invalid_message")
+def _without_secrets(text: str) -> str:
+    """A URL's password and its query, which may be a signature, stay out of messages and logs."""
+    url = re.match(r"\s*([A-Za-z][A-Za-z0-9+.-]*://)(?:[^/?]*@)?([^?#]*)", text)
+    return url[1] + url[2] if url else text

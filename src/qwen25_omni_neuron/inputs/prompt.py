@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ from torch import Tensor
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.counts import ItemCount, TokenCount
+from qwen25_omni_neuron.inputs.dialects import malformed
+from qwen25_omni_neuron.inputs.embedded import measure_embedded
 from qwen25_omni_neuron.inputs.features import Features
 from qwen25_omni_neuron.inputs.layout import Layout
 from qwen25_omni_neuron.inputs.media import Measured, MediaReader
-from qwen25_omni_neuron.inputs.messages import Item, Message, parse_messages
+from qwen25_omni_neuron.inputs.messages import Item, Message, items_of, parse_messages, parse_part
 from qwen25_omni_neuron.inputs.sizes import Sizer
+from qwen25_omni_neuron.inputs.sources import Access
 from qwen25_omni_neuron.inputs.template import ChatTemplate
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
@@ -23,6 +28,11 @@ SPEECH_SYSTEM_PROMPT = (
     "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving "
     "auditory and visual inputs, as well as generating text and speech."
 )
+SPEECH_WARNING = (
+    "Speech may suffer, as the system prompt is not the one that Qwen's voices expect. "
+    "Leave it out, and put your instructions in a user message."
+)
+REPLY_TOKENS = 1024  # what a long video leaves free, unless max_new_tokens is given
 _CURES = {
     "text": "shorten the text",
     "image": "give images a lower max_pixels",
@@ -31,10 +41,42 @@ _CURES = {
 }
 
 
+@dataclass(frozen=True)
+class PromptRecipe:
+    """All that another process needs to make the same builder. It is small, and pickles."""
+
+    folder: Path
+    config: ModelConfig
+    max_model_len: int
+    max_patches: int
+
+    def builder(self) -> "PromptBuilder":
+        return PromptBuilder(
+            self.folder, self.config, max_model_len=self.max_model_len, max_patches=self.max_patches
+        )
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A conversation whose every size is known, and whose features are not yet made."""
+
+    template_ids: list[int]  # with one placeholder for each item
+    items: list[Item]
+    media: list[Measured]
+    warnings: list[str]
+
+    def tokens(self) -> Counter[str]:
+        tokens = Counter(text=len(self.template_ids) - len(self.media))
+        for each in self.media:
+            tokens[each.extent.modality] += each.extent.tokens
+        return tokens
+
+
 class PromptBuilder:
     """Holds nothing that a call changes, so any number of threads can share one."""
 
     def __init__(self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int) -> None:
+        self.recipe = PromptRecipe(folder, config, max_model_len, max_patches)
         with quiet_transformers():
             self._template = ChatTemplate(folder, config.prompt)
             self._media = MediaReader(Features(folder, config), Sizer(config.vision, max_patches))
@@ -49,19 +91,65 @@ class PromptBuilder:
         use_audio_in_video: bool = False,
         speaking: bool = False,
         max_new_tokens: int | None = None,
+        access: Access | None = None,
     ) -> Prompt:
-        conversation = parse_messages(messages)
-        warnings: list[str] = []
-        if speaking:
-            conversation, warnings = _for_speech(conversation)
-        template_ids = self._template.encode(conversation)
-        items = [part for message in conversation for part in message.parts if isinstance(part, Item)]
-        media = [self._media.measure(item, use_audio_in_video) for item in items]
-        self._check_room(len(template_ids) - len(media), media, max_new_tokens)
+        draft = self._draft(parse_messages(messages, access), use_audio_in_video, speaking, max_new_tokens)
+        self._check_room(draft, max_new_tokens)
+        token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
+        return Prompt(token_ids, positions, tuple(self._spans(token_ids, draft.media)), tuple(draft.warnings))
 
-        token_ids, positions = self._layout.expand(template_ids, [each.extent for each in media])
-        warnings += [warning for each in media for warning in each.warnings]
-        return Prompt(token_ids, positions, tuple(self._spans(token_ids, media)), tuple(warnings))
+    def count(
+        self,
+        messages: Any,
+        *,
+        use_audio_in_video: bool = False,
+        speaking: bool = False,
+        max_new_tokens: int | None = None,
+        access: Access | None = None,
+    ) -> TokenCount:
+        """The sizes of what `build` would make, also where that would not fit."""
+        draft = self._draft(parse_messages(messages, access), use_audio_in_video, speaking, max_new_tokens)
+        items = [_count(item, each) for item, each in zip(draft.items, draft.media, strict=True)]
+        total, overflow = draft.tokens().total(), self._overflow(draft, max_new_tokens)
+        return TokenCount(
+            prompt_tokens=total,
+            text_tokens=total - sum(item.tokens for item in items),
+            items=items,
+            max_model_len=self._max_model_len,
+            fits=overflow is None,
+            warnings=draft.warnings + ([overflow] if overflow else []),
+        )
+
+    def measure(self, part: Any, *, use_audio_in_video: bool = False) -> Measured:
+        """One item, as it would be in a conversation of its own."""
+        item = parse_part(part, "item")
+        if not isinstance(item, Item) or item.embedded:
+            raise malformed(
+                "Only media can be encoded. Give an item such as {'type': 'image', 'image': PATH}."
+            )
+        draft = self._draft([Message("user", (item,))], use_audio_in_video, False, None)
+        self._check_room(draft, None)
+        return draft.media[0]
+
+    def _draft(
+        self, conversation: list[Message], use_sound: bool, speaking: bool, max_new_tokens: int | None
+    ) -> _Draft:
+        conversation, warnings = _for_speech(conversation) if speaking else (conversation, [])
+        template_ids, items = self._template.encode(conversation), items_of(conversation)
+        room = self._max_model_len - (len(template_ids) - len(items))
+        measured: dict[Item, Measured] = {}
+        for item in (item for item in items if item.embedded):
+            given = measure_embedded(item, self.recipe.config.thinker.hidden_size, use_sound)
+            room -= given.extent.tokens
+            # Past the context only the sizes matter, so the tensors do not pile up.
+            measured[item] = given if room > 0 else replace(given, makers={})
+        room -= max_new_tokens or min(REPLY_TOKENS, self._max_model_len // 4)
+        raw = [item for item in items if not item.embedded]
+        measured |= zip(raw, self._media.measure_all(raw, use_sound, room), strict=True)
+        media = [measured[item] for item in items]
+        return _Draft(
+            template_ids, items, media, warnings + [text for each in media for text in each.warnings]
+        )
 
     def _spans(self, token_ids: Tensor, media: list[Measured]) -> Iterator[Span]:
         """Each encoder input takes the next free placeholders of its kind."""
@@ -70,24 +158,30 @@ class PromptBuilder:
             for modality, make in each.makers.items():
                 count = each.extent.sound_tokens if modality == "audio" else each.extent.picture_tokens
                 rows, free[modality] = free[modality][:count], free[modality][count:]
-                yield Span(modality, make(), rows)
+                yield Span(modality, make(), rows.clone())  # a view would pickle all that it is cut from
 
-    def _check_room(self, text_tokens: int, media: list[Measured], max_new_tokens: int | None) -> None:
-        tokens = Counter(text=text_tokens)
-        for each in media:
-            tokens[each.extent.modality] += each.extent.tokens
+    def _check_room(self, draft: _Draft, max_new_tokens: int | None) -> None:
+        if overflow := self._overflow(draft, max_new_tokens):
+            raise InputError(overflow, code="context_length_exceeded")
+
+    def _overflow(self, draft: _Draft, max_new_tokens: int | None) -> str | None:
+        tokens = draft.tokens()
         room = self._max_model_len - tokens.total()
         reply = max_new_tokens or 1
         if reply <= room:
-            return
+            return None
         shares = ", ".join(f"{count:,} of {kind}" for kind, count in tokens.most_common())
         cure = f"lower max_new_tokens to {room:,}" if room > 0 else _CURES[tokens.most_common(1)[0][0]]
-        raise InputError(
-            f"The prompt has {tokens.total():,} tokens{f' ({shares})' if media else ''} and the reply needs "
-            f"{'at least 1' if max_new_tokens is None else f'{reply:,}'}, but max_model_len is "
-            f"{self._max_model_len:,}. Either {cure}, or compile with a larger max_model_len.",
-            code="context_length_exceeded",
+        return (
+            f"The prompt has {tokens.total():,} tokens{f' ({shares})' if draft.media else ''} and the reply "
+            f"needs {'at least 1' if max_new_tokens is None else f'{reply:,}'}, but max_model_len is "
+            f"{self._max_model_len:,}. Either {cure}, or compile with a larger max_model_len."
         )
+
+
+def _count(item: Item, measured: Measured) -> ItemCount:
+    pictures, sound = measured.extent.picture_tokens, measured.extent.sound_tokens
+    return ItemCount(place=item.place, modality=item.modality, tokens=pictures + sound, audio_tokens=sound)
 
 
 def _for_speech(conversation: list[Message]) -> tuple[list[Message], list[str]]:
@@ -97,7 +191,4 @@ def _for_speech(conversation: list[Message]) -> tuple[list[Message], list[str]]:
         return [Message("system", (SPEECH_SYSTEM_PROMPT,)), *conversation], []
     if conversation[0].role == "system" and own[0] == SPEECH_SYSTEM_PROMPT:
         return conversation, []
-    return conversation, [
-        "Speech may suffer, as the system prompt is not the one that Qwen's voices expect. "
-        "Leave it out, and put your instructions in a user message."
-    ]
+    return conversation, [SPEECH_WARNING]

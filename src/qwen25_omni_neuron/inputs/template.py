@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages import Item, Message
+from qwen25_omni_neuron.inputs.messages import Item, Message, items_of
 from qwen25_omni_neuron.inputs.settings import read_json, wrong_checkpoint
 from qwen25_omni_neuron.inputs.types import Modality
 
@@ -95,7 +95,7 @@ class ChatTemplate:
         )
 
     def _check_placeholders(self, ids: list[int], messages: list[Message]) -> None:
-        items = [part for message in messages for part in message.parts if isinstance(part, Item)]
+        items = items_of(messages)
         found = [index for index in ids if index in self.placeholders.values()]
         if found != [self.placeholders[item.modality] for item in items]:
             raise InputError(

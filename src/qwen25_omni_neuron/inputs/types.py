@@ -8,6 +8,10 @@ from torch import Tensor
 Modality = Literal["image", "audio", "video"]
 
 
+def encoder_of(modality: Modality) -> str:
+    return "audio" if modality == "audio" else "vision"
+
+
 @dataclass(frozen=True, eq=False)
 class Pictures:
     """An image or a video, as the vision encoder takes it."""
@@ -24,11 +28,20 @@ class Sound:
 
 
 @dataclass(frozen=True, eq=False)
+class Encoded:
+    """An encoder's output that came with the request."""
+
+    values: Tensor  # [tokens, width] float32
+    fingerprint: str  # of the encoder that made it
+    name: str  # of its item, for errors
+
+
+@dataclass(frozen=True, eq=False)
 class Span:
     """One encoder input and the prompt rows that its output fills. A video with sound makes two."""
 
     modality: Modality
-    media: Pictures | Sound
+    media: Pictures | Sound | Encoded
     rows: Tensor  # [tokens] int64, ascending
 
 

@@ -1,0 +1,56 @@
+"""The flags that spell out a conversation."""
+
+import re
+from typing import Any
+
+import click
+
+from qwen25_omni_neuron.cli.flags import combined
+
+MEDIA = ("image", "audio", "video")
+_KINDS = tuple(kind for media in MEDIA for kind in (media, f"{media}_embeds"))
+
+
+class _Source(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        is_url = re.match(r"(https?|file|data):", value, re.IGNORECASE)
+        return value if is_url else super().convert(value, param, ctx)
+
+
+SOURCE = _Source(exists=True, dir_okay=False)
+
+conversation_flags = combined(
+    click.option("--prompt", help="What to ask. It follows the media."),
+    click.option("--system", help="A system prompt."),
+    *(click.option(f"--{kind}", multiple=True, type=SOURCE, help="Or a URL. Repeatable.") for kind in MEDIA),
+    *(
+        click.option(f"--{kind}-embeds", multiple=True, type=SOURCE, help="From `encode`. Repeatable.")
+        for kind in MEDIA
+    ),
+    click.option(
+        "--messages",
+        type=click.File("rb"),
+        metavar="FILE",
+        help="A whole conversation as JSON, in place of the flags above. - is standard input.",
+    ),
+)
+
+
+def take_messages(options: dict[str, Any]) -> Any:
+    """Removes the values of `conversation_flags` from `options`, and returns the conversation."""
+    prompt, system, file = (options.pop(name) for name in ("prompt", "system", "messages"))
+    content = [{"type": kind, kind: source} for kind in _KINDS for source in options.pop(kind)]
+    if prompt is not None:
+        content.append({"type": "text", "text": prompt})
+    if file is not None:
+        if content or system is not None:
+            raise click.UsageError(
+                "--messages holds the whole conversation. Move the text and media into it."
+            )
+        from qwen25_omni_neuron.inputs.messages_file import read_messages
+
+        return read_messages(file, getattr(file, "name", "<stdin>"))
+    if not content:
+        raise click.UsageError("Give --prompt, --image, --audio, --video or --messages.")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": content}]

@@ -1,0 +1,78 @@
+"""Rewrites the content parts of OpenAI, DashScope, vLLM and transformers in Qwen's form."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from qwen25_omni_neuron.errors import InputError
+
+# Each of Qwen's types, and its other names. Any of them may be the type or the key of the value.
+SPELLINGS = {
+    "text": ("input_text", "output_text"),
+    "image": ("image_url", "input_image", "image_pil"),
+    "audio": ("audio_url", "input_audio"),
+    "video": ("video_url",),
+    "image_embeds": (),
+    "audio_embeds": (),
+    "video_embeds": (),
+}
+_KINDS = {name: kind for kind, others in SPELLINGS.items() for name in (kind, *others)}
+_HINTS = ("uuid", "cache_control", "annotations", "logprobs")  # none of them changes a reply
+_DETAILS = {"auto": None, "high": None, "original": None, "low": 512 * 512}  # as max_pixels
+
+
+def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any]]:
+    """A part's type as Qwen names it, its value and its options."""
+    fields = {key: value for key, value in _given(part).items() if key not in _HINTS}
+    named = fields.pop("type", None) or next((key for key in fields if key in _KINDS), None)
+    if not isinstance(named, str) or named not in _KINDS:
+        raise malformed(f"{place} has the type {reprlib.repr(named)}. Use one of: {', '.join(SPELLINGS)}.")
+    kind = _KINDS[named]
+    keys = (kind, *SPELLINGS[kind], *(() if kind == "text" else ("url", "path")))
+    key = _only_key(fields, keys, place, repr("text" if kind == "text" else named))
+    value = fields.pop(key)
+    if kind in ("image", "audio", "video") and isinstance(value, Mapping):
+        value = _unwrap(_given(value), fields, f"{place}.{key}")
+    if kind == "image":
+        _apply_detail(fields, place)
+    return kind, value, fields
+
+
+def malformed(message: str) -> InputError:
+    return InputError(message, code="invalid_message")
+
+
+def _given(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Tables of examples give every item every key, with None where it does not apply."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _only_key(fields: dict[str, Any], keys: tuple[str, ...], place: str, wanted: str) -> str:
+    found = [key for key in keys if key in fields]
+    if not found:
+        raise malformed(f"{place} needs a value under {wanted}.")
+    if len(found) > 1:
+        raise malformed(f"{place} has both {found[0]!r} and {found[1]!r}. Remove one.")
+    return found[0]
+
+
+def _unwrap(inner: dict[str, Any], options: dict[str, Any], place: str) -> Any:
+    """The source in {"url": ...} or {"data": ...}. The keys beside it join `options`."""
+    key = _only_key(inner, ("url", "data"), place, "'url' or 'data'")
+    source = inner.pop(key)
+    if inner.pop("format", None) in ("pcm", "pcm16"):  # otherwise the content tells the format
+        raise malformed(f"{place} is raw PCM, which does not state its rate. Send it as WAV.")
+    if twice := [name for name in inner if name in options]:
+        raise malformed(f"{twice[0]} is given both in {place} and beside it. Remove one.")
+    options |= inner
+    is_base64 = key == "data" and isinstance(source, str) and not re.match(r"[A-Za-z]{1,16}:", source)
+    return f"data:;base64,{source}" if is_base64 else source
+
+
+def _apply_detail(options: dict[str, Any], place: str) -> None:
+    detail = options.pop("detail", "auto")
+    if not isinstance(detail, str) or detail not in _DETAILS:
+        raise malformed(f"detail at {place} is {reprlib.repr(detail)}. Use one of: {', '.join(_DETAILS)}.")
+    if _DETAILS[detail]:
+        options.setdefault("max_pixels", _DETAILS[detail])
