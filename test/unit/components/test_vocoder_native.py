@@ -2,13 +2,15 @@
 
 import shutil
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.components.vocoder import compiler
+from qwen25_omni_neuron.backends.cpu.compiler import build_library
+from qwen25_omni_neuron.components.vocoder import native
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
 from qwen25_omni_neuron.components.vocoder.window import Window
@@ -16,8 +18,13 @@ from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
 from support.measures import snr_db
 
 EXACT_DB = 100
-build = compiler.native_library.__wrapped__
 needs_compiler = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
+
+
+def build():
+    """Past the cache that a process keeps."""
+    with mock.patch.object(native, "build_library", build_library.__wrapped__):
+        return native.native_library()
 
 
 @pytest.fixture(scope="module", params=[4, 8, 16])

@@ -1,14 +1,20 @@
 """The kernels of native.c, which do the work of those in kernels.py faster."""
 
 from ctypes import CDLL, Structure, byref, c_long, c_void_p
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.components.vocoder.kernels import FilteredSnake
 from qwen25_omni_neuron.components.vocoder.window import Window
 from qwen25_omni_neuron.components.vocoder.winograd import transforms
+
+
+def native_library() -> CDLL | None:
+    return build_library(Path(__file__).with_suffix(".c"), "Speech", "-O2")
 
 
 class _Signal(Structure):

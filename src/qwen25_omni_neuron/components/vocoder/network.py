@@ -3,7 +3,6 @@
 import torch
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
-from qwen25_omni_neuron.components.vocoder.compiler import native_library
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
 from qwen25_omni_neuron.components.vocoder.layers import (
     Activation,
@@ -13,7 +12,7 @@ from qwen25_omni_neuron.components.vocoder.layers import (
     Sum,
     Upsampling,
 )
-from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
+from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake, native_library
 from qwen25_omni_neuron.components.vocoder.weights import Weights
 from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
 

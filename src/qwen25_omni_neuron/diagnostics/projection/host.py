@@ -2,8 +2,8 @@
 
 from qwen25_omni_neuron.diagnostics.projection.device import Range
 
-# For each second of speech: our vocoder in float32, measured on one AMD EPYC core (Zen 3).
-VOCODER_CORE_SECONDS = 3.0
+# For each second of speech: our vocoder in float32, from `bench` on two AMD EPYC cores (Zen 3).
+VOCODER_CORE_SECONDS = 1.24
 VOCODER_LAG_FRAMES = 34  # `Vocoder.reach`, at the real sizes
 # A trn2 has 12 vCPUs for each chip. At best each is worth such a core; at worst two of them are.
 HOST_CORES = Range(12, 6)
