@@ -1,19 +1,23 @@
 """Measures each item first, so that a prompt can be refused before its features are made."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE, read_audio
 from qwen25_omni_neuron.inputs.features import Features, mel_frames
-from qwen25_omni_neuron.inputs.image import IMAGE_TOKENS, read_image, size_of
+from qwen25_omni_neuron.inputs.fitting import STEPS, Step, at_step, left_at_default
+from qwen25_omni_neuron.inputs.footage import Footage
+from qwen25_omni_neuron.inputs.frames import is_listed, open_frames
+from qwen25_omni_neuron.inputs.image import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.layout import Extent
 from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.refusals import unusable
+from qwen25_omni_neuron.inputs.sampling import sample
 from qwen25_omni_neuron.inputs.sizes import Scaling, Sizer
-from qwen25_omni_neuron.inputs.sources import unusable
 from qwen25_omni_neuron.inputs.types import Modality, Pictures, Sound
-from qwen25_omni_neuron.inputs.video import FRAME_TOKENS, open_video, pair_tokens
+from qwen25_omni_neuron.inputs.video import open_video
 
 
 @dataclass(frozen=True)
@@ -24,46 +28,99 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class _Video:
+    """What is read once, however many samplings are tried."""
+
+    item: Item
+    footage: Footage
+    sound: Measured  # empty, but for a warning, where none is used
+
+
+@dataclass(frozen=True)
 class MediaReader:
     features: Features
     sizer: Sizer
 
     def measure(self, item: Item, use_audio_in_video: bool) -> Measured:
         if item.modality == "video":
-            return self._video(item, use_audio_in_video)
+            return self._video(self._open(item, use_audio_in_video))
         return self._image(item) if item.modality == "image" else self._audio(item)
+
+    def measure_all(self, items: Sequence[Item], use_audio_in_video: bool, room: int) -> list[Measured]:
+        """Shrinks the videos left at the default sampling until all fits in `room` tokens, if it can."""
+        usual: list[Measured] = []
+        free: dict[int, _Video] = {}
+        for index, item in enumerate(items):
+            if item.modality == "video" and left_at_default(item) and not is_listed(item):
+                free[index] = self._open(item, use_audio_in_video)
+                usual.append(self._video(free[index]))
+            else:
+                usual.append(self.measure(item, use_audio_in_video))
+        chosen = list(usual)
+        for step in STEPS:
+            if sum(each.extent.tokens for each in chosen) <= room:
+                break
+            for index, video in free.items():
+                chosen[index] = self._shrunk(video, step, usual[index])
+        return chosen
 
     def _image(self, item: Item) -> Measured:
         image = read_image(item)
-        area = self.sizer.area(*IMAGE_TOKENS)
-        scaling = self.sizer.scaling(item, size_of(image), area, self.features.image_area)
-        extent = Extent("image", self._grid(1, scaling))
-        return Measured(extent, {"image": lambda: self.features.image(image, scaling)}, scaling.warnings)
+        scaling = self.sizer.image(item, size_of(image), self.features.image_area)
+        return Measured(
+            Extent("image", self._grid(1, scaling)),
+            # Decoded again, so that many photos are never held at full size together.
+            {"image": lambda: self.features.image(read_image(item), scaling)},
+            image_warnings(item, image) + scaling.warnings,
+        )
 
     def _audio(self, item: Item) -> Measured:
         samples = read_audio(item)
         extent = Extent("audio", sound_tokens=_sound_tokens(item, samples))
         return Measured(extent, {"audio": lambda: self.features.sound(samples)})
 
-    def _video(self, item: Item, use_sound: bool) -> Measured:
-        video = open_video(item, self.sizer.token_side)
-        area = self.sizer.area(*pair_tokens(video.count))
-        scaling = self.sizer.scaling(item, video.size, area, self.sizer.area(*FRAME_TOKENS))
-        makers: dict[Modality, Callable[[], Pictures | Sound]] = {
-            "video": lambda: self.features.video(video.frames(), scaling)
-        }
-        warnings, sound_tokens = scaling.warnings, 0
-        if video.has_sound and use_sound:
-            samples = read_audio(item)
-            sound_tokens = _sound_tokens(item, samples)
-            makers["audio"] = lambda: self.features.sound(samples)
-        elif video.has_sound:
-            warnings += (f"The sound of the {item.name} is not used. Set use_audio_in_video to include it.",)
+    def _open(self, item: Item, use_sound: bool) -> _Video:
+        footage = open_frames(item, self.sizer) if is_listed(item) else open_video(item)
+        sample(item, footage)  # refuses bad options before the sound is decoded
+        if footage.has_sound and use_sound:
+            return _Video(item, footage, self._audio(item))
+        warnings = []
+        if footage.has_sound:
+            warnings.append(
+                f"The sound of the {item.name} is not used. Set use_audio_in_video to include it."
+            )
         elif use_sound:
-            warnings += (f"The {item.name} has no sound track, so only its pictures are used.",)
+            warnings.append(f"The {item.name} has no sound track, so only its pictures are used.")
+        return _Video(item, footage, Measured(Extent("audio"), {}, tuple(warnings)))
+
+    def _video(self, video: _Video) -> Measured:
+        footage, sound = video.footage, video.sound
+        sampling = sample(video.item, footage)
+        scaling = self.sizer.video(video.item, footage.size, sampling.count)
         pair = self.sizer.vision.temporal_patch_size
-        extent = Extent("video", self._grid(video.count // pair, scaling), pair / video.fps, sound_tokens)
-        return Measured(extent, makers, warnings)
+        grid = self._grid(sampling.count // pair, scaling)
+        return Measured(
+            Extent("video", grid, pair / sampling.fps, sound.extent.sound_tokens),
+            {"video": lambda: self.features.video(footage.read(sampling.frames()), scaling), **sound.makers},
+            footage.warnings + scaling.warnings + sound.warnings,
+        )
+
+    def _shrunk(self, video: _Video, step: Step, usual: Measured) -> Measured:
+        shrunk = self._video(replace(video, item=at_step(video.item, step, self.sizer.token_side)))
+        if shrunk.extent.tokens >= usual.extent.tokens:
+            return usual
+        warning = (
+            f"To fit the context, the {video.item.name} was sampled as {self._describe(shrunk.extent)}, not "
+            f"{self._describe(usual.extent)}. Set max_frames and max_pixels to choose for yourself, or "
+            "compile with a larger max_model_len."
+        )
+        return replace(shrunk, warnings=(warning, *shrunk.warnings))
+
+    def _describe(self, extent: Extent) -> str:
+        pairs, rows, columns = extent.grid
+        pair, side = self.sizer.vision.temporal_patch_size, self.sizer.token_side
+        fps = pair / extent.seconds_per_pair
+        return f"{pairs * pair} frames of {columns * side}x{rows * side} at {fps:.2g} a second"
 
     def _grid(self, pairs: int, scaling: Scaling) -> tuple[int, int, int]:
         side = self.sizer.token_side

@@ -1,14 +1,19 @@
-"""The sizes that pictures are scaled to."""
+"""The sizes that pictures are scaled to, by Qwen's rules and an item's options."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sources import unusable
+from qwen25_omni_neuron.inputs.refusals import unusable
 
 MAX_ASPECT_RATIO = 200
+IMAGE_TOKENS = (4, 16384)  # the least and the most that Qwen gives an image
+FRAME_TOKENS = (128, 768)  # and a pair of frames
+VIDEO_TOKENS = 115_200  # the most that it gives all pairs together
+SIZE_OPTIONS = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
 
 
 class Size(NamedTuple):
@@ -45,20 +50,54 @@ class Sizer:
         """Pixels along one side of a token."""
         return self.vision.patch_size * self.vision.spatial_merge_size
 
-    def area(self, least_tokens: float, most_tokens: float) -> Area:
-        return Area(least_tokens * self.token_side**2, most_tokens * self.token_side**2)
+    def image(self, item: Item, size: Size, processor: Area) -> Scaling:
+        self._check_options(item)
+        return self._scaling(item, _first_size(item, size, self.token_side), processor)
 
-    def scaling(self, item: Item, size: Size, first_area: Area, final_area: Area) -> Scaling:
-        first = snap(size, self.token_side, _capped(first_area, item))
-        final = snap(first, self.token_side, _capped(final_area, item))
-        if self._fits(final):
-            return Scaling(first, final)
-        smaller = self._shrink(final)
-        warning = (
-            f"The {item.name} was scaled down to {smaller} pixels, not {final}, to fit the largest vision "
-            f"bucket of {self.max_patches:,} patches. Compile a larger one to keep the detail."
-        )
-        return Scaling(smaller, smaller, (warning,))
+    def listed_frame(self, item: Item, size: Size) -> Size:
+        """Qwen's utilities first scale each frame of a list as an image, but to twice a token's side."""
+        self._check_options(item)
+        return _first_size(item, size, 2 * self.token_side)
+
+    def video(self, item: Item, size: Size, frames: int) -> Scaling:
+        self._check_options(item)
+        options, usual = item.options, _area(FRAME_TOKENS, self.token_side)
+        least = options.get("min_pixels", usual.least)
+        share = options.get("total_pixels", VIDEO_TOKENS * self.token_side**2) / frames * 2
+        most = min(max(min(usual.most, share), int(least * 1.05)), options.get("max_pixels", math.inf))
+        return self._scaling(item, _first_size(item, size, self.token_side, Area(least, most)), usual)
+
+    def _scaling(self, item: Item, first: Size, processor: Area) -> Scaling:
+        if not item.options.keys().isdisjoint(SIZE_OPTIONS):
+            processor = Area(0, processor.most)  # its floor would undo what the item asks for
+        final = snap(first, self.token_side, processor)
+        if not self._fits(final):
+            smaller = self._shrink(final)
+            warning = (
+                f"The {item.name} was scaled down to {smaller} pixels, not {final}, to fit the largest "
+                f"vision bucket of {self.max_patches:,} patches. Compile a larger one to keep the detail."
+            )
+            return Scaling(smaller, smaller, (warning,))
+        if final != first and not item.options.keys().isdisjoint(("min_pixels", "resized_height")):
+            warning = (
+                f"The {item.name} was scaled down to {final} pixels, not {first}, as the model takes "
+                f"at most {processor.most:,.0f}."
+            )
+            return Scaling(first, final, (warning,))
+        return Scaling(first, final)
+
+    def _check_options(self, item: Item) -> None:
+        options = item.options
+        token, largest = self.token_side**2, _area(IMAGE_TOKENS, self.token_side).most
+        sides = [options[key] for key in ("resized_height", "resized_width") if key in options]
+        if len(sides) == 1:
+            raise bad_option(item, "has only one of resized_height and resized_width", "Give both")
+        if sides and max(sides) > MAX_ASPECT_RATIO * min(sides):
+            raise bad_option(item, f"would be resized thinner than {MAX_ASPECT_RATIO}:1", "Widen it")
+        if options.get("max_pixels", token) < token:
+            raise bad_option(item, f"has a max_pixels below one token's {token}", "Count pixels, not tokens")
+        if options.get("min_pixels", 0) > (most := min(options.get("max_pixels", largest), largest)):
+            raise bad_option(item, f"has a min_pixels above its most, {most:,.0f}", "Lower min_pixels")
 
     def _fits(self, size: Size) -> bool:
         rows, columns = (side // self.vision.patch_size for side in size)
@@ -80,18 +119,39 @@ def check_shape(item: Item, size: Size) -> None:
 
 def snap(size: Size, step: int, area: Area) -> Size:
     """The nearest size whose sides are multiples of `step`, scaled to bring its pixels within `area`."""
-    pixels = size.height * size.width
     steps = [max(1, round(side / step)) for side in size]
     if math.prod(steps) * step**2 > area.most:
-        excess = math.sqrt(pixels / area.most)
-        steps = [max(1, math.floor(side / excess / step)) for side in size]
-    elif math.prod(steps) * step**2 < area.least:
-        shortfall = math.sqrt(area.least / pixels)
+        return _just_under(size, step, area.most)
+    if math.prod(steps) * step**2 < area.least:
+        shortfall = math.sqrt(area.least / math.prod(size))
         steps = [math.ceil(side * shortfall / step) for side in size]
     return Size(steps[0] * step, steps[1] * step)
 
 
-def _capped(area: Area, item: Item) -> Area:
-    most = min(area.most, item.options.get("max_pixels", math.inf))
+def bad_option(item: Item, cause: str, cure: str) -> InputError:
+    return unusable(item, cause, cure, "invalid_message")
+
+
+def _first_size(item: Item, size: Size, step: int, area: Area | None = None) -> Size:
+    """The size that Qwen's utilities give. Without an `area`, the picture is scaled as an image."""
+    options, usual = item.options, _area(IMAGE_TOKENS, step)
+    if "resized_height" in options:
+        return snap(Size(*(math.ceil(options[f"resized_{side}"]) for side in Size._fields)), step, usual)
+    least, most = area or (options.get("min_pixels", usual.least), options.get("max_pixels", usual.most))
     # A cap below the floor removes the floor, which would scale the picture back above the cap.
-    return Area(area.least if area.least <= most else 0, most)
+    scaled = snap(size, step, Area(least if least <= most else 0, most))
+    # Rounding up to the floor can pass the cap too. Qwen allows that; we do if the floor is the item's.
+    if "min_pixels" not in options and math.prod(scaled) > options.get("max_pixels", math.inf):
+        return _just_under(size, step, most)
+    return scaled
+
+
+def _just_under(size: Size, step: int, most: float) -> Size:
+    excess = math.sqrt(math.prod(size) / most)
+    # A thin picture keeps one step across, and gives up length for it.
+    height, width = (max(1, math.floor(min(side / excess / step, most / step**2))) for side in size)
+    return Size(height * step, width * step)
+
+
+def _area(tokens: tuple[int, int], side: int) -> Area:
+    return Area(tokens[0] * side**2, tokens[1] * side**2)

@@ -1,115 +1,149 @@
-"""Chooses a video's frames as Qwen's utilities do, and reads them one at a time."""
+"""Opens a video file, and reads chosen frames from it one at a time."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import av
 import numpy as np
 import torch
 from av.container import InputContainer
+from av.stream import Disposition
 from torch import Tensor
 
-from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.image import IMAGE_TOKENS, read_image, scaled_pixels, size_of
+from qwen25_omni_neuron.inputs.footage import FPS, Clock, Footage, clock_of
 from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sizes import Area, Size, check_shape, snap
-from qwen25_omni_neuron.inputs.sources import open_container, undecodable, unusable
-
-FPS = 2.0
-MIN_FRAMES, MAX_FRAMES = 4, 768
-FRAME_TOKENS = (128, 768)  # the least and the most that Qwen gives a pair of frames
-VIDEO_TOKENS = 115_200  # the most that it gives all pairs together
+from qwen25_omni_neuron.inputs.packets import PacketIndex, check_frames, decode_needed, index_packets
+from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
+from qwen25_omni_neuron.inputs.sizes import Size, check_shape
+from qwen25_omni_neuron.inputs.sources import check_seconds, open_container
 
 
 @dataclass(frozen=True)
-class Video:
-    """The frames chosen from a video."""
+class _View:
+    """How a player shows the first frame. The rest follow it, as a recorded call can change size midway."""
 
-    count: int  # even
-    size: Size
-    fps: float  # the rate really sampled
-    has_sound: bool
-    frames: Callable[[], Iterator[Tensor]]  # each [3, height, width] uint8
+    stored: Size
+    stretch: float  # a pixel's width over its height
+    transposed: bool
+    flips: tuple[int, ...]
 
+    @property
+    def size(self) -> Size:
+        height, width = self.stored.height, round(self.stored.width * self.stretch)
+        return Size(width, height) if self.transposed else Size(height, width)
 
-def open_video(item: Item, token_side: int) -> Video:
-    if isinstance(item.source, list | tuple):
-        _refuse_options(item, ("fps", "max_frames"), "A list of frames is used whole, at its sample_fps.")
-        return _from_frames(item, token_side)
-    _refuse_options(item, ("sample_fps",), "A file has its own rate; fps says how often to sample it.")
-    return _from_file(item)
-
-
-def pair_tokens(frames: int) -> tuple[float, float]:
-    """The least and the most tokens for each pair, in a video of so many frames."""
-    least, most = FRAME_TOKENS
-    return least, max(min(most, VIDEO_TOKENS / frames * 2), least * 1.05)
+    def pixels(self, frame: av.VideoFrame) -> Tensor:
+        pixels = frame.to_ndarray(format="rgb24", width=self.stored.width, height=self.stored.height)
+        upright = np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.flips)
+        return torch.from_numpy(upright.copy()).permute(2, 0, 1)
 
 
-def _from_file(item: Item) -> Video:
+def open_video(item: Item) -> Footage:
+    with _open(item) as (container, stream):
+        first = next(container.decode(stream), None)
+        if first is None:
+            raise undecodable(item, "it has no frames")
+        view, has_sound = _view(stream, first), bool(container.streams.audio)
+    check_shape(item, view.size)
+
+    # Headers miscount frames, or do not count them.
+    with _open(item) as (container, stream):
+        index = index_packets(item, container, stream, first.pts)
+        clock = _indexed_clock(stream, index) if index else None
+        warnings = _cut_short(item, container, index) if index else ()
+    clock = clock or _decoded_clock(item)
+    check_seconds(item, clock.ticks / clock.rate)
+    return Footage(
+        clock, view.size, partial(_read, item, index, view), has_sound=has_sound, warnings=warnings
+    )
+
+
+@contextmanager
+def _open(item: Item) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with open_container(item) as container:
-        # Headers miscount frames, or do not count them, so we decode to learn the number.
-        frames = _decode(item, container)
-        first = next(frames, None)
-        stream = container.streams.video[0]
-        rate = float(stream.average_rate or stream.guessed_rate or 0)
-        if first is None or not rate:
-            raise undecodable(item, "it has no frames or no frame rate")
-        size = Size(*_pixels(first, first).shape[1:])
-        total = 1 + sum(1 for _ in frames)
-        has_sound = bool(container.streams.audio)
-    check_shape(item, size)
-    wanted = max(total / rate * item.options.get("fps", FPS), MIN_FRAMES)
-    count = max(2, int(min(wanted, item.options.get("max_frames", MAX_FRAMES), total)) // 2 * 2)
-    chosen = torch.linspace(0, total - 1, count).round().long().tolist()
-    return Video(count, size, count / total * rate, has_sound, partial(_read, item, chosen))
+        # A song's cover is stored as a video stream.
+        streams = [
+            each for each in container.streams.video if not each.disposition & Disposition.attached_pic
+        ]
+        if not streams:
+            raise unusable(item, "has no pictures in it", "If it is sound alone, give it as an audio item")
+        stream = streams[0]
+        if stream.codec_context is None:
+            raise unusable(item, "uses a codec that cannot be decoded", "Convert it to H.264")
+        yield container, stream
 
 
-def _read(item: Item, chosen: list[int]) -> Iterator[Tensor]:
-    remaining, first = Counter(chosen), None
-    with open_container(item) as container:
-        for index, frame in enumerate(_decode(item, container)):
-            first = first or frame
-            for _ in range(remaining.pop(index, 0)):
-                yield _pixels(frame, first)
-    if remaining:
-        raise undecodable(item, "it changed while it was being read")
+def _view(stream: av.VideoStream, frame: av.VideoFrame) -> _View:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    xx, xy, _, yx, yy = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    transposed = abs(xy) > abs(xx)
+    flips = tuple(axis for axis, sign in enumerate((xy, yx) if transposed else (yy, xx)) if sign < 0)
+    return _View(Size(frame.height, frame.width), float(stream.sample_aspect_ratio or 1), transposed, flips)
 
 
-def _decode(item: Item, container: InputContainer) -> Iterator[av.VideoFrame]:
-    if not container.streams.video:
-        raise unusable(item, "has no pictures in it", "If it is sound alone, give it as an audio item")
-    return container.decode(video=0)
+def _indexed_clock(stream: av.VideoStream, index: PacketIndex) -> Clock:
+    unit = float(stream.time_base or 1)
+    times = index.stamps[index.shown] * unit
+    return clock_of(times - times[0], index.last_duration * unit, float(stream.average_rate or 0))
 
 
-def _pixels(frame: av.VideoFrame, first: av.VideoFrame) -> Tensor:
-    """The frame upright, at the first one's size: a recorded call can change size midway."""
-    pixels = frame.to_ndarray(format="rgb24", width=first.width, height=first.height)
-    return torch.from_numpy(np.rot90(pixels, round(first.rotation / 90)).copy()).permute(2, 0, 1)
+def _decoded_clock(item: Item) -> Clock:
+    with _open(item) as (container, stream):
+        stamps, last_duration = array("d"), 0
+        for frame in container.decode(stream):
+            stamps.append(np.nan if frame.pts is None else frame.pts)
+            last_duration = frame.duration
+            check_frames(item, len(stamps))
+        unit, rate = float(stream.time_base or 1), float(stream.average_rate or stream.guessed_rate or FPS)
+    times = np.array(stamps) * unit
+    if np.isnan(times).any() or (np.diff(times) <= 0).any():  # a bare stream, or files joined end to end
+        return Clock(len(times), rate)
+    return clock_of(times - times[0], last_duration * unit, rate)
 
 
-def _from_frames(item: Item, token_side: int) -> Video:
-    if not item.source:
-        raise unusable(item, "is an empty list", "Give at least one frame")
-    images = [
-        read_image(replace(item, modality="image", source=frame, place=f"{item.place}.video[{index}]"))
-        for index, frame in enumerate(item.source)
-    ]
-    # Qwen's utilities first round listed frames to twice a token's side.
-    step = 2 * token_side
-    area = Area(*(tokens * step**2 for tokens in IMAGE_TOKENS))
-    size, *others = {snap(size_of(image), step, area) for image in images}
-    if others:
-        sizes = ", ".join(list(dict.fromkeys(str(size_of(image)) for image in images))[:4])
-        raise unusable(item, f"has frames of different sizes ({sizes})", "Scale them to one size")
-    images += images[-1:] * (len(images) % 2)
-    fps = item.options.get("sample_fps", FPS)
-    return Video(len(images), size, fps, False, lambda: (scaled_pixels(image, size) for image in images))
+def _cut_short(item: Item, container: InputContainer, index: PacketIndex) -> tuple[str, ...]:
+    stated = (container.duration or 0) / av.time_base
+    if stated < index.end_seconds + 0.5:
+        return ()
+    return (
+        f"The {item.name} ends at {index.end_seconds:.1f} s, though its header says {stated:.1f} s. "
+        "Check that it was copied whole.",
+    )
 
 
-def _refuse_options(item: Item, keys: tuple[str, ...], reason: str) -> None:
-    for key in keys:
-        if key in item.options:
-            raise InputError(f"Remove {key} from the {item.name}. {reason}", code="invalid_message")
+def _read(item: Item, index: PacketIndex | None, view: _View, frames: Sequence[int]) -> Iterator[Tensor]:
+    wanted = deque(index.stamps[index.shown[list(frames)]].tolist() if index else frames)
+    if index:
+        yield from map(view.pixels, _skipping(item, index.needed(frames), wanted))
+    if wanted:
+        yield from map(view.pixels, _in_order(item, wanted, by_stamp=index is not None))
+
+
+def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av.VideoFrame]:
+    """Takes stamps from `wanted`, and leaves the rest there if a packet does not give its frame."""
+    with _open(item) as (container, stream):
+        stream.thread_type = "AUTO"
+        for frame in decode_needed(container, stream, needed):
+            while wanted and frame.pts == wanted[0]:
+                wanted.popleft()
+                yield frame
+            if not wanted or frame.pts is None or frame.pts > wanted[0]:
+                return
+
+
+def _in_order(item: Item, wanted: deque[int], by_stamp: bool) -> Iterator[av.VideoFrame]:
+    """Decodes from the start, and gives the frame on screen at each stamp or frame number."""
+    with _open(item) as (container, stream):
+        previous = None
+        for number, frame in enumerate(container.decode(stream)):
+            now = (frame.pts or 0) if by_stamp else number
+            while wanted and wanted[0] <= now:
+                yield frame if wanted.popleft() == now else previous or frame
+            if not wanted:
+                return
+            previous = frame
+    raise undecodable(item, "its last frames are missing")

@@ -146,6 +146,7 @@ def test_audio(compare, tmp_path, rate, channels):
         (0.3, (64, 96), {}),
         (0.4, (1280, 720), {}),
         (3, (96, 64), {"fps": 5, "max_frames": 7}),
+        (3, (96, 64), {"nframes": 6, "video_start": 0.5, "video_end": 2.5, "min_pixels": 150_000}),
     ],
 )
 def test_video(compare, tmp_path, seconds, size, options):
