@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron.checkpoint.config import THINKER_ALONE, ModelConfig, parse_config
+from qwen25_omni_neuron.checkpoint.lora import AdaptedTensors, Adapter
 from qwen25_omni_neuron.checkpoint.manifest import Origin
 from qwen25_omni_neuron.checkpoint.tensors import TensorFiles
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
@@ -25,9 +26,11 @@ class Checkpoint:
     commit: str | None  # on the hub
     config: ModelConfig
     thinker_alone: bool
+    adapter: Adapter | None = None
 
-    def tensors(self) -> TensorFiles:
-        return TensorFiles(self.folder, prefix="thinker." if self.thinker_alone else "")
+    def tensors(self) -> TensorFiles | AdaptedTensors:
+        files = TensorFiles(self.folder, prefix="thinker." if self.thinker_alone else "")
+        return files if self.adapter is None else AdaptedTensors(files, self.adapter)
 
 
 def open_checkpoint(

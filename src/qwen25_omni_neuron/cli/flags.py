@@ -45,6 +45,7 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 
 load_flags = combined(
     click.option("--weights", metavar="DIR", help="A moved checkpoint, or a fine-tune of the same shape."),
+    click.option("--lora", metavar="DIR", help="A PEFT LoRA adapter to merge into the weights."),
     click.option(
         "--chips", metavar="IDS", help="The Trainium chips to use, such as 1 or 2-3.  [default: the first]"
     ),
@@ -53,7 +54,7 @@ load_flags = combined(
 
 def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the values of `load_flags` from `options`, and returns them."""
-    return {name: options.pop(name) for name in ("weights", "chips")}
+    return {name: options.pop(name) for name in ("weights", "lora", "chips")}
 
 
 def speech_options(voice: str | None, speak: str | None) -> dict[str, Any]:

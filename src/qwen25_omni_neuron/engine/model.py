@@ -3,6 +3,7 @@
 import os
 import shlex
 import threading
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from qwen25_omni_neuron.backends.neuron.cores import Chips
 from qwen25_omni_neuron.backends.neuron.sdk import COMPILER
 from qwen25_omni_neuron.checkpoint.folder import CompiledFolder
+from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.checkpoint.manifest import differences
 from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
@@ -30,13 +32,14 @@ class Model:
         progress: Progress,
         *,
         weights: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | None = None,
         chips: Chips | None = None,
     ) -> None:
         self.folder = CompiledFolder(compiled)
         self.manifest = self.folder.manifest()
-        self.checkpoint = (
-            open_origin(self.manifest.checkpoint) if weights is None else open_checkpoint(weights)
-        )
+        adapter = None if lora is None else Adapter(lora)
+        checkpoint = open_origin(self.manifest.checkpoint) if weights is None else open_checkpoint(weights)
+        self.checkpoint = replace(checkpoint, adapter=adapter)
         self.config = self.checkpoint.config
         self.settings = self._stored_settings()
         if chips is not None and not self.settings.uses_neuron:
@@ -46,6 +49,9 @@ class Model:
             if self.config.of(name):
                 self._check(name, self.checkpoint)
         self.checkpoint.tensors()  # finds a half-downloaded shard now, and not at the first speech
+        if adapter is not None:
+            for part in adapter.parts:
+                adapter.check(part, self.source(part).tensors().shapes())
         self.prompts = PromptBuilder(
             self.checkpoint.folder,
             self.config,
@@ -114,7 +120,7 @@ class Model:
                 "or compile the whole model and load that with this one as its --weights.",
                 code="speech_unavailable",
             )
-        return source
+        return replace(source, adapter=self.checkpoint.adapter)
 
     def _stored_settings(self) -> Settings:
         try:
