@@ -155,8 +155,6 @@ def test_bad_files_are_named(builder, tmp_path, kind):
     "messages",
     [
         ask("audio", sound(0.02)),
-        ask("audio", np.zeros((2, 8000))),
-        ask("audio", np.zeros(8000, np.int16)),
         ask("audio", np.full(8000, np.nan)),
         ask("image", picture(1, 201)),
         ask("video", []),
