@@ -1,64 +1,208 @@
 """Reads a clip or a video's sound track as mono float32 samples at 16 kHz."""
 
 import math
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import av
 import numpy as np
 import soxr
+import torch
 from av.container import InputContainer
+from av.stream import Disposition
 
+from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sources import open_container, unusable
+from qwen25_omni_neuron.inputs.refusals import past_limit, undecodable, unusable
+from qwen25_omni_neuron.inputs.sources import check_seconds, open_container
 
 SAMPLE_RATE = 16000
 
+_BLOCK = 2**16  # samples handled at a time
+_LOUDEST = 64  # floats overshoot 1 a little; far more means that they hold integers
+_INTEGERS = {"uint8": (128, 2**7), "int16": (0, 2**15), "int32": (0, 2**31)}  # silence and full scale
+_ROUNDING, _GAP = 0.002, 0.04  # seconds: the error of a time stamp, and the least gap that is filled
+
+
+class _Piece(NamedTuple):
+    rate: int
+    time: float  # of the first sample, in seconds
+    samples: np.ndarray  # mono
+
 
 def read_audio(item: Item) -> np.ndarray:
-    if isinstance(item.source, np.ndarray):
-        samples = _from_array(item, item.source)
-    else:
-        with open_container(item) as container:
-            if not container.streams.audio:
-                raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
-            # Qwen's utilities take a video's sound through 16-bit samples.
-            samples = _decode(container, "s16" if item.modality == "video" else "flt")
-    if not np.isfinite(samples).all():
-        raise unusable(item, "has samples that are NaN or infinite", "Remove them")
-    return samples
+    """For a video, sample 0 falls on `video_start`, and there are none if the sound ends before it."""
+    start, end = _window(item)
+    if isinstance(item.source, np.ndarray | torch.Tensor):
+        return _assemble(item, _from_array(item, item.source, start, end), start, end)
+    if "sample_rate" in item.options:
+        raise unusable(item, "is a file, which has its own rate", "Remove sample_rate", "invalid_message")
+    with open_container(item) as container:
+        if not container.streams.audio:
+            raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
+        stream = container.streams.audio[0]
+        if stream.codec_context is None:
+            raise unusable(item, "has sound in an unknown encoding", "Convert it to WAV, MP3 or AAC")
+        _check_length(item, min(end, _stated_seconds(container)) - start)
+        return _assemble(item, _decode(item, container), start, end)
 
 
-def _from_array(item: Item, array: np.ndarray) -> np.ndarray:
-    if array.ndim != 1 or array.dtype.kind != "f":
-        raise unusable(
-            item,
-            f"is an array of {array.dtype} with the shape {array.shape}",
-            "Give one axis of floats from -1 to 1, sampled at 16 kHz",
-        )
-    return array.astype(np.float32)
+def _window(item: Item) -> tuple[float, float]:
+    first, last = f"{item.modality}_start", f"{item.modality}_end"
+    start, end = float(item.options.get(first, 0)), float(item.options.get(last, math.inf))
+    if end <= start:
+        cause = f"has {first}={start:g} and {last}={end:g}"
+        raise unusable(item, cause, "Put the end after the start", "invalid_message")
+    return start, end
 
 
-def _decode(container: InputContainer, sample_format: str) -> np.ndarray:
-    pieces = [np.zeros(0, np.float32)]
+def _from_array(item: Item, array: np.ndarray | torch.Tensor, start: float, end: float) -> Iterator[_Piece]:
+    if isinstance(array, torch.Tensor):
+        array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+    if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype.name in _INTEGERS):
+        cause = f"is an array of {array.dtype} with the shape {array.shape}"
+        raise unusable(item, cause, "Give one or two axes of floats from -1 to 1, or of int16")
+    if array.size == 0:
+        return
+    if array.ndim == 1:
+        array = array[:, None]
+    elif array.shape[0] < array.shape[1]:
+        array = array.T
+    rate = round(item.options.get("sample_rate", SAMPLE_RATE))
+    _check_format(item, rate, array.shape[1])
+    _check_length(item, min(end, len(array) / rate) - start)
+    for index in range(0, len(array), _BLOCK):
+        yield _Piece(rate, index / rate, _mono(array[index : index + _BLOCK]))
+
+
+def _decode(item: Item, container: InputContainer) -> Iterator[_Piece]:
+    origin = _picture_origin(container) if item.modality == "video" else None
+    time, slack = 0.0, _ROUNDING
+    for frame in _frames(item, container):
+        rate = frame.sample_rate
+        if origin is not None and frame.time is not None:
+            late = frame.time - origin - time
+            if late > slack:
+                check_seconds(item, time + late)
+                yield from _silence(rate, time, round(late * rate))
+            # Later stamps that go back come from joined files, whose sound must not be lost.
+            if late > slack or (slack == _ROUNDING and late < -slack):
+                time += round(late * rate) / rate
+            slack = _GAP
+        yield _Piece(rate, time, _mono(frame.to_ndarray().reshape(frame.samples, -1)))
+        time += frame.samples / rate
+        check_seconds(item, time)
+    stated = _stated_seconds(container)
+    if item.modality == "audio" and time < 0.99 * stated - 0.25 and _states_length(container):
+        raise undecodable(item, f"it ends after {time:.1f} s of its {stated:.1f} s")
+
+
+def _frames(item: Item, container: InputContainer) -> Iterator[av.AudioFrame]:
+    # Qwen's utilities take a video's sound through 16-bit samples.
+    sample_format = "s16" if item.modality == "video" else "flt"
     # A broadcast or a joined file can change its format midway.
     runs = groupby(container.decode(audio=0), lambda f: (f.sample_rate, f.layout.name, f.format.name))
-    for (rate, _, _), frames in runs:
+    for _, frames in runs:
         converter = av.AudioResampler(format=sample_format)
-        mono = [_mono(converted) for frame in frames for converted in converter.resample(frame)]
-        pieces.append(_resample(np.concatenate(mono), rate))
-    return np.concatenate(pieces)
+        for frame in frames:
+            _check_format(item, frame.sample_rate, frame.layout.nb_channels)
+            yield from converter.resample(frame)
 
 
-def _mono(frame: av.AudioFrame) -> np.ndarray:
-    samples = frame.to_ndarray().reshape(frame.samples, -1)
-    full_scale = 32768 if samples.dtype == np.int16 else 1
-    return samples.astype(np.float32).mean(axis=1) / full_scale
+def _silence(rate: int, time: float, count: int) -> Iterator[_Piece]:
+    for index in range(0, count, _BLOCK):
+        yield _Piece(rate, time + index / rate, np.zeros(min(_BLOCK, count - index), np.float32))
 
 
-def _resample(samples: np.ndarray, rate: int) -> np.ndarray:
+def _moving_pictures(container: InputContainer) -> list[av.VideoStream]:
+    """A song's cover is a video stream too."""
+    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+
+
+def _picture_origin(container: InputContainer) -> float:
+    stream = (_moving_pictures(container) or container.streams.audio)[0]
+    return float((stream.start_time or 0) * (stream.time_base or 0))
+
+
+def _stated_seconds(container: InputContainer) -> float:
+    stream = container.streams.audio[0]
+    return float((stream.duration or 0) * (stream.time_base or 0))
+
+
+def _states_length(container: InputContainer) -> bool:
+    """Other formats' lengths are guesses, and a screen capture's sound can have gaps."""
+    return container.format.name.split(",")[0] in ("flac", "mov") and not _moving_pictures(container)
+
+
+def _mono(samples: np.ndarray) -> np.ndarray:
+    """From [samples, channels]."""
+    silence, full_scale = _INTEGERS.get(samples.dtype.name, (0, 1))
+    return (samples.astype(np.float32).mean(axis=1) - silence) / full_scale
+
+
+def _assemble(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> np.ndarray:
+    blocks, count = [np.zeros(0, np.float32)], 0
+    for rate, run in groupby(_cut(item, pieces, start, end), lambda piece: piece.rate):
+        for block in _resample((piece.samples for piece in run), rate):
+            blocks.append(block)
+            count += len(block)
+            _check_length(item, count / SAMPLE_RATE)
+    return np.concatenate(blocks)
+
+
+def _cut(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iterator[_Piece]:
+    """At the source's rate, and rounded as Qwen's utilities do for files and for arrays."""
+    is_array = isinstance(item.source, np.ndarray | torch.Tensor)
+    reached = 0.0
+    for rate, time, samples in pieces:
+        offset, first = round(time * rate), int(min(start, 1e9) * rate)
+        last = int(min(end, 1e9) * rate) if is_array else first + int(min(end - start, 1e9) * rate)
+        if offset >= last:
+            return
+        reached = time + len(samples) / rate
+        kept = samples[max(0, first - offset) : last - offset]
+        if len(kept):
+            _check_level(item, kept)
+            yield _Piece(rate, max(time, start), kept)
+    if item.modality == "audio" and start > 0 and start >= reached:
+        raise unusable(item, f"ends at {reached:g} s, before audio_start={start:g}", "Give an earlier start")
+
+
+def _resample(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
     """With the filter and the length of librosa, which Qwen's utilities call."""
     if rate == SAMPLE_RATE:
-        return samples
-    length = math.ceil(len(samples) * (SAMPLE_RATE / rate))
-    resampled = soxr.resample(samples, rate, SAMPLE_RATE, quality="HQ")[:length]
-    return np.pad(resampled, (0, length - len(resampled)))
+        yield from blocks
+        return
+    resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1, quality="HQ")
+    taken = given = 0
+    for block in blocks:
+        resampled = resampler.resample_chunk(block)
+        taken, given = taken + len(block), given + len(resampled)
+        yield resampled
+    missing = math.ceil(taken * (SAMPLE_RATE / rate)) - given
+    tail = resampler.resample_chunk(np.zeros(0, np.float32), last=True)[:missing]
+    yield np.pad(tail, (0, missing - len(tail)))
+
+
+def _check_level(item: Item, samples: np.ndarray) -> None:
+    peak = float(np.abs(samples).max())
+    if not math.isfinite(peak):
+        raise unusable(item, "has samples that are NaN or infinite", "Remove them")
+    if peak > _LOUDEST:
+        raise unusable(item, f"has samples as large as {peak:g}", "Scale them to lie from -1 to 1")
+
+
+def _check_format(item: Item, rate: int, channels: int) -> None:
+    if not limits.MIN_SAMPLE_RATE <= rate <= limits.MAX_SAMPLE_RATE:
+        cure = f"Give a rate from {limits.MIN_SAMPLE_RATE:,} to {limits.MAX_SAMPLE_RATE:,} Hz"
+        raise past_limit(item, f"is sampled at {rate:,} Hz", cure)
+    if channels > limits.MAX_CHANNELS:
+        cause = f"has {channels:,} channels, past the limit of {limits.MAX_CHANNELS}"
+        raise past_limit(item, cause, "Give the samples of one mono or stereo clip")
+
+
+def _check_length(item: Item, seconds: float) -> None:
+    if seconds > limits.MAX_AUDIO_SECONDS:
+        cause = f"has more sound than the limit of {limits.MAX_AUDIO_SECONDS:,} s"
+        raise past_limit(item, cause, f"Choose a part with {item.modality}_start and {item.modality}_end")

@@ -1,28 +1,73 @@
 """Reads an image as upright RGB pixels."""
 
+import struct
 import threading
+from collections.abc import Callable
 from typing import BinaryIO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 from torch import Tensor
 
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodable, unusable
 from qwen25_omni_neuron.inputs.sizes import Size, check_shape
-from qwen25_omni_neuron.inputs.sources import open_file, undecodable
+from qwen25_omni_neuron.inputs.sources import check_pixels, open_file
 
 IMAGE_TOKENS = (4, 16384)  # the least and the most that Qwen gives an image
+
+# Not all of Pillow's: for PostScript, it would run a program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_SEQUENCES = ("PNG", "WEBP", "GIF", "TIFF", "AVIF")  # a phone's JPEG or HEIC has extras that are not pages
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error)
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HAS_MORE = "has_more_pictures"
 
 # Pillow reads a file on first use, which breaks if two requests share the image.
 _LOADING = threading.Lock()
 
 
 def read_image(item: Item) -> Image.Image:
-    if isinstance(item.source, Image.Image):
-        return _decode(item, item.source)
-    with open_file(item) as file:
-        return _decode(item, file)
+    source = item.source
+    try:
+        if isinstance(source, np.ndarray | Tensor):
+            return _clean(item, _from_array(item, source))
+        if isinstance(source, Image.Image):
+            with _LOADING:
+                image = _clean(item, source)
+                return image.copy() if image is source else image
+        with open_file(item) as file:
+            opened = _open(item, file)
+            has_more = opened.format in _SEQUENCES and getattr(opened, "is_animated", False)
+            image = _clean(item, opened)
+            image.info = {_HAS_MORE: has_more}
+            return image
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise past_limit(item, "has more pixels than Pillow's limit", "Scale it down") from error
+    except _DAMAGE as error:
+        raise undecodable(item, reason_of(error)) from error
+
+
+def image_warnings(item: Item, image: Image.Image) -> tuple[str, ...]:
+    """What `read_image` left out of this image."""
+    if not image.info.get(_HAS_MORE):
+        return ()
+    return (
+        f"The {item.name} holds several pictures, and only the first is used. "
+        "Give it as a video, or give each page as an image.",
+    )
 
 
 def size_of(image: Image.Image) -> Size:
@@ -34,28 +79,89 @@ def scaled_pixels(image: Image.Image, size: Size) -> Tensor:
     return torch.from_numpy(np.array(image.resize((size.width, size.height)))).permute(2, 0, 1)
 
 
-def _decode(item: Item, source: Image.Image | BinaryIO) -> Image.Image:
-    try:
-        if isinstance(source, Image.Image):
-            with _LOADING:
-                source.load()
-        else:
-            source = Image.open(source)
-        image = _rgb(ImageOps.exif_transpose(source))
-    except UnidentifiedImageError as error:
-        raise undecodable(item, "it is in no known image format") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise undecodable(item, str(error)) from error
+def _open(item: Item, file: BinaryIO) -> Image.Image:
+    """Reads the header. `Image.open` would refuse a 200-megapixel photo, by a limit shared with our host."""
+    Image.init()
+    start = file.read(16)
+    readers: list[Callable[..., Image.Image]] = [
+        reader
+        for reader, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN)
+        if accepts and accepts(start) is True
+    ]
+    if start[4:8] == b"ftyp":
+        readers.append(_open_heic)
+    for reader in readers:
+        file.seek(0)
+        try:
+            return reader(file, "")
+        except SyntaxError:  # Pillow's word for "not my format"
+            continue
+    raise undecodable(item, "it is not a sound JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC, AVIF or PPM")
+
+
+def _open_heic(file: BinaryIO, _name: str) -> Image.Image:
+    from pillow_heif import HeifImageFile  # loads several codecs, which few requests need
+
+    return HeifImageFile(file)
+
+
+def _from_array(item: Item, source: np.ndarray | Tensor) -> Image.Image:
+    if isinstance(source, Tensor):
+        array = (source.float() if source.is_floating_point() else source).numpy(force=True)
+    else:
+        array = source
+    if array.ndim == 2:
+        array = array[..., None]
+    elif array.ndim == 3 and array.shape[0] <= 4 and (array.shape[2] > 4 or isinstance(source, Tensor)):
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or array.shape[2] > 4 or array.size == 0:
+        cure = "Give height by width, with 1 to 4 channels first or last"
+        raise unusable(item, f"is an array with the shape {tuple(source.shape)}", cure)
+    check_pixels(item, array.shape[1], array.shape[0])
+    return Image.fromarray(_eight_bits(item, array[..., 0] if array.shape[2] == 1 else array))
+
+
+def _eight_bits(item: Item, array: np.ndarray) -> np.ndarray:
+    if array.dtype.name in ("uint8", "uint16"):
+        return array if array.itemsize == 1 else (array >> 8).astype(np.uint8)
+    if array.dtype.kind in "bf" and array.min() > -0.5 / 255 and array.max() < 1 + 0.5 / 255:
+        return np.rint(array * np.float32(255)).astype(np.uint8)
+    cause = f"has {array.dtype} pixels of an unknown range"
+    raise unusable(item, cause, "Give uint8, uint16, or floats from 0 to 1")
+
+
+def _clean(item: Item, image: Image.Image) -> Image.Image:
+    check_pixels(item, *image.size)
     check_shape(item, size_of(image))
-    return image
+    image.load()
+    turn = _turn(image)
+    image = _rgb(item, image)
+    return image if turn is None else image.transpose(turn)
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow would clip these to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except _DAMAGE:  # viewers, too, show such a photo as it is stored
+        return None
+
+
+def _rgb(item: Item, image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":  # Pillow would clip these to black or white
+        return _deep_grey(item, image).convert("RGB")
     if not image.has_transparency_data:
-        return image.convert("RGB")
-    layer = image.convert("RGBA")
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
     white = Image.new("RGB", image.size, "white")
     white.paste(layer, mask=layer)
     return white
+
+
+def _deep_grey(item: Item, image: Image.Image) -> Image.Image:
+    values = np.asarray(image)
+    if image.mode == "I" and values.min() >= 0 and values.max() < 2**16:
+        values = values.astype(np.uint16 if values.max() > 255 or image.format == "PPM" else np.uint8)
+    grey = _eight_bits(item, values)
+    if "transparency" in image.info:
+        grey = np.where(values == image.info["transparency"], np.uint8(255), grey)
+    return Image.fromarray(grey)

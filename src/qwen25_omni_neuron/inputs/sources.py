@@ -1,62 +1,229 @@
-"""Opens an item's file, and words the errors that every kind of media shares."""
+"""Opens an item's bytes, wherever they are."""
 
+from __future__ import annotations
+
+import base64
+import io
 import os
+import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import av
 from av.container import InputContainer
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.copies import CHUNK, Copy, open_once, slot_of
+from qwen25_omni_neuron.inputs.download import download
+from qwen25_omni_neuron.inputs.refusals import check_bytes, past_limit, reason_of, undecodable, unusable
 
-_ACCEPTED = {
-    "image": "a path or a PIL image",
-    "audio": "a path or a NumPy array of 16 kHz samples",
-    "video": "a path or a list of frames",
+if TYPE_CHECKING:  # an Item holds an Access
+    from qwen25_omni_neuron.inputs.messages import Item
+
+_IN_MEMORY = {
+    "image": "a PIL image or an array",
+    "audio": "an array of samples",
+    "video": "a list of frames",
 }
+_SCHEME = re.compile(r"(data|file)(?=:)|[a-z][a-z0-9+.-]{1,30}(?=://)", re.IGNORECASE)
+# FFmpeg's readers for files that hold their own media. It also has some for playlists, scripts and text.
+_CONTAINERS = (
+    "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,dts,ogg,amr,wv,ape,nistsphere,asf,mov,matroska,avi,flv,"
+    "mpeg,mpegts,mpegvideo,mxf,dv,nut,ivf,h264,hevc,m4v,mjpeg,yuv4mpegpipe,gif,apng,jpeg_pipe,png_pipe"
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where items may be read from. None allows everything, and an empty tuple nothing."""
+
+    folders: tuple[str | Path, ...] | None = None
+    hosts: tuple[str, ...] | None = None  # each "name", for any port, or "name:port"
+
+    def allows_file(self, path: str | Path) -> bool:
+        if self.folders is None:
+            return True
+        return any(_real(path).is_relative_to(_real(folder)) for folder in self.folders)
+
+    def allows_url(self, url: str) -> bool:
+        if self.hosts is None:
+            return True
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        allowed = (urlsplit(f"//{host}") for host in self.hosts)
+        return any(host.hostname == parts.hostname and host.port in (None, port) for host in allowed)
 
 
 def open_file(item: Item) -> BinaryIO:
-    if not isinstance(item.source, str | os.PathLike):
-        raise InputError(
-            f"The {item.name} is of type {type(item.source).__name__}. Give {_ACCEPTED[item.modality]}.",
-            code="invalid_message",
-        )
+    """A new seekable reader at the first byte. It has no name, which would sway FFmpeg's guess."""
     try:
-        return Path(item.source).expanduser().open("rb")
-    except FileNotFoundError as error:
-        raise InputError(
-            f"The {item.name} does not exist. Give the path of a local file.", code="media_not_found"
-        ) from error
+        file = _open(item)
+    except InputError:
+        raise
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise unusable(item, "does not exist", "Check the path", "media_not_found") from error
     except (OSError, ValueError, RuntimeError) as error:
-        raise unusable(item, f"cannot be opened ({_reason(error)})", "Give a readable file") from error
+        raise unusable(item, f"cannot be opened ({reason_of(error)})", "Give a readable file") from error
+    try:
+        size = file.seek(0, io.SEEK_END)
+        check_bytes(item, size, _byte_limit(item, limits.MAX_BYTES))
+        if size == 0:
+            raise undecodable(item, "it is empty")
+    except BaseException:
+        file.close()
+        raise
+    file.seek(0)
+    return file
 
 
 @contextmanager
 def open_container(item: Item) -> Iterator[InputContainer]:
-    # FFmpeg gets an open file and no protocol, so that neither a name nor a playlist leads elsewhere.
-    options = {"protocol_whitelist": "none"}
+    # FFmpeg gets an open file and no protocol, so that nothing in it leads elsewhere.
+    reading = {"protocol_whitelist": "none", "format_whitelist": _CONTAINERS}
+    decoding = {"max_pixels": str(limits.MAX_PIXELS)}
+    sizeless = False  # FFmpeg forgets a size that is past the limit
     with open_file(item) as file:
         try:
-            with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+            with av.open(
+                file, "r", options=decoding, container_options=reading, metadata_errors="ignore"
+            ) as container:
+                check_seconds(item, (container.duration or 0) / av.time_base)
+                for stream in container.streams.video:
+                    if stream.codec_context:  # a later frame can be larger than the header says
+                        stream.codec_context.options = dict(decoding)
+                        sizeless |= item.modality == "video" and not stream.codec_context.width
                 yield container
         except InputError:
             raise
         except (av.FFmpegError, OSError, ValueError) as error:
-            raise undecodable(item, _reason(error)) from error
+            if sizeless:
+                cause = f"has frames of no stated size, or past the limit of {limits.MAX_PIXELS:,} pixels"
+                raise unusable(item, cause, "Check that it is complete, or scale it down") from error
+            raise undecodable(item, reason_of(error)) from error
 
 
-def undecodable(item: Item, reason: str) -> InputError:
-    cure = f"Check that it is a complete {item.modality} file"
-    return unusable(item, f"cannot be decoded ({reason})", cure)
+def check_pixels(item: Item, width: int, height: int) -> None:
+    if width * height > limits.MAX_PIXELS:
+        cause = f"is {width:,} x {height:,} pixels, past the limit of {limits.MAX_PIXELS:,}"
+        raise past_limit(item, cause, "Scale it down")
 
 
-def unusable(item: Item, cause: str, cure: str) -> InputError:
-    return InputError(f"The {item.name} {cause}. {cure}.", code="invalid_media")
+def check_seconds(item: Item, seconds: float) -> None:
+    if seconds > limits.MAX_SECONDS:
+        cause = f"is longer than the limit of {limits.MAX_SECONDS:,} s"
+        raise past_limit(item, cause, "Split it into shorter files")
 
 
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
+def _open(item: Item) -> BinaryIO:
+    source = item.source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if isinstance(source, os.PathLike):
+        return _open_path(item, os.fsdecode(source))
+    if isinstance(source, str):
+        return _open_address(item, source)
+    if hasattr(source, "read"):
+        return _open_stream(item, source)
+    cure = f"Give a path, a URL, bytes, an open file or {_IN_MEMORY[item.modality]}"
+    raise unusable(item, f"is of type {type(source).__name__}", cure, "invalid_message")
+
+
+def _open_address(item: Item, address: str) -> BinaryIO:
+    match = _SCHEME.match(address)
+    scheme = match[0].lower() if match else None
+    if scheme is None:
+        return _open_path(item, address)
+    if scheme == "file":
+        return _open_path(item, _path_in(item, address))
+    if scheme == "data":
+        return open_once(item, lambda: Copy(item, [_data_in(item, address)], _copy_limit(item)))
+    if scheme in ("http", "https"):
+        return open_once(item, lambda: download(item, address, _copy_limit(item), partial(_check_url, item)))
+    raise unusable(item, f"is a {scheme}: URL, which is not supported", "Give an http, https or data URL")
+
+
+def _open_path(item: Item, path: str) -> BinaryIO:
+    # First of all, so that a refusal does not tell whether the file exists.
+    if not item.access.allows_file(path):
+        cure = "Send it as a data: URL, or have its folder allowed"
+        raise unusable(item, "is not in a folder that may be read", cure, "media_not_allowed")
+    unrestricted = item.access.folders is None
+    target = Path(path).expanduser() if unrestricted else _real(path)
+    mode = target.stat().st_mode
+    if stat.S_ISREG(mode):
+        return os.fdopen(os.open(target, os.O_RDONLY), "rb")
+    if stat.S_ISFIFO(mode) and unrestricted:  # a server would wait for a writer for ever
+        return open_once(item, partial(_copy_pipe, item, target))
+    raise unusable(item, f"is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}", "Give a file")
+
+
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for unknown users)
+
+
+def _path_in(item: Item, url: str) -> str:
+    path = re.sub(r"^file:(//(localhost(?=/))?)?", "", url, flags=re.IGNORECASE)
+    # Qwen's examples put file:// before a path as it is, with no escapes.
+    return path if item.access.allows_file(path) and os.path.lexists(path) else unquote(path)
+
+
+def _data_in(item: Item, url: str) -> bytes:
+    header, _, text = url.partition(",")
+    check_bytes(item, len(text) * 3 // 4, _copy_limit(item))
+    data = unquote_to_bytes(text)
+    if not header.lower().endswith(";base64"):
+        return data
+    data = data.translate(None, b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
+    except ValueError as error:
+        raise undecodable(item, "its base64 is not valid") from error
+
+
+def _check_url(item: Item, url: str) -> None:
+    if not item.access.allows_url(url):
+        cause = f"leads to the host {str(urlsplit(url).hostname)[:100]!r}, which may not be contacted"
+        raise unusable(item, cause, "Send it as a data: URL, or have the host allowed", "media_not_allowed")
+
+
+def _open_stream(item: Item, stream: Any) -> BinaryIO:
+    if isinstance(stream, io.TextIOBase):
+        raise unusable(item, "is open as text", "Open it in the mode 'rb'", "invalid_message")
+    if not getattr(stream, "seekable", bool)():
+        # Kept with the stream, which `count` and then `generate` may both be given.
+        return open_once(stream, partial(_copy, item, stream))
+    return open_once(item, partial(_copy_from_start, item, stream))
+
+
+def _copy_from_start(item: Item, stream: Any) -> Copy:
+    with slot_of(stream).lock:
+        position = stream.tell()
+        stream.seek(0)
+        try:
+            return _copy(item, stream)
+        finally:
+            stream.seek(position)
+
+
+def _copy_pipe(item: Item, path: Path) -> Copy:
+    with path.open("rb") as pipe:
+        return _copy(item, pipe)
+
+
+def _copy(item: Item, stream: Any) -> Copy:
+    return Copy(item, iter(partial(stream.read, CHUNK), b""), _copy_limit(item))
+
+
+def _copy_limit(item: Item) -> int:
+    return _byte_limit(item, limits.MAX_COPIED_BYTES)
+
+
+def _byte_limit(item: Item, limit: int) -> int:
+    return min(limit, limits.MAX_IMAGE_BYTES) if item.modality == "image" else limit
