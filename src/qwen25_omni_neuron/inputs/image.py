@@ -16,8 +16,6 @@ from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodabl
 from qwen25_omni_neuron.inputs.sizes import Size, check_shape
 from qwen25_omni_neuron.inputs.sources import check_pixels, open_file
 
-IMAGE_TOKENS = (4, 16384)  # the least and the most that Qwen gives an image
-
 # Not all of Pillow's: for PostScript, it would run a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _SEQUENCES = ("PNG", "WEBP", "GIF", "TIFF", "AVIF")  # a phone's JPEG or HEIC has extras that are not pages

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE, read_audio
 from qwen25_omni_neuron.inputs.features import Features, mel_frames
 from qwen25_omni_neuron.inputs.fitting import STEPS, Step, at_step, left_at_default
@@ -13,11 +14,13 @@ from qwen25_omni_neuron.inputs.frames import is_listed, open_frames
 from qwen25_omni_neuron.inputs.image import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.layout import Extent
 from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.refusals import unusable
+from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
 from qwen25_omni_neuron.inputs.sampling import sample
 from qwen25_omni_neuron.inputs.sizes import Scaling, Sizer
 from qwen25_omni_neuron.inputs.types import Modality, Pictures, Sound
 from qwen25_omni_neuron.inputs.video import open_video
+
+_MOST_SOUND_TOKENS = 25 * limits.MAX_AUDIO_SECONDS
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class MediaReader:
                 usual.append(self._video(free[index]))
             else:
                 usual.append(self.measure(item, use_audio_in_video))
+            # Every clip is held until the prompt is built, so the limit is on their sum too.
+            if sum(each.extent.sound_tokens for each in usual) > _MOST_SOUND_TOKENS:
+                cause = f"takes the conversation's sound past the limit of {limits.MAX_AUDIO_SECONDS:,} s"
+                raise past_limit(item, cause, "Send fewer or shorter clips")
         chosen = list(usual)
         for step in STEPS:
             if sum(each.extent.tokens for each in chosen) <= room:

@@ -23,6 +23,7 @@ OPTIONS: dict[str, tuple[str, ...]] = {
     "audio": ("audio_start", "audio_end", "sample_rate"),
     "video": (
         *_SIZES,
+        "total_pixels",
         "fps",
         "nframes",
         "min_frames",

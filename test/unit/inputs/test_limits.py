@@ -116,3 +116,12 @@ def test_rates_and_channels():
     assert "1 Hz" in past_limit(read_audio, "audio", sound(), sample_rate=1)
     assert "100 Hz" in past_limit(read_audio, "audio", pcm_bytes(sound(), 100))
     assert "128 channels" in past_limit(read_audio, "audio", np.zeros((128, 3000)))
+
+
+def test_many_clips_are_refused_once_their_sum_passes_the_limit(make_builder, standin_folder, monkeypatch):
+    monkeypatch.setattr("qwen25_omni_neuron.inputs.media._MOST_SOUND_TOKENS", 60)
+    clip = {"type": "audio", "audio": np.zeros(16000, np.float32)}
+    builder = make_builder(standin_folder)
+    assert builder.build([{"role": "user", "content": [clip] * 2}]).count("audio") == 50
+    with pytest.raises(InputError, match=r"content\[2\] takes the conversation's sound past"):
+        builder.build([{"role": "user", "content": [clip] * 9}])
