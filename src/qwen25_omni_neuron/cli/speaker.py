@@ -8,7 +8,7 @@ from typing import BinaryIO, Self
 
 from qwen25_omni_neuron.cli.paths import check_writable
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.events import Samples
+from qwen25_omni_neuron.engine.events import Samples, as_pcm16
 from qwen25_omni_neuron.errors import InputError
 
 UNKNOWN_LENGTH = 0x7FFFFFF0  # players read such a header to the end of the pipe
@@ -29,7 +29,7 @@ class Speaker:
             check_writable(self._path)
 
     def write(self, samples: Samples) -> None:
-        data = (samples * 32767).round().astype("<i2").tobytes()
+        data = as_pcm16(samples).tobytes()
         try:
             if self._file is None:
                 self._file = sys.stdout.buffer if self.piped else self._path.open("wb")

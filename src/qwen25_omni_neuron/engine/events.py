@@ -83,6 +83,10 @@ def count_usage(prompt: Prompt, cached: int, text: int, codes: int) -> Usage:
     )
 
 
+def as_pcm16(samples: Samples) -> NDArray[np.int16]:
+    return (samples * 32767).round().astype("<i2")
+
+
 def reply_as_json(reply: Reply) -> dict[str, Any]:
     """Every field but the samples."""
     fields = asdict(replace(reply, audio=None))

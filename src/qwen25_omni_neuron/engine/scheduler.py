@@ -19,6 +19,7 @@ class Scheduler:
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, list[Task]] = {}
         self._turn = 0
+        self._busy_since: float | None = None
         self._changed = threading.Event()
         self._admission = threading.Lock()
         self._closed: EngineError | None = None
@@ -34,6 +35,13 @@ class Scheduler:
     def check_open(self) -> None:
         if self._closed:
             raise EngineError(str(self._closed), code=self._closed.code)
+
+    def problem(self, hang_seconds: float) -> str | None:
+        """Why no request can run, if that is so."""
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > hang_seconds:
+            return f"one step has taken more than {hang_seconds:g} s."
+        return str(self._closed) if self._closed else None
 
     def wake(self) -> None:
         """Call after changing, from another thread, anything that a task waits for."""
@@ -55,8 +63,10 @@ class Scheduler:
                 self._changed.clear()
                 if self._closed:
                     break
+                self._busy_since = time.monotonic()
                 self._admit()
                 if not self._step():
+                    self._busy_since = None
                     self._changed.wait()
         except BaseException as error:
             self._stop(EngineError(f"The scheduler failed ({error!r}). Load the model again."))

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server, its page, and the batch runner."""

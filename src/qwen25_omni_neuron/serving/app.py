@@ -1,0 +1,110 @@
+"""The routes."""
+
+import asyncio
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from qwen25_omni_neuron import __version__
+from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.serving.chat import Completion
+from qwen25_omni_neuron.serving.chat_request import ChatBody, parse_chat
+from qwen25_omni_neuron.serving.errors import HttpError, error_response
+from qwen25_omni_neuron.serving.guard import Guard
+from qwen25_omni_neuron.serving.responses import EventStream, Later
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.wire import json_response
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own docs pages load scripts from outside, so only the schema is served.
+    app = FastAPI(title="qwen25-omni", version=__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, config=service.config)
+    for kind in (OmniError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _on_error)
+
+    @app.post("/v1/chat/completions", openapi_extra=_body_schema())
+    async def chat_completions(http: Request) -> Response:
+        service.check_ready()
+        request = await parse_chat(await _json_body(http), service.turns)
+        completion = Completion(service, request)
+        if request.stream:
+            return EventStream(completion.chunks(), service.config.stall_seconds)
+
+        async def whole() -> Response:
+            return json_response(await completion.whole())
+
+        return Later(whole)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        service.check_ready()
+        return json_response({"object": "list", "data": [_model_card(service)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_ready()
+        service.check_model(name)
+        return json_response(_model_card(service))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": service.state}, 200 if service.state == "ready" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "qwen25-omni-neuron",
+        "max_model_len": service.max_model_len,
+        "voices": service.voices,
+    }
+
+
+async def _json_body(http: Request) -> Any:
+    body = await http.body()
+    try:
+        return await asyncio.to_thread(json.loads, body) if len(body) > 1 << 20 else json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise HttpError(400, "invalid_json", f"The body is not JSON that can be read: {error}.") from None
+
+
+def _body_schema() -> dict[str, Any]:
+    """The body is parsed by hand, for OpenAI's errors, so its schema is attached by hand too."""
+    schema = ChatBody.model_json_schema()
+    parts = schema.pop("$defs")
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, dict):
+            return (
+                inlined(parts[node["$ref"].split("/")[-1]])
+                if "$ref" in node
+                else {k: inlined(v) for k, v in node.items()}
+            )
+        return list(map(inlined, node)) if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
+
+
+async def _on_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)
+    if not isinstance(error, HTTPException):
+        return error_response(error)
+    code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
+    response = error_response(HttpError(error.status_code, code, f"{error.detail}."))
+    response.headers.update(error.headers or {})
+    return response

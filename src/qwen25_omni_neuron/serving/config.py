@@ -1,0 +1,27 @@
+"""What an operator decides about a server. It imports little, so the command's help can show its defaults."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    compiled: str
+    load_options: dict[str, Any] = field(default_factory=dict)  # for `Omni.load`
+    served_model_name: str | None = None  # None: as the model was named to `compile`
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allowed_folders: tuple[str, ...] | None = ()  # None allows any
+    allowed_hosts: tuple[str, ...] | None = ()
+
+    max_body_mib: int = 128
+    max_queue: int = 64  # requests beyond those that run
+    max_wait_seconds: float = 120
+    max_voices: int | None = None  # None: as many as there are slots
+    decode_workers: int = 2
+    decode_seconds: float = 120
+    decode_mib: int = 8192
+    stall_seconds: float = 30  # for a client to read, or to send
+    drain_seconds: float = 90
+    hang_seconds: float = 600  # for one graph call

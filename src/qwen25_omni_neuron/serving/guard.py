@@ -1,0 +1,97 @@
+"""What every request passes first: the key, the browser's origin, and the body's size."""
+
+import asyncio
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.errors import HttpError, error_response
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        self._app, self._config = app, config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if path not in ("/", "/health") and not path.startswith("/page/"):
+                self._check_caller(headers)
+            declared = headers.get("content-length", "")
+            self._check_size(int(declared) if declared.isdecimal() else 0)
+        except HttpError as error:
+            await error_response(error)(scope, receive, send)
+            return
+        await self._app(scope, self._limited(receive), send)
+
+    def _check_caller(self, headers: Headers) -> None:
+        if key := self._config.api_key:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if (
+                not secrets.compare_digest(given.encode("latin-1"), key.encode())
+                or scheme.lower() != "bearer"
+            ):
+                raise HttpError(
+                    401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`."
+                )
+        elif not self._is_own_site(headers):
+            raise HttpError(
+                403,
+                "cross_site_request",
+                "Without a key, this server answers no other site's page, and browsers only at localhost or an "
+                "IP address. Start it with --api-key.",
+            )
+
+    def _is_own_site(self, headers: Headers) -> bool:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != host:
+            return False
+        if origin is None and not is_loopback(self._config.host):
+            return True
+        # Another site can point its own name at this address, and would then count as the same origin.
+        try:
+            name = urlsplit(f"//{host}").hostname or "localhost"
+        except ValueError:
+            return False
+        return name == "localhost" or _address(name) is not None
+
+    def _limited(self, receive: Receive) -> Receive:
+        size, complete = 0, False
+
+        async def limited() -> Message:
+            nonlocal size, complete
+            try:
+                message = await asyncio.wait_for(receive(), None if complete else self._config.stall_seconds)
+            except TimeoutError:
+                raise HttpError(408, "body_timeout", "The body stopped arriving. Send it again.") from None
+            size, complete = size + len(message.get("body", b"")), not message.get("more_body")
+            self._check_size(size)
+            return message
+
+        return limited
+
+    def _check_size(self, size: int) -> None:
+        limit = self._config.max_body_mib
+        if size > limit << 20:
+            raise HttpError(
+                413, "body_too_large", f"The body is over this server's {limit} MiB. Send smaller media."
+            )
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,43 @@
+"""A real server on loopback, in a thread of the test's process."""
+
+import socket
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import openai
+import uvicorn
+
+from qwen25_omni_neuron.serving.app import create_app
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.service import Service
+from support.spying import wait_until
+
+MODEL = "omni"
+
+
+@dataclass
+class Running:
+    url: str
+    service: Service | None = None  # None where the server is in other processes
+
+    def client(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+
+@contextmanager
+def running_server(compiled, **settings):
+    settings = {"served_model_name": MODEL, "load_options": {"progress": False}, **settings}
+    service = Service(ServerConfig(compiled=str(compiled), **settings))
+    service.load()
+    http = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: http.started)
+            yield Running(f"http://127.0.0.1:{listener.getsockname()[1]}", service)
+        finally:
+            http.should_exit = True
+            thread.join()
+            service.close()
