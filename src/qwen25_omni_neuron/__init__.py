@@ -1,5 +1,6 @@
 """Qwen2.5-Omni on AWS Trainium: text, images, audio and video in; text and speech out."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,10 @@ __all__ = [
     "TokenCount",
     "compile_model",
 ]
+
+# Otherwise transformers and accelerate import torch-xla, which imports the Neuron SDK before the cores
+# are chosen. Both read this once, as they are imported. The SDK's own use of torch-xla does not read it.
+os.environ.setdefault("USE_TORCH_XLA", "0")
 
 # PyTorch takes seconds to import, and `qwen25-omni --help` needs none of it.
 _HOMES = {

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from qwen25_omni_neuron import InputError
 from qwen25_omni_neuron.inputs import audio, limits
 from qwen25_omni_neuron.inputs.audio import read_audio
 from qwen25_omni_neuron.inputs.image import read_image
