@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -18,7 +19,21 @@ from qwen25_omni_neuron.serving.errors import HttpError, error_response
 from qwen25_omni_neuron.serving.guard import Guard
 from qwen25_omni_neuron.serving.responses import EventStream, Later
 from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.transcription import transcribe
+from qwen25_omni_neuron.serving.transcription_request import form_schema, read_form
 from qwen25_omni_neuron.serving.wire import json_response
+
+PAGE = Path(__file__).with_name("page")
+PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
+        "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -41,6 +56,16 @@ def create_app(service: Service) -> FastAPI:
 
         return Later(whole)
 
+    @app.post("/v1/audio/transcriptions", openapi_extra=form_schema())
+    async def transcriptions(http: Request) -> Response:
+        service.check_ready()
+        file, fields = await read_form(http)
+
+        async def whole() -> Response:
+            return (await transcribe(service, file, fields)).as_response(fields.response_format)
+
+        return Later(whole)
+
     @app.get("/v1/models")
     async def models() -> Response:
         service.check_ready()
@@ -60,7 +85,24 @@ def create_app(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    _add_page(app)
     return app
+
+
+def _add_page(app: FastAPI) -> None:
+    """Each file has its own route, so no request ever names a path."""
+
+    def add(url: str, file: Path) -> None:
+        content = file.read_bytes()
+
+        async def page(_: Request) -> Response:
+            return Response(content, media_type=PAGE_TYPES[file.suffix], headers=PAGE_HEADERS)
+
+        app.add_route(url, page, include_in_schema=False)
+
+    for file in PAGE.iterdir():
+        if file.suffix in PAGE_TYPES:
+            add("/" if file.name == "index.html" else f"/page/{file.name}", file)
 
 
 def _model_card(service: Service) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+// Hold to talk, by pointer or by keyboard. The microphone is open only while the button is held.
+
+const SHORTEST_MS = 300;
+const KEYS = [" ", "Enter"];
+const PROBLEMS = {
+  NotAllowedError: "The microphone is blocked. Allow it in this site's settings, then try again.",
+  NotFoundError: "No microphone was found. Connect one, or attach a recording.",
+};
+
+export function holdToTalk(button, { onPress, onRecording, onError }) {
+  const label = button.textContent;
+  let release = null;
+
+  async function press() {
+    if (release) return;
+    onPress();
+    try {
+      const released = new Promise((resolve) => (release = resolve));
+      const recording = record(released, () => {
+        button.ariaPressed = "true";
+        button.textContent = "Listening…";
+      });
+      onRecording(await recording);
+    } catch (error) {
+      onError(new Error(PROBLEMS[error.name] ?? error.message));
+    } finally {
+      release = null;
+      button.ariaPressed = "false";
+      button.textContent = label;
+    }
+  }
+
+  button.addEventListener("pointerdown", (event) => {
+    if (event.button !== 0) return;
+    button.setPointerCapture(event.pointerId);
+    press();
+  });
+  button.addEventListener("keydown", (event) => KEYS.includes(event.key) && !event.repeat && press());
+  button.addEventListener("keyup", (event) => KEYS.includes(event.key) && release?.());
+  for (const type of ["pointerup", "pointercancel", "blur"]) button.addEventListener(type, () => release?.());
+  button.addEventListener("contextmenu", (event) => event.preventDefault()); // a long touch opens it
+}
+
+async function record(released, onListening) {
+  if (!navigator.mediaDevices) throw new Error("Browsers give the microphone only to localhost or HTTPS pages.");
+  const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+  try {
+    const recorder = new MediaRecorder(stream);
+    const recorded = new Promise((resolve) => (recorder.ondataavailable = resolve));
+    recorder.start();
+    const started = performance.now();
+    onListening();
+    await released;
+    recorder.stop();
+    if (performance.now() - started < SHORTEST_MS) throw new Error("Keep the button held down while you talk.");
+    const { data } = await recorded;
+    return new File([data], "Recording", { type: data.type.split(";")[0] });
+  } finally {
+    for (const track of stream.getTracks()) track.stop();
+  }
+}
