@@ -3,6 +3,7 @@
 import base64
 import io
 import wave
+from typing import cast
 
 import av
 
@@ -36,7 +37,7 @@ class _Compressor:
         # Without these, Ogg holds a second of sound before it writes a page.
         options = {"flush_packets": "1", "page_duration": "20000"}
         self._container = av.open(output, "w", format=container, container_options=options)
-        self._stream = self._container.add_stream(codec, rate=SAMPLE_RATE, layout="mono")
+        self._stream = cast(av.AudioStream, self._container.add_stream(codec, SAMPLE_RATE, layout="mono"))
         self._container.start_encoding()
         self._written = 0
 
@@ -45,10 +46,10 @@ class _Compressor:
             frame = av.AudioFrame.from_ndarray(as_pcm16(samples)[None], format="s16", layout="mono")
             frame.sample_rate, frame.pts = SAMPLE_RATE, self._written
             self._written += len(samples)
-            self._container.mux(self._stream.encode(frame))  # type: ignore[attr-defined]
+            self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        self._container.mux(self._stream.encode(None))  # type: ignore[attr-defined]
+        self._container.mux(self._stream.encode(None))
         self._container.close()
 
 

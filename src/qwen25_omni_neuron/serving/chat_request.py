@@ -1,5 +1,6 @@
 """The body of a chat completion, in OpenAI's, DashScope's and vLLM's spellings."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -117,15 +118,18 @@ async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
 
 
 def _validated(raw: Any) -> ChatBody:
+    if not isinstance(raw, dict):
+        raise HttpError(400, "invalid_option", "The body must be a JSON object with `messages`.")
     try:
         body = ChatBody.model_validate(raw)
     except ValidationError as error:
         first = error.errors()[0]
-        param = ".".join(map(str, first["loc"])) or None
+        # After a field that has several types, pydantic names the first that it tried.
+        param = ".".join(str(key) for key in first["loc"] if key not in ("str", "bool"))[:100] or None
         raise HttpError(400, "invalid_option", f"{param or 'The body'}: {first['msg']}.", param) from None
     for name, value in (body.model_extra or {}).items():
         if value is not None and name not in IGNORED and value not in NEUTRAL.get(name, []):
-            only = f", or set it to {NEUTRAL[name][0]!r}" if name in NEUTRAL else ""
+            only = f", or set it to {json.dumps(NEUTRAL[name][0])}" if name in NEUTRAL else ""
             raise _unsupported(
                 f"This server does not support {name[:100]!r}. Leave it out{only}.", name[:100]
             )
@@ -154,16 +158,16 @@ async def _message(message: dict[str, Any], index: int, turns: SpokenTurns) -> d
     place = f"messages[{index}]"
     if message.get("tool_calls") or message.get("function_call"):
         raise _unsupported(f"{place} calls a tool, which this server does not support.", place)
-    role, content, audio = message.get("role"), message.get("content"), message.get("audio")
-    if role == "assistant" and isinstance(audio, dict):
-        remembered = await turns.get(audio["id"]) if isinstance(audio.get("id"), str) else None
-        content = next(
-            (text for text in (remembered, content, audio.get("transcript")) if text is not None), None
-        )
-        if content is None:
-            problem = f"The audio.id of {place} is unknown or has expired. Send its transcript as content."
-            raise HttpError(400, "audio_not_found", problem, f"{place}.audio.id")
-    return {"role": "system" if role == "developer" else role, "content": content}
+    audio = message.get("audio")
+    if message.get("role") != "assistant" or not isinstance(audio, dict):
+        return message  # whole, so that media outside `content` is refused and not lost
+    text = await turns.get(audio["id"]) if isinstance(audio.get("id"), str) else None
+    if text is None:
+        text = message.get("content") or audio.get("transcript")
+    if text is None:
+        problem = f"The audio.id of {place} is unknown or has expired. Send its transcript as content."
+        raise HttpError(400, "audio_not_found", problem, f"{place}.audio.id")
+    return {**message, "content": text, "audio": None}
 
 
 def _unsupported(message: str, param: str) -> HttpError:

@@ -37,6 +37,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status = 400
     else:
         status = 500
+        log.error("A request failed with %s (%s)", type(error).__name__, error.code)
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
     param = getattr(error, "param", None)

@@ -34,7 +34,23 @@ class Guard:
         except HttpError as error:
             await error_response(error)(scope, receive, send)
             return
-        await self._app(scope, self._limited(receive), send)
+        await self._run(scope, self._limited(receive), send)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Uvicorn would answer a stray error in plain text, and log a message that may quote a prompt."""
+        started = False
+
+        async def watched(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watched)
+        except Exception as error:
+            response = error_response(error)  # which logs it
+            if not started:
+                await response(scope, receive, send)
 
     def _check_caller(self, headers: Headers) -> None:
         if key := self._config.api_key:
@@ -50,7 +66,7 @@ class Guard:
             raise HttpError(
                 403,
                 "cross_site_request",
-                "Without a key, this server answers no other site's page, and browsers only at localhost or an "
+                "Without a key, this server answers no other site's page, and only at localhost or an "
                 "IP address. Start it with --api-key.",
             )
 

@@ -1,0 +1,205 @@
+"""Keys, origins, allowed media, limits, logs and metrics."""
+
+import asyncio
+import logging
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from unittest.mock import patch
+
+import httpx
+import pytest
+
+from qwen25_omni_neuron.serving import turns
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.errors import HttpError
+from qwen25_omni_neuron.serving.gate import Gate
+from qwen25_omni_neuron.serving.server import warn_if_open
+from support.builds import user
+from support.files import image_bytes, web_server
+from support.media import picture, write_picture
+from support.serving import running_server
+from support.spying import graph_calls, wait_until
+
+KEY, SECRET = "the-right-key", "a private prompt"
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def site():
+    with web_server() as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("allowed")
+
+
+@pytest.fixture(scope="module")
+def strict(compiled, site, folder):
+    access = {"api_key": KEY, "allowed_folders": (str(folder),), "allowed_hosts": (site.host,)}
+    with running_server(compiled, max_body_mib=1, max_queue=0, stall_seconds=1, **access) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def http(strict):
+    with httpx.Client(base_url=strict.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60) as http:
+        yield http
+
+
+def body(*content, **fields):
+    return {"messages": user(*content or [SECRET]), "max_tokens": 2, **fields}
+
+
+def outcome(response):
+    return response.status_code, response.json().get("error", {}).get("code")
+
+
+def look_at(http, url):
+    return outcome(http.post(CHAT, json=body({"image_url": str(url)})))
+
+
+@pytest.mark.parametrize("given", [b"", b"Bearer wrong", b"Bearer \xe9", f"Basic {KEY}", f"Bearer {KEY}x"])
+def test_a_wrong_key_is_refused(http, given):
+    for method, path in (("POST", CHAT), ("GET", "/v1/models"), ("GET", "/metrics")):
+        response = http.request(method, path, headers={"Authorization": given})
+        assert outcome(response) == (401, "invalid_api_key")
+    assert http.get("/health", headers={"Authorization": given}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "[::1]:1", "Origin": "http://[::1]:1"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Host": "other.example"}, 403),
+    ],
+)
+def test_only_a_keyless_server_minds_the_site(server, http, headers, status):
+    assert httpx.post(server.url + CHAT, json=body(), headers=headers).status_code == status
+    assert http.get("/v1/models", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"), [({}, False), ({"host": "::"}, True), ({"host": "::", "api_key": KEY}, False)]
+)
+def test_an_open_address_gets_a_warning(settings, warns, capsys):
+    warn_if_open(ServerConfig(compiled="", **settings))
+    assert ("--api-key" in capsys.readouterr().err) == warns
+
+
+def test_no_file_or_url_by_default(server, site, folder):
+    with httpx.Client(base_url=server.url, timeout=60) as http:
+        for url in (write_picture(folder / "a.png"), f"{site.url}/unasked"):
+            assert look_at(http, url) == (400, "media_not_allowed")
+    assert "/unasked" not in site.seen
+
+
+def test_files_stay_in_the_allowed_folder(http, folder, tmp_path):
+    outside = write_picture(tmp_path / "outside.png")
+    (folder / "link.png").symlink_to(outside)
+    assert look_at(http, write_picture(folder / "a.png").as_uri()) == (200, None)
+    for path in (outside, folder / "link.png", folder / ".." / tmp_path.name / outside.name):
+        assert look_at(http, path) == (400, "media_not_allowed")
+
+
+def test_each_redirect_is_checked(http, site):
+    with web_server() as other:
+        site.routes |= {"/a": image_bytes(picture()), "/near": "/a", "/far": f"{other.url}/a"}
+        assert look_at(http, f"{site.url}/near") == (200, None)
+        assert look_at(http, f"{site.url}/far") == (400, "media_not_allowed")
+        assert not other.seen
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(http):
+    for content in (b" " * (2**20 + 1), iter([b" " * 2**19] * 3)):
+        assert outcome(http.post(CHAT, content=content)) == (413, "body_too_large")
+
+
+def test_a_body_that_stops_arriving(strict):
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 9\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(strict.url).port), timeout=60) as connection:
+        connection.sendall(f"{head}\r\n".encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_a_full_queue_says_when_to_come_back(strict, http):
+    gate, release = strict.service.gate, threading.Event()
+    held = graph_calls(strict.service.omni, "thinker", before=lambda *_: release.wait(60))
+    with held, ThreadPoolExecutor(gate.slots) as pool:
+        running = [pool.submit(http.post, CHAT, json=body()) for _ in range(gate.slots)]
+        try:
+            wait_until(lambda: gate.running == gate.slots)
+            refused, metrics = http.post(CHAT, json=body(stream=True)), http.get("/metrics").text
+        finally:
+            release.set()
+    assert outcome(refused) == (429, "queue_full")
+    assert int(refused.headers["Retry-After"]) > 0
+    assert f"qwen25_omni_running_requests {gate.slots}.0" in metrics
+    assert {each.result().status_code for each in running} == {200}
+    wait_until(lambda: gate.inside == 0)
+
+
+def test_waiting_for_a_voice_has_a_limit_and_holds_no_slot():
+    async def scenario():
+        gate = Gate(2, ServerConfig(compiled="", max_voices=1, max_wait_seconds=0.05))
+        for _ in range(2):  # the second round finds everything given back
+            async with AsyncExitStack() as held:
+                await held.enter_async_context(gate.turn(speaks=True))
+                waiting = asyncio.ensure_future(held.enter_async_context(gate.turn(speaks=True)))
+                await asyncio.sleep(0)
+                await held.enter_async_context(gate.turn(speaks=False))
+                assert not waiting.done()
+                with pytest.raises(HttpError) as caught:
+                    await waiting
+                assert (caught.value.status, caught.value.code, gate.running) == (429, "queue_timeout", 2)
+
+    asyncio.run(scenario())
+
+
+def test_spoken_turns_expire_and_are_bounded(monkeypatch):
+    async def scenario():
+        kept = turns.SpokenTurns()
+        for name, seconds in (("oldest", 60), ("kept", 60), ("expired", -1)):
+            await kept.put(name, name, int(time.time()) + seconds)
+        return [await kept.get(name) for name in ("oldest", "kept", "expired")]
+
+    monkeypatch.setattr(turns, "MAX_TURNS", 2)
+    assert asyncio.run(scenario()) == [None, "kept", None]
+
+
+def test_logs_hold_no_prompts_or_keys(strict, http, caplog, capfd):
+    caplog.set_level(logging.DEBUG, "uvicorn")
+    assert http.post(CHAT, json=body()).status_code == 200
+    assert http.post(CHAT, json=body(voice=SECRET)).status_code == 400
+    assert http.post(CHAT, json=body(), headers={"Authorization": f"Bearer {KEY}x"}).status_code == 401
+    for owner, name in ((strict.service, "check_model"), (strict.service.omni, "_start")):
+        with patch.object(owner, name, side_effect=RuntimeError(SECRET)):
+            response = http.post(CHAT, json=body())
+        assert outcome(response) == (500, "internal_error")
+    logged = caplog.text + "".join(capfd.readouterr())
+    assert logged.count("failed with RuntimeError") == 2
+    assert SECRET not in logged + response.text
+    assert KEY not in logged
+
+
+def test_metrics_count_a_spoken_reply(http):
+    def read():
+        lines = (line.split() for line in http.get("/metrics").text.splitlines() if line[0] != "#")
+        return {name.removeprefix("qwen25_omni_"): float(value) for name, value in lines}
+
+    before = read()
+    http.post(CHAT, json=body(voice="Ethan", max_speech_tokens=5, speech_quality="fast", stream=True, seed=0))
+    after = read()
+    for name in ("first_token_seconds", "first_audio_seconds", "real_time_factor"):
+        assert after[f"{name}_count"] == before[f"{name}_count"] + 1
+        assert after[f"{name}_sum"] > before[f"{name}_sum"]
+    assert (after["queue_length"], after['tokens_total{kind="speech"}']) == (0, 4)
