@@ -33,6 +33,7 @@ def main() -> None:
 
 
 def _work(server: socket.socket, builder: PromptBuilder, seconds: float, memory: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a library's own child would lose its exit status
     # The kernel enforces both limits, so they hold inside a C library too.
     signal.setitimer(signal.ITIMER_REAL, seconds)
     limit = psutil.Process().memory_info().data + memory

@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -16,6 +17,8 @@ from qwen25_omni_neuron.inputs.prompt import PromptBuilder, PromptRecipe
 from qwen25_omni_neuron.serving.config import ServerConfig
 
 Result = TypeVar("Result")
+
+START_SECONDS = 120  # for the warm process to import its libraries
 
 
 class Decoders:
@@ -29,26 +32,20 @@ class Decoders:
     async def run(self, job: Callable[[PromptBuilder], Result]) -> Result:
         """`job` must pickle, and so must its result."""
         async with self._turns:
-            reader, writer = await asyncio.open_connection(sock=self._connect())
-            pid = None
             try:
-                pid = int.from_bytes(await reader.readexactly(4))
-                writer.write(encode(job))
-                writer.write_eof()
-                data = await reader.read()
-                pid = None
-                result = await asyncio.to_thread(pickle.loads, data)
+                # The job's own timer should come first. This one also covers a warm process that is stuck.
+                async with asyncio.timeout(self._config.decode_seconds + START_SECONDS):
+                    data = await self._exchange(encode(job))
+                result: Result | Exception = await asyncio.to_thread(pickle.loads, data)
+            except RecursionError:
+                raise InputError("The messages are nested too deeply. Remove the extra levels.") from None
             except (EOFError, OSError, pickle.UnpicklingError):
                 raise InputError(
-                    f"The media's decoder crashed, or passed its limits of {self._config.decode_seconds:g} s and "
-                    f"{self._config.decode_mib:,} MiB. Send a smaller file, or convert it to a common format.",
+                    f"The media's decoder crashed, or passed its limits of {self._config.decode_seconds:g} s "
+                    f"and {self._config.decode_mib:,} MiB. Send a smaller file, or convert it to a common "
+                    "format.",
                     code="decoder_failed",
                 ) from None
-            finally:
-                writer.transport.abort()
-                if pid is not None:
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
         if isinstance(result, Exception):
             raise result
         return result
@@ -58,6 +55,25 @@ class Decoders:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+    async def _exchange(self, job: bytes) -> bytes:
+        connection, process, began = self._connect(), self._process, time.monotonic()
+        reader, writer = await asyncio.open_connection(sock=connection)
+        pid = None
+        try:
+            pid = int.from_bytes(await reader.readexactly(4))
+            writer.write(job)
+            writer.write_eof()
+            return await reader.read()
+        except asyncio.CancelledError:
+            if pid is not None:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            elif process is self._process and time.monotonic() - began >= START_SECONDS:
+                self.close()  # it is stuck, and the next job starts another
+            raise
+        finally:
+            writer.transport.abort()
 
     def _start(self) -> None:
         # One thread, because a process with more cannot safely fork.

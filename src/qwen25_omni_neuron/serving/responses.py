@@ -51,7 +51,9 @@ class EventStream(_Watched):
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             try:
-                await asyncio.wait_for(send(message), self._stall_seconds)
+                # Python 3.11's `wait_for` can swallow the cancellation that a leaving client causes.
+                async with asyncio.timeout(self._stall_seconds):
+                    await send(message)
             except TimeoutError:
                 raise ConnectionAbortedError("the client has stopped reading") from None
 

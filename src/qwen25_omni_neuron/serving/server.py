@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -24,6 +24,7 @@ from qwen25_omni_neuron.serving.service import Service
 
 TICK_SECONDS = 0.1
 GOODBYE_SECONDS = 5  # for aborted requests to send their errors
+CLOSE_SECONDS = 20
 
 
 class _Uvicorn(uvicorn.Server):
@@ -46,11 +47,21 @@ def serve(config: ServerConfig) -> None:
     with _listen(config) as listener:
         service = Service(config)
         problem = asyncio.run(_run(service, listener))
+    if service.loaded and not (problem := problem or _close(service)):
+        return
     if problem:
         print(f"Error: the engine has stopped: {problem}", file=sys.stderr, flush=True)
-        os._exit(1)  # a hung thread would block an orderly exit. The workers end with this process.
-    if service.loaded:
-        service.close()
+    # A thread that hangs, or still loads, would spoil an orderly exit. The workers end with this process.
+    os._exit(1 if problem else 0)
+
+
+def _close(service: Service) -> str | None:
+    """Closing waits for the step in progress, which may be one that hangs."""
+    try:
+        _in_background(service.close).result(CLOSE_SECONDS)
+    except TimeoutError:
+        return f"it did not close within {CLOSE_SECONDS:g} s."
+    return None
 
 
 def _listen(config: ServerConfig) -> socket.socket:
@@ -59,7 +70,8 @@ def _listen(config: ServerConfig) -> socket.socket:
         return socket.create_server((config.host, config.port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(
-            f"Cannot listen on {config.host}:{config.port} ({error.strerror}). Choose another --host or --port.",
+            f"Cannot listen on {config.host}:{config.port} ({error.strerror}). "
+            "Choose another --host or --port.",
             code="cannot_listen",
         ) from error
 
@@ -75,7 +87,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
         asyncio.get_running_loop().add_signal_handler(number, _stop, service, signals, number)
     serving = asyncio.ensure_future(http.serve([listener]))
     try:
-        loading = _load_in_background(service)
+        loading = _in_background(service.load)
         while not loading.done():
             if signals:
                 return None
@@ -85,7 +97,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
         Progress().say(
             f"Serving {service.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}"
         )
-        return await _watch(service, signals)
+        return await _watch(service, signals, http.server_state.tasks)
     finally:
         http.should_exit = True
         await serving
@@ -96,27 +108,28 @@ def _stop(service: Service, signals: list[int], number: int) -> None:
     signals.append(number)
 
 
-def _load_in_background(service: Service) -> Future[None]:
-    """On a daemon thread, so that a signal need not wait for the weights."""
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """On a daemon thread, so that nothing has to wait for it."""
     done: Future[None] = Future()
 
-    def load() -> None:
+    def run() -> None:
         try:
-            done.set_result(service.load())
+            work()
+            done.set_result(None)
         except BaseException as error:
             done.set_exception(error)
 
-    threading.Thread(target=load, daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
     return done
 
 
-async def _watch(service: Service, signals: list[int]) -> str | None:
+async def _watch(service: Service, signals: list[int], requests: Collection[object]) -> str | None:
     """After a signal, running replies finish. A second signal, or the deadline, ends them."""
     deadline = None
     while not (problem := service.check_engine()):
         if signals:
             deadline = deadline or time.monotonic() + service.config.drain_seconds
-            if not service.gate.inside or len(signals) > 1 or time.monotonic() > deadline:
+            if not requests or len(signals) > 1 or time.monotonic() > deadline:
                 service.abort(
                     HttpError(503, "server_stopping", "The server stopped before this reply was done.")
                 )

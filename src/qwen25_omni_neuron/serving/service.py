@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -114,7 +114,7 @@ class Service:
                 _build_prompt, messages, {**self.omni._prompt_options(options), "access": self.access}
             )
             if items_of(parse_messages(messages)):
-                prompt = await self.decoders.run(build)
+                prompt = await self._unless_aborted(self.decoders.run(build))
             else:
                 prompt = await asyncio.to_thread(build, self.omni._model.prompts)
             async with self.gate.turn(speaks=options.voice is not None):
@@ -130,8 +130,11 @@ class Service:
             yield event
 
     async def _in_thread(self, work: Callable[[], Result]) -> Result:
+        return await self._unless_aborted(asyncio.get_running_loop().run_in_executor(self._readers, work))
+
+    async def _unless_aborted(self, work: Awaitable[Result]) -> Result:
         """A hung engine never returns, so this also waits for `abort`."""
-        result, aborted = asyncio.get_running_loop().run_in_executor(self._readers, work), self._abortion()
+        result, aborted = asyncio.ensure_future(work), self._abortion()
         try:
             await asyncio.wait([result, aborted], return_when=asyncio.FIRST_COMPLETED)
             if aborted.done():
