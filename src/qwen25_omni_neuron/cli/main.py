@@ -14,6 +14,7 @@ from qwen25_omni_neuron.cli.doctor import doctor
 from qwen25_omni_neuron.cli.encode import encode
 from qwen25_omni_neuron.cli.lower import lower
 from qwen25_omni_neuron.cli.run import run
+from qwen25_omni_neuron.cli.run_batch import run_batch
 from qwen25_omni_neuron.cli.serve import serve
 from qwen25_omni_neuron.cli.standin import standin
 from qwen25_omni_neuron.cli.verify import verify
@@ -23,7 +24,20 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[bench, chat, compile_command, count, doctor, encode, lower, run, serve, standin, verify],
+    commands=[
+        bench,
+        chat,
+        compile_command,
+        count,
+        doctor,
+        encode,
+        lower,
+        run,
+        run_batch,
+        serve,
+        standin,
+        verify,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="qwen25-omni")

@@ -39,13 +39,16 @@ def read_audio(item: Item) -> np.ndarray:
     if "sample_rate" in item.options:
         raise unusable(item, "is a file, which has its own rate", "Remove sample_rate", "invalid_message")
     with open_container(item) as container:
-        if not container.streams.audio:
-            raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
-        stream = container.streams.audio[0]
-        if stream.codec_context is None:
-            raise unusable(item, "has sound in an unknown encoding", "Convert it to WAV, MP3 or AAC")
+        _check_has_sound(item, container)
         _check_length(item, min(end, _stated_seconds(container)) - start)
         return _assemble(item, _decode(item, container), start, end)
+
+
+def read_blocks(item: Item) -> Iterator[np.ndarray]:
+    """A whole file, a little at a time, so MAX_AUDIO_SECONDS does not apply."""
+    with open_container(item) as container:
+        _check_has_sound(item, container)
+        yield from _blocks(item, _decode(item, container), 0, math.inf)
 
 
 def _window(item: Item) -> tuple[float, float]:
@@ -143,12 +146,16 @@ def _mono(samples: np.ndarray) -> np.ndarray:
 
 def _assemble(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> np.ndarray:
     blocks, count = [np.zeros(0, np.float32)], 0
-    for rate, run in groupby(_cut(item, pieces, start, end), lambda piece: piece.rate):
-        for block in _resample((piece.samples for piece in run), rate):
-            blocks.append(block)
-            count += len(block)
-            _check_length(item, count / SAMPLE_RATE)
+    for block in _blocks(item, pieces, start, end):
+        blocks.append(block)
+        count += len(block)
+        _check_length(item, count / SAMPLE_RATE)
     return np.concatenate(blocks)
+
+
+def _blocks(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iterator[np.ndarray]:
+    for rate, run in groupby(_cut(item, pieces, start, end), lambda piece: piece.rate):
+        yield from _resample((piece.samples for piece in run), rate)
 
 
 def _cut(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iterator[_Piece]:
@@ -183,6 +190,13 @@ def _resample(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
     missing = math.ceil(taken * (SAMPLE_RATE / rate)) - given
     tail = resampler.resample_chunk(np.zeros(0, np.float32), last=True)[:missing]
     yield np.pad(tail, (0, missing - len(tail)))
+
+
+def _check_has_sound(item: Item, container: InputContainer) -> None:
+    if not container.streams.audio:
+        raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
+    if container.streams.audio[0].codec_context is None:
+        raise unusable(item, "has sound in an unknown encoding", "Convert it to WAV, MP3 or AAC")
 
 
 def _check_level(item: Item, samples: np.ndarray) -> None:

@@ -1,0 +1,111 @@
+"""Runs a file of OpenAI Batch lines through the server's request code."""
+
+import asyncio
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.refusals import reason_of
+from qwen25_omni_neuron.progress import Advance, Progress
+from qwen25_omni_neuron.serving.batch_input import IdSet, Line, lines_to_run, open_input
+from qwen25_omni_neuron.serving.batch_output import open_output, write_result
+from qwen25_omni_neuron.serving.chat import Completion
+from qwen25_omni_neuron.serving.chat_request import parse_chat
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.errors import HttpError, describe
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.transcription import transcribe
+from qwen25_omni_neuron.serving.transcription_request import parse_fields
+from qwen25_omni_neuron.validation import check_choice
+
+CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
+TICK_SECONDS = 0.5
+
+
+def run_batch(config: ServerConfig, source: Path, output: Path, shard: tuple[int, int] = (1, 1)) -> int:
+    """Returns how many lines failed."""
+    progress = Progress()
+    with ExitStack() as held:
+        succeeded = held.enter_context(closing(IdSet()))
+        try:
+            requests = held.enter_context(open_input(source))
+            results = held.enter_context(open_output(output, succeeded))
+        except OSError as error:
+            message = f"Cannot open {error.filename or output} ({reason_of(error)}). Check the path."
+            raise InputError(message, code="cannot_open") from error
+        total = sum(1 for _ in lines_to_run(requests, shard, succeeded))
+        if not total:
+            progress.say("No line is left to run.")
+            return 0
+        service = Service(
+            replace(config, allowed_folders=None, max_queue=sys.maxsize, max_wait_seconds=math.inf)
+        )
+        service.load(preload=False)
+        held.callback(service.close)
+        with progress.task("Running", total, "lines") as advance:
+            run = _Run(service, lines_to_run(requests, shard, succeeded), results, advance)
+            asyncio.run(run.finish())
+    progress.say(f"{total - run.failed:,} succeeded and {run.failed:,} failed. The results are in {output}.")
+    return run.failed
+
+
+class _Run:
+    def __init__(self, service: Service, lines: Iterator[Line], results: BinaryIO, advance: Advance) -> None:
+        self._service, self._lines, self._results, self._advance = service, lines, results, advance
+        self.failed = 0
+
+    async def finish(self) -> None:
+        # Twice the slots, so that a prompt is ready whenever one is freed.
+        work = asyncio.gather(*(self._work() for _ in range(2 * self._service.gate.slots)))
+        while True:
+            await asyncio.wait([work], timeout=TICK_SECONDS)
+            if problem := self._service.check_engine():
+                print(
+                    f"Error: the engine has stopped: {problem} Rerun to resume.", file=sys.stderr, flush=True
+                )
+                os._exit(1)  # a hung thread would block an orderly exit, and every result is flushed
+            if work.done():
+                work.result()
+                return
+
+    async def _work(self) -> None:
+        for line in self._lines:
+            try:
+                status, body = 200, await _answer(self._service, line)
+            except Exception as error:
+                status, body = describe(error)
+                self.failed += 1
+            write_result(self._results, line, status, body)
+            self._advance()
+            await asyncio.sleep(0)  # a bad line never waits, and a run of them must not starve the rest
+
+
+async def _answer(service: Service, line: Line) -> Any:
+    if line.problem:
+        raise HttpError(400, *line.problem)
+    url, body = line.request.get("url"), line.request.get("body")
+    check_choice("method", line.request.get("method", "POST"), ("POST",), code="invalid_request")
+    check_choice("url", url, (CHAT, TRANSCRIPTIONS), code="invalid_request")
+    if not isinstance(body, dict):
+        raise HttpError(400, "invalid_request", "A line needs a body that is an object.", "body")
+    return await (_chat if url == CHAT else _transcription)(service, body)
+
+
+async def _chat(service: Service, body: dict[str, Any]) -> Any:
+    request = await parse_chat(body, service.turns)
+    if request.stream:
+        raise HttpError(400, "unsupported_option", "A batch is not streamed. Leave stream out.", "stream")
+    return await Completion(service, request).whole()
+
+
+async def _transcription(service: Service, body: dict[str, Any]) -> Any:
+    source = body.pop("file", None) or body.pop("file_url", None)  # the second is vLLM's name
+    if not isinstance(source, str):
+        raise HttpError(400, "invalid_option", "Give the recording's path or URL as `file`.", "file")
+    return (await transcribe(service, source, parse_fields(body))).as_json()

@@ -1,0 +1,79 @@
+"""A batch's results, which are also the record that a rerun resumes from."""
+
+import fcntl
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.serving.batch_input import IdSet, Line
+
+_OPENING = b'{"id": "batch_req_'
+
+
+@contextmanager
+def open_output(path: Path, succeeded: IdSet) -> Iterator[BinaryIO]:
+    """Keeps the results that succeeded, and adds their ids. A kill at any moment loses none of them."""
+    if path.exists() and not path.is_file():
+        raise _refusal(f"{path} is not a regular file, which a rerun needs")
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    with path.open("a+b") as old:
+        _lock(old, path)
+        with draft.open("wb") as new:
+            try:
+                _lock(new, path)
+                old.seek(0)
+                new.writelines(_successes(old, path, succeeded))
+                new.flush()
+                shutil.copymode(path, draft)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            yield new
+
+
+def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
+    name = uuid.uuid4().hex
+    error = None
+    if status != 200:
+        error = {"code": body["error"]["code"], "message": body["error"]["message"], "line": line.number}
+    result = {
+        "id": f"batch_req_{name}",
+        "custom_id": line.custom_id,
+        "response": {"status_code": status, "request_id": f"req_{name}", "body": body},
+        "error": error,
+    }
+    file.write(json.dumps(result).encode() + b"\n")
+    file.flush()
+
+
+def _successes(file: BinaryIO, path: Path, succeeded: IdSet) -> Iterator[bytes]:
+    for number, text in enumerate(file, 1):
+        if not text.strip():
+            continue
+        try:
+            result = json.loads(text)
+            custom_id, failed = result["custom_id"], result["error"] or not result["response"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            if _OPENING.startswith(text.strip(b"\0\r\n")[: len(_OPENING)]):
+                continue  # torn by a kill
+            raise _refusal(f"Line {number} of {path} is not a batch result, and would be lost") from None
+        if not failed and succeeded.add(custom_id):
+            yield text.rstrip() + b"\n"
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _refusal(f"Another run is writing {path}") from None
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(f"{cause}. Choose another output file.", code="invalid_output")

@@ -1,0 +1,97 @@
+"""A recording, decoded into a temporary file so that memory does not grow with its length."""
+
+import math
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from qwen25_omni_neuron.errors import InputError, OmniError
+from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE, read_blocks
+from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.prompt import PromptBuilder
+from qwen25_omni_neuron.inputs.refusals import reason_of, unusable
+from qwen25_omni_neuron.serving.pauses import split_at_pauses
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.transcription_request import TranscriptionFields
+
+LONGEST_SECONDS, SHORTEST_SECONDS = 30, 2  # what the limit on a piece may be
+SOUND_TOKENS = 25  # a second
+TEXT_TOKENS, SPARE_TOKENS = 20, 16  # a second and a piece: several times what fast English needs
+_SAMPLE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Piece:
+    first: int  # sample
+    count: int
+
+    @property
+    def start(self) -> float:
+        return self.first / SAMPLE_RATE
+
+    @property
+    def end(self) -> float:
+        return (self.first + self.count) / SAMPLE_RATE
+
+    @property
+    def max_tokens(self) -> int:
+        return math.ceil(self.count * TEXT_TOKENS / SAMPLE_RATE) + SPARE_TOKENS
+
+
+@dataclass(frozen=True)
+class Recording:
+    pieces: list[Piece]
+    descriptor: int
+
+    def samples(self, piece: Piece) -> np.ndarray:
+        data = os.pread(self.descriptor, piece.count * _SAMPLE_BYTES, piece.first * _SAMPLE_BYTES)
+        return np.frombuffer(data, np.float32)
+
+
+@asynccontextmanager
+async def decoded(
+    service: Service, source: bytes | str, fields: TranscriptionFields
+) -> AsyncIterator[Recording]:
+    item = Item("audio", source, {}, "`file`", service.access)
+    with service.gate.entered(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
+        pieces = await service.decoders.run(partial(_decode, item, fields, Path(file.name)))
+        descriptor = os.dup(file.fileno())  # the name goes now, so that a kill leaves nothing behind
+    try:
+        yield Recording(pieces, descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _decode(item: Item, fields: TranscriptionFields, path: Path, builder: PromptBuilder) -> list[Piece]:
+    longest, pieces = _longest_piece(fields, builder), []
+    try:
+        with path.open("r+b") as file:
+            for samples in split_at_pauses(read_blocks(item), longest):
+                pieces.append(Piece(file.tell() // _SAMPLE_BYTES, len(samples)))
+                file.write(samples.astype(np.float32).tobytes())
+    except OSError as error:
+        message = f"The decoded sound cannot be stored ({reason_of(error)}). Set TMPDIR to a larger disk."
+        raise OmniError(message, code="cannot_write") from None
+    if not pieces:
+        raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
+    return pieces
+
+
+def _longest_piece(fields: TranscriptionFields, builder: PromptBuilder) -> int:
+    """In samples. The context must hold the instruction, the sound and its transcript."""
+    count = builder.count(fields.messages(np.zeros(SAMPLE_RATE, np.float32)))
+    text = count.prompt_tokens - SOUND_TOKENS
+    seconds = (count.max_model_len - text - SPARE_TOKENS) // (SOUND_TOKENS + TEXT_TOKENS)
+    if seconds < SHORTEST_SECONDS:
+        raise InputError(
+            f"The instruction and the prompt take {text:,} of {count.max_model_len:,} tokens, which leaves "
+            "no room for sound. Shorten the prompt, or compile with a larger max_model_len.",
+            code="context_length_exceeded",
+        )
+    return min(seconds, LONGEST_SECONDS) * SAMPLE_RATE

@@ -1,0 +1,115 @@
+"""Transcribes a recording of any length, piece by piece."""
+
+import asyncio
+import re
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastapi.responses import PlainTextResponse, Response
+
+from qwen25_omni_neuron.engine.events import Reply
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.serving.errors import HttpError
+from qwen25_omni_neuron.serving.recording import Piece, Recording, decoded
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.transcription_request import TranscriptionFields
+from qwen25_omni_neuron.serving.wire import json_response
+
+CUT_HEADER = "X-Transcript-Cut"
+POLL_SECONDS = 0.05
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")  # Thai, Japanese, Chinese
+
+
+@dataclass(frozen=True)
+class Transcript:
+    replies: dict[Piece, Reply]  # in the recording's order
+
+    @property
+    def text(self) -> str:
+        joined = ""
+        for text in filter(None, (reply.text.strip() for reply in self.replies.values())):
+            joined += text if not joined or _UNSPACED.match(joined[-1] + text[0]) else f" {text}"
+        return joined
+
+    @property
+    def cut(self) -> list[Piece]:
+        return [piece for piece, reply in self.replies.items() if reply.finish_reason == "length"]
+
+    def as_json(self) -> dict[str, Any]:
+        usages = [reply.usage for reply in self.replies.values()]
+        read = sum(usage.prompt_tokens for usage in usages)
+        heard = sum(usage.prompt_tokens_details.audio_tokens for usage in usages)
+        written = sum(usage.completion_tokens for usage in usages)
+        usage = {
+            "type": "tokens",
+            "input_tokens": read,
+            "input_token_details": {"audio_tokens": heard, "text_tokens": read - heard},
+            "output_tokens": written,
+            "total_tokens": read + written,
+        }
+        body: dict[str, Any] = {"text": self.text, "usage": usage}
+        if self.cut:
+            body["cut"] = [{"start": piece.start, "end": piece.end} for piece in self.cut]
+            body["warnings"] = [
+                f"The transcript is cut in {self._cut_share()}, where the model did not stop by itself. "
+                "`cut` has their times."
+            ]
+        return body
+
+    def as_response(self, response_format: str) -> Response:
+        headers = {CUT_HEADER: self._cut_share()} if self.cut else {}
+        if response_format == "text":
+            return PlainTextResponse(self.text, headers=headers)
+        return json_response(self.as_json(), headers=headers)
+
+    def _cut_share(self) -> str:
+        return f"{len(self.cut)} of {len(self.replies)} pieces"
+
+
+async def transcribe(service: Service, source: bytes | str, fields: TranscriptionFields) -> Transcript:
+    service.check_model(fields.model)
+    options = Options.of(temperature=fields.temperature, seed=fields.seed)
+    async with decoded(service, source, fields) as recording:
+        return await _Lanes(service, recording, fields, options).run()
+
+
+class _Lanes:
+    """One lane waits its turn like any request. The others take only idle slots, so they fill no queue."""
+
+    def __init__(
+        self, service: Service, recording: Recording, fields: TranscriptionFields, options: Options
+    ) -> None:
+        self._service, self._recording, self._fields, self._options = service, recording, fields, options
+        self._left = deque(recording.pieces)
+        self._replies: dict[Piece, Reply] = {}
+
+    async def run(self) -> Transcript:
+        try:
+            async with asyncio.TaskGroup() as lanes:
+                for _ in range(min(self._service.gate.slots, len(self._left)) - 1):
+                    lanes.create_task(self._lane(waits_its_turn=False))
+                await self._lane(waits_its_turn=True)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return Transcript({piece: self._replies[piece] for piece in self._recording.pieces})
+
+    async def _lane(self, waits_its_turn: bool) -> None:
+        gate = self._service.gate
+        while self._left:
+            if waits_its_turn or gate.inside < gate.slots:
+                piece = self._left.popleft()
+                self._replies[piece] = await self._reply(piece)
+            else:
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def _reply(self, piece: Piece) -> Reply:
+        messages = self._fields.messages(self._recording.samples(piece))
+        options = replace(self._options, max_new_tokens=piece.max_tokens)
+        while True:
+            try:
+                return await self._service.generate(messages, options)
+            except HttpError as error:
+                if error.status != 429 or not self._replies:  # a busy spell must not cost finished work
+                    raise
+            await asyncio.sleep(POLL_SECONDS)
