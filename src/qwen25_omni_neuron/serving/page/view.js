@@ -51,7 +51,9 @@ export function follow(scroller, log) {
     following = atEnd || (following && scroller.scrollTop >= top);
     top = scroller.scrollTop;
   });
-  new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe(log);
+  const sizes = new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight));
+  sizes.observe(log);
+  sizes.observe(scroller); // it shrinks as the message box grows
 }
 
 function preview(file) {
