@@ -135,8 +135,9 @@ class Service:
     async def _unless_aborted(self, work: Awaitable[Result]) -> Result:
         """A hung engine never returns, so this also waits for `abort`."""
         result, aborted = asyncio.ensure_future(work), self._abortion()
+        either: list[asyncio.Future[Any]] = [result, aborted]
         try:
-            await asyncio.wait([result, aborted], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if aborted.done():
                 error = aborted.result()
                 raise HttpError(error.status, error.code, str(error))

@@ -1,0 +1,231 @@
+"""Clients that leave, signals, and engines that die or hang."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from unittest.mock import patch
+
+import httpx
+import pytest
+
+from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.serving import responses
+from qwen25_omni_neuron.serving import server as serving
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.service import Service
+from support.builds import user
+from support.spying import graph_calls, is_idle, wait_until
+
+ROUTE = "/v1/chat/completions"
+LONG = {"messages": user("Tell me about ducks."), "max_tokens": 900}
+SHORT = {**LONG, "max_tokens": 8}
+
+# `serve`, whose loading and Thinker wait for files to appear in a folder.
+HELD_SERVER = """
+import sys
+from pathlib import Path
+from qwen25_omni_neuron.cli.main import main
+from qwen25_omni_neuron.serving.service import Service
+from support.spying import graph_calls, wait_until
+
+folder, load = Path(sys.argv[1]), Service.load
+
+def hold(*_):
+    (folder / "stepping").touch()
+    wait_until((folder / "step").exists, 600)
+
+def held_load(service):
+    wait_until((folder / "load").exists)
+    load(service)
+    service.spy = graph_calls(service.omni, "thinker", before=hold)
+    service.spy.__enter__()
+    (folder / "loaded").touch()
+
+Service.load = held_load
+main(["serve", *sys.argv[2:]])
+"""
+
+
+def post(url, body, **options):
+    return httpx.post(url + ROUTE, json=body, timeout=60, **options)
+
+
+def health(url):
+    with suppress(httpx.TransportError):
+        response = httpx.get(f"{url}/health")
+        return response.status_code, response.json()["status"]
+
+
+def last_error(response):
+    return json.loads(response.text.strip().split("\n")[-1].removeprefix("data: "))["error"]
+
+
+@contextmanager
+def unread_request(url, body):
+    data = json.dumps(body)
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as client:
+        head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        client.sendall((head + data).encode())
+        yield
+
+
+@contextmanager
+def held_engine(service):
+    """No reply can end, so only the server can free a slot. Yields the calls, and the first one's event."""
+    reached, released = threading.Event(), threading.Event()
+    with graph_calls(service.omni, "thinker", before=lambda *_: (reached.set(), released.wait())) as calls:
+        try:
+            yield calls, reached
+        finally:
+            released.set()
+            wait_until(lambda: is_idle(service.omni))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_slot_and_stops_the_work(server, stream):
+    with held_engine(server.service) as (calls, reached):
+        with unread_request(server.url, {**LONG, "stream": stream}):
+            wait_until(reached.is_set)
+            assert server.service.gate.running == 1
+        wait_until(lambda: server.service.gate.inside == 0)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_the_queue_frees_its_place(server, stream):
+    gate = server.service.gate
+    with held_engine(server.service):
+        with ExitStack() as running:
+            for _ in range(gate.slots):
+                running.enter_context(unread_request(server.url, LONG))
+            wait_until(lambda: gate.running == gate.slots)
+            with unread_request(server.url, {**LONG, "stream": stream}):
+                wait_until(lambda: gate.inside == gate.slots + 1)
+            wait_until(lambda: gate.inside == gate.slots)
+        wait_until(lambda: gate.inside == 0)
+    assert post(server.url, SHORT).status_code == 200
+
+
+def test_a_client_that_stops_reading_frees_its_slot(server, monkeypatch):
+    service, sent = server.service, []
+    monkeypatch.setattr(service, "config", replace(service.config, stall_seconds=0.2))
+    # More than the kernel's buffers hold.
+    monkeypatch.setattr(responses, "server_event", lambda event: sent.append(event) or bytes(64 << 20))
+    with unread_request(server.url, {**LONG, "stream": True}):
+        wait_until(lambda: sent)
+        wait_until(lambda: service.gate.inside == 0 and is_idle(service.omni))
+    assert len(sent) == 2
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [("0.0.0.0", None, True), ("::", "", True), ("0.0.0.0", "key", False), ("127.0.0.1", None, False)],
+)
+def test_a_wide_address_without_a_key_gets_a_warning(capsys, host, key, warns):
+    serving.warn_if_open(ServerConfig(compiled="", host=host, api_key=key))
+    assert ("--api-key" in capsys.readouterr().err) == warns
+
+
+def test_a_port_in_use_is_bad_input():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="--port"):
+        serving.serve(ServerConfig(compiled="", port=taken.getsockname()[1]))
+
+
+def test_a_real_server_from_loading_to_sigterm(compiled, omni, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, key = f"http://127.0.0.1:{port}", {"Authorization": "Bearer sesame"}
+    process = subprocess.Popen(
+        [sys.executable, "-c", HELD_SERVER, tmp_path, compiled, "--port", str(port)],
+        env={**os.environ, "QWEN25_OMNI_API_KEY": "sesame", "PYTHONPATH": os.pathsep.join(sys.path)},
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        wait_until(lambda: health(url), 120)
+        assert health(url) == (503, "loading")
+        assert post(url, SHORT).status_code == 401
+        assert last_error(post(url, SHORT, headers=key))["code"] == "server_loading"
+        (tmp_path / "load").touch()
+        wait_until((tmp_path / "loaded").exists)
+        assert health(url) == (200, "ready")
+
+        running = ThreadPoolExecutor().submit(post, url, SHORT, headers=key)
+        wait_until((tmp_path / "stepping").exists)
+        process.terminate()
+        wait_until(lambda: health(url) == (503, "stopping"))
+        assert last_error(post(url, SHORT, headers=key))["code"] == "server_stopping"
+        (tmp_path / "step").touch()
+        text = running.result().json()["choices"][0]["message"]["content"]
+        assert text == omni.generate(SHORT["messages"], max_new_tokens=8).text
+        log = process.communicate(timeout=60)[1]
+        assert process.returncode == 0
+        assert not any(word in log for word in ("sesame", "ducks", "Traceback"))
+    finally:
+        process.kill()
+
+
+def serve_until_it_exits(compiled, step, **settings):
+    """Runs `serve` here, with one whole and one streamed request. `step` then precedes each Thinker call.
+
+    Returns the exit status and both errors.
+    """
+    config = ServerConfig(compiled=str(compiled), load_options={"progress": False}, **settings)
+    service, listener = Service(config), socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    with patch("qwen25_omni_neuron.serving.service.Decoders"):  # slow to start, and text needs none
+        service.load(preload=False)
+    released, clients = threading.Event(), ThreadPoolExecutor()
+
+    def before(*_):
+        wait_until(lambda: service.gate.running == 2)
+        step(released)
+
+    with (
+        graph_calls(service.omni, "thinker", before=before),
+        patch.object(service, "load"),
+        patch.multiple(serving, Service=lambda _: service, _listen=lambda _: listener, CLOSE_SECONDS=0.2),
+        patch.object(os, "_exit", sys.exit),
+        pytest.raises(SystemExit) as exited,
+    ):
+        replies = [clients.submit(post, url, {**LONG, "stream": stream}) for stream in (False, True)]
+        serving.serve(config)
+    released.set()
+    service.close()
+    return exited.value.code, [last_error(reply.result()) for reply in replies]
+
+
+def test_an_engine_that_dies_fails_its_requests_and_the_server(compiled, capsys):
+    def die(_):
+        raise EngineError("Rank 1 died.", code="rank_died")
+
+    status, errors = serve_until_it_exits(compiled, die)
+    assert status == 1 and "Rank 1 died." in capsys.readouterr().err
+    assert all("Rank 1 died." in error["message"] for error in errors)
+
+
+def test_an_engine_that_hangs_fails_its_requests_and_the_server(compiled, capsys):
+    status, errors = serve_until_it_exits(compiled, threading.Event.wait, hang_seconds=1.5)
+    assert status == 1 and "more than 1.5 s" in capsys.readouterr().err
+    assert [error["code"] for error in errors] == ["engine_failed"] * 2
+
+
+@pytest.mark.parametrize(
+    ("signals", "limit"), [([signal.SIGTERM], 0.2), ([signal.SIGTERM, signal.SIGINT], 600)]
+)
+def test_the_limit_or_a_second_signal_ends_replies_even_on_a_hung_engine(compiled, signals, limit):
+    def signal_and_hang(released):
+        for number in signals if not released.is_set() else ():
+            signal.raise_signal(number)
+        released.wait()
+
+    status, errors = serve_until_it_exits(compiled, signal_and_hang, drain_seconds=limit)
+    assert status == 1
+    assert [error["code"] for error in errors] == ["server_stopping"] * 2
