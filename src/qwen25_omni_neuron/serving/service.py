@@ -114,7 +114,7 @@ class Service:
                 _build_prompt, messages, {**self.omni._prompt_options(options), "access": self.access}
             )
             if items_of(parse_messages(messages)):
-                prompt = await self._unless_aborted(self.decoders.run(build))
+                prompt = await self.decode(build)
             else:
                 prompt = await asyncio.to_thread(build, self.omni._model.prompts)
             async with self.gate.turn(speaks=options.voice is not None):
@@ -131,6 +131,9 @@ class Service:
 
     async def _in_thread(self, work: Callable[[], Result]) -> Result:
         return await self._unless_aborted(asyncio.get_running_loop().run_in_executor(self._readers, work))
+
+    async def decode(self, job: Callable[[PromptBuilder], Result]) -> Result:
+        return await self._unless_aborted(self.decoders.run(job))
 
     async def _unless_aborted(self, work: Awaitable[Result]) -> Result:
         """A hung engine never returns, so this also waits for `abort`."""
