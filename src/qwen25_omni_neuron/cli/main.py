@@ -18,6 +18,7 @@ from qwen25_omni_neuron.cli.run_batch import run_batch
 from qwen25_omni_neuron.cli.serve import serve
 from qwen25_omni_neuron.cli.standin import standin
 from qwen25_omni_neuron.cli.verify import verify
+from qwen25_omni_neuron.cli.vllm import vllm
 from qwen25_omni_neuron.errors import OmniError
 
 INTERRUPTED = 130
@@ -37,6 +38,7 @@ INTERRUPTED = 130
         serve,
         standin,
         verify,
+        vllm,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

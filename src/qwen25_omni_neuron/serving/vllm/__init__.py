@@ -1,0 +1,1 @@
+"""The Thinker, text only, behind vLLM and its Neuron plugin."""

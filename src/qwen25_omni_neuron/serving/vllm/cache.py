@@ -1,0 +1,81 @@
+"""Where views and compiled artifacts live. vllm-neuron loads what it finds unchecked, so we check."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from qwen25_omni_neuron.checkpoint.manifest import fingerprint
+from qwen25_omni_neuron.serving.vllm.view import View
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen25-omni-neuron" / "vllm"
+
+
+def view_folder(cache: Path, view: View) -> Path:
+    links = {name: _stamp(target) for name, target in view.links.items()}
+    return cache / "views" / fingerprint({"documents": view.documents, "links": links})
+
+
+def artifacts_folder(cache: Path, view: Path, settings: dict[str, Any]) -> Path:
+    """Artifacts hold the view's path, and with `save_sharded_checkpoint` its weights too."""
+    return cache / "artifacts" / fingerprint({"view": str(view), **settings})
+
+
+def _stamp(file: Path) -> list[str | int]:
+    # ctime moves even where a copy keeps the size and restores the modification time.
+    status = file.stat()
+    return [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@contextmanager
+def claimed(artifacts: Path, say: Callable[[str], None]) -> Iterator[None]:
+    """Inside, `artifacts` is whole, or else empty and ours to fill. The claim outlives an exec."""
+    artifacts.mkdir(parents=True, exist_ok=True)
+    with artifacts.with_suffix(".lock").open("w") as lock:
+        waiting = False
+        while not is_whole(artifacts):
+            if _take(lock.fileno()):
+                shutil.rmtree(artifacts)
+                artifacts.mkdir()
+                say(f"Compiling into {artifacts}. Later starts will reuse it.")
+                break
+            if not waiting:
+                say(f"Another start is compiling into {artifacts}. Waiting for it.")
+            waiting = True
+            time.sleep(1)
+        else:
+            say(f"Reusing {artifacts}.")
+        yield
+
+
+def _take(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    os.set_inheritable(lock, True)
+    return True
+
+
+def is_whole(artifacts: Path) -> bool:
+    """NxDI writes these files in place, and none of them opens once it is cut short."""
+    try:
+        config = json.loads((artifacts / "neuron_config.json").read_bytes())["neuron_config"]
+        zipfile.ZipFile(artifacts / "model.pt").close()
+        if config.get("save_sharded_checkpoint"):
+            for rank in range(config["tp_degree"]):
+                with safe_open(artifacts / f"weights/tp{rank}_sharded_checkpoint.safetensors", "pt"):
+                    pass
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile, SafetensorError):
+        return False
+    return True

@@ -1,0 +1,102 @@
+"""A view: a folder in which the Thinker of a checkpoint looks like a plain Qwen2 text model."""
+
+import json
+import shutil
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, Checkpoint
+from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.settings import read_json
+from qwen25_omni_neuron.inputs.template import ChatTemplate
+
+ARCHITECTURE = "OmniThinkerForCausalLM"
+MARKER = ".qwen25-omni-view"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+]
+
+
+@dataclass(frozen=True)
+class View:
+    documents: dict[str, dict[str, Any]]  # written as JSON
+    links: dict[str, Path]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "View":
+        folder, thinker = checkpoint.folder, checkpoint.config.thinker
+        # Damaged weights are found now, not after the compile.
+        checkpoint.tensors().shapes().read("thinker.lm_head.weight", thinker.vocab_size, thinker.hidden_size)
+        tokenizer = ChatTemplate(folder, checkpoint.config.prompt).tokenizer
+        template = read_json(folder / "chat_template.json").get("chat_template") or tokenizer.chat_template
+        ends = list(checkpoint.config.prompt.eos_token_ids or [tokenizer.eos_token_id])
+        ids = {
+            "eos_token_id": ends if len(ends) > 1 else ends[0],
+            "pad_token_id": ends[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        }
+        documents = {
+            CONFIG_FILE: _text_config(checkpoint) | ids,
+            "generation_config.json": ids,
+            TOKENIZER_CONFIG: read_json(folder / TOKENIZER_CONFIG)
+            | {"chat_template": template["default"] if isinstance(template, dict) else template},
+        }
+        names = _weight_names(folder) + [name for name in TOKENIZER_FILES if (folder / name).exists()]
+        return cls(documents, {name: folder / name for name in names})
+
+    def write(self, folder: Path) -> None:
+        """Into a new or empty folder, or over an earlier view."""
+        if folder.is_file() or (any(folder.glob("*")) and not (folder / MARKER).exists()):
+            raise InputError(
+                f"{folder} holds something that is not a view. Choose a new or empty folder.",
+                code="folder_in_use",
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).touch()
+        for entry in folder.iterdir():
+            if entry.is_symlink() and entry.name not in self.links:
+                entry.unlink(missing_ok=True)
+        # Each file is swapped in whole, since another start may be reading this view.
+        partial = Path(tempfile.mkdtemp(suffix=".partial", dir=folder))
+        try:
+            for name, target in self.links.items():
+                (partial / name).symlink_to(target)
+            for name, document in self.documents.items():
+                (partial / name).write_text(json.dumps(document, indent=2) + "\n")
+            for entry in list(partial.iterdir()):
+                entry.replace(folder / entry.name)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    sizes = asdict(checkpoint.config.thinker)
+    del sizes["mrope_section"]  # for text the three axes agree, which is plain RoPE
+    return {
+        "architectures": [ARCHITECTURE],
+        "model_type": "qwen2",
+        **sizes,
+        "hidden_act": "silu",
+        "max_position_embeddings": checkpoint.config.prompt.max_position_embeddings,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+    }
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
+    shards = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+    if any(Path(name).name != name for name in shards):
+        raise InputError(
+            f"{folder / INDEX_FILE} names weight files in other folders. Put them beside it.",
+            code="wrong_checkpoint",
+        )
+    return [INDEX_FILE, *shards]
