@@ -35,6 +35,7 @@ NEUTRAL: dict[str, list[Any]] = {
     "logprobs": [False],
     "top_logprobs": [0],
     "response_format": [{"type": "text"}],
+    "ignore_eos": [False],
 }
 
 

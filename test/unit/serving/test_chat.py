@@ -235,6 +235,7 @@ def test_the_sound_of_a_video(ask, omni, tmp_path):
     [
         ({"n": 2}, "unsupported_option", "set it to 1"),
         ({"logprobs": True}, "unsupported_option", "set it to false"),
+        ({"ignore_eos": True}, "unsupported_option", "set it to false"),
         ({"tools": [{"type": "function"}]}, "unsupported_option", "tools"),
         ({"audio": {"format": "ogg"}}, "unknown_format", "pcm16, mp3"),
         ({"audio": {"voice": "alloy"}}, "unknown_voice", "Chelsie, Ethan"),
@@ -300,7 +301,8 @@ def test_bodies_that_are_no_json_object(http, body):
 
 
 def test_options_that_ask_for_nothing(ask):
-    neutral = ask(n=1, tools=[], presence_penalty=0, user="me", seed=None, extra_body={"top_k": -1})
+    from_vllm = {"top_k": -1, "ignore_eos": False}
+    neutral = ask(n=1, tools=[], presence_penalty=0, user="me", seed=None, extra_body=from_vllm)
     assert neutral.choices[0].message == ask().choices[0].message
 
 
