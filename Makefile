@@ -17,6 +17,7 @@ test: .venv/installed-for-tests
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest contrib/models/Qwen2.5-Omni-7B/test
 
 # The page's tests need Chromium, and skip without it.
 browser:
