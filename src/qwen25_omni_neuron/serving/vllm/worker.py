@@ -1,0 +1,45 @@
+"""vLLM's `--worker-cls`: vllm-neuron's worker, which here knows the Thinker and keeps requests apart."""
+
+from typing import Any
+
+import torch
+from neuronx_distributed_inference.utils.constants import MODEL_TYPES
+from vllm_neuron.worker.neuron_worker import NeuronWorker
+from vllm_neuron.worker.neuronx_distributed_model_runner import NeuronxDistributedModelRunner
+
+from qwen25_omni_neuron.serving.vllm.model import OmniThinkerForCausalLM
+from qwen25_omni_neuron.serving.vllm.plugin import ARCHITECTURE
+
+
+class OmniThinkerWorker(NeuronWorker):
+    def get_neuronx_distributed_model_runner(self, vllm_config: Any, device: torch.device) -> "Runner":
+        return Runner(vllm_config=vllm_config, device=device)
+
+    def load_model(self) -> None:
+        # vllm-neuron looks a model up by its architecture up to "For", in lower case.
+        MODEL_TYPES[ARCHITECTURE.partition("For")[0].lower()] = {"causal-lm": OmniThinkerForCausalLM}
+        super().load_model()
+
+
+class Runner(NeuronxDistributedModelRunner):
+    """Gives each request its own seed and its own row of sampling settings."""
+
+    requests: dict[str, Any]
+
+    def _update_states(self, scheduler_output: Any) -> None:
+        """vllm-neuron makes no generator for a request, so the host's sampler would ignore `seed`."""
+        super()._update_states(scheduler_output)
+        for new in scheduler_output.scheduled_new_reqs:
+            if new.sampling_params.seed is not None:
+                generator = torch.Generator().manual_seed(new.sampling_params.seed % 2**64)
+                self.requests[new.req_id].generator = generator
+                self.input_batch.generators[self.input_batch.req_id_to_index[new.req_id]] = generator
+
+    def _finalize_continuous_batching_inputs(self, data: Any, is_prefill: bool) -> Any:
+        """vllm-neuron makes a sampling row for each of `requests`, so show it only this step's."""
+        everyone = self.requests
+        self.requests = {name: everyone[name] for name in data.request_ids}
+        try:
+            return super()._finalize_continuous_batching_inputs(data, is_prefill)
+        finally:
+            self.requests = everyone
