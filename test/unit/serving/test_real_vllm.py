@@ -150,3 +150,10 @@ def test_a_seed_repeats_its_reply_in_any_company(sampler, ask):
     alone = ask(QUESTIONS[1], **WILD, seed=1)
     with wild_neighbour(ask):
         assert ask(QUESTIONS[1], **WILD, seed=1) == alone != ask(QUESTIONS[1], **WILD, seed=2)
+
+
+def test_min_p_applies_to_its_own_request(sampler, expected, ask):
+    if sampler == "device":
+        pytest.skip("sampling on the device has no min_p")
+    with wild_neighbour(ask):
+        assert ask(QUESTIONS[2], temperature=2.0, extra_body={"min_p": 1.0}) == expected[2]

@@ -110,5 +110,6 @@ def test_the_worker_adds_the_thinker_before_it_loads(monkeypatch):
     module = mock.Mock(NeuronWorker=NeuronWorker, NeuronxDistributedModelRunner=object)
     for name in ("neuron_worker", "neuronx_distributed_model_runner"):
         monkeypatch.setitem(sys.modules, f"vllm_neuron.worker.{name}", module)
+    monkeypatch.setitem(sys.modules, "vllm.v1.sample.logits_processor", module)
     resolve_name(f"{OURS}.worker:OmniThinkerWorker")().load_model()
     assert [each.__name__ for each in found] == ["OmniThinkerForCausalLM"]

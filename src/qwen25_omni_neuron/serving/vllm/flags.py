@@ -16,7 +16,7 @@ NEEDED: Flags = {
     "--worker-cls": ["qwen25_omni_neuron.serving.vllm.worker.OmniThinkerWorker"],
     "--no-enable-prefix-caching": [],  # it needs a paged cache
     "--chat-template-content-format": ["string"],  # the template never sees a part, so writes no media marker
-    # On the device, a request that joins a batch is sampled with the oldest request's settings.
+    # The device's sampler ignores seeds, penalties and all else but temperature, top-k and top-p.
     ADDITIONAL: [json.dumps({"override_neuron_config": {"on_device_sampling_config": None}})],
 }
 # Any flag that is not known to leave the artifacts alone is taken to shape them.

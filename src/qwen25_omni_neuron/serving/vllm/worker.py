@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from neuronx_distributed_inference.utils.constants import MODEL_TYPES
+from vllm.v1.sample.logits_processor import build_logitsprocs
 from vllm_neuron.worker.neuron_worker import NeuronWorker
 from vllm_neuron.worker.neuronx_distributed_model_runner import NeuronxDistributedModelRunner
 
@@ -22,9 +23,16 @@ class OmniThinkerWorker(NeuronWorker):
 
 
 class Runner(NeuronxDistributedModelRunner):
-    """Gives each request its own seed and its own row of sampling settings."""
+    """Gives each request its own sampling settings, on the host or on the device."""
 
     requests: dict[str, Any]
+
+    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        """vllm-neuron builds no logits processors: `min_p`, `logit_bias` and `min_tokens` need them."""
+        super().__init__(vllm_config, device)
+        self.input_batch.logitsprocs = build_logitsprocs(
+            vllm_config, device, is_pin_memory=False, is_pooling_model=False
+        )
 
     def _update_states(self, scheduler_output: Any) -> None:
         """vllm-neuron makes no generator for a request, so the host's sampler would ignore `seed`."""
