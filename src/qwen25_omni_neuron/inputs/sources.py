@@ -88,7 +88,7 @@ def open_container(item: Item) -> Iterator[InputContainer]:
     # FFmpeg gets an open file and no protocol, so that nothing in it leads elsewhere.
     reading = {"protocol_whitelist": "none", "format_whitelist": _CONTAINERS}
     decoding = {"max_pixels": str(limits.MAX_PIXELS)}
-    sizeless = False  # FFmpeg forgets a size that is past the limit
+    sizeless = False  # some of FFmpeg's decoders forget a size that is past the limit
     with open_file(item) as file:
         try:
             with av.open(
@@ -98,7 +98,9 @@ def open_container(item: Item) -> Iterator[InputContainer]:
                 for stream in container.streams.video:
                     if stream.codec_context:  # a later frame can be larger than the header says
                         stream.codec_context.options = dict(decoding)
-                        sizeless |= item.modality == "video" and not stream.codec_context.width
+                    if stream.codec_context and item.modality == "video":
+                        check_pixels(item, stream.codec_context.width, stream.codec_context.height)
+                        sizeless |= not stream.codec_context.width
                 yield container
         except InputError:
             raise

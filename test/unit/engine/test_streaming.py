@@ -112,6 +112,15 @@ def test_bad_input_is_raised_by_the_call_itself(omni):
         omni.stream(HELLO, voice="Ethan", speech_quality="best")
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("how", ["close", "drop", "close from another thread", "ctrl-c"])
 def test_leaving_a_stream_stops_its_work_and_frees_its_slot(omni, how):
     with graph_calls(omni, "talker") as calls:
