@@ -1,11 +1,13 @@
 """`qwen25-omni serve`."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import click
 
 from qwen25_omni_neuron.cli.flags import Command, load_flags, take_load_options
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 
 POSITIVE = click.IntRange(min=1)
@@ -15,6 +17,14 @@ SECONDS = click.FloatRange(min=0, min_open=True)
 def _setting(flag: str, kind: Any, meaning: str) -> Callable[[Command], Command]:
     default = getattr(ServerConfig, flag.removeprefix("--").replace("-", "_"))
     return click.option(flag, type=kind, default=default, show_default=True, help=meaning)
+
+
+def _replicas(_context: click.Context, _flag: click.Parameter, value: str | None) -> int | str | None:
+    if value is None or value == "auto":
+        return value
+    if not value.isdecimal() or int(value) < 1:
+        raise click.BadParameter("write auto, or 1 or more")
+    return int(value)
 
 
 @click.command()
@@ -49,10 +59,27 @@ def _setting(flag: str, kind: Any, meaning: str) -> Callable[[Command], Command]
 @_setting("--stall-seconds", SECONDS, "A client that stops reading for this long is dropped.")
 @_setting("--drain-seconds", SECONDS, "For running replies, after SIGTERM.")
 @_setting("--hang-seconds", SECONDS, "A longer graph call counts as a hung engine.")
+@click.option(
+    "--replicas",
+    metavar="N|auto",
+    callback=_replicas,
+    help="Engines to run on Ray Serve. auto fills the chips.",
+)
+@click.option("--ray-address", metavar="ADDRESS", help="Join this Ray cluster.  [default: start a local Ray]")
 @load_flags
-def serve(**options: Any) -> None:
+def serve(replicas: int | str | None, ray_address: str | None, **options: Any) -> None:
     """Serve the model in the folder COMPILED with OpenAI's API, and a page to talk to it."""
-    from qwen25_omni_neuron.serving.server import serve
-
     load_options = take_load_options(options)
-    serve(ServerConfig(load_options=load_options, **options))
+    config = ServerConfig(load_options=load_options, **options)
+    if replicas is None and ray_address is None:
+        from qwen25_omni_neuron.serving.server import serve
+
+        serve(config)
+        return
+    if find_spec("ray") is None:
+        raise InputError(
+            "Replicas need Ray. Install it with: pip install 'qwen25-omni-neuron[ray]'", code="invalid_option"
+        )
+    from qwen25_omni_neuron.serving.replicas.launch import serve_replicas
+
+    serve_replicas(config, replicas or 1, ray_address)

@@ -12,7 +12,7 @@ from qwen25_omni_neuron.serving.errors import describe, error_response
 from qwen25_omni_neuron.serving.wire import server_event
 
 
-class _Watched(Response):
+class Watched(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.ensure_future(self.respond(scope, receive, send))
         watch = asyncio.ensure_future(_until_gone(receive))
@@ -28,7 +28,7 @@ class _Watched(Response):
         raise NotImplementedError
 
 
-class Later(_Watched):
+class Later(Watched):
     def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
         self._make = make
@@ -41,7 +41,7 @@ class Later(_Watched):
         await response(scope, receive, send)
 
 
-class EventStream(_Watched):
+class EventStream(Watched):
     """An error before the first event gets its own status. A later one is the stream's last event."""
 
     def __init__(self, events: AsyncGenerator[Any], stall_seconds: float) -> None:

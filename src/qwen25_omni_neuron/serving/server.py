@@ -44,7 +44,7 @@ def warn_if_open(config: ServerConfig) -> None:
 def serve(config: ServerConfig) -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     warn_if_open(config)
-    with _listen(config) as listener:
+    with listen(config) as listener:
         service = Service(config)
         problem = asyncio.run(_run(service, listener))
     if service.loaded and not (problem := problem or _close(service)):
@@ -64,7 +64,7 @@ def _close(service: Service) -> str | None:
     return None
 
 
-def _listen(config: ServerConfig) -> socket.socket:
+def listen(config: ServerConfig) -> socket.socket:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         return socket.create_server((config.host, config.port), family=family, backlog=2048)

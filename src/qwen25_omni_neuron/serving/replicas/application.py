@@ -1,0 +1,67 @@
+"""The Ray Serve application, for `serve run`, a config file and `qwen25-omni serve --replicas`."""
+
+import os
+from dataclasses import fields
+from typing import Any
+
+import ray
+from ray import serve
+
+from qwen25_omni_neuron.checkpoint.folder import CompiledFolder
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.replicas.board import REPORT_SECONDS, Board
+from qwen25_omni_neuron.serving.replicas.cores import cores_for, count_replicas
+from qwen25_omni_neuron.serving.replicas.front import Front
+from qwen25_omni_neuron.serving.replicas.replica import Replica
+from qwen25_omni_neuron.validation import check_choice, check_whole
+
+UNLIMITED = 100_000  # requests in one deployment, so that the limit that a client meets is the server's own
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` has `compiled`, and may have `replicas`, `threads` and the other fields of `ServerConfig`."""
+    settings = {"api_key": os.environ.get("QWEN25_OMNI_API_KEY"), **args}
+    replicas, threads = settings.pop("replicas", 1), settings.pop("threads", None)
+    for name in settings:
+        check_choice("argument", name, [field.name for field in fields(ServerConfig)])
+    if "compiled" not in settings:
+        raise InputError("Name the compiled folder, as in compiled=/models/omni.", code="invalid_option")
+    for name in ("allowed_folders", "allowed_hosts"):
+        if isinstance(settings.get(name), str):
+            settings[name] = (settings[name],)
+    for field in fields(ServerConfig):  # `serve run` passes every value as text
+        if field.type in (int, int | None, float) and isinstance(settings.get(field.name), str):
+            settings[field.name] = (float if field.type is float else int)(settings[field.name])
+    return application(ServerConfig(**settings), replicas, None if threads is None else int(threads))
+
+
+def application(config: ServerConfig, replicas: int | str, threads: int | None = None) -> serve.Application:
+    """`threads` is for each replica. Without it, the replicas on a host share its threads equally."""
+    if threads is not None:
+        check_whole("threads", threads, 1, 4096)
+    cores = cores_of(config)
+    count = count_replicas(replicas, cores, ray.cluster_resources() if ray.is_initialized() else {})
+    common: dict[str, Any] = {
+        "max_ongoing_requests": UNLIMITED,
+        "graceful_shutdown_timeout_s": config.drain_seconds,
+        "logging_config": {"enable_access_log": False},
+        "ray_actor_options": {"num_cpus": 0},
+    }
+    board = serve.deployment(Board, **common).bind()
+    engines = serve.deployment(Replica, **common).options(
+        num_replicas=count,
+        health_check_period_s=REPORT_SECONDS,
+        ray_actor_options={"num_cpus": 0, "resources": {"neuron_cores": cores} if cores else {}},
+    )
+    front = serve.deployment(serve.ingress()(Front), **common)
+    return front.bind(config, engines.bind(config, board, cores, count, threads), board)
+
+
+def cores_of(config: ServerConfig) -> int:
+    """The NeuronCores of one replica: none for a `cpu` build."""
+    if config.load_options.get("chips") is not None:
+        raise InputError("Ray chooses each replica's chips. Leave out --chips.", code="invalid_option")
+    settings = CompiledFolder(config.compiled).manifest().settings
+    uses_neuron = "neuron" in (settings["backend"], *settings["place"].values())
+    return cores_for(settings["tensor_parallel_size"]) if uses_neuron else 0

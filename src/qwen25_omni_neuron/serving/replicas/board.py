@@ -1,0 +1,68 @@
+"""What the replicas share: spoken turns, and each one's latest metrics."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from ray.exceptions import RayError
+
+from qwen25_omni_neuron.serving.turns import SpokenTurns
+
+REPORT_SECONDS = 2
+SILENT_SECONDS = 5 * REPORT_SECONDS  # after this a replica counts as gone
+BOARD_SECONDS = 10
+
+
+class Board(SpokenTurns):
+    def __init__(self) -> None:
+        super().__init__()
+        self._reports: dict[str, tuple[float, str]] = {}
+
+    async def report(self, replica: str, metrics: str) -> None:
+        self._reports[replica] = (time.monotonic(), metrics)
+
+    async def reports(self) -> dict[str, str]:
+        recent = time.monotonic() - SILENT_SECONDS
+        self._reports = {replica: report for replica, report in self._reports.items() if report[0] > recent}
+        return {replica: metrics for replica, (_, metrics) in self._reports.items()}
+
+
+class RemoteTurns(SpokenTurns):
+    """Without the board, as in a shutdown, a reply still ends, and a follow-up is told to send the text."""
+
+    def __init__(self, board: Any) -> None:
+        self._board = board
+
+    async def put(self, audio_id: str, transcript: str, expires_at: int) -> None:
+        await ask(self._board.put.remote(audio_id, transcript, expires_at))
+
+    async def get(self, audio_id: str) -> str | None:
+        return await ask(self._board.get.remote(audio_id))
+
+
+async def ask(call: Any) -> Any:
+    """The board's answer, or None where it is gone."""
+    with suppress(TimeoutError, RayError):
+        async with asyncio.timeout(BOARD_SECONDS):
+            return await call
+    return None
+
+
+class MergedMetrics:
+    """A Prometheus collector with every replica's samples, under a `replica` label."""
+
+    def __init__(self, reports: dict[str, str]) -> None:
+        self._reports = reports
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, text in self._reports.items():
+            for family in text_string_to_metric_families(text):
+                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    whole.add_sample(sample.name, {**sample.labels, "replica": replica}, sample.value)
+        return iter(merged.values())

@@ -1,0 +1,102 @@
+"""`serve --replicas`: start or join Ray, deploy, and take it all down at a signal."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import ray
+import torch
+from ray import serve
+
+from qwen25_omni_neuron.errors import EngineError
+from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.replicas.application import application, cores_of
+from qwen25_omni_neuron.serving.replicas.cores import count_replicas
+from qwen25_omni_neuron.serving.server import listen, warn_if_open
+
+NAME = "qwen25-omni"
+BOOTSTRAP = "ray_bootstrap_config.yaml"
+
+
+def serve_replicas(config: ServerConfig, replicas: int | str, address: str | None) -> None:
+    cores = cores_of(config)
+    warn_if_open(config)
+    if not address:
+        with listen(config) as probe:
+            config = replace(config, port=probe.getsockname()[1])
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    with suppress(KeyboardInterrupt), _joined(address) if address else _local_ray():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
+        count = count_replicas(replicas, cores, ray.cluster_resources())
+        app = application(config, count, None if address else max(1, torch.get_num_threads() // count))
+        serve.start(http_options={"host": config.host, "port": config.port})
+        try:
+            _deploy(app)
+            host = f"[{config.host}]" if ":" in config.host else config.host
+            Progress().say(f"Serving {count} replica(s) at http://{host}:{config.port}")
+            while True:
+                time.sleep(1)
+        finally:
+            _drain(config.drain_seconds)
+
+
+def _deploy(app: serve.Application) -> None:
+    try:
+        serve.run(app, name=NAME)
+    except RuntimeError as error:
+        raise EngineError(f"The replicas did not start. {error}") from error
+
+
+def _drain(seconds: float) -> None:
+    """Deletes only this application, since a cluster may run others. A second signal ends the wait."""
+    deadline = time.monotonic() + seconds
+    serve.delete(NAME, _blocking=False)  # the blocking form gives up after a minute
+    while NAME in serve.status().applications and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        ray.init(address=address)
+    except ConnectionError as error:
+        raise EngineError(f"No Ray cluster answers at {address}. Check --ray-address.") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _local_ray() -> Iterator[None]:
+    with _home_with_bootstrap():
+        try:
+            ray.init(address="local", include_dashboard=False)
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _home_with_bootstrap() -> Iterator[None]:
+    """Unless the home folder has this file, Ray asks three clouds' metadata addresses where it runs.
+
+    So Ray gets a home that has it, with links to all else, such as the hub's cache.
+    """
+    home = Path.home()
+    with TemporaryDirectory(prefix="qwen25-omni-home-") as folder:
+        Path(folder, BOOTSTRAP).write_text("{}")
+        for entry in home.glob("*"):
+            if entry.name != BOOTSTRAP:
+                Path(folder, entry.name).symlink_to(entry)
+        os.environ["HOME"] = folder
+        try:
+            yield
+        finally:
+            os.environ["HOME"] = str(home)

@@ -1,0 +1,56 @@
+"""One engine with the single server's app around it, called through a Ray handle."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+import torch
+from prometheus_client import generate_latest
+from starlette.types import Message, Scope
+
+from qwen25_omni_neuron.errors import EngineError
+from qwen25_omni_neuron.serving.app import create_app
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.replicas.board import RemoteTurns
+from qwen25_omni_neuron.serving.replicas.cores import own_chips, share_of_threads
+from qwen25_omni_neuron.serving.service import Service
+
+
+class Replica:
+    def __init__(
+        self, config: ServerConfig, board: Any, cores: int, replicas: int, threads: int | None
+    ) -> None:
+        if cores:
+            own_chips(os.environ, cores)
+        torch.set_num_threads(threads or share_of_threads(_node_resources(), cores, replicas))
+        self._name, self._board = f"{socket.gethostname()}:{os.getpid()}", board
+        self._service = Service(config, RemoteTurns(board))
+        self._service.load()
+        self._app = create_app(self._service)
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+        """Runs one HTTP request. Cancelling the call stops its work, as a client's leaving does."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        work = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        work.add_done_callback(lambda _: outgoing.put_nowait(None))
+        try:
+            while message := await outgoing.get():
+                yield message
+        finally:
+            work.cancel()
+
+    async def check_health(self) -> None:
+        """Ray calls it every few seconds, and replaces a replica where it raises."""
+        if problem := self._service.check_engine():
+            raise EngineError(f"The engine has stopped: {problem}")
+        self._board.report.remote(self._name, generate_latest(self._service.metrics.registry).decode())
+
+
+def _node_resources() -> dict[str, float]:
+    here = ray.get_runtime_context().get_node_id()
+    return next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)

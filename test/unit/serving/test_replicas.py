@@ -1,0 +1,168 @@
+"""Two `cpu` replicas on one real Ray, started by the real command."""
+
+import json
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support.builds import user
+from support.serving import MODEL, Running
+
+pytest.importorskip("ray.serve")
+
+# The single server's tests and their fixtures, which here get this file's `server`.
+CHAT = runpy.run_path(str(Path(__file__).with_name("test_chat.py")))
+FIXTURES = ("client", "ask", "http", "spoken", "streamed")
+globals().update({name: item for name, item in CHAT.items() if name.startswith("test_") or name in FIXTURES})
+
+LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "OMP_NUM_THREADS": "1"}
+
+
+def eventually(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.2)
+    return result
+
+
+def by_replica(url, sample="running_requests"):
+    """Each replica's process id, and its value of a metric."""
+    with suppress(httpx.TransportError):
+        text = httpx.get(f"{url}/metrics", timeout=60).text
+        found = re.findall(rf'^qwen25_omni_{sample}{{replica=".*:(\d+)"}} (.+)$', text, re.MULTILINE)
+        return {int(pid): float(value) for pid, value in found}
+    return {}
+
+
+@pytest.fixture(scope="module")
+def command(compiled, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--replicas", "2", "--port", str(port), "--served-model-name", MODEL]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "qwen25_omni_neuron", "serve", str(compiled), *flags],
+        env={**os.environ, **LOCAL, "HOME": str(home)},
+    )
+    url = f"http://127.0.0.1:{port}"
+    try:
+        eventually(lambda: process.poll() is not None or len(by_replica(url)) == 2)
+        assert process.poll() is None
+        yield process, url
+    finally:
+        if process.poll() is None:
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(command):
+    return Running(command[1])
+
+
+def test_the_page_and_the_guard(http):
+    assert "<html" in http.get("/").text
+    assert http.get("/v1/models", headers={"Origin": "http://other.example"}).status_code == 403
+    assert http.get("/nothing").json()["error"]["code"] == "not_found"
+
+
+def test_a_follow_up_works_on_each_replica(server, ask, omni):
+    audio = ask(**CHAT["speech"](max_speech_tokens=2)).choices[0].message.audio
+    said = {"role": "assistant", "content": audio.transcript}
+    expected = omni.generate([*user("Hello"), said, *user("More")], max_new_tokens=4).text
+    messages = [*user("Hello"), {"role": "assistant", "audio": {"id": audio.id}}, *user("More")]
+
+    def replies_after_a_round():
+        with ThreadPoolExecutor(4) as pool:
+            assert {each.choices[0].message.content for each in pool.map(ask, [messages] * 4)} == {expected}
+        return eventually(
+            lambda: len(counts := by_replica(server.url, "first_token_seconds_count")) == 2 and counts
+        )
+
+    # Reports lag, so only a count that has grown twice is sure to include a follow-up.
+    counts = replies_after_a_round()
+    for _ in range(2):
+        counts = eventually(
+            lambda old=counts: (new := replies_after_a_round()) and all(new[p] > old[p] for p in old) and new
+        )
+
+
+def outcome(http, question, stream):
+    """The text that arrived, and the error that ended it, if one did."""
+    body = {"messages": user(question), "max_tokens": 100, "stream": stream}
+    response = http.post("/v1/chat/completions", json=body, timeout=300)
+    if response.status_code != 200:
+        assert response.status_code == 503
+        return "", response.json()["error"]
+    if not stream:
+        return response.json()["choices"][0]["message"]["content"], None
+    *events, last = (line.removeprefix("data: ") for line in response.text.strip().split("\n\n"))
+    text = "".join(json.loads(event)["choices"][0]["delta"].get("content") or "" for event in events)
+    return text, None if last == "[DONE]" else json.loads(last)["error"]
+
+
+def test_a_replica_dies_under_load(command, http, omni):
+    process, url = command
+    questions = [f"Tell me about {number} ducks." for number in range(8)]
+    expected = {question: omni.generate(user(question), max_new_tokens=100).text for question in questions}
+    outcomes, stop = [], threading.Event()
+
+    def keep_asking(question, stream):
+        while not stop.is_set():
+            outcomes.append((question, *outcome(http, question, stream)))
+
+    def a_kill_hits_a_request():
+        busy = eventually(lambda: [pid for pid, running in by_replica(url).items() if running > 1])
+        children = {child.pid: child for child in psutil.Process(process.pid).children(recursive=True)}
+        if busy[0] not in children:  # the last report of one that is dead already
+            return None
+        children[busy[0]].kill()
+        seen = len(outcomes)
+        eventually(lambda: sum(error is None for *_, error in outcomes[seen:]) >= 12)
+        return busy[0] if any(error for *_, error in outcomes) else None
+
+    with ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(keep_asking, question, bool(n % 2)) for n, question in enumerate(questions)]
+        try:
+            victim = eventually(a_kill_hits_a_request)
+        finally:
+            stop.set()
+    for client in clients:
+        client.result()
+    for question, text, error in outcomes:
+        if error:
+            assert error["code"] == "replica_died"
+            assert expected[question].startswith(text)
+        else:
+            assert text == expected[question]
+    eventually(lambda: len(by_replica(url).keys() - {victim}) == 2)
+    assert outcome(http, questions[0], False) == (expected[questions[0]], None)
+
+
+def test_sigterm_ends_every_process(command):
+    process, _ = command
+    children = psutil.Process(process.pid).children(recursive=True)
+
+    def is_alive(child):
+        with suppress(psutil.NoSuchProcess):
+            return child.is_running() and child.status() != psutil.STATUS_ZOMBIE
+
+    process.terminate()
+    assert process.wait(180) == 0
+    eventually(lambda: not any(map(is_alive, children)), 90)
