@@ -1,0 +1,266 @@
+"""What docs/api.md promises to every later release. Add to this file and to test/data; change neither."""
+
+import json
+import shutil
+from operator import attrgetter
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+import torch
+from fastapi.testclient import TestClient
+from safetensors.torch import load_file, save_file
+
+import qwen25_omni_neuron
+from qwen25_omni_neuron import (
+    AudioChunk,
+    CompiledModelError,
+    Embedding,
+    EngineError,
+    InputError,
+    Omni,
+    OmniError,
+    Reply,
+    TextDelta,
+    TokenCount,
+    compile_model,
+)
+from qwen25_omni_neuron.cli.main import cli
+from qwen25_omni_neuron.serving.app import create_app
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.service import Service
+from support.builds import SMALL, user
+from support.media import picture
+
+DATA = Path(__file__).parents[1] / "data"
+PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+
+OPTIONS = {
+    "voice": "Ethan",
+    "max_new_tokens": 3,
+    "max_speech_tokens": 5,
+    "temperature": 0.7,
+    "top_k": 20,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "stop": ["no such text"],
+    "speech_temperature": 0.5,
+    "speech_quality": "fast",
+    "use_audio_in_video": False,
+    "seed": 0,
+}
+
+# Each flag has a value that it must accept. FILE and DIR stand for paths that exist.
+LOAD = "--weights=DIR --lora=DIR --chips=2-3"
+SETTINGS = """--tp=2 --tensor-parallel-size=2 --max-model-len=64 --max-num-seqs=2 --dtype=auto --dtype=float32
+    --dtype=bfloat16 --speech-dtype=float32 --speech-dtype=bfloat16 --components=thinker,dit --place=dit=cpu
+    --buckets=thinker_decode=1x64,2x64 --revision=main"""
+MEDIA = "--image=FILE --audio=FILE --video=FILE --use-audio-in-video"
+CONVERSATION = f"""{MEDIA} --prompt=Hi --system=Hi --image-embeds=FILE --audio-embeds=FILE --video-embeds=FILE
+    --messages=FILE"""
+REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperature=0.7 --top-k=20 --top-p=0.9
+    --repetition-penalty=1.1 --stop=a --speech-temperature=0.5 --speech-quality=high --speech-quality=fast
+    --use-audio-in-video --seed=0 --speak=FILE"""
+SERVED = f"{LOAD} --served-model-name=omni --allow-host=localhost"
+COMMANDS = {
+    "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json",
+    "chat": f"DIR {LOAD} {REQUEST} --system=Hi",
+    "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=cpu --compiler-flags=thinker=-O1 --overwrite",
+    "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --json",
+    "doctor": "--json",
+    "encode": f"DIR FILE {LOAD} {MEDIA} --option=max_pixels=50176 --json",
+    "lower": f"DIR {SETTINGS} --json",
+    "run": f"DIR {LOAD} {CONVERSATION} {REQUEST} --json",
+    "run-batch": f"DIR {SERVED} -i FILE --input-file=FILE -o FILE --output-file=FILE --shard=2/4",
+    "serve": f"""DIR {SERVED} --host=127.0.0.1 --port=0 --api-key=key --allow-folder=DIR --max-body-mib=1
+        --max-queue=0 --max-wait-seconds=1.5 --max-voices=1 --decode-workers=1 --decode-seconds=1.5
+        --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5""",
+    "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",
+    "verify": f"DIR {LOAD} --report=FILE --json",
+    "vllm": """DIR --revision=main --prepare-only=DIR --cache-dir=DIR --tp=2 --tensor-parallel-size=2
+        --max-model-len=64 --max-num-seqs=2 --dtype=float32 --dtype=bfloat16 --host=127.0.0.1 --port=0
+        -- --seed=0""",
+}
+
+ROUTES = [
+    ("POST", "/v1/chat/completions", 503),
+    ("POST", "/v1/audio/transcriptions", 503),
+    ("GET", "/v1/models", 503),
+    ("GET", "/v1/models/NAME", 503),
+    ("GET", "/health", 503),
+    ("GET", "/metrics", 200),
+    ("GET", "/openapi.json", 200),
+    ("GET", "/", 200),
+]
+
+
+def write_fixed_encoders(standin, folder):
+    """A copy whose encoders' weights are small binary fractions: the same on any CPU and in any release."""
+    shutil.copytree(standin, folder)
+    for shard in folder.glob("*.safetensors"):
+        tensors = load_file(shard)
+        for name, values in tensors.items():
+            if name.startswith(("thinker.visual.", "thinker.audio_tower.")):
+                steps = torch.arange(values.numel()).reshape(values.shape) % 17
+                tensors[name] = ((steps - 8) / 64).to(values.dtype)
+        save_file({name: values.clone() for name, values in tensors.items()}, shard, {"format": "pt"})
+    return folder
+
+
+def write_adapter(standin, folder):
+    config = json.loads((standin / "config.json").read_text())["thinker_config"]["text_config"]
+    width, layer = config["hidden_size"], "base_model.model.model.layers.0.mlp.up_proj"
+    tensors = {
+        f"{layer}.lora_A.weight": torch.full((1, width), 0.01),
+        f"{layer}.lora_B.weight": torch.full((config["intermediate_size"], 1), 0.01),
+    }
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    options = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["up_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(options))
+    return folder
+
+
+def test_compiling_and_loading(standin, tmp_path):
+    folder = compile_model(
+        model=standin,
+        output=tmp_path / "compiled",
+        backend="cpu",
+        tensor_parallel_size=1,
+        max_model_len=SMALL["max_model_len"],
+        max_num_seqs=4,
+        dtype="float32",
+        speech_dtype="float32",
+        components=["thinker"],
+        place={"thinker": "cpu"},
+        buckets=SMALL["buckets"],
+        compiler_flags={"thinker": "-O1"},
+        revision=None,
+        overwrite=True,
+        progress=False,
+    )
+    assert folder == tmp_path / "compiled"
+    lora = write_adapter(standin, tmp_path / "lora")
+    omni = Omni.load(compiled=folder, weights=standin, lora=lora, chips="0", preload=True, progress=False)
+    assert omni.generate(user("Hi"), max_new_tokens=1).audio is None
+    omni.close()
+    with pytest.raises(OmniError):
+        omni.generate(user("Hi"))
+
+
+def test_a_reply(omni):
+    reply = omni.generate(messages=user("Hi"), **OPTIONS)
+    assert isinstance(reply, Reply)
+    assert isinstance(reply.text, str)
+    assert (reply.audio.dtype, reply.audio.ndim, reply.sample_rate) == (np.float32, 1, 24000)
+    assert {reply.finish_reason, reply.speech_finish_reason} <= {"stop", "length"}
+    assert isinstance(reply.warnings, list)
+    assert {"first_token", "first_audio", "total"} <= set(reply.timings)
+    usage = reply.usage
+    assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
+    made = usage.completion_tokens_details
+    assert (made.text_tokens, made.audio_tokens) == (len(reply.token_ids), len(reply.codes))
+    read = attrgetter("text_tokens", "audio_tokens", "image_tokens", "video_tokens")
+    assert read(usage.prompt_tokens_details) == (usage.prompt_tokens, 0, 0, 0)
+    assert usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
+
+
+def test_a_stream(omni):
+    with omni.stream(messages=user("Hi"), exact_speech=False, **OPTIONS) as stream:
+        *events, reply = stream
+    stream.close()
+    assert "".join(event.text for event in events if isinstance(event, TextDelta)) == reply.text
+    chunks = [event for event in events if isinstance(event, AudioChunk)]
+    assert {chunk.sample_rate for chunk in chunks} == {24000}
+    assert np.array_equal(np.concatenate([chunk.audio for chunk in chunks]), reply.audio)
+
+
+def test_counting_and_encoding(omni, tmp_path):
+    image = {"type": "image", "image": picture()}
+    counted = omni.count(messages=user(image), **OPTIONS)
+    assert isinstance(counted, TokenCount)
+    (item,) = counted.items
+    assert (item.place, item.modality, item.audio_tokens) == ("messages[0].content[0]", "image", 0)
+    assert counted.prompt_tokens == counted.text_tokens + item.tokens
+    assert (counted.max_model_len, counted.fits, counted.warnings) == (SMALL["max_model_len"], True, [])
+
+    embedding = omni.encode(item=image, use_audio_in_video=False)
+    assert isinstance(embedding, Embedding)
+    assert (embedding.modality, embedding.tokens, embedding.warnings) == ("image", item.tokens, ())
+    assert (embedding.grid, embedding.seconds_per_pair) == ((1, 3, 4), 0)
+    embedding.save(path=tmp_path / "image.safetensors")
+    assert torch.equal(load_file(tmp_path / "image.safetensors")["vision"], embedding.tensors["vision"])
+
+
+def test_the_errors(omni):
+    assert all(issubclass(kind, OmniError) for kind in (InputError, CompiledModelError, EngineError))
+    assert (InputError.exit_code, CompiledModelError.exit_code, EngineError.exit_code) == (2, 3, 1)
+    with pytest.raises(ValueError, match="1,024") as refusal:
+        omni.generate(user("Hi"), max_new_tokens=2048)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("flag", ["--version", "--help", "-h"])
+def test_the_command_names_itself(flag, capsys):
+    assert cli.main([flag], prog_name="qwen25-omni", standalone_mode=False) == 0
+    expected = qwen25_omni_neuron.__version__ if flag == "--version" else "Usage: qwen25-omni"
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_parses_its_flags(name, tmp_path):
+    (tmp_path / "file").touch()
+    words = COMMANDS[name].split()
+    paths = [word.replace("FILE", "DIR/file").replace("DIR", str(tmp_path)) for word in words]
+    # Click keeps only the last value of a repeated flag, so each also takes a turn at the end.
+    for last in [[], *([word] for word in paths if word.startswith("--") and "=" in word)]:
+        end = paths.index("--") if "--" in paths else len(paths)
+        if set(last) <= set(paths[:end]):
+            with cli.commands[name].make_context(name, paths[:end] + last + paths[end:]) as context:
+                assert context.args == []
+    with pytest.raises(click.NoSuchOption):
+        cli.commands[name].make_context(name, ["--no-such-flag", *paths])
+
+
+def test_the_routes(compiled):
+    """Before the model has loaded, a route that needs it answers 503, and only an unknown one 404."""
+    app = create_app(Service(ServerConfig(compiled=str(compiled))))
+    with TestClient(app, base_url="http://127.0.0.1:8000") as client:
+        assert [(*route, client.request(*route, json={}).status_code) for *route, _ in ROUTES] == ROUTES
+        assert client.get("/no-such-route").status_code == 404
+
+
+def test_the_page_lists_the_surface():
+    flags = {word.split("=")[0] for line in COMMANDS.values() for word in line.split() if word[0] == "-"}
+    routes = [f"{method} {path}" for method, path, _ in ROUTES]
+    names = [*qwen25_omni_neuron.__all__, *OPTIONS, *COMMANDS, *flags, *routes]
+    page = PAGE.read_text()
+    assert [name for name in names if not any(f"`{name}{end}" in page for end in "`(.")] == []
+
+
+def test_a_folder_of_format_1_opens_and_keeps_its_settings(standin, tmp_path):
+    folder = shutil.copytree(DATA / "compiled-format-1", tmp_path / "compiled")
+    before = json.loads((folder / "manifest.json").read_text())["settings"]
+    try:
+        Omni.load(folder, weights=standin, progress=False).close()
+    except CompiledModelError as error:  # a release with new graphs may ask for a compile, and for no more
+        assert error.code == "stale_build"
+    compile_model(standin, folder, progress=False)
+    assert before.items() <= json.loads((folder / "manifest.json").read_text())["settings"].items()
+    with Omni.load(folder, progress=False) as omni:
+        assert omni.count(user("Hi")).max_model_len == 256
+        assert len(omni.generate(user("Hi"), max_new_tokens=1).token_ids) == 1
+
+
+def test_an_embedding_of_format_1_is_accepted_by_its_encoders_alone(standin, compiled, omni, tmp_path):
+    messages = user({"type": "video_embeds", "video_embeds": DATA / "video-format-1.safetensors"})
+    options = {"use_audio_in_video": True, "max_new_tokens": 1}
+    weights = write_fixed_encoders(standin, tmp_path / "weights")
+    with Omni.load(compiled, weights=weights, progress=False) as owner:
+        read = owner.generate(messages, **options).usage.prompt_tokens_details
+    tensors = load_file(DATA / "video-format-1.safetensors")
+    assert (read.video_tokens, read.audio_tokens) == (len(tensors["vision"]), len(tensors["audio"]))
+    with pytest.raises(InputError, match="another model's") as refusal:
+        omni.generate(messages, **options)
+    assert refusal.value.code == "invalid_embedding"
