@@ -1,6 +1,7 @@
 """Reads a clip or a video's sound track as mono float32 samples at 16 kHz."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -15,11 +16,12 @@ from av.stream import Disposition
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, undecodable, unusable
-from qwen25_omni_neuron.inputs.sources import check_seconds, open_container
+from qwen25_omni_neuron.inputs.sources import check_seconds, open_container, open_file
 
 SAMPLE_RATE = 16000
 
 _BLOCK = 2**16  # samples handled at a time
+_UNKNOWN_WAV_BYTES = 0x7F000000  # a recorder that writes to a pipe states about 2 or 4 GiB
 _LOUDEST = 64  # floats overshoot 1 a little; far more means that they hold integers
 _INTEGERS = {"uint8": (128, 2**7), "int16": (0, 2**15), "int32": (0, 2**31)}  # silence and full scale
 _ROUNDING, _GAP = 0.002, 0.04  # seconds: the error of a time stamp, and the least gap that is filled
@@ -49,6 +51,20 @@ def read_blocks(item: Item) -> Iterator[np.ndarray]:
     with open_container(item) as container:
         _check_has_sound(item, container)
         yield from _blocks(item, _decode(item, container), 0, math.inf)
+
+
+def audio_warnings(item: Item) -> tuple[str, ...]:
+    """FFmpeg reads a half-copied WAV to its end without a word, so its header is checked here."""
+    if isinstance(item.source, np.ndarray | torch.Tensor):
+        return ()
+    with open_file(item) as file:
+        header, size = file.read(12), file.seek(0, os.SEEK_END)
+    stated = int.from_bytes(header[4:8], "little")
+    if header[:4] + header[8:] != b"RIFFWAVE" or not size < stated < _UNKNOWN_WAV_BYTES:
+        return ()
+    return (
+        f"The {item.name} has only {size:,} of its {stated + 8:,} bytes, so its end is lost. Copy it again.",
+    )
 
 
 def _window(item: Item) -> tuple[float, float]:

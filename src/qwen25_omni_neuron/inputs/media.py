@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE, read_audio
+from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE, audio_warnings, read_audio
 from qwen25_omni_neuron.inputs.features import Features, mel_frames
 from qwen25_omni_neuron.inputs.fitting import STEPS, Step, at_step, left_at_default
 from qwen25_omni_neuron.inputs.footage import Footage
@@ -84,7 +84,7 @@ class MediaReader:
     def _audio(self, item: Item) -> Measured:
         samples = read_audio(item)
         extent = Extent("audio", sound_tokens=_sound_tokens(item, samples))
-        return Measured(extent, {"audio": lambda: self.features.sound(samples)})
+        return Measured(extent, {"audio": lambda: self.features.sound(samples)}, audio_warnings(item))
 
     def _open(self, item: Item, use_sound: bool) -> _Video:
         footage = open_frames(item, self.sizer) if is_listed(item) else open_video(item)

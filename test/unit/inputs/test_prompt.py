@@ -213,3 +213,19 @@ def test_threads_share_a_builder_and_an_unread_image(builder, tmp_path):
         expected = builder.build(ask("image", path) + ask("text", "<" * n))
         assert torch.equal(prompt.token_ids, expected.token_ids)
         assert torch.equal(patches(prompt), patches(expected))
+
+
+def test_a_half_copied_wav_is_heard_with_a_warning(make_builder, standin_folder, tmp_path):
+    whole = write_wav(tmp_path / "a.wav", 2.0).read_bytes()
+    piped = whole[:4] + b"\xff\xff\xff\xff" + whole[8:]
+    builder = make_builder(standin_folder)
+    prompts = [
+        builder.build([{"role": "user", "content": [{"type": "audio", "audio": data}]}])
+        for data in (whole, piped, whole[: 44 + 32000])
+    ]
+    assert [(prompt.count("audio"), len(prompt.warnings)) for prompt in prompts] == [
+        (50, 0),
+        (50, 0),
+        (25, 1),
+    ]
+    assert "32,044 of its 64,044 bytes" in prompts[2].warnings[0]
