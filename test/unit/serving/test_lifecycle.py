@@ -191,7 +191,7 @@ def serve_until_it_exits(compiled, step, **settings):
     with (
         graph_calls(service.omni, "thinker", before=before),
         patch.object(service, "load"),
-        patch.multiple(serving, Service=lambda _: service, _listen=lambda _: listener, CLOSE_SECONDS=0.2),
+        patch.multiple(serving, Service=lambda _: service, listen=lambda _: listener, CLOSE_SECONDS=0.2),
         patch.object(os, "_exit", sys.exit),
         pytest.raises(SystemExit) as exited,
     ):
