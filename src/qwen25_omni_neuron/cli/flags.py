@@ -52,6 +52,18 @@ load_flags = combined(
 )
 
 
+service_flags = combined(
+    click.option("--served-model-name", help="[default: the model as it was named to `compile`]"),
+    click.option(
+        "--allow-host",
+        "allowed_hosts",
+        multiple=True,
+        metavar="HOST[:PORT]",
+        help="Let requests name URLs on this host. Repeatable.",
+    ),
+)
+
+
 def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the values of `load_flags` from `options`, and returns them."""
     return {name: options.pop(name) for name in ("weights", "lora", "chips")}

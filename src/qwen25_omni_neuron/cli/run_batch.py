@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import load_flags, take_load_options
+from qwen25_omni_neuron.cli.flags import load_flags, service_flags, take_load_options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 
@@ -37,14 +37,7 @@ def _shard(_context: click.Context, _flag: click.Parameter, value: str) -> tuple
     help="The results. A rerun resumes from them.",
 )
 @click.option("--shard", default="1/1", metavar="K/N", callback=_shard, help="Run share K of N, from 1.")
-@click.option("--served-model-name", help="[default: the model as it was named to `compile`]")
-@click.option(
-    "--allow-host",
-    "allowed_hosts",
-    multiple=True,
-    metavar="HOST[:PORT]",
-    help="Let lines name URLs on this host. Repeatable.",
-)
+@service_flags
 @load_flags
 def run_batch(input_file: Path, output_file: Path, shard: tuple[int, int], **options: Any) -> None:
     """Answer a file of chat and transcription requests with the model in the folder COMPILED."""

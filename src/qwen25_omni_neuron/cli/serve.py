@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import Command, load_flags, take_load_options
+from qwen25_omni_neuron.cli.flags import Command, load_flags, service_flags, take_load_options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 
@@ -34,7 +34,6 @@ def _replicas(_context: click.Context, _flag: click.Parameter, value: str | None
 @click.option(
     "--api-key", envvar="QWEN25_OMNI_API_KEY", show_envvar=True, help="The key that clients must send."
 )
-@click.option("--served-model-name", help="[default: the model as it was named to `compile`]")
 @click.option(
     "--allow-folder",
     "allowed_folders",
@@ -42,13 +41,7 @@ def _replicas(_context: click.Context, _flag: click.Parameter, value: str | None
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
     help="Let requests name files in this folder. Repeatable.",
 )
-@click.option(
-    "--allow-host",
-    "allowed_hosts",
-    multiple=True,
-    metavar="HOST[:PORT]",
-    help="Let requests name URLs on this host. Repeatable.",
-)
+@service_flags
 @_setting("--max-body-mib", POSITIVE, "A larger request gets 413.")
 @_setting("--max-queue", click.IntRange(min=0), "With more requests waiting, the next gets 429.")
 @_setting("--max-wait-seconds", SECONDS, "A request that waits longer gets 429.")

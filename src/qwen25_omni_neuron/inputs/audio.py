@@ -11,12 +11,11 @@ import numpy as np
 import soxr
 import torch
 from av.container import InputContainer
-from av.stream import Disposition
 
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, undecodable, unusable
-from qwen25_omni_neuron.inputs.sources import check_seconds, open_container, open_file
+from qwen25_omni_neuron.inputs.sources import check_seconds, moving_pictures, open_container, open_file
 
 SAMPLE_RATE = 16000
 
@@ -134,13 +133,8 @@ def _silence(rate: int, time: float, count: int) -> Iterator[_Piece]:
         yield _Piece(rate, time + index / rate, np.zeros(min(_BLOCK, count - index), np.float32))
 
 
-def _moving_pictures(container: InputContainer) -> list[av.VideoStream]:
-    """A song's cover is a video stream too."""
-    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
-
-
 def _picture_origin(container: InputContainer) -> float:
-    stream = (_moving_pictures(container) or container.streams.audio)[0]
+    stream = (moving_pictures(container) or container.streams.audio)[0]
     return float((stream.start_time or 0) * (stream.time_base or 0))
 
 
@@ -151,7 +145,7 @@ def _stated_seconds(container: InputContainer) -> float:
 
 def _states_length(container: InputContainer) -> bool:
     """Other formats' lengths are guesses, and a screen capture's sound can have gaps."""
-    return container.format.name.split(",")[0] in ("flac", "mov") and not _moving_pictures(container)
+    return container.format.name.split(",")[0] in ("flac", "mov") and not moving_pictures(container)
 
 
 def _mono(samples: np.ndarray) -> np.ndarray:

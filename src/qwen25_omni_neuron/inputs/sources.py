@@ -17,6 +17,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import av
 from av.container import InputContainer
+from av.stream import Disposition
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
@@ -109,6 +110,11 @@ def open_container(item: Item) -> Iterator[InputContainer]:
                 cause = f"has frames of no stated size, or past the limit of {limits.MAX_PIXELS:,} pixels"
                 raise unusable(item, cause, "Check that it is complete, or scale it down") from error
             raise undecodable(item, reason_of(error)) from error
+
+
+def moving_pictures(container: InputContainer) -> list[av.VideoStream]:
+    """A song's cover is a video stream too."""
+    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
 
 
 def check_pixels(item: Item, width: int, height: int) -> None:

@@ -11,7 +11,6 @@ import av
 import numpy as np
 import torch
 from av.container import InputContainer
-from av.stream import Disposition
 from torch import Tensor
 
 from qwen25_omni_neuron.inputs.footage import FPS, Clock, Footage, clock_of
@@ -19,7 +18,7 @@ from qwen25_omni_neuron.inputs.messages import Item
 from qwen25_omni_neuron.inputs.packets import PacketIndex, check_frames, decode_needed, index_packets
 from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
 from qwen25_omni_neuron.inputs.sizes import Size, check_shape
-from qwen25_omni_neuron.inputs.sources import check_seconds, open_container
+from qwen25_omni_neuron.inputs.sources import check_seconds, moving_pictures, open_container
 
 
 @dataclass(frozen=True)
@@ -65,10 +64,7 @@ def open_video(item: Item) -> Footage:
 @contextmanager
 def _open(item: Item) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with open_container(item) as container:
-        # A song's cover is stored as a video stream.
-        streams = [
-            each for each in container.streams.video if not each.disposition & Disposition.attached_pic
-        ]
+        streams = moving_pictures(container)
         if not streams:
             raise unusable(item, "has no pictures in it", "If it is sound alone, give it as an audio item")
         stream = streams[0]
