@@ -34,6 +34,15 @@ def write_wav(path, seconds=1.0, rate=16000, channels=1, seed=0):
     return path
 
 
+def write_mp3(path, seconds=1.0, rate=16000, seed=0):
+    with av.open(str(path), "w") as container:
+        audio = container.add_stream("mp3", rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(sound(seconds, rate, seed)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(audio.encode(frame) + audio.encode())
+    return path
+
+
 def write_video(
     path, seconds=2.0, fps=10, width=96, height=64, sound_seconds=None, rate=16000, seed=0, sound_seed=None
 ):
