@@ -1,16 +1,21 @@
-"""A `Graph` that executes rank 0's float32 HLO on every rank, as Trainium does."""
+"""Executes rank 0's HLO on every rank, as Trainium does: as one `Graph`, or as a whole back end."""
 
+import itertools
 import os
 from contextlib import contextmanager
+from unittest import mock
 
-import numpy as np
 import torch
 
 from qwen25_omni_neuron.backends.channel import start_worker
+from qwen25_omni_neuron.backends.lowering.lowered import lower
+from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import checked_weights
 from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.engine import backends
 
 RANKS = 4
+_keys = itertools.count()
 
 
 @contextmanager
@@ -20,7 +25,8 @@ def replicas():
         **os.environ,
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_X64": "1",  # for int64 constants
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={RANKS}",
+        # With excess precision, XLA would skip roundings to bfloat16 that the graph asks for.
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count={RANKS} --xla_allow_excess_precision=false",
     }
     process, (channel,) = start_worker("support.hlo_worker", 1, environment)
     try:
@@ -33,26 +39,59 @@ def replicas():
 
 class HloGraph:
     def __init__(self, channel, spec, lowered, weights):
-        self.channel, self.spec, self.called = channel, spec, set()
-        self.lowered = {graph.bucket: graph for graph in lowered if graph.component == spec.component}
+        self.channel, self.spec, self.called, self.key = channel, spec, set(), next(_keys)
         module = spec.build()
-        shards = [dict(checked_weights(module, weights(Shard(rank, RANKS)))) for rank in range(RANKS)]
-        self.tensors = {name: [shard[name].numpy() for shard in shards] for name in shards[0]}
-        for name, state in module.named_buffers():
-            self.tensors[name] = [np.zeros(state.shape, np.float32)] * RANKS
+        states = {name: torch.zeros_like(state, device="cpu") for name, state in module.named_buffers()}
+        shards = [
+            dict(checked_weights(module, weights(Shard(rank, RANKS)))) | states for rank in range(RANKS)
+        ]
+        self._ask("load", {graph.bucket: graph for graph in lowered}, shards)
 
     def __call__(self, bucket, *inputs):
         self.spec.check_call(bucket, inputs)
         self.called.add(bucket)
-        graph = self.lowered[bucket]
-        shared = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
-        parameters = {number: [tensor.numpy()] * RANKS for number, tensor in shared.items()}
-        parameters |= {number: self.tensors[name] for name, number in graph.tensors.items()}
-        self.channel.send((graph.proto, [parameters[number] for number in range(len(parameters))]))
-        results = self.channel.receive()
+        outputs = self._ask("call", bucket, inputs)
+        for first, *others in outputs:
+            assert all(torch.equal(first, other) for other in others), "the ranks' outputs differ"
+        return tuple(ranks[0] for ranks in outputs)
 
-        count = len(results) - len(graph.states)
-        self.tensors.update(zip(graph.states, results[count:], strict=True))
-        for first, *others in results[:count]:
-            assert all(np.array_equal(first, other) for other in others), "the ranks' outputs differ"
-        return tuple(torch.from_numpy(ranks[0]) for ranks in results[:count])
+    def _ask(self, action, *arguments):
+        self.channel.send((action, self.key, *arguments))
+        return self.channel.receive()
+
+
+class HloBackend:
+    """Runs the HLO that neuronx-cc would be given for the build that was compiled last."""
+
+    stores_graphs = True
+
+    def __init__(self, channel):
+        self.channel, self.graphs, self._waiting, self._lowered = channel, {}, [], {}
+
+    def toolchain(self, spec, *, compiling):
+        return {}
+
+    def compile(self, spec, folder, workdir, advance):
+        self._waiting.append(spec)  # the first load lowers them all, since each lowering starts a process
+        (folder / "placeholder").touch()
+
+    def load(self, spec, weights, folder, advance):
+        if waiting := self._waiting:
+            self._waiting = []
+            self._lowered = {(graph.component, graph.bucket): graph for graph in lower(waiting)}
+        lowered = [self._lowered[spec.component, bucket] for bucket in spec.buckets]
+        assert [each for graph in lowered for each in violations(spec, graph)] == []
+        self.graphs[spec.component] = HloGraph(self.channel, spec, lowered, weights)
+        return self.graphs[spec.component]
+
+    def close(self):
+        pass
+
+
+@contextmanager
+def hlo_for_neuron():
+    """Within it, whatever is compiled or loaded for `neuron` goes to the `HloBackend` that it yields."""
+    with replicas() as channel:
+        backend = HloBackend(channel)
+        with mock.patch.object(backends, "NeuronBackend", lambda *_: backend):
+            yield backend

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.errors import CompiledModelError
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.progress import Advance
 
@@ -34,6 +35,7 @@ class GraphSpec:
     tensor_parallel_size: int
     module: Callable[[Collectives], nn.Module]  # picklable
     buckets: Mapping[str, tuple[TensorSpec, ...]]
+    layout_bucket: str | None = None  # the graph whose speed the weights should be laid out for
 
     def build(self, collectives: Collectives | None = None) -> nn.Module:
         """One rank's module on the `meta` device. Without `collectives` it only tells shapes."""
@@ -65,7 +67,19 @@ class Graph(Protocol):
         """Runs one bucket on all ranks and returns rank 0's outputs."""
 
 
+class BucketsFailedError(CompiledModelError):
+    """A back end could not compile these buckets of a component."""
+
+    code = "compiler_failed"
+
+    def __init__(self, message: str, buckets: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.buckets = buckets
+
+
 class Backend(Protocol):
+    stores_graphs: bool  # or else it runs the module of this release, whichever one compiled the folder
+
     def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
         """The versions and flags that shape what `compile` writes."""
 

@@ -1,6 +1,6 @@
 """The fixed shapes that get compiled. Each costs minutes on Trainium, so the lists are short."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,6 +10,8 @@ from qwen25_omni_neuron.errors import InputError
 MAX_SPEECH_TOKENS = 4096
 TALKER_EXTRA_ROWS = MAX_SPEECH_TOKENS + 2  # the voice and the first reply token come before the codes
 SHORT_CACHE = 2048
+# By back end. A graph of 16,384 patches is estimated to be near the Neuron compiler's limit on instructions.
+VISION_BUCKETS = {"cpu": (1024, 4096, 8192, 16384), "neuron": (1024, 4096, 8192)}
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -29,7 +31,7 @@ BUCKET_KINDS = tuple(field.name for field in fields(Buckets))
 
 
 def choose_buckets(
-    chosen: Mapping[str, Any], config: ModelConfig, max_model_len: int, max_num_seqs: int
+    chosen: Mapping[str, Any], config: ModelConfig, max_model_len: int, max_num_seqs: int, vision_backend: str
 ) -> Buckets:
     """The defaults, with each kind in `chosen` replaced."""
     capacities = {"thinker": max_model_len, "talker": max_model_len + TALKER_EXTRA_ROWS}
@@ -38,7 +40,7 @@ def choose_buckets(
         thinker_decode=_default_decode(capacities["thinker"], max_num_seqs),
         talker_prefill=_default_prefill(capacities["talker"]),
         talker_decode=_default_decode(capacities["talker"], max_num_seqs),
-        vision=(1024, 4096, 8192, 16384),
+        vision=VISION_BUCKETS[vision_backend],
         audio=(4, 16),
         dit=(2, 4, 8, 16, 32),
     )
@@ -59,6 +61,11 @@ def choose_buckets(
     if buckets.dit[0] <= look_ahead:
         raise _refusal(f"Each dit bucket needs at least {look_ahead + 1} blocks, to hold the look-ahead.")
     return buckets
+
+
+def format_sizes(sizes: Iterable[Any]) -> str:
+    """One kind's sizes as `--buckets` takes them, such as 1024,4096 or 1x2048,4x2048."""
+    return ",".join(str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}" for size in sizes)
 
 
 def _default_prefill(capacity: int) -> Pairs:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -9,6 +10,7 @@ from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.errors import CompiledModelError
 
 FORMAT_VERSION = 1
+LATER_SETTINGS = {"weight_layout": True}  # for the manifests of releases that did not have them
 
 # All that shapes one component's graphs, as flat JSON values. The weights' values are no part of it.
 Recipe = dict[str, Any]
@@ -32,6 +34,11 @@ class Manifest:
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
 
+    def limited_to(self, components: Collection[str]) -> "Manifest":
+        """The same build with only these components."""
+        recipes = {name: recipe for name, recipe in self.components.items() if name in components}
+        return Manifest(self.checkpoint, {**self.settings, "components": list(recipes)}, recipes)
+
     @classmethod
     def from_json(cls, data: bytes, origin: str) -> "Manifest":
         try:
@@ -43,7 +50,8 @@ class Manifest:
                     code="newer_format",
                 )
             recipes = {name: dict(recipe) for name, recipe in raw["components"].items()}
-            settings = {field.name: raw["settings"][field.name] for field in fields(Settings)}
+            stored = LATER_SETTINGS | raw["settings"]
+            settings = {field.name: stored[field.name] for field in fields(Settings)}
             settings |= {name: dict(settings[name]) for name in ("place", "buckets", "compiler_flags")}
             return cls(Origin(**raw["checkpoint"]), settings, recipes)
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -30,6 +30,7 @@ class Settings:
     place: Mapping[str, str]  # components that run elsewhere than on `backend`
     buckets: Buckets
     compiler_flags: Mapping[str, str]  # for each component, beside the defaults
+    weight_layout: bool  # whether the compiler rearranges a decoder's weights for its decode graph
 
     @property
     def uses_neuron(self) -> bool:
@@ -59,6 +60,7 @@ def make_settings(
     place: Mapping[str, str] | None = None,
     buckets: Mapping[str, Any] | None = None,
     compiler_flags: str | Mapping[str, str] | None = None,
+    weight_layout: bool = True,
 ) -> Settings:
     """Checks each choice, and fills in those that follow from the model or from other choices."""
     check_choice("backend", backend, BACKENDS)
@@ -74,6 +76,8 @@ def make_settings(
     check_whole("max_num_seqs", max_num_seqs, 1, 256)
     check_choice("dtype", dtype, DTYPES)
     check_choice("speech_dtype", speech_dtype, DTYPES)
+    check_choice("weight_layout", weight_layout, (True, False))
+    vision_backend = place.get("vision", backend)
     return Settings(
         backend=backend,
         tensor_parallel_size=int(tensor_parallel_size),
@@ -83,8 +87,9 @@ def make_settings(
         speech_dtype=speech_dtype,
         components=_components(components, config),
         place={component: where for component, where in place.items() if where != backend},
-        buckets=choose_buckets(buckets or {}, config, int(max_model_len), int(max_num_seqs)),
+        buckets=choose_buckets(buckets or {}, config, int(max_model_len), int(max_num_seqs), vision_backend),
         compiler_flags=_compiler_flags(compiler_flags),
+        weight_layout=bool(weight_layout),
     )
 
 

@@ -105,7 +105,7 @@ def _layer_values(name: str, config: ModelConfig, ranks: int, shapes: list[tuple
     else:
         heads, width, inner = own.num_attention_heads, own.hidden_size, 2 * own.intermediate_size
         rows *= shapes[0][1]
-        pairs = rows * shapes[-1][0]
+        pairs = rows * (shapes[-1][0] + shapes[0][1])  # the cache, and the new tokens
     return math.ceil(heads / ranks) * pairs + rows * max(width, math.ceil(inner / ranks))
 
 

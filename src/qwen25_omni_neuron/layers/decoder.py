@@ -28,8 +28,9 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, access: CacheAccess) -> Tensor:
         qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (-1, self.head_dim))
-        query_key, value = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=2)
-        query, key = rotate(query_key, cos, sin).split([self.heads, self.kv_heads], dim=2)
+        # Not `split`: with a list of sizes, it returns wrong data under Neuron's tracer.
+        query_key, value = qkv.tensor_split([self.heads + self.kv_heads], dim=2)
+        query, key = rotate(query_key, cos, sin).tensor_split([self.heads], dim=2)
         hidden = hidden + self.out(self.attention(query, key, value, access))
         return hidden + self.mlp(self.mlp_norm(hidden))
 

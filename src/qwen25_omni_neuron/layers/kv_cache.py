@@ -5,13 +5,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from qwen25_omni_neuron.layers.attention import attend
+from qwen25_omni_neuron.layers.attention import masked_scores
+
+TILE_ROWS = 128  # Trainium's memory and matmuls work on this many rows at once
+
+
+def whole_tiles(rows: int) -> int:
+    """`rows`, rounded up to a multiple of the tile."""
+    return -(-rows // TILE_ROWS) * TILE_ROWS
 
 
 @dataclass(frozen=True)
 class CacheSize:
     slots: int
     capacity: int  # tokens in a slot. Index `capacity` is the spare, where padding is written.
+
+    @property
+    def stride(self) -> int:
+        """Rows from the start of one slot to the start of the next."""
+        return whole_tiles(self.capacity + 1)
 
 
 @dataclass(frozen=True)
@@ -20,12 +32,14 @@ class CacheAccess:
 
     slots: Tensor  # [batch]
     indexes: Tensor  # [batch, tokens], within the slot
-    visible: Tensor  # [batch, tokens, cache length]
+    sees_cached: Tensor  # [batch, 1, cache length]: the rows before this call's first token
+    sees_new: Tensor  # [batch, tokens, tokens]: every token sees at least itself
 
     @classmethod
     def causal(cls, slots: Tensor, indexes: Tensor, cache_range: Tensor) -> "CacheAccess":
         # By index and not by position: 3-D positions repeat and go backwards.
-        return cls(slots.long(), indexes.long(), cache_range[None, None, :] <= indexes[:, :, None])
+        sees_cached = cache_range[None, None, :] < indexes[:, :1, None]
+        return cls(slots.long(), indexes.long(), sees_cached, indexes[:, None, :] <= indexes[:, :, None])
 
 
 class CachedAttention(nn.Module):
@@ -38,27 +52,44 @@ class CachedAttention(nn.Module):
         super().__init__()
         self.size = size
         for name in ("keys", "values"):
-            self.register_buffer(name, torch.zeros(kv_heads, size.slots * (size.capacity + 1), head_dim))
+            self.register_buffer(name, torch.zeros(kv_heads, size.slots * size.stride, head_dim))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
-        """From [batch, tokens, heads, head size] to [batch, tokens, heads * head size]."""
-        # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
-        self.keys = self._written(self.keys, key, access)
-        self.values = self._written(self.values, value, access)
+        """From [batch, tokens, heads, head size] to [batch, tokens, heads * head size].
 
+        It attends over the cache as it was and over the new keys, and writes last, as NxDI does. Neuron's
+        compiler can return outdated values from a cache that a graph writes and then reads.
+        """
         batch, tokens, heads, head_dim = query.shape
         kv_heads = key.shape[2]
         # The queries of one KV head go as one long sequence, so that the cache is not repeated.
         grouped = query.transpose(1, 2).reshape(batch, kv_heads, -1, head_dim)
-        visible = access.visible.repeat(1, heads // kv_heads, 1)[:, None]
-        mixed = attend(grouped, self._read(self.keys, access), self._read(self.values, access), visible)
+        sees_new = access.sees_new.repeat(1, heads // kv_heads, 1)
+        cached, new = _joint_softmax(
+            masked_scores(grouped, self._read(self.keys, access), access.sees_cached[:, None]),
+            masked_scores(grouped, key.transpose(1, 2), sees_new[:, None]),
+        )
+        mixed = cached.to(value.dtype) @ self._read(self.values, access)
+        mixed = mixed + new.to(value.dtype) @ value.transpose(1, 2)
+
+        # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
+        self.keys = self._written(self.keys, key, access)
+        self.values = self._written(self.values, value, access)
         return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).flatten(2)
 
+    def _read(self, cache: Tensor, access: CacheAccess) -> Tensor:
+        by_slot = cache.unflatten(1, (self.size.slots, -1))[:, :, : access.sees_cached.shape[-1]]
+        return by_slot.index_select(1, access.slots).transpose(0, 1)
+
     def _written(self, cache: Tensor, new: Tensor, access: CacheAccess) -> Tensor:
-        rows = access.slots[:, None] * (self.size.capacity + 1) + access.indexes
+        rows = access.slots[:, None] * self.size.stride + access.indexes
         new = new.flatten(0, 1).transpose(0, 1)
         return torch.scatter(cache, 1, rows.reshape(1, -1, 1).expand_as(new), new)
 
-    def _read(self, cache: Tensor, access: CacheAccess) -> Tensor:
-        by_slot = cache.unflatten(1, (self.size.slots, -1))[:, :, : access.visible.shape[-1]]
-        return by_slot.index_select(1, access.slots).transpose(0, 1)
+
+def _joint_softmax(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """One softmax over the last dimensions of both. Joining them would give a length that fits no tile."""
+    highest = torch.maximum(first.amax(-1, keepdim=True), second.amax(-1, keepdim=True))
+    first, second = (first - highest).exp(), (second - highest).exp()
+    total = first.sum(-1, keepdim=True) + second.sum(-1, keepdim=True)
+    return first / total, second / total

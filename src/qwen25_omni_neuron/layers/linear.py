@@ -1,7 +1,5 @@
 """Linear layers. One split by output needs no class of its own: it is a narrower `Linear`."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 import torch
@@ -12,11 +10,16 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 
 Activation = Literal["none", "gelu", "gelu_tanh"]
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """Applies the activation in float32, and returns `x`'s dtype."""
+    if activation == "none":
+        return x
+    # Importing the Neuron SDK replaces F.gelu with a hardware operation, so it is looked up at each call.
+    # The replacement has been known to refuse the tanh form, which therefore goes to ATen directly.
+    wide = x.float()
+    result = F.gelu(wide) if activation == "gelu" else torch.ops.aten.gelu(wide, approximate="tanh")
+    return result.to(x.dtype)
 
 
 def weight(*shape: int) -> nn.Parameter:
@@ -36,7 +39,7 @@ class Linear(nn.Module):
         self.rows_may_mix = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return ACTIVATIONS[self.activation](F.linear(x.to(self.weight.dtype), self.weight, self.bias))
+        return activate(F.linear(x.to(self.weight.dtype), self.weight, self.bias), self.activation)
 
 
 class RowLinear(nn.Module):

@@ -1,5 +1,6 @@
 """A stand-in's HLO, executed as four replicas through the real runners, against `cpu` at TP=1."""
 
+import math
 from functools import partial
 
 import pytest
@@ -12,9 +13,11 @@ from qwen25_omni_neuron.checkpoint.voices import read_voices
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.steps import complete
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
+from qwen25_omni_neuron.components.vision.graph import QUERIES_AT_ONCE
 from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 from support.builds import CONTEXT, TALKER_CONTEXT
+from support.hlo_faults import second_part
 from support.hlo_replicas import RANKS, HloGraph, replicas
 from support.measures import relative_error
 from support.runners import load_runner, small_settings
@@ -25,7 +28,7 @@ BUCKETS = {
     "thinker_decode": [(1, 128), (4, CONTEXT)],
     "talker_prefill": [(16, TALKER_CONTEXT)],
     "talker_decode": [(1, 128), (4, TALKER_CONTEXT)],
-    "vision": [256],
+    "vision": [256, QUERIES_AT_ONCE + 64],
     "audio": [2],
     "dit": [4],
 }
@@ -59,6 +62,17 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def test_the_lowering_has_the_fault_of_neurons_tracer():
+    """Without it, the other tests here would pass on graphs that are wrong on Trainium."""
+    x, results = noise(2, 8), {}
+    specs = [second_part(method) for method in ("split", "tensor_split")]
+    with replicas() as channel:
+        for spec, graph in zip(specs, lower(specs), strict=True):
+            (results[spec.component],) = HloGraph(channel, spec, [graph], lambda _: [])("only", x)
+    assert torch.equal(results["tensor_split"], x[:, 5:])
+    assert not torch.equal(results["split"], x[:, 5:])
+
+
 @pytest.mark.parametrize("layout", ["7b", "3b"])
 @pytest.mark.parametrize("name", ["thinker", "talker"])
 def test_a_decoder_carries_its_cache_from_prefill_to_decode(runners_of, standin_of, name, layout):
@@ -83,8 +97,9 @@ def test_a_decoder_carries_its_cache_from_prefill_to_decode(runners_of, standin_
     assert on_hlo.graph.called == set(on_hlo.graph.spec.buckets)
 
 
-def test_vision_with_ragged_windows_and_several_calls(runners_of):
-    pictures = Pictures(noise(3 * 6 * 10, 1176), (3, 6, 10))
+@pytest.mark.parametrize("grid", [(3, 6, 10), (1, 22, 88)], ids=["several calls", "queries in two parts"])
+def test_vision_with_ragged_windows(runners_of, grid):
+    pictures = Pictures(noise(math.prod(grid), 1176), grid)
     ours, expected = (complete(runner.encode(pictures)) for runner in runners_of("vision"))
     assert relative_error(ours, expected) < TOLERANCE
 

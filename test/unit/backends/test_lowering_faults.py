@@ -9,6 +9,7 @@ from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.diagnostics import lowering
 from qwen25_omni_neuron.errors import EngineError
+from support.hlo_digests import normalised
 from support.hlo_faults import planted
 from support.hlo_sizes import write_real_config
 
@@ -32,6 +33,13 @@ FAULTS = {
     "dotted_tag": "'a.b' cannot be a key",
     "reserved_tag": "'forward' cannot be a key",
     "starred": "takes *inputs",
+    "split_by_list": "split with a list of sizes",
+    "split_function": "split with a list of sizes",
+    "split_with_sizes": "split with a list of sizes",
+    "early_gelu": "look F.gelu up when it is called",
+    "narrow_gelu": "GELU in bf16",
+    "read_after_write": "cache is read after it is written",
+    "read_through_a_view": "cache is read after it is written",
 }
 
 
@@ -65,6 +73,21 @@ def test_a_dynamic_shape_is_named(outcomes):
 def test_a_graph_that_cannot_be_traced_is_named(outcomes):
     assert outcomes["error"].code == "lowering_failed"
     assert "could not lower raises only" in str(outcomes["error"])
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("tanh_gelu", "approximate='tanh'"), ("host_fallback", "")])
+def test_what_would_stop_neurons_tracer_stops_the_lowering(fault, reason):
+    with pytest.raises(EngineError, match=f"could not lower {fault} only .*{reason}"):
+        list(lower([planted(fault)]))
+
+
+def test_neither_an_installed_sdk_nor_the_callers_variables_change_a_graph(outcomes, monkeypatch, tmp_path):
+    (tmp_path / "libneuronxla.py").write_text("raise RuntimeError('torch-xla has started the SDK')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XLA_USE_BF16", "1")
+    monkeypatch.setenv("XLA_DISABLE_FUNCTIONALIZATION", "0")
+    (graph,) = lower([planted("sound")])
+    assert normalised(graph) == normalised(outcomes["sound"])
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_thinkers_cost(report, size, bucket, batch, tokens, length):
     config, graph = real_config(size).thinker, graph_of(report, "thinker", bucket)
     rows, depth, width = batch * tokens, config.num_hidden_layers, config.hidden_size
     layers, head = thinker_matrices(config)
-    attention = depth * 2 * length * width // 4
+    attention = depth * 2 * (length + tokens) * width // 4  # over the cache, and over the new tokens
     assert graph["flops"] == 2 * (rows * (layers + attention) + batch * head)
     assert graph["flops_by_dtype"] == {"bf16": graph["flops"]}
     assert graph["collective_bytes"]["all_reduce"] == 2 * depth * rows * width * 4

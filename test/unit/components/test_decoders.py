@@ -1,5 +1,6 @@
 """The Thinker and the Talker against transformers, under teacher forcing."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,9 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qwen25_omni_neuron.checkpoint.settings import make_settings
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
+from qwen25_omni_neuron.engine.catalog import CATALOG
 from support.builds import CONTEXT
+from support.hlo_sizes import real_config
 from support.measures import relative_error
 from support.runners import PRIMITIVES, load_runner
 
@@ -128,3 +132,17 @@ def test_bfloat16_is_as_close_as_the_reference_in_bfloat16(standin, reference, p
     ours = torch.cat([output.hidden for output in outputs])
     assert ours.dtype == torch.bfloat16
     assert relative_error(ours, hidden) < 1.5 * relative_error(theirs, hidden)
+
+
+@settings(max_examples=20)
+@given(context=st.integers(2, 32768), slots=st.integers(1, 16))
+def test_every_cache_length_and_stride_is_a_multiple_of_128(context, slots):
+    config = real_config("7b")
+    chosen = make_settings(config, max_model_len=context, max_num_seqs=slots)
+    for name, tokens in (("thinker", context), ("talker", context + 4098)):
+        spec = CATALOG[name].spec(replace(config.of(name), num_hidden_layers=1), chosen)
+        stride, rest = divmod(spec.build().layers[0].attention.keys.shape[1], slots)
+        lengths = [inputs[-1].shape[0] for inputs in spec.buckets.values()]
+        assert [rest, *(rows % 128 for rows in (stride, *lengths))] == [0] * (2 + len(lengths))
+        assert tokens <= max(lengths) <= stride
+        assert tokens < stride <= tokens + 128

@@ -18,7 +18,7 @@ def test_a_core_holds_a_quarter_of_the_thinker_and_one_kv_head():
     thinker = device_memory(CONFIG, settings()).components["thinker"]
     matrices = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944) + 3584 * 152064
     assert thinker.weights == pytest.approx(2 * matrices / 4, rel=1e-3)
-    assert thinker.kv_cache == 28 * 2 * 4 * 8193 * 128 * 2
+    assert thinker.kv_cache == 28 * 2 * 4 * (8192 + 128) * 128 * 2
 
 
 def test_the_longest_context_fits():

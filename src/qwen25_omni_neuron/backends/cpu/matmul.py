@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
-from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
+from qwen25_omni_neuron.layers.linear import Activation, Linear, activate
 
 PANEL = 16
 SMALLEST_WEIGHT = 1 << 17  # below this many values, the call costs more than the product
@@ -49,7 +49,7 @@ class PanelLinear(nn.Module):
         self.panels = _on_huge_pages(plain.weight.data.unflatten(0, (-1, PANEL)).transpose(1, 2))
         self.bias = None if plain.bias is None else plain.bias.data.contiguous()
         self.fuses_gelu = plain.activation == "gelu_tanh"
-        self.activation = ACTIVATIONS["none" if self.fuses_gelu else plain.activation]
+        self.activation: Activation = "none" if self.fuses_gelu else plain.activation
         divides = all(size % (PANEL << len(ROWS_FOR_LEVEL)) == 0 for size in plain.weight.shape)
         mixes = plain.rows_may_mix and divides and self.inputs <= MOST_MIXED_INPUTS
         self.rows_for_level = ROWS_FOR_LEVEL if mixes else ()
@@ -65,7 +65,7 @@ class PanelLinear(nn.Module):
         sizes = (rows, self.inputs, self.outputs)
         if rows and not _kernel()(*tensors, *sizes, self.fuses_gelu, levels, torch.get_num_threads()):
             raise MemoryError
-        return self.activation(y)
+        return activate(y, self.activation)
 
 
 def _on_huge_pages(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from qwen25_omni_neuron.backends.cpu.host import has_bfloat16, prefers_onednn
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
-from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
+from qwen25_omni_neuron.layers.linear import Linear, activate
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary, rotate
 
 
@@ -67,9 +67,7 @@ class WideningLinear(nn.Module):
         wide = x.to(weight.dtype).float()
         strips = weight.split(max(1, self.STRIP_VALUES // weight.shape[1]))
         product = torch.cat([F.linear(wide, strip.float()) for strip in strips], -1)
-        return ACTIVATIONS[self.plain.activation](
-            (product if bias is None else product + bias).to(weight.dtype)
-        )
+        return activate((product if bias is None else product + bias).to(weight.dtype), self.plain.activation)
 
 
 class FusedAttention(Attention):
@@ -103,20 +101,18 @@ class InPlaceCachedAttention(nn.Module):
         places = access.slots.tolist(), access.indexes.tolist()
         if tokens == 1:
             return torch.cat(list(map(self._step, *by_row, *places))).reshape(batch, 1, -1)
-        return torch.cat(list(map(self._chunk, *by_row, *places, access.visible))).flatten(2)
+        return torch.cat(list(map(self._chunk, *by_row, *places))).flatten(2)
 
     def _step(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
         if indexes[0] == self.spare:
             return torch.zeros_like(query)
         return F.scaled_dot_product_attention(query, *self._extended(slot, indexes[0], key, value))
 
-    def _chunk(
-        self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int], visible: Tensor
-    ) -> Tensor:
+    def _chunk(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
         mixed = torch.zeros_like(query)
         if count := len(indexes) - indexes.count(self.spare):
             keys, values = self._extended(slot, indexes[0], key[:, :, :count], value[:, :, :count])
-            visible = visible[:count, : keys.shape[2]]
+            visible = torch.ones(count, keys.shape[2], dtype=torch.bool).tril_(indexes[0])
             mixed[:, :, :count] = _fused_attention(query[:, :, :count], keys, values, visible)
         return mixed.transpose(1, 2)
 

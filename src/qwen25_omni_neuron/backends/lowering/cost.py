@@ -4,11 +4,10 @@ import math
 from collections import Counter
 from dataclasses import astuple, dataclass
 
-from qwen25_omni_neuron.backends.lowering.hlo import Instruction, results
+from qwen25_omni_neuron.backends.lowering.hlo import VIEWS, Instruction, results
 from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
 
 COLLECTIVES = {"all-reduce": "all_reduce", "all-gather": "all_gather"}
-VIEWS = ("reshape", "transpose", "slice")
 
 
 @dataclass(frozen=True)

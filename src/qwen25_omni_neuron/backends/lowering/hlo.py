@@ -4,6 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
+VIEWS = ("reshape", "transpose", "slice")  # operations that compute nothing
+
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)$", re.MULTILINE)
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\]")
 

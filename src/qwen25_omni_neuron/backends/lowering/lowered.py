@@ -16,6 +16,8 @@ from qwen25_omni_neuron.backends.lowering.hlo import Instruction, entry_instruct
 from qwen25_omni_neuron.backends.protocol import GraphSpec, TensorSpec
 from qwen25_omni_neuron.errors import EngineError, InputError
 
+NEURON_GELU = "AwsNeuronGelu"  # the custom call that F.gelu becomes once the SDK is imported
+
 
 @dataclass(frozen=True)
 class LoweredGraph:
@@ -30,6 +32,7 @@ class LoweredGraph:
     constants: dict[int, Tensor]  # the other parameters: Python scalars and the collectives' token
     states: dict[str, TensorSpec]  # the buffers that were assigned anew, and what they became
     written_in_place: tuple[str, ...]
+    splits_by_list: bool  # a call that leaves no sign in the HLO but wrong data
 
     @cached_property
     def instructions(self) -> dict[str, Instruction]:
@@ -48,8 +51,10 @@ def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
         )
     libraries = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
     environment = {
-        **os.environ,
+        # The caller's own XLA_ variables could change the graphs, as XLA_USE_BF16 does.
+        **{name: value for name, value in os.environ.items() if not name.startswith("XLA_")},
         "PJRT_DEVICE": "CPU",
+        "XLA_DISABLE_FUNCTIONALIZATION": "1",  # as the Neuron SDK sets it
         "XLA_ALWAYS_ALLREDUCE": "1",  # or all-reduces vanish from a one-process graph
         "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),  # torch-xla links to libpython
     }

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from qwen25_omni_neuron.backends.lowering.hlo import results
-from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
+from qwen25_omni_neuron.backends.lowering.hlo import VIEWS, results
+from qwen25_omni_neuron.backends.lowering.lowered import NEURON_GELU, LoweredGraph
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 
 FLOATS = ("f32", "bf16", "f16")
@@ -21,6 +21,7 @@ REFUSED_OPERATIONS = {
     "sort": "do sort and topk on the host",
     "reduce-window": "do cumsum on the host",
     "custom-call": "use plain operations",
+    "erf": "look F.gelu up when it is called, so that the SDK can replace it",
     "while": "unroll the loop",
     "conditional": "use a mask",
     "rng": "draw on the host",
@@ -33,6 +34,7 @@ def violations(spec: GraphSpec, graph: LoweredGraph) -> list[str]:
     module = spec.build()
     found = [
         *_in_operations(graph),
+        *_in_state_updates(graph),
         *_in_interface(spec, module, graph),
         *_in_tensors(module, graph),
     ]
@@ -40,8 +42,13 @@ def violations(spec: GraphSpec, graph: LoweredGraph) -> list[str]:
 
 
 def _in_operations(graph: LoweredGraph) -> Iterator[str]:
+    if graph.splits_by_list:
+        yield "It has a split with a list of sizes, which Neuron's tracer gets wrong: use tensor_split."
     for each in graph.instructions.values():
-        if each.opcode in REFUSED_OPERATIONS:
+        if each.opcode == "custom-call" and f'"{NEURON_GELU}"' in each.rest:
+            if each.results[0].dtype != "f32":
+                yield f"It has a GELU in {each.results[0].dtype}: compute it in float32."
+        elif each.opcode in REFUSED_OPERATIONS:
             yield f"It has a {each.opcode}: {REFUSED_OPERATIONS[each.opcode]}."
         if each.opcode == "reduce" and len(each.results) > 1:
             yield "It has an argmax or argmin: do it on the host."
@@ -54,6 +61,21 @@ def _in_operations(graph: LoweredGraph) -> Iterator[str]:
                 yield f"It has an all-reduce in {array.dtype}: reduce in float32."
             if each.opcode == "dot" and array.dtype.startswith(("s", "u")):
                 yield "It has an integer matmul, which Neuron computes in float32."
+
+
+def _in_state_updates(graph: LoweredGraph) -> Iterator[str]:
+    *steps, root = graph.instructions.values()
+    outputs = len(root.operands) - len(graph.states)
+    feeds_an_output = set(root.operands[:outputs])
+    for each in reversed(steps):
+        if each.name in feeds_an_output:
+            feeds_an_output.update(each.operands)
+    for name, result in zip(graph.states, root.operands[outputs:], strict=True):
+        write = graph.instructions[result]
+        while write.opcode in VIEWS:
+            write = graph.instructions[write.operands[0]]
+        if write.name in feeds_an_output:
+            yield f"The state {name} is read after it is written: read it first, and write last."
 
 
 def _in_interface(spec: GraphSpec, module: nn.Module, graph: LoweredGraph) -> Iterator[str]:

@@ -1,16 +1,24 @@
-"""Traces graphs with torch-xla: `python -m ...worker DESCRIPTOR`."""
+"""Traces graphs with torch-xla, as the Neuron SDK does: `python -m ...worker DESCRIPTOR`."""
 
+# ruff: noqa: E402
 import sys
 from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+# torch-xla would start an installed SDK, and the graphs must be the same with and without one.
+sys.modules["libneuronxla"] = None  # type: ignore[assignment]
 
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch_xla.core.xla_builder import create_placeholder_tensor
+from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
 from qwen25_omni_neuron.backends.channel import Channel
-from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
+from qwen25_omni_neuron.backends.lowering.lowered import NEURON_GELU, LoweredGraph
 from qwen25_omni_neuron.backends.protocol import GraphSpec, TensorSpec
 from qwen25_omni_neuron.layers.collectives import Collectives
 
@@ -24,7 +32,7 @@ def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
     placeholders = _fill_with_placeholders(module)
     inputs = [create_placeholder_tensor(tensor.shape, tensor.dtype) for tensor in spec.buckets[bucket]]
     versions = {name: tensor._version for name, tensor in placeholders.items()}
-    with torch.no_grad():
+    with torch.no_grad(), patch("torch.nn.functional.gelu", _neuron_gelu), _SplitWatcher() as watcher:
         outputs = module(*inputs)
     states = {name: state for name, state in module.named_buffers() if state is not placeholders[name]}
     in_place = tuple(name for name, tensor in placeholders.items() if tensor._version != versions[name])
@@ -47,7 +55,27 @@ def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
         constants={number: tensor.cpu() for number, tensor in parameters.items() if number not in named},
         states={name: TensorSpec(tuple(state.shape), state.dtype) for name, state in states.items()},
         written_in_place=in_place,
+        splits_by_list=watcher.splits_by_list,
     )
+
+
+class _SplitWatcher(TorchFunctionMode):
+    splits_by_list = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.__name__.removeprefix("unsafe_").startswith("split"):
+            self.splits_by_list |= any(isinstance(each, list | tuple) for each in (*args, *kwargs.values()))
+        return func(*args, **kwargs)
+
+
+def _neuron_gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """What the SDK puts in the place of F.gelu. A module that bound the original earlier does not get it."""
+    if approximate != "none":
+        raise RuntimeError(
+            f"Neuron's F.gelu may refuse approximate={approximate!r}: use layers.linear.activate"
+        )
+    return stablehlo_custom_call([x], NEURON_GELU, [x.shape], [x.dtype])
 
 
 def _collectives(size: int) -> Collectives:
@@ -56,8 +84,8 @@ def _collectives(size: int) -> Collectives:
     groups = [list(range(size))]
     return Collectives(
         size,
-        all_reduce=lambda x: xm.all_reduce(xm.REDUCE_SUM, x, groups=groups),
-        # The default, a pinned layout, gives wrong results.
+        # NxD's two calls. Given a list, the first works in place. A pinned layout would spoil the second.
+        all_reduce=lambda x: xm.all_reduce(xm.REDUCE_SUM, [x], groups=groups)[0],
         all_gather=lambda x: xm.all_gather(x, dim=x.dim() - 1, groups=groups, pin_layout=False),
     )
 

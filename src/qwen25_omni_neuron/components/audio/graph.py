@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import AudioConfig
 from qwen25_omni_neuron.checkpoint.settings import Settings
-from qwen25_omni_neuron.layers.attention import Attention
+from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
 from qwen25_omni_neuron.layers.mlp import MLP
 
-VERSION = 1
+VERSION = 2
 KERNEL = 3
 
 
@@ -55,7 +55,7 @@ class AudioEncoder(nn.Module):
         # The second convolution must see zeros past the end, as it does at a chunk's edge.
         hidden = self.conv1(_with_neighbours(features)) * present[..., None].to(features.dtype)
         hidden = self.conv2(_pairs(_with_neighbours(hidden))[:, :, 0]) + self.positions
-        visible = _pairs(present)[:, None, :, 0] != 0
+        visible = visible_keys(_pairs(present)[:, None, :, 0])
         for layer in self.layers:
             hidden = layer(hidden, visible)
         return (self.projection(self.norm(_pairs(hidden).mean(2))),)

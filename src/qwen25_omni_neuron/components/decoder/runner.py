@@ -48,7 +48,7 @@ class DecoderRunner:
         self.max_batch = max(bucket.batch for bucket in buckets)
         self.max_chunk = max(bucket.tokens for bucket in buckets)
         self._cache_ranges = {
-            bucket: torch.arange(bucket.cache_length, dtype=torch.int32) for bucket in buckets
+            bucket: torch.arange(bucket.attended_rows, dtype=torch.int32) for bucket in buckets
         }
         self._frequencies = rotary.frequencies(config.head_dim, config.rope_theta)
         self._axis_of_frequency = np.arange(3).repeat(config.mrope_section)

@@ -15,13 +15,13 @@ from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.components.dit.solver import TIMES
-from qwen25_omni_neuron.layers.attention import Attention
+from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
 from qwen25_omni_neuron.layers.mlp import MLP
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
 
-VERSION = 1
+VERSION = 2
 GUIDANCE = 0.5
 
 
@@ -63,7 +63,7 @@ class DitLayer(nn.Module):
         query, key = self.rotary(query, cos, sin), self.rotary(key, cos, sin)
         query = query[:, self.behind :].flatten(0, 1)
         key, value, present = (self._in_reach(x) for x in (key, value, present.expand(2, -1, -1)))
-        return self.attention(query, key, value, present[:, None] != 0).unflatten(0, (2, -1))
+        return self.attention(query, key, value, visible_keys(present[:, None])).unflatten(0, (2, -1))
 
     def _in_reach(self, blocks: Tensor) -> Tensor:
         """For each block of the tile, the frames that it sees: [2 * blocks, frames in reach, ...]."""

@@ -16,7 +16,7 @@ from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize
 from qwen25_omni_neuron.layers.linear import Linear, weight
 
-VERSION = 1
+VERSION = 2
 NO_CODE = -1  # the prompt's rows have a state alone
 
 
@@ -69,4 +69,5 @@ def spec(config: TalkerConfig, settings: Settings) -> GraphSpec:
             )
             for bucket in buckets(settings)
         },
+        layout_bucket=buckets(settings)[0].name if settings.weight_layout else None,
     )

@@ -13,7 +13,7 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize
 
-VERSION = 1
+VERSION = 2
 
 
 class Thinker(Decoder):
@@ -57,4 +57,5 @@ def spec(config: DecoderConfig, settings: Settings) -> GraphSpec:
             )
             for bucket in buckets(settings)
         },
+        layout_bucket=buckets(settings)[0].name if settings.weight_layout else None,
     )

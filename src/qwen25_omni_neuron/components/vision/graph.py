@@ -15,7 +15,7 @@ from qwen25_omni_neuron.layers.mlp import MLP, GatedMLP
 from qwen25_omni_neuron.layers.norm import RMSNorm
 from qwen25_omni_neuron.layers.rotary import rotate
 
-VERSION = 1
+VERSION = 2
 QUERIES_AT_ONCE = 2048  # bounds the scores of a full-attention block, which grow with the square
 
 
