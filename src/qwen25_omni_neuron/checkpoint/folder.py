@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from qwen25_omni_neuron.checkpoint.manifest import Manifest, Recipe, fingerprint
+from qwen25_omni_neuron.checkpoint.manifest import Manifest, Origin, Recipe, fingerprint
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 from qwen25_omni_neuron.progress import Progress
 
@@ -55,6 +56,10 @@ class CompiledFolder:
             raise InputError(
                 f"{self.path / name} cannot be read: {error.strerror}.", code="unreadable_file"
             ) from error
+
+    def compile_command(self, origin: Origin) -> str:
+        """The shell command that compiles `origin` into this folder again."""
+        return shlex.join(["qwen25-omni", "compile", origin.path or origin.name, str(self.path)])
 
     def graphs(self, component: str, recipe: Recipe) -> Path:
         return self.path / "graphs" / f"{component}-{fingerprint(recipe)}"
@@ -102,11 +107,18 @@ class CompiledFolder:
             lock.release()
 
     def begin(self, manifest: Manifest) -> None:
-        """The previous build stays whole and loadable until `finish`."""
+        """Records what is being built. The previous build stays whole and loadable."""
+        self._write(UNFINISHED, manifest)
+
+    def publish(self, manifest: Manifest) -> None:
+        """Makes the finished part of a build loadable, while the rest is still to come."""
+        self._write(MANIFEST, manifest)
+
+    def _write(self, name: str, manifest: Manifest) -> None:
         temporary = self.path / f"{UNFINISHED}.partial"
         temporary.write_text(manifest.to_json())
         _sync(temporary)
-        temporary.replace(self.path / UNFINISHED)
+        temporary.replace(self.path / name)
 
     @contextmanager
     def building(self, component: str, recipe: Recipe) -> Iterator[tuple[Path, Path]]:

@@ -31,6 +31,11 @@ def _compiler_flags(
     callback=_compiler_flags,
     help="For neuronx-cc, such as thinker=-O1. They replace our flags of the same name. Repeatable.",
 )
+@click.option(
+    "--weight-layout/--no-weight-layout",
+    default=None,
+    help="Let neuronx-cc rearrange the Thinker's and the Talker's weights for decoding.  [default: on]",
+)
 @click.option("--revision", help="The hub commit, branch or tag to pin.")
 @click.option("--overwrite", is_flag=True, help="Replace a build made with another SDK or back end.")
 def compile_command(model: str, out: str, **options: Any) -> None:

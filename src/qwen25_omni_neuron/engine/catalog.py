@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from qwen25_omni_neuron.backends.neuron.sdk import COMPILER
 from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, NamedTensors
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
-from qwen25_omni_neuron.checkpoint.manifest import Recipe, as_json
+from qwen25_omni_neuron.checkpoint.manifest import Recipe, as_json, differences
 from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import Tensors, TensorShapes
@@ -39,6 +40,7 @@ class Component:
     host_weights: Callable[[Any, Tensors], NamedTensors] | None = None
 
 
+# In the order of compiling. Vision is last, since its graphs are the largest and the likeliest to fail.
 CATALOG = {
     "thinker": Component(
         thinker_graph.VERSION,
@@ -47,12 +49,12 @@ CATALOG = {
         thinker_weights.rank_weights,
         thinker_weights.host_weights,
     ),
-    "vision": Component(vision_graph.VERSION, vision_graph.spec, VisionRunner, vision_weights.rank_weights),
     "audio": Component(audio_graph.VERSION, audio_graph.spec, AudioRunner, audio_weights.rank_weights),
     "talker": Component(talker_graph.VERSION, talker_graph.spec, TalkerRunner, talker_weights.rank_weights),
     "dit": Component(
         dit_graph.VERSION, dit_graph.spec, DitRunner, dit_weights.rank_weights, dit_weights.host_weights
     ),
+    "vision": Component(vision_graph.VERSION, vision_graph.spec, VisionRunner, vision_weights.rank_weights),
 }
 
 
@@ -84,6 +86,21 @@ def recipe(
             **shape,
         }
     )
+
+
+def changes_since(
+    built: Recipe, name: str, config: ModelConfig, settings: Settings, backend: Backend
+) -> list[str]:
+    """Why a component's stored graphs cannot be loaded here and now. It is empty where they can."""
+    wanted = recipe(name, config, settings, backend, compiling=False)
+    if (compiler := f"sdk.{COMPILER}") in built:
+        wanted.setdefault(compiler, built[compiler])  # a host that only runs may have none
+    if built.get("graph_version") != wanted["graph_version"]:
+        # Another release has its own flags too, and listing them all would bury the reason.
+        wanted |= {key: built.get(key) for key in {**built, **wanted} if key.startswith("flags")}
+        if not backend.stores_graphs:
+            wanted["graph_version"] = built.get("graph_version")
+    return differences(built, wanted)
 
 
 def check_tensors(name: str, config: ModelConfig, settings: Settings, shapes: TensorShapes) -> None:

@@ -1,17 +1,19 @@
 """Decides what a compile builds: the user's options, over the folder's last settings, over the defaults."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from qwen25_omni_neuron.backends.cpu import host
 from qwen25_omni_neuron.backends.neuron import sdk
+from qwen25_omni_neuron.checkpoint.buckets import VISION_BUCKETS
+from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.manifest import Manifest, Origin, as_json, differences
 from qwen25_omni_neuron.checkpoint.settings import DTYPES, Settings, by_component, make_settings
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
 from qwen25_omni_neuron.engine.backends import backends_by_component
-from qwen25_omni_neuron.engine.catalog import check_tensors, recipe
+from qwen25_omni_neuron.engine.catalog import check_tensors, graph_spec, recipe
 from qwen25_omni_neuron.engine.memory import check_fits
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
@@ -70,6 +72,38 @@ def check_replaceable(finished: Manifest, planned: Manifest) -> None:
         )
 
 
+def loadable_components(finished: Manifest | None, planned: Manifest) -> set[str]:
+    """What the folder offers now: nothing, where an upgrade of the package or the SDK has left it stale."""
+    if finished is None:
+        return set()
+    for name, built in finished.components.items():
+        now = planned.components.get(name, {})
+        versions = [key for key in built if key.startswith("sdk.")]
+        if versions and any(now.get(key, built[key]) != built[key] for key in (*versions, "graph_version")):
+            return set()
+    return set(finished.components)
+
+
+def buckets_without(
+    failed: Collection[str], name: str, config: ModelConfig, settings: Settings
+) -> dict[str, list[Any]] | None:
+    """The kinds of bucket to give anew so as to leave out the `failed` graphs, or None if one is needed."""
+
+    def is_a_failed_graph(kind: str, size: Any) -> bool:
+        others = tuple(other for other in getattr(settings.buckets, kind) if other != size)
+        # Without the layout, since that needs a decode bucket and there may now be none.
+        fewer = replace(settings, buckets=replace(settings.buckets, **{kind: others}), weight_layout=False)
+        return not set(failed) <= graph_spec(name, config, fewer).buckets.keys()
+
+    before = asdict(settings.buckets)
+    after = {kind: [size for size in before[kind] if not is_a_failed_graph(kind, size)] for kind in before}
+    try:
+        make_settings(config, **{**asdict(settings), "buckets": after})
+    except InputError:
+        return None
+    return {kind: sizes for kind, sizes in after.items() if len(sizes) < len(before[kind])} or None
+
+
 def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progress) -> dict[str, Any]:
     def changed(*names: str) -> bool:
         return any(given.get(name, previous[name]) != previous[name] for name in names)
@@ -79,6 +113,8 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
         progress.say("The back end changes, so tp, dtype, place and compiler flags return to their defaults.")
         for name in ("tensor_parallel_size", "dtype", "place", "compiler_flags"):
             del kept[name]
+        if tuple(kept["buckets"].get("vision", ())) in VISION_BUCKETS.values():
+            kept["buckets"] = {kind: sizes for kind, sizes in kept["buckets"].items() if kind != "vision"}
     if changed("max_model_len", "max_num_seqs"):
         progress.say("The cache changes, so the Thinker's and the Talker's buckets return to their defaults.")
         kept["buckets"] = {

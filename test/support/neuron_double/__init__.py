@@ -33,6 +33,10 @@ class Sdk:
         self.site.mkdir(parents=True, exist_ok=True)
         self.order()
         (self.site / "events.jsonl").touch()
+        self.scripts = self.site / "bin"
+        self.scripts.mkdir(exist_ok=True)
+        (self.scripts / "libneuronpjrt-path").write_text("#!/bin/sh\n")
+        (self.scripts / "libneuronpjrt-path").chmod(0o755)
 
     def install(self, distribution, version, *, placeholder=False):
         """With `placeholder` the package is empty, as those of these names on PyPI are."""
@@ -54,13 +58,16 @@ class Sdk:
                 shutil.rmtree(folder)
         _forget_imports()
 
-    def order(self, *, reject=(), fail_restore=False):
-        """The compiler fails on the tags in `reject`. With `fail_restore`, `load` gives a ScriptModule."""
-        orders = {"reject": list(reject), "fail_restore": fail_restore}
+    def order(self, *, reject=(), fail_restore=False, faults=None):
+        """The compiler fails on the tags in `reject`. With `fail_restore`, `load` gives a ScriptModule.
+
+        `faults` maps a tag to what its calls do: "crash" or "nan".
+        """
+        orders = {"reject": list(reject), "fail_restore": fail_restore, "faults": faults or {}}
         (self.site / "orders.json").write_text(json.dumps(orders))
 
     def events(self, kind):
-        """What happened in any process: "import", "build", "compile" (one for each graph) or "load"."""
+        """What happened in any process: "import", "build", "compile", "layout", "load" or "first call"."""
         lines = (self.site / "events.jsonl").read_text().splitlines()
         return [event for event in map(json.loads, lines) if event["kind"] == kind]
 
@@ -82,7 +89,7 @@ def installed(site, versions=SDK_2_31):
         sdk.install(distribution, version)
     children = os.pathsep.join(filter(None, [str(sdk.site), os.environ.get("PYTHONPATH")]))
     with (
-        mock.patch.dict(os.environ, PYTHONPATH=children),
+        mock.patch.dict(os.environ, PYTHONPATH=children, PATH=f"{sdk.scripts}:{os.environ['PATH']}"),
         mock.patch.object(sys, "path", [str(sdk.site), *sys.path]),
     ):
         sdk.restart()

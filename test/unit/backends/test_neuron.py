@@ -1,21 +1,26 @@
 """The `neuron` back end, through the public surface, on the SDK's strict double."""
 
 import importlib
+import json
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
 from qwen25_omni_neuron import Omni, compile_model
 from qwen25_omni_neuron.backends.neuron import compiler
+from qwen25_omni_neuron.backends.neuron.backend import NeuronBackend
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from support.builds import SMALL, user
+from support.commands import follow
 from support.measures import snr_db
-from support.media import write_picture, write_video, write_wav
+from support.media import picture, write_picture, write_video, write_wav
 from support.neuron_double import SDK_2_31, installed
 
 pytest_plugins = ["support.neuron_double.fixtures"]
@@ -26,6 +31,7 @@ THINKER_ALONE = {
     "components": ["thinker"],
     "buckets": {"thinker_prefill": [(64, 1024)], "thinker_decode": [(1, 1024), (4, 1024)]},
 }
+VISION = {"buckets": {**THINKER_ALONE["buckets"], "vision": [256, 1536]}}
 SPOKEN = {"voice": "Ethan", "seed": 1, "speech_temperature": 0, "max_new_tokens": 6, "max_speech_tokens": 30}
 HELLO = user("Say something.")
 
@@ -85,15 +91,70 @@ def test_each_graph_is_compiled_once_with_its_flags(whole):
     assert [build["world_size"] for build in whole.builds] == [4] * 5
     assert len(whole.graphs) == sum(map(len, SMALL["buckets"].values()))
     for graph in whole.graphs:
-        level = "-O2" if graph["tag"].startswith("decode") else "-O1"
-        flags = [flag for flag in graph["flags"].split() if not flag.startswith("--logfile")]
-        assert set(flags) == {
-            "--target=trn2",
+        assert [flag for flag in shlex.split(graph["flags"]) if not flag.startswith("--logfile")] == [
             "--lnc=2",
+            "--target",
+            "trn2",
+            "--enable-saturate-infinity",
+            "--enable-mixed-precision-accumulation",
             "--auto-cast=none",
             "--model-type=transformer",
-            level,
-        }
+            "-O1",
+            "--tensorizer-options="
+            "--enable-ccop-compute-overlap --cc-pipeline-tiling-factor=2 --vectorize-strided-dma",
+            "--internal-hlo2tensorizer-options=--verify-hlo=true",
+        ]
+
+
+def test_the_decoders_are_laid_out_for_decoding_and_vision_comes_last(whole):
+    assert [(build["tags"][0], build["priority"]) for build in whole.builds] == [
+        ("decode_1x128", "decode_1x128"),
+        ("chunks_1", None),
+        ("decode_1x128", "decode_1x128"),
+        ("blocks_2", None),
+        ("patches_256", None),
+    ]
+
+
+def test_a_failed_weight_layout_is_left_out_with_a_warning(standin, sdk, omni, tmp_path, capsys):
+    sdk.order(reject=["layout_opt"])
+    compile_model(standin, tmp_path, **THINKER_ALONE)
+    assert "without the weight layout" in capsys.readouterr().err
+    assert tokens_of(tmp_path) == tokens(omni)
+    compile_model(standin, tmp_path, progress=False)
+    assert [build["priority"] for build in sdk.events("build")] == ["decode_1x1024", None]
+
+
+def test_the_weight_layout_can_be_turned_off(small, standin, sdk):
+    follow(f"qwen25-omni compile {standin} {small} --no-weight-layout")
+    follow(f"qwen25-omni compile {standin} {small}")
+    assert [build["priority"] for build in sdk.events("build")] == [None]
+
+
+def test_each_bucket_runs_once_at_load(whole, sdk):
+    Omni.load(whole.folder, preload=True, progress=False).close()
+    assert sorted(call["tag"] for call in sdk.events("first call")) == sorted(g["tag"] for g in whole.graphs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        ("crash", EngineError, "running thinker decode_4x1024.*status=1003"),
+        ("nan", CompiledModelError, "thinker graph decode_4x1024 returns NaN.*--place thinker=cpu"),
+    ],
+)
+def test_a_faulty_bucket_stops_the_load(fault, kind, message, small, sdk):
+    sdk.order(faults={"decode_4x1024": fault})
+    with pytest.raises(kind, match=message):
+        Omni.load(small, progress=False)
+
+
+@pytest.mark.parametrize("name", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])
+def test_a_variable_that_would_narrow_the_graphs_is_refused(name, standin, sdk, tmp_path):
+    os.environ[name] = "1"
+    with pytest.raises(InputError, match=f"{name} .*Unset it"):
+        compile_model(standin, tmp_path, **THINKER_ALONE)
+    assert sdk.compiled() == []
 
 
 def test_all_components_take_their_default_bfloat16_weights(standin, sdk, tmp_path):
@@ -105,22 +166,79 @@ def test_all_components_take_their_default_bfloat16_weights(standin, sdk, tmp_pa
     assert '"dtype": "bfloat16"' in (tmp_path / "manifest.json").read_text()
 
 
+def failure_of(standin, folder, **settings):
+    with pytest.raises(CompiledModelError) as caught:
+        compile_model(standin, folder, **settings)
+    assert caught.value.code == "compiler_failed"
+    return str(caught.value)
+
+
 def test_a_rejected_graph_is_named_and_can_be_placed_on_the_cpu(standin, sdk, omni, tmp_path):
     sdk.order(reject=["blocks_4"])
-    with pytest.raises(
-        CompiledModelError, match=r"dit graph blocks_4 .*status 70.*--place dit=cpu"
-    ) as caught:
-        compile_model(standin, tmp_path, **NEURON, components=["thinker", "talker", "dit"])
-    assert caught.value.code == "compiler_failed"
-    (log,) = re.findall(r"Its log is (\S+log-neuron-cc\.txt)", str(caught.value))
+    message = failure_of(standin, tmp_path, **NEURON, components=["thinker", "talker", "dit"])
+    assert re.match(r"The dit graph blocks_4 .*status 70", message)
+    (log,) = re.findall(r"Its log is (\S+log-neuron-cc\.txt)", message)
     assert "NCC_EVRF007" in Path(log).read_text()
 
     before = sdk.compiled()
-    compile_model(standin, tmp_path, place={"dit": "cpu"}, progress=False)
+    follow(message.partition("on the host")[2])
     assert sdk.compiled() == before
     with Omni.load(tmp_path, progress=False) as mixed:
         assert_same_speech(mixed.generate(HELLO, **SPOKEN), omni.generate(HELLO, **SPOKEN))
     assert len(sdk.events("load")) == 2
+
+
+def test_finished_components_work_after_a_failure_and_its_command_ends_the_build(
+    standin, sdk, omni, tmp_path
+):
+    folder = tmp_path / "my build"
+    sdk.order(reject=["patches_1536"])
+    message = failure_of(standin, folder, **{**THINKER_ALONE, "components": ["thinker", "vision"]} | VISION)
+    assert "--buckets vision=256\n" in message
+    assert message.endswith("ready to use: thinker.")
+    assert tokens_of(folder) == tokens(omni)
+
+    before, seen = len(sdk.compiled()), user({"type": "image", "image": picture()}, "What is this?")
+    follow(message)
+    assert sdk.compiled()[before:] == ["patches_256"]
+    with Omni.load(folder, progress=False) as neuron:
+        replies = [each.generate(seen, max_new_tokens=3).token_ids for each in (neuron, omni)]
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize(
+    ("rejected", "flags"),
+    [
+        (["decode_1x1024"], "--buckets thinker_decode=4x1024"),
+        (["prefill_64x1024"], None),  # the only prefill
+        (["decode_1x1024", "decode_4x1024"], None),
+    ],
+)
+def test_only_a_bucket_that_can_be_spared_is_offered_for_leaving_out(rejected, flags, standin, sdk, tmp_path):
+    sdk.order(reject=rejected)
+    message = failure_of(standin, tmp_path, **THINKER_ALONE)
+    assert re.findall(r"To go on without it: .* (--buckets .*)", message) == ([flags] if flags else [])
+
+
+def test_a_failed_compile_takes_nothing_from_an_earlier_build(standin, sdk, tmp_path):
+    compile_model(standin, tmp_path, **{**THINKER_ALONE, "components": ["thinker", "vision"]} | VISION)
+    before = (tmp_path / "manifest.json").read_text()
+    sdk.order(reject=["patches_512"])
+    assert "ready to use" not in failure_of(standin, tmp_path, buckets={"vision": [512]}, progress=False)
+    assert (tmp_path / "manifest.json").read_text() == before
+
+
+def test_the_largest_vision_bucket_is_a_default_only_on_the_cpu(standin, sdk, tmp_path):
+    def vision_buckets(folder, **settings):
+        compile_model(standin, tmp_path / folder, components=["vision"], progress=False, **settings)
+        return json.loads((tmp_path / folder / "manifest.json").read_text())["settings"]["buckets"]["vision"]
+
+    assert vision_buckets("a", backend="cpu") == [1024, 4096, 8192, 16384]
+    assert vision_buckets("b", backend="neuron", place={"vision": "cpu"}) == [1024, 4096, 8192, 16384]
+    with mock.patch.object(NeuronBackend, "compile"):  # the double would spend minutes on these sizes
+        assert vision_buckets("a", backend="neuron", overwrite=True) == [1024, 4096, 8192]
+        assert vision_buckets("c", backend="neuron") == [1024, 4096, 8192]
+        assert vision_buckets("c", buckets={"vision": [16384]}) == [16384]
 
 
 @pytest.mark.parametrize("package", SDK_2_31)

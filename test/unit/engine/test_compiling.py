@@ -132,7 +132,9 @@ def test_a_compile_stopped_at_any_step_resumes(again, counts, fault, ending, sta
             break
         assert ended == ending
         if again or (out / "manifest.json").exists():
-            assert Model(out, Progress(False)).settings.buckets.audio in ((1, 2), (3,))
+            settings = Model(out, Progress(False)).settings
+            assert settings.buckets.audio in ((1, 2), (3,))
+            assert settings.components in [("vision", "audio")] + [("audio",)] * (not again)
         else:
             with pytest.raises(CompiledModelError, match=r"has not finished|not a compiled folder"):
                 Model(out, Progress(False))
@@ -199,8 +201,8 @@ def test_a_second_compile_waits_for_the_first_and_builds_on_it(standin, out, bui
         ({"max_num_seqs": 2}, ["thinker", "talker"]),
         ({"max_model_len": 512}, ["thinker", "talker"]),
         ({"speech_dtype": "bfloat16"}, ["dit"]),
-        ({"dtype": "bfloat16"}, ["thinker", "vision", "audio", "talker"]),
-        ({"tensor_parallel_size": 2}, list(COMPONENTS)),
+        ({"dtype": "bfloat16"}, ["thinker", "audio", "talker", "vision"]),
+        ({"tensor_parallel_size": 2}, ["thinker", "audio", "talker", "dit", "vision"]),
     ],
     ids=str,
 )

@@ -15,6 +15,8 @@ from qwen25_omni_neuron.progress import Advance
 
 
 class CpuBackend:
+    stores_graphs = False
+
     def __init__(self) -> None:
         self._ranks: RankGroup | None = None
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,13 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.neuron import compiler, sdk
 from qwen25_omni_neuron.backends.neuron.cores import Chips, claim_cores
-from qwen25_omni_neuron.backends.protocol import Graph, GraphSpec, RankWeights, checked_weights
+from qwen25_omni_neuron.backends.protocol import (
+    BucketsFailedError,
+    Graph,
+    GraphSpec,
+    RankWeights,
+    checked_weights,
+)
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.layers.collectives import Collectives
@@ -26,14 +33,31 @@ _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has b
 
 
 class NeuronBackend:
+    stores_graphs = True
+
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         self._extra_flags, self._chips, self._progress = extra_flags, chips, progress
 
     def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
         versions = {f"sdk.{name}": version for name, version in sdk.versions(compiling=compiling).items()}
-        return versions | {f"flags.{bucket}": flags for bucket, flags in self._flags(spec).items()}
+        return versions | {"flags": self._flags(spec), "flags.layout_bucket": spec.layout_bucket}
 
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
+        compiler.check_environment()
+        with compiler.watching(spec, workdir, advance):
+            try:
+                model = self._build(spec, workdir / "first")
+            except BucketsFailedError as error:
+                if spec.layout_bucket is None:
+                    raise
+                self._progress.warn(
+                    f"{error} Trying again without the weight layout, so decoding may be slower."
+                )
+                model = self._build(replace(spec, layout_bucket=None), workdir / "without-layout")
+        model.save(str(folder / MODEL_FILE))
+
+    def _build(self, spec: GraphSpec, workdir: Path) -> Any:
+        """Traces and compiles. NxD rewrites its traces for a layout, so each attempt makes its own."""
         size = spec.tensor_parallel_size
         nxd = self._nxd(size)
         layers = import_module("neuronx_distributed.parallel_layers")
@@ -42,21 +66,20 @@ class NeuronBackend:
         with nxd.NxDParallelState(world_size=size, tensor_model_parallel_size=size):
             # Real tensors, as in AWS's examples. Their values are never read.
             builder = nxd.ModelBuilder(spec.build(collectives).to_empty(device="cpu"))
-            for bucket, inputs in spec.buckets.items():
-                examples = tuple(torch.zeros(each.shape, dtype=each.dtype) for each in inputs)
+            for bucket in spec.buckets:
                 try:
-                    builder.trace(args=examples, tag=bucket)
+                    builder.trace(args=_zeros(spec, bucket), tag=bucket)
                 except RuntimeError as error:
                     raise compiler.failure(spec, workdir, error, bucket) from error
-            flags, workers = self._flags(spec), compiler.workers(len(spec.buckets))
             try:
-                with compiler.watching(workdir, advance):
-                    model = builder.compile(
-                        compiler_workdir=str(workdir), compiler_args=flags, max_workers=workers
-                    )
+                return builder.compile(
+                    priority_model_key=spec.layout_bucket,
+                    compiler_workdir=str(workdir),
+                    compiler_args=self._flags(spec),
+                    max_workers=compiler.workers(len(spec.buckets)),
+                )
             except RuntimeError as error:
                 raise compiler.failure(spec, workdir, error) from error
-        model.save(str(folder / MODEL_FILE))
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         size, module = spec.tensor_parallel_size, spec.build()
@@ -80,15 +103,18 @@ class NeuronBackend:
                 message = f"{folder / MODEL_FILE} cannot be used: {error}. Delete it, and compile again."
                 raise CompiledModelError(message, code="damaged_build") from error
             except RuntimeError as error:
-                raise _device_error(f"loading {spec.component}", error) from error
+                other = (
+                    " If that finds nothing, compile with --no-weight-layout." if spec.layout_bucket else ""
+                )
+                raise _device_error(f"loading {spec.component}", error, other) from error
+        _warm_up(spec, model)
         return partial(_call, spec, model)
 
     def close(self) -> None:
         """The runtime frees a model's memory with its last reference."""
 
-    def _flags(self, spec: GraphSpec) -> dict[str, str]:
-        extra = self._extra_flags.get(spec.component, "")
-        return {bucket: compiler.flags(bucket, extra) for bucket in spec.buckets}
+    def _flags(self, spec: GraphSpec) -> str:
+        return compiler.flags(self._extra_flags.get(spec.component, ""))
 
     def _nxd(self, world_size: int) -> Any:
         used = _world_sizes.get(sys.modules.get("neuronx_distributed"), world_size)
@@ -103,6 +129,25 @@ class NeuronBackend:
         return nxd
 
 
+def _zeros(spec: GraphSpec, bucket: str) -> tuple[Tensor, ...]:
+    return tuple(torch.zeros(each.shape, dtype=each.dtype) for each in spec.buckets[bucket])
+
+
+def _warm_up(spec: GraphSpec, model: Any) -> None:
+    """Runs each bucket once, so that a fault shows now and no request pays for a first call.
+
+    Zeros are a valid input of every graph. They touch one row of a cache, which is written before it is read.
+    """
+    for bucket in spec.buckets:
+        if not all(output.isfinite().all() for output in _call(spec, model, bucket, *_zeros(spec, bucket))):
+            raise CompiledModelError(
+                f"The {spec.component} graph {bucket} returns NaN or infinity. "
+                "If the weights hold none, compile again with other --buckets or --compiler-flags, "
+                f"or with --place {spec.component}=cpu.",
+                code="faulty_graph",
+            )
+
+
 def _call(spec: GraphSpec, model: Any, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
     spec.check_call(bucket, inputs)  # NxD routes by shape, and would not notice a wrong dtype
     try:
@@ -112,6 +157,6 @@ def _call(spec: GraphSpec, model: Any, bucket: str, *inputs: Tensor) -> tuple[Te
         raise _device_error(f"running {spec.component} {bucket}", error) from error
 
 
-def _device_error(doing: str, error: Exception) -> EngineError:
+def _device_error(doing: str, error: Exception, other_cure: str = "") -> EngineError:
     message = f"The Neuron runtime failed while {doing}: {error}. Run `qwen25-omni doctor`, and restart."
-    return EngineError(message, code="device_error")
+    return EngineError(message + other_cure, code="device_error")

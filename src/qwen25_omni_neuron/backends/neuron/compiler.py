@@ -10,22 +10,44 @@ from pathlib import Path
 import psutil
 
 from qwen25_omni_neuron.backends.cpu.host import memory_bytes
-from qwen25_omni_neuron.backends.protocol import GraphSpec
-from qwen25_omni_neuron.errors import CompiledModelError
+from qwen25_omni_neuron.backends.protocol import BucketsFailedError, GraphSpec
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Advance
 
 WORKER_BYTES = 24 << 30  # an allowance: the compiler's real need has not been measured
+NEFF = "*/graph.neff"
+NARROWING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+
+# Those of NxDI's Qwen2, by name. NxD itself adds neither the target nor the LNC.
+FLAGS = {
+    "--target": " trn2",
+    "--enable-saturate-infinity": "",
+    "--enable-mixed-precision-accumulation": "",
+    "--auto-cast": "=none",
+    "--model-type": "=transformer",
+    "-O": "1",
+    "--tensorizer-options": (
+        "='--enable-ccop-compute-overlap --cc-pipeline-tiling-factor=2 --vectorize-strided-dma'"
+    ),
+    "--internal-hlo2tensorizer-options": "='--verify-hlo=true'",
+}
 
 
-def flags(bucket: str, extra: str) -> str:
-    """Ours, less those that `extra` sets itself. NxD adds neither the target nor the LNC."""
-    lnc, level = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2"), "2" if bucket.startswith("decode") else "1"
-    ours = {"--target": "=trn2", "--lnc": f"={lnc}", "--auto-cast": "=none", "--model-type": "=transformer"}
+def flags(extra: str) -> str:
+    """The default flags, less those that `extra` sets itself, and then `extra`."""
+    ours = {"--lnc": f"={os.environ.get('NEURON_LOGICAL_NC_CONFIG', '2')}", **FLAGS}
     # NxD appends -O1 unless it sees the short spelling.
     extra = re.sub(r"(--optlevel|-O)[= ](\d)", r"-O\2", extra).replace("--logical-nc-config", "--lnc")
-    taken = re.findall(r"(?<!\S)(-O|--[\w-]+)", extra)
-    kept = [name + value for name, value in (ours | {"-O": level}).items() if name not in taken]
-    return " ".join([*kept, extra]).strip()
+    taken = re.findall(r"(?<!\S)(-O|--[\w-]+)", extra.replace("--disable-", "--enable-"))
+    return " ".join([*(name + value for name, value in ours.items() if name not in taken), extra]).strip()
+
+
+def check_environment() -> None:
+    """Refuses the variables with which the tracer would turn every float32 into bfloat16."""
+    for name in NARROWING_VARIABLES:
+        if os.environ.get(name, "") not in ("", "0"):
+            message = f"{name} narrows values that must stay float32. Unset it, and compile again."
+            raise InputError(message, code="invalid_option")
 
 
 def workers(graphs: int) -> int:
@@ -34,7 +56,7 @@ def workers(graphs: int) -> int:
 
 
 @contextmanager
-def watching(workdir: Path, advance: Advance) -> Iterator[None]:
+def watching(spec: GraphSpec, workdir: Path, advance: Advance) -> Iterator[None]:
     """NxD compiles all graphs in one call, so progress is read from the files that appear."""
     done = threading.Event()
 
@@ -42,7 +64,7 @@ def watching(workdir: Path, advance: Advance) -> Iterator[None]:
         seen, last_look = 0, False
         while not last_look:
             last_look = done.wait(1)
-            for _ in range(seen, len(_finished(workdir))):
+            for _ in range(seen, len(_buckets_with(NEFF, spec, workdir))):
                 advance()
                 seen += 1
 
@@ -55,21 +77,20 @@ def watching(workdir: Path, advance: Advance) -> Iterator[None]:
         thread.join()
 
 
-def _finished(workdir: Path) -> set[str]:
-    return {neff.parent.parent.name for neff in workdir.glob("*/*/graph.neff")}
+def _buckets_with(pattern: str, spec: GraphSpec, workdir: Path) -> set[str]:
+    """NxD gives each graph the folder `BUCKET/TIME`."""
+    return {bucket for bucket in spec.buckets if any(workdir.glob(f"**/{bucket}/{pattern}"))}
 
 
-def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = "") -> CompiledModelError:
+def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = "") -> BucketsFailedError:
     """Without `bucket`, the graphs to blame are those that the compiler began and did not finish."""
-    begun = {path.parent.name for path in workdir.glob("*/*")}
-    failed = [bucket] if bucket else sorted(begun - _finished(workdir))
+    unfinished = _buckets_with("*", spec, workdir) - _buckets_with(NEFF, spec, workdir)
+    failed = [bucket] if bucket else sorted(unfinished)
     logs = [str(log) for name in failed for log in workdir.glob(f"{name}/*/log-neuron-cc.txt")]
     while error.__cause__:  # NxD wraps the reason twice
         error = error.__cause__
-    return CompiledModelError(
-        f"The {spec.component} graph {', '.join(failed or spec.buckets)} did not compile: "
-        f"{str(error).rstrip('.')}. "
-        + (f"Its log is {', '.join(logs)}. " if logs else "")
-        + f"Compile again with --place {spec.component}=cpu, or try other --buckets or --compiler-flags.",
-        code="compiler_failed",
+    return BucketsFailedError(
+        f"The {spec.component} {'graph ' + ', '.join(failed) if failed else 'graphs'} did not compile: "
+        f"{str(error).rstrip('.')}." + (f" Its log is {', '.join(logs)}." if logs else ""),
+        failed,
     )

@@ -19,7 +19,7 @@ def _world_size():
 class ModelBuilder:
     def __init__(self, model, weights_to_skip_layout_optimization=None):
         self.model, self.world_size = model, _world_size()
-        self._programs = {}
+        self._programs, self._laid_out = {}, False
 
     def trace(self, args=None, kwargs=None, tag=None, spmd=True):
         if not spmd:
@@ -39,8 +39,11 @@ class ModelBuilder:
     def compile(self, priority_model_key=None, compiler_workdir=None, compiler_args=None, max_workers=None):
         if not self._programs:
             raise ValueError("No traces available for compilation. Call trace() first.")
-        if priority_model_key:
-            raise ValueError("priority_model_key adds a graph that is built with --lnc=1")
+        if priority_model_key and priority_model_key not in self._programs:
+            raise ValueError(f"Invalid priority_model_key: {priority_model_key}")
+        if self._laid_out:
+            raise ValueError("A weight layout has rewritten these traces, so they cannot be compiled again")
+        self._laid_out = bool(priority_model_key)
         if compiler_workdir is None or not Path(compiler_workdir).is_absolute():
             raise ValueError("compiler_workdir must be absolute")
         if self.world_size != _world_size():
@@ -49,19 +52,31 @@ class ModelBuilder:
             compiler_args = dict.fromkeys(self._programs, compiler_args or "")
         if isinstance(compiler_args, dict) and (missing := set(self._programs) - set(compiler_args)):
             raise ValueError(f"Missing compiler args for buckets: {missing}")
-        bench.note("build", tags=list(self._programs), max_workers=max_workers, world_size=self.world_size)
+        bench.note(
+            "build",
+            tags=list(self._programs),
+            max_workers=max_workers,
+            world_size=self.world_size,
+            priority=priority_model_key,
+        )
+        workdir, neffs = Path(compiler_workdir), {}
+
+        def compile_one(tag):
+            neffs[tag] = _compile(self._programs[tag], workdir, compiler_args[tag], tag)
+
         try:
+            if priority_model_key:
+                compile_one(priority_model_key)
+                # The graph that rearranges the weights has flags of NxD's own choosing.
+                _compile(self._programs[priority_model_key], workdir, "--target trn2 --lnc=1", "layout_opt")
             with ThreadPoolExecutor(max_workers) as pool:
-                jobs = {
-                    tag: pool.submit(_compile, program, Path(compiler_workdir), compiler_args[tag], tag)
-                    for tag, program in self._programs.items()
-                }
-                for job in as_completed(jobs.values()):
+                others = [tag for tag in self._programs if tag != priority_model_key]
+                for job in as_completed([pool.submit(compile_one, tag) for tag in others]):
                     job.result()
         except Exception as error:
             raise RuntimeError("Compilation process failed") from error
         try:
-            return NxDModel(self.world_size, {tag: job.result() for tag, job in jobs.items()})
+            return NxDModel(self.world_size, {tag: neffs[tag] for tag in self._programs})
         except Exception as error:
             raise RuntimeError(f"Failed to build NxDModel: {error}") from error
 

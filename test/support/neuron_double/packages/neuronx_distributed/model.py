@@ -29,7 +29,7 @@ class NxDModel(torch.nn.Module):
         if any(_layout(program.states) != _layout(self._first.states) for program in self._programs.values()):
             raise ValueError("the buckets have differing state")
         self.weights = [{} for _ in range(world_size)]
-        self.states = []
+        self.states, self._called = [], set()
 
     def save(self, path_to_save, save_weights=False):
         if save_weights:
@@ -99,10 +99,17 @@ class NxDModel(torch.nn.Module):
         assert forward_mode == "default", "the double has only the default mode"
         assert len(args) <= len(self._first.inputs), "too many positional args"
         inputs = dict(zip(self._first.inputs, args, strict=False), **kwargs)
-        program = self._route(inputs, model_name)
+        tag = self._route(inputs, model_name)
+        program, fault = self._programs[tag], bench.orders()["faults"].get(tag)
         for name, tensor in inputs.items():
             _check_tensor(name, tensor, *program.inputs[name][1:])
-        return runtime.run(program, inputs, self.weights, self.states)
+        if tag not in self._called:
+            self._called.add(tag)
+            bench.note("first call", tag=tag)
+        if fault == "crash":
+            raise RuntimeError("Failed to execute the model status=1003")
+        outputs = runtime.run(program, inputs, self.weights, self.states)
+        return tree.tree_map(lambda output: output * torch.nan, outputs) if fault == "nan" else outputs
 
     def _route(self, inputs, model_name):
         shapes = {name: tensor.shape for name, tensor in inputs.items()}
@@ -115,7 +122,7 @@ class NxDModel(torch.nn.Module):
             raise KeyError(str(shapes))
         assert model_name is not None or len(tags) == 1, "the route is ambiguous, and model_name is missing"
         assert model_name in (None, *tags), f"the shapes route to {tags}, not to {model_name}"
-        return self._programs[model_name or tags[0]]
+        return model_name or tags[0]
 
     def _buffer(self, key, rank):
         assert self.loaded_on_neuron, "Model must be loaded on neuron before calling these methods"

@@ -18,7 +18,7 @@ def compile_graph(program, flags, tag):
     Path(options["--logfile"]).write_text(f"neuronx-cc {flags}\n{problem or 'Compiler status PASS'}\n")
     if problem:
         raise subprocess.CalledProcessError(70, ["neuronx-cc", "compile", *shlex.split(flags)])
-    bench.note("compile", tag=tag, flags=flags)
+    bench.note("layout" if tag == "layout_opt" else "compile", tag=tag, flags=flags)
     return pickle.dumps((program, int(options["--lnc"])))
 
 

@@ -62,6 +62,8 @@ def _results(step, ranks):
             return [torch.cat(parts, dim=-1) for _ in ranks]
         total = sum(parts)
         return [part.copy_(total) for part in parts]
+    if step.name.startswith("_softmax.") and (ranks[0][step.args[0].number].amax(step.args[1]) < -1e29).any():
+        raise RuntimeError("A softmax row is wholly masked, which neuronx-cc before 2.28 turns into NaN")
     operation = _operation(step.name)
     return [
         operation(*_fill(step.args, values), **{key: _fill(arg, values) for key, arg in step.kwargs.items()})

@@ -61,6 +61,8 @@ class Recorder(TorchDispatchMode):
         masked = name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
         if name in READS_VALUES or masked:
             raise ValueError(f"{name} depends on a tensor's values")
+        if name.endswith("split_with_sizes"):
+            raise ValueError("a split with a list of sizes gives wrong data without functionalization")
         if name == "lift_fresh":
             self.steps.append(Step("constant", (args[0].clone(),), {}, [self.define(args[0])]))
             return args[0]
