@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qwen25_omni_neuron.checkpoint.config import WHOLE_MODEL
+from qwen25_omni_neuron.checkpoint.config import THINKER_ALONE, WHOLE_MODEL
 
 Config = dict[str, Any]
 
@@ -24,7 +24,9 @@ def tiny_config(layout: str, thinker: Config | None = None) -> Config:
         "model_type": WHOLE_MODEL,
         "enable_audio_output": True,
         "torch_dtype": "bfloat16",
+        # transformers finds a part's config by its model_type when it loads that part alone.
         "thinker_config": {
+            "model_type": THINKER_ALONE,
             "text_config": text,
             "audio_config": _audio(width),
             "vision_config": _vision(width),
@@ -32,12 +34,17 @@ def tiny_config(layout: str, thinker: Config | None = None) -> Config:
             "seconds_per_chunk": 2,
         },
         "talker_config": {
+            "model_type": "qwen2_5_omni_talker",
             **_decoder(talker_heads, 48, 100, talker_sections),
             "head_dim": HEAD_SIZE,
             "embedding_size": width,
             "vocab_size": 8448,
         },
-        "token2wav_config": {"dit_config": _dit(), "bigvgan_config": {"upsample_initial_channel": 128}},
+        "token2wav_config": {
+            "model_type": "qwen2_5_omni_token2wav",
+            "dit_config": _dit(),
+            "bigvgan_config": {"upsample_initial_channel": 128},
+        },
     }
 
 
