@@ -16,7 +16,7 @@ from transformers.image_utils import SizeDict
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE
 from qwen25_omni_neuron.inputs.image import scaled_pixels
-from qwen25_omni_neuron.inputs.settings import read_json
+from qwen25_omni_neuron.inputs.settings import read_picture_settings
 from qwen25_omni_neuron.inputs.sizes import Area, Scaling
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 
@@ -30,18 +30,17 @@ def mel_frames(samples: int) -> int:
 
 class Features:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        # transformers' defaults are Qwen's values, but for the range of pixels.
-        saved = read_json(folder / "preprocessor_config.json")
-        self.image_area = Area(saved.get("min_pixels") or 3136, saved.get("max_pixels") or 12_845_056)
+        images, videos = read_picture_settings(folder)
+        self.image_area = Area(images.min_pixels, images.max_pixels)
+        self.frame_area = None if videos is None else Area(videos.min_pixels, videos.max_pixels)
         settings: dict[str, Any] = {
             "patch_size": config.vision.patch_size,
             "temporal_patch_size": config.vision.temporal_patch_size,
             "merge_size": config.vision.spatial_merge_size,
             "do_resize": False,
-            **{key: saved[key] for key in ("image_mean", "image_std") if key in saved},
         }
-        self._images = Qwen2VLImageProcessorFast(**settings)
-        self._videos = Qwen2VLVideoProcessor(**settings)
+        self._images = Qwen2VLImageProcessorFast(**settings, **images.normalization)
+        self._videos = Qwen2VLVideoProcessor(**settings, **(videos or images).normalization)
         self._mels = WhisperFeatureExtractor(config.audio.num_mel_bins, SAMPLE_RATE, HOP)
 
     def image(self, image: Image.Image, scaling: Scaling) -> Pictures:

@@ -79,7 +79,8 @@ class PromptBuilder:
         self.recipe = PromptRecipe(folder, config, max_model_len, max_patches)
         with quiet_transformers():
             self._template = ChatTemplate(folder, config.prompt)
-            self._media = MediaReader(Features(folder, config), Sizer(config.vision, max_patches))
+            features = Features(folder, config)
+        self._media = MediaReader(features, Sizer(config.vision, max_patches, features.frame_area))
         self._layout = Layout(config.prompt, self._template.placeholders, self._template.audio_markers)
         self._max_model_len = max_model_len
         self.tokenizer = self._template.tokenizer

@@ -44,6 +44,7 @@ class Scaling:
 class Sizer:
     vision: VisionConfig
     max_patches: int
+    frame_area: Area | None = None  # what the checkpoint saved for its video processor
 
     @property
     def token_side(self) -> int:
@@ -65,7 +66,9 @@ class Sizer:
         least = options.get("min_pixels", usual.least)
         share = options.get("total_pixels", VIDEO_TOKENS * self.token_side**2) / frames * 2
         most = min(max(min(usual.most, share), int(least * 1.05)), options.get("max_pixels", math.inf))
-        return self._scaling(item, _first_size(item, size, self.token_side, Area(least, most)), usual)
+        # Every save repeats Qwen's range for images here, so only a lower cap is a choice for videos.
+        processor = self.frame_area if self.frame_area and self.frame_area.most < usual.most else usual
+        return self._scaling(item, _first_size(item, size, self.token_side, Area(least, most)), processor)
 
     def _scaling(self, item: Item, first: Size, processor: Area) -> Scaling:
         if not item.options.keys().isdisjoint(SIZE_OPTIONS):
