@@ -4,6 +4,7 @@ transformers reads `config.json` and supplies its defaults. These records keep o
 they can be pickled to a rank, written to the manifest and compared.
 """
 
+import copy
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from qwen25_omni_neuron.errors import InputError
 
 WHOLE_MODEL = "qwen2_5_omni"
 THINKER_ALONE = "qwen2_5_omni_thinker"
+FIXED_ROPE_THETA = 10_000  # of the vision encoder and the DiT
 
 
 @dataclass(frozen=True)
@@ -176,12 +178,51 @@ def parse_config(raw: Any, origin: str) -> ModelConfig:
             code="wrong_checkpoint",
         )
     try:
-        return _parse(raw, model_type)
+        return _parse(in_version_4_form(raw), model_type)
     except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
         raise InputError(
             f"The config.json of {origin} cannot be used: {error}. Restore it from the original checkpoint.",
             code="wrong_checkpoint",
         ) from error
+
+
+def in_version_4_form(raw: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config's contents that transformers 4 reads rightly, whether 4 or 5 saved them.
+
+    Raises ValueError for rotary positions that the graphs do not compute.
+    """
+    config = copy.deepcopy(raw)
+    thinker = config if config["model_type"] == THINKER_ALONE else _section(config, "thinker_config")
+    text = _section(thinker, "text_config")
+    # transformers 5 writes True here and ignores it. Version 4 would tie the head to the embeddings.
+    text.pop("tie_word_embeddings", None)
+    for name, decoder in [("Thinker", text), ("Talker", _section(config, "talker_config"))]:
+        rope = _take_rope_parameters(decoder, name, "default")
+        if "rope_theta" in rope:
+            decoder["rope_theta"] = rope.pop("rope_theta")
+        if "mrope_section" in rope:
+            decoder["rope_scaling"] = {"rope_type": "default", **rope}
+    for name, part, kind in [
+        ("vision encoder", _section(thinker, "vision_config"), "axial"),
+        ("DiT", _section(_section(config, "token2wav_config"), "dit_config"), "default"),
+    ]:
+        theta = _take_rope_parameters(part, name, kind).get("rope_theta", FIXED_ROPE_THETA)
+        if theta != FIXED_ROPE_THETA:
+            raise ValueError(f"the {name} has rope_theta {theta}, and only {FIXED_ROPE_THETA} is supported")
+    return config
+
+
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    return config.get(name) or {}
+
+
+def _take_rope_parameters(part: dict[str, Any], name: str, supported: str) -> dict[str, Any]:
+    """Removes and returns transformers 5's `rope_parameters`. Refuses scaling there or in `rope_scaling`."""
+    for rope in (_section(part, "rope_parameters"), _section(part, "rope_scaling")):
+        for kind in (rope.get("rope_type"), rope.get("type")):
+            if kind not in (None, "default", supported):
+                raise ValueError(f"the {name} has {kind!r} rotary scaling, which is not supported")
+    return part.pop("rope_parameters", None) or {}
 
 
 def _parse(raw: dict[str, Any], model_type: str) -> ModelConfig:
@@ -236,8 +277,8 @@ Record = TypeVar("Record")
 
 def _decoder(kind: type[Record], source: Any) -> Record:
     rope = source.rope_scaling
-    if rope.get("rope_type", "default") != "default" or source.use_sliding_window:
-        raise ValueError("scaled rotary positions and sliding windows are not supported")
+    if source.use_sliding_window:
+        raise ValueError("use_sliding_window is on, and sliding windows are not supported")
     if source.hidden_act != "silu":
         raise ValueError(f"hidden_act is {source.hidden_act!r}, and only 'silu' is supported")
     head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads

@@ -2,21 +2,41 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qwen25_omni_neuron.checkpoint.config import THINKER_ALONE, ModelConfig, parse_config
+from qwen25_omni_neuron.checkpoint.config import (
+    FIXED_ROPE_THETA,
+    THINKER_ALONE,
+    ModelConfig,
+    in_version_4_form,
+    parse_config,
+)
+from qwen25_omni_neuron.checkpoint.hub import download, is_hub_name
 from qwen25_omni_neuron.checkpoint.lora import AdaptedTensors, Adapter
+from qwen25_omni_neuron.checkpoint.lora_config import CONFIG_FILE as ADAPTER_CONFIG
 from qwen25_omni_neuron.checkpoint.manifest import Origin
-from qwen25_omni_neuron.checkpoint.tensors import TensorFiles
+from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, TensorFiles, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
 from qwen25_omni_neuron.errors import InputError
 
 CONFIG_FILE = "config.json"
-SMALL_FILES = ["*.json", "*.txt", "*.jinja"]
-WEIGHT_FILES = ["*.safetensors", VOICES_FILE]
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+]
+PROCESSOR_FILES = [
+    "chat_template.json",
+    "chat_template.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+]
+DIT_FREQUENCIES = "token2wav.code2wav_dit_model.rotary_embed.inv_freq"  # transformers 5 does not save it
 
 
 @dataclass(frozen=True)
@@ -27,21 +47,36 @@ class Checkpoint:
     config: ModelConfig
     thinker_alone: bool
     adapter: Adapter | None = None
+    dit_frequencies: tuple[float, ...] | None = None  # used if the files have none; else those are computed
 
     def tensors(self) -> TensorFiles | AdaptedTensors:
-        files = TensorFiles(self.folder, prefix="thinker." if self.thinker_alone else "")
+        defaults = {}
+        if self.config.speech:
+            size = self.config.speech.dit.head_dim
+            computed = [FIXED_ROPE_THETA ** -(index / size) for index in range(0, size, 2)]
+            defaults[DIT_FREQUENCIES] = self.dit_frequencies or computed
+        files = TensorFiles(self.folder, "thinker." if self.thinker_alone else "", defaults)
         return files if self.adapter is None else AdaptedTensors(files, self.adapter)
+
+    def raw_config(self) -> dict[str, Any]:
+        """The contents of `config.json`, in the form that transformers 4 reads."""
+        return in_version_4_form(_read_config(self.folder, self.name))
+
+    def fetch(self, *files: str) -> None:
+        """Downloads those of `files` that the hub has. A local folder is left as it is."""
+        if self.commit is not None:
+            download(self.name, self.commit, files)
 
 
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True
 ) -> Checkpoint:
-    """Without `weights`, only the config and the tokenizer are fetched."""
+    """Without `weights`, only the config, the tokenizer and the processor's settings are fetched."""
     name = os.fspath(model)
-    on_hub = isinstance(model, str) and _is_hub_name(name) and (bool(revision) or not Path(name).exists())
+    on_hub = isinstance(model, str) and is_hub_name(name) and (bool(revision) or not Path(name).exists())
     if on_hub:
         # The config comes first, so that a wrong name costs no large download.
-        folder = _download(name, revision, [CONFIG_FILE])
+        folder = download(name, revision, [CONFIG_FILE])
     else:
         folder = Path(name).expanduser().resolve()
         if not folder.is_dir():
@@ -55,9 +90,12 @@ def open_checkpoint(
     raw = _read_config(folder, name)
     config = parse_config(raw, name)
     commit = folder.name if on_hub else None
-    if on_hub:
-        _download(name, commit, SMALL_FILES + (WEIGHT_FILES if weights else []))
-    return Checkpoint(name, folder, commit, config, raw["model_type"] == THINKER_ALONE)
+    checkpoint = Checkpoint(name, folder, commit, config, raw["model_type"] == THINKER_ALONE)
+    checkpoint.fetch(TOKENIZER_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
+    if on_hub and weights:
+        checkpoint.fetch(SINGLE_FILE, INDEX_FILE, VOICES_FILE)
+        checkpoint.fetch(*(os.path.relpath(file, folder) for file in weight_files(folder)))
+    return checkpoint
 
 
 def open_origin(origin: Origin, *, weights: bool = True) -> Checkpoint:
@@ -72,31 +110,17 @@ def open_origin(origin: Origin, *, weights: bool = True) -> Checkpoint:
     )
 
 
-def _is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().split("\n")[0]
-        raise InputError(
-            f"{name} is not a folder here, and the hub did not deliver it ({reason}) "
-            "Check the name, the revision, the connection and the free disk space, or give a folder.",
-            code="checkpoint_unavailable",
-        ) from error
-
-
 def _read_config(folder: Path, name: str) -> Any:
     try:
         return json.loads((folder / CONFIG_FILE).read_bytes())
     except FileNotFoundError as error:
+        cure = (
+            "It is an adapter: give it as --lora, with the model that it was trained on."
+            if (folder / ADAPTER_CONFIG).exists()
+            else "Give the folder that holds that file."
+        )
         raise InputError(
-            f"{name} has no {CONFIG_FILE}, so it is not a checkpoint. Give the folder that holds that file.",
-            code="missing_file",
+            f"{name} has no {CONFIG_FILE}, so it is not a checkpoint. {cure}", code="missing_file"
         ) from error
     except (OSError, ValueError) as error:
         raise InputError(

@@ -1,7 +1,8 @@
 """Reads a checkpoint's tensors one at a time, under the whole model's names."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +17,12 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 Shape = tuple[int, ...]
+
+
+def released_name(name: str) -> str:
+    """A tensor's name in Qwen's files. transformers 5 keeps the Thinker's parts one level deeper."""
+    name = re.sub(r"^thinker\.model\.(?=visual\.|audio_tower\.)", "thinker.", name)
+    return re.sub(r"^thinker\.model\.language_model\.", "thinker.model.", name)
 
 
 class Tensors(Protocol):
@@ -50,27 +57,39 @@ class _Entry:
 class TensorFiles:
     """The safetensors files of one folder. It holds no open file, so it can be pickled to a rank."""
 
-    def __init__(self, folder: Path, prefix: str = "") -> None:
-        """`prefix` goes before stored names that lack it: a Thinker saved alone has no `thinker.`."""
+    def __init__(
+        self, folder: Path, prefix: str = "", defaults: Mapping[str, Sequence[float]] | None = None
+    ) -> None:
+        """`prefix` goes before stored names that lack it: a Thinker saved alone has no `thinker.`.
+
+        `defaults` gives the values of vectors that the files may lack.
+        """
         self._origin = str(folder)
         self._entries: dict[str, _Entry] = {}
-        for file in _weight_files(folder):
-            for key, shape in _read_header(file).items():
-                self._entries[prefix + key.removeprefix(prefix)] = _Entry(file, key, shape)
+        for file in weight_files(folder):
+            for key, shape in read_header(file).items():
+                self._entries[released_name(prefix + key.removeprefix(prefix))] = _Entry(file, key, shape)
+        self._defaults = dict(defaults or {})
+        self._shapes: dict[str, Shape] = {name: (len(values),) for name, values in self._defaults.items()}
+        self._shapes |= {name: entry.shape for name, entry in self._entries.items()}
 
     def shapes(self) -> TensorShapes:
-        return TensorShapes(self._origin, {name: entry.shape for name, entry in self._entries.items()})
+        return TensorShapes(self._origin, self._shapes)
 
     def read(self, name: str, *shape: int) -> Tensor:
-        entry = self._entries.get(name)
-        _check(self._origin, name, entry.shape if entry else None, shape)
-        assert entry is not None
-        # One mapping for each tensor: its pages leave memory with the tensor, not with the shard.
-        try:
-            with safe_open(entry.file, framework="pt") as file:
-                return file.get_tensor(entry.key)
-        except (OSError, SafetensorError) as error:
-            raise _damaged(entry.file, error) from error
+        _check(self._origin, name, self._shapes.get(name), shape)
+        if (entry := self._entries.get(name)) is None:
+            return torch.tensor(self._defaults[name], dtype=torch.float32)
+        return read_tensor(entry.file, entry.key)
+
+
+def read_tensor(path: Path, key: str) -> Tensor:
+    # One mapping for each tensor: its pages leave memory with the tensor, not with the shard.
+    try:
+        with safe_open(path, framework="pt") as file:
+            return file.get_tensor(key)
+    except (OSError, SafetensorError) as error:
+        raise _damaged(path, error) from error
 
 
 def _check(origin: str, name: str, stored: Shape | None, wanted: Shape) -> None:
@@ -83,10 +102,15 @@ def _check(origin: str, name: str, stored: Shape | None, wanted: Shape) -> None:
         )
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     # The single file wins over an index, as it does in transformers.
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
+    return sorted(set(read_index(folder).values()))
+
+
+def read_index(folder: Path) -> dict[str, Path]:
+    """The shard that holds each stored tensor."""
     index = folder / INDEX_FILE
     if not index.exists():
         raise InputError(
@@ -95,13 +119,12 @@ def _weight_files(folder: Path) -> list[Path]:
             code="missing_file",
         )
     try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / name for name in sorted(names)]
+        return {key: folder / name for key, name in json.loads(index.read_bytes())["weight_map"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(index, error) from error
 
 
-def _read_header(path: Path) -> dict[str, Shape]:
+def read_header(path: Path) -> dict[str, Shape]:
     if not path.exists():
         raise InputError(f"The weight file {path} is missing. Download it again.", code="missing_file")
     try:

@@ -8,7 +8,7 @@ import click
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--like", metavar="FOLDER", help="Take the sizes and the tokenizer of this real config.")
+@click.option("--like", metavar="MODEL", help="Take the sizes and the tokenizer of this folder or hub name.")
 @click.option("--layers", type=int, help="Cut every stack to this depth.")
 @click.option(
     "--thinker", metavar="MODEL", help="Take the Thinker and the tokenizer from this small chat model."

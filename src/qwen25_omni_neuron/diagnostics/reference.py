@@ -1,6 +1,5 @@
 """transformers' own components, one at a time, read straight from a checkpoint's tensors."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from transformers import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
-from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, Checkpoint
+from qwen25_omni_neuron.checkpoint.source import Checkpoint
 
 PREFIXES = {
     "vision": "thinker.visual.",
@@ -82,7 +81,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 def _build(source: Checkpoint, name: str) -> Any:
-    raw = json.loads((source.folder / CONFIG_FILE).read_bytes())
+    raw = source.raw_config()
     whole: Any = None if source.thinker_alone else Qwen2_5OmniConfig(**raw)
     if name == "talker":
         return _model(modeling.Qwen2_5OmniTalkerForConditionalGeneration, whole.talker_config)

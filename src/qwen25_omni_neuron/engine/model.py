@@ -10,11 +10,14 @@ from typing import Any
 
 from qwen25_omni_neuron.backends.neuron.cores import Chips
 from qwen25_omni_neuron.backends.neuron.sdk import COMPILER
+from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
 from qwen25_omni_neuron.checkpoint.folder import CompiledFolder
 from qwen25_omni_neuron.checkpoint.lora import Adapter
+from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread_weights
 from qwen25_omni_neuron.checkpoint.manifest import differences
 from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
+from qwen25_omni_neuron.checkpoint.tensors import weight_files
 from qwen25_omni_neuron.checkpoint.voices import Voice, read_voices
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.engine.backends import backends_by_component
@@ -35,6 +38,7 @@ class Model:
         lora: str | os.PathLike[str] | None = None,
         chips: Chips | None = None,
     ) -> None:
+        self._progress = progress
         self.folder = CompiledFolder(compiled)
         self.manifest = self.folder.manifest()
         adapter = None if lora is None else Adapter(lora)
@@ -49,7 +53,13 @@ class Model:
             if self.config.of(name):
                 self._check(name, self.checkpoint)
         self.checkpoint.tensors()  # finds a half-downloaded shard now, and not at the first speech
+        if adapter is None and (checkpoint.folder / WEIGHTS_FILE).exists():
+            progress.warn(
+                f"{checkpoint.name} also holds an adapter, which is not applied. "
+                "Unless it is already merged into these weights, give the folder as --lora too."
+            )
         if adapter is not None:
+            refuse_unread_weights(adapter.folder, weight_files(checkpoint.folder))
             for part in adapter.parts:
                 adapter.check(part, self.source(part).tensors().shapes())
         self.prompts = PromptBuilder(
@@ -58,7 +68,6 @@ class Model:
             max_model_len=self.settings.max_model_len,
             max_patches=max(self.settings.buckets.vision),
         )
-        self._progress = progress
         self._loaded: dict[str, Any] = {}
         self._loading = threading.Lock()
 
@@ -87,7 +96,7 @@ class Model:
     @cached_property
     def voices(self) -> dict[str, Voice]:
         source = self.source("dit")
-        return read_voices(source.folder, source.config.of("dit"))
+        return read_voices(voices_folder(source, self.manifest.checkpoint), source.config.of("dit"))
 
     def voice(self, name: str) -> Voice:
         name = next((known for known in self.voices if known.lower() == str(name).lower()), name)
@@ -105,7 +114,7 @@ class Model:
         # transformers' `disable_talker` drops the speech tensors and leaves them in the config.
         tensors = self.checkpoint.tensors().shapes().shapes
         if self.config.speech and any(name.startswith("talker.") for name in tensors):
-            return self.checkpoint
+            return with_dit_frequencies(self.checkpoint, self.manifest.checkpoint, self._progress)
         if self._origin_is_gone():
             raise InputError(
                 f"{self.checkpoint.name} holds the Thinker alone, and the speech parts were at "

@@ -7,12 +7,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages import Item, Message, items_of
 from qwen25_omni_neuron.inputs.settings import read_json, wrong_checkpoint
+from qwen25_omni_neuron.inputs.tokenizer import load_tokenizer
 from qwen25_omni_neuron.inputs.types import Modality
 
 _FRAMES = {"image": "vision", "audio": "audio", "video": "vision"}  # whose markers surround each
@@ -22,8 +22,8 @@ class ChatTemplate:
     """Only the template makes markers. What a user types is always text."""
 
     def __init__(self, folder: Path, config: PromptConfig) -> None:
-        self.tokenizer = _load_tokenizer(folder)
-        self._source = _load_template(folder, self.tokenizer)
+        self.tokenizer = load_tokenizer(folder)
+        self.source = _load_template(folder, self.tokenizer)
         self.placeholders: dict[Modality, int] = {
             "image": config.image_token_index,
             "audio": config.audio_token_index,
@@ -91,7 +91,7 @@ class ChatTemplate:
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, chat_template=self._source, tokenize=False, add_generation_prompt=True
+            messages, chat_template=self.source, tokenize=False, add_generation_prompt=True
         )
 
     def _check_placeholders(self, ids: list[int], messages: list[Message]) -> None:
@@ -107,15 +107,6 @@ class ChatTemplate:
 
 def _blank(modality: Modality) -> dict[str, str]:
     return {"type": modality, modality: ""}
-
-
-def _load_tokenizer(folder: Path) -> Any:
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
-        raise wrong_checkpoint(f"{folder} has no tokenizer (tokenizer.json, or vocab.json and merges.txt)")
-    try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise wrong_checkpoint(f"The tokenizer in {folder} cannot be loaded ({error})") from error
 
 
 def _load_template(folder: Path, tokenizer: Any) -> str:

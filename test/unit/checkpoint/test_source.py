@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from fnmatch import fnmatch
 from fractions import Fraction
 
 import pytest
@@ -10,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from qwen25_omni_neuron import Omni
-from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.errors import InputError
 from support.builds import user
 from support.media import picture
@@ -115,69 +113,3 @@ def test_a_faulty_checkpoint_is_refused_at_compile(fault, copy, build):
     with pytest.raises(InputError, match=message) as refusal:
         build(copy)
     assert refusal.value.code == code
-
-
-class Hub:
-    """`snapshot_download` for one repository. It delivers only the files that were asked for."""
-
-    NAME = "local/stand-in"
-
-    def __init__(self, source, cache):
-        self.source, self.cache, self.commits = source, cache, ["a" * 40]
-
-    def __call__(self, repo_id, *, revision=None, allow_patterns):
-        if repo_id != self.NAME or revision not in (None, "main", *self.commits):
-            raise OSError("404 Client Error.\nRepository or revision not found.")
-        snapshot = self.cache / (revision if revision in self.commits else self.commits[-1])
-        snapshot.mkdir(parents=True, exist_ok=True)
-        for file in self.source.iterdir():
-            wanted = any(fnmatch(file.name, pattern) for pattern in allow_patterns)
-            if wanted and not (snapshot / file.name).exists():
-                (snapshot / file.name).symlink_to(file)
-        return str(snapshot)
-
-    def fetched(self):
-        return {file.name for file in self.cache.glob("*/*")}
-
-
-@pytest.fixture
-def hub(copy, tmp_path, monkeypatch):
-    double = Hub(copy, tmp_path / "snapshots")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", double)
-    return double
-
-
-def test_a_hub_name_speaks_and_stays_at_the_commit_that_was_compiled(hub, omni, build):
-    compiled = build(Hub.NAME)
-    hub.commits.append("b" * 40)
-    with Omni.load(compiled, progress=False) as loaded:
-        assert loaded.generate(QUESTION, **SPOKEN).codes == omni.generate(QUESTION, **SPOKEN).codes
-    assert [snapshot.name for snapshot in hub.cache.iterdir()] == ["a" * 40]
-
-
-def test_another_model_on_the_hub_costs_only_its_config(hub, build):
-    change_config(hub.source, lambda config: config.update(model_type="llama"))
-    with pytest.raises(InputError, match="llama"):
-        build(Hub.NAME)
-    assert hub.fetched() == {"config.json"}
-
-
-def test_weights_are_not_fetched_unless_wanted(hub):
-    open_checkpoint(Hub.NAME, weights=False)
-    assert "tokenizer_config.json" in hub.fetched()
-    assert not [name for name in hub.fetched() if name.endswith((".safetensors", ".pt"))]
-
-
-@pytest.mark.parametrize(("name", "revision"), [("local/other", None), (Hub.NAME, "v9")])
-def test_what_the_hub_lacks_gets_one_line(hub, name, revision):
-    with pytest.raises(InputError, match=name) as refusal:
-        open_checkpoint(name, revision)
-    assert refusal.value.code == "checkpoint_unavailable"
-    assert "\n" not in str(refusal.value)
-
-
-def test_a_folder_wins_over_a_hub_name(hub, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    folder = shutil.copytree(hub.source, tmp_path / Hub.NAME)
-    assert open_checkpoint(Hub.NAME).folder == folder
-    assert not hub.fetched()

@@ -16,6 +16,8 @@ from transformers import (
     LlamaConfig,
     Qwen2_5OmniForConditionalGeneration,
     Qwen2_5OmniProcessor,
+    Qwen2_5OmniTalkerConfig,
+    Qwen2_5OmniThinkerConfig,
 )
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -225,7 +227,7 @@ def test_an_unsuitable_chat_model_is_refused(tmp_path, config, cause):
         ({"layout": "9b"}, "7b or 3b"),
         ({"layers": 0}, "1 or more"),
         ({"seed": "x"}, "whole number"),
-        ({"like": "absent"}, "config.json"),
+        ({"like": "absent"}, "no checkpoint folder"),
         ({"like": "a", "thinker": "b"}, "only one"),
         ({"thinker": "b", "layers": 1}, "trained Thinker"),
     ],
@@ -250,3 +252,8 @@ def test_an_earlier_standin_is_replaced_and_the_seed_decides_the_weights(tiny, t
     (tmp_path / "notes.txt").write_text("mine")
     write_standin(tmp_path, layout=tiny.name)
     assert contents(tmp_path) == {**contents(tiny), "notes.txt": b"mine"}
+
+
+def test_transformers_finds_the_config_of_a_part_loaded_alone(tiny):
+    assert Qwen2_5OmniThinkerConfig.from_pretrained(tiny).text_config.num_hidden_layers == 2
+    assert Qwen2_5OmniTalkerConfig.from_pretrained(tiny).num_hidden_layers == 2

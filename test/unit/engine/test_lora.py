@@ -18,10 +18,12 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 from support.builds import user
 from support.media import write_picture, write_wav
+from support.saved_forms import stored_tensors, version_5_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The following rank_pattern")
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ENCODERS = "vit.safetensors"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"
 
@@ -239,3 +241,83 @@ def test_an_adapter_saved_over_is_not_mixed_with_the_loaded_one(compiled, adapte
         shutil.copy(adapters["patterns"] / WEIGHTS, adapter)
         with pytest.raises(EngineError, match="has changed since"):
             omni.generate(user("Hello."), max_new_tokens=1)
+
+
+def test_an_adapter_trained_under_transformers_5_merges_the_same(adapters, standin, tmp_path):
+    original = adapters["every kind of layer"]
+    renamed = shutil.copytree(original, tmp_path / "renamed")
+    save_file({version_5_name(k): v for k, v in load_file(original / WEIGHTS).items()}, renamed / WEIGHTS)
+    first, second = Adapter(original), Adapter(renamed)
+    changed = set()
+    for name, weight in stored_tensors(standin).items():
+        assert torch.equal(second.apply(name, weight), first.apply(name, weight)), name
+        changed |= {name.split(".")[1]} if second.apply(name, weight) is not weight else set()
+    assert {"model", "visual", "audio_tower"} <= changed
+
+
+def save_encoders(model, folder):
+    """Trains the encoders a little, and saves them as ms-swift's lora_llm tuner does."""
+    trained = {
+        name: parameter.data.add_(0.05 * torch.randn_like(parameter))
+        for name, parameter in model.named_parameters()
+        if ".visual." in name or ".audio_tower." in name
+    }
+    save_file(trained, folder / ENCODERS)
+
+
+@pytest.mark.parametrize("root", ["whole", "thinker"])
+def test_encoders_saved_beside_the_adapter_are_used(reference, compiled, tmp_path, root):
+    adapted = copy.copy(reference)
+    adapted.model = copy.deepcopy(reference.model)
+    options = LoraConfig(target_modules=r"(thinker\.)?model\.layers.*q_proj", init_lora_weights=False)
+    torch.manual_seed(0)
+    peft = get_peft_model(part_of(adapted.model, root), options)
+    peft.save_pretrained(tmp_path / "swift", save_embedding_layers=False)
+    image = {"type": "image", "image": str(write_picture(tmp_path / "a.png"))}
+    messages = user(image, {"type": "audio", "audio": str(write_wav(tmp_path / "a.wav"))}, "What is this?")
+    adapter_alone = adapted.tokens(messages, 6)
+    save_encoders(peft, tmp_path / "swift")
+    with Omni.load(compiled, lora=tmp_path / "swift", progress=False) as tuned:
+        assert (
+            tuned.generate(messages, max_new_tokens=6).token_ids
+            == adapted.tokens(messages, 6)
+            != adapter_alone
+        )
+
+
+def test_encoders_that_cannot_be_used_are_refused(compiled, adapter):
+    save_file({"base_model.model.visual.merger.ln_q.weight": torch.ones(3)}, adapter / ENCODERS)
+    assert f"{ENCODERS} does not fit" in str(refusal(compiled, adapter))
+    (adapter / ENCODERS).write_bytes((adapter / ENCODERS).read_bytes()[:-4])
+    assert f"{ENCODERS} cannot be used" in str(refusal(compiled, adapter))
+
+
+@pytest.mark.parametrize("name", ["non_lora_trainables.bin", "mm_projector.pt", "extra.safetensors"])
+def test_other_trained_weights_are_refused(compiled, adapter, name):
+    save = save_file if name.endswith(".safetensors") else torch.save
+    save({"base_model.model.visual.merger.ln_q.weight": torch.ones(64)}, adapter / name)
+    error = refusal(compiled, adapter)
+    assert error.code == "unsupported_adapter"
+    assert f"would be ignored: {name}." in str(error)
+
+
+def test_a_trainers_state_is_not_taken_for_weights(compiled, adapter):
+    (adapter / "checkpoint-500").mkdir()
+    for name in [
+        *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "training_args.bin"),
+        *("rng_state.pth", "rng_state_3.pth", "pytorch_model_fsdp.bin", "spk_dict.pt", "adapter_model.bin"),
+        *(f"checkpoint-500/{ENCODERS}", f"._{WEIGHTS}"),
+    ]:
+        torch.save({"state": torch.ones(2)}, adapter / name)
+    torch.save({}, adapter / "non_lora_trainables.bin")
+    Omni.load(compiled, lora=adapter, preload=False, progress=False).close()
+
+
+def test_an_adapter_is_not_taken_for_weights_or_passed_over_among_them(compiled, standin, adapter, capsys):
+    with pytest.raises(InputError, match="give it as --lora"):
+        Omni.load(compiled, weights=adapter, progress=False)
+    both = shutil.copytree(standin, adapter, dirs_exist_ok=True)
+    Omni.load(compiled, weights=both, lora=both, preload=False, progress=False).close()
+    assert "not applied" not in capsys.readouterr().err
+    Omni.load(compiled, weights=both, preload=False, progress=False).close()
+    assert "not applied" in capsys.readouterr().err

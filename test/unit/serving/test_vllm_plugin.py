@@ -16,6 +16,7 @@ from transformers import AutoConfig
 
 from qwen25_omni_neuron.cli.main import cli
 from support import nxdi_double
+from support.saved_forms import save_as_version_5
 
 OURS = "qwen25_omni_neuron.serving.vllm"
 NXDI = nxdi_double.PACKAGE
@@ -69,6 +70,14 @@ def test_converted_weights_give_the_thinkers_logits(layout, alone, standin_of, r
     with torch.no_grad():
         expected = thinker(input_ids=IDS, attention_mask=torch.ones_like(IDS)).logits[:, 7:]
     torch.testing.assert_close(torch.cat([prefills, *decodes], dim=1), expected)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_transformers_5s_tensor_names_give_the_same_logits(alone, standin, tmp_path):
+    saved = shutil.copytree(standin, tmp_path / "saved")
+    save_as_version_5(saved, thinker_alone=alone, original_names=False)
+    ours, expected = started(view_of(saved, tmp_path / "a")), started(view_of(standin, tmp_path / "b"))
+    assert torch.equal(step(ours, [0], 0, 8), step(expected, [0], 0, 8))
 
 
 def test_plain_qwen2_cannot_load_the_view(standin, tmp_path):

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, Qwen2Config, Qwen2ForCausalL
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.vllm.view import View
+from support.saved_forms import editing, save_as_version_5
 from support.shared import real_checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -90,3 +91,16 @@ def test_a_checkpoint_is_never_written_over(standin, tmp_path):
 def test_missing_weights_are_refused(standin, tmp_path):
     with pytest.raises(InputError, match="has no weights"):
         write_view(copy_without_weights(standin, tmp_path / "source"), tmp_path / "view")
+
+
+@pytest.mark.parametrize("tokenizer_class", ["Qwen2Tokenizer", "TokenizersBackend"])
+def test_a_save_of_transformers_5_gives_the_same_view(standin, tmp_path, tokenizer_class):
+    saved = save_as_version_5(shutil.copytree(standin, tmp_path / "saved"))
+    with editing(saved / "tokenizer_config.json") as settings:
+        settings["tokenizer_class"] = tokenizer_class
+    view, expected = write_view(saved, tmp_path / "view"), write_view(standin, tmp_path / "expected")
+    assert (view / "config.json").read_text() == (expected / "config.json").read_text()
+    ours, theirs = (
+        AutoTokenizer.from_pretrained(each).apply_chat_template(HELLO) for each in (view, expected)
+    )
+    assert ours == theirs

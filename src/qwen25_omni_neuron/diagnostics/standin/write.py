@@ -37,8 +37,9 @@ def write_standin(
 ) -> None:
     """Writes a checkpoint with random weights: tiny, and with the head counts of `layout`.
 
-    `like` is a folder whose config gives the sizes instead, and its tokenizer. `thinker` is the hub name
-    or folder of a chat model to use as the Thinker. `layers` cuts every stack to at most that depth.
+    `like` is a folder or a hub name whose config gives the sizes instead, and its tokenizer. `thinker` is
+    the hub name or folder of a chat model to use as the Thinker. `layers` cuts every stack to at most that
+    depth.
     """
     folder = Path(folder)
     _check_options(like, layers, thinker, layout, seed)
@@ -46,7 +47,7 @@ def write_standin(
         earlier_files(folder)  # refuse before any download
         with quiet_transformers():
             if like is not None:
-                plan = plan_like(Path(like), progress)
+                plan = plan_like(like, progress)
             elif thinker is not None:
                 progress.say(f"Loading {thinker} ...")
                 plan = plan_around(str(thinker), layout)

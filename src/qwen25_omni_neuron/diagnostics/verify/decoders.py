@@ -6,10 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from qwen25_omni_neuron.checkpoint.buckets import SHORT_CACHE
-from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker import graph as talker_graph
@@ -25,8 +23,7 @@ RAGGED_CHUNKS = (5, 2)
 
 
 def thinker_cases(model: Model, _earlier: Outputs) -> list[Case]:
-    with quiet_transformers():
-        sentences = AutoTokenizer.from_pretrained(model.checkpoint.folder)(list(SENTENCES)).input_ids
+    sentences = model.prompts.tokenizer(list(SENTENCES)).input_ids
     return _cases(thinker_graph.buckets(model.settings), partial(Text, sentences=sentences))
 
 

@@ -15,7 +15,7 @@ class OmniThinkerForCausalLM(NeuronQwen2ForCausalLM):
     ) -> dict[str, torch.Tensor]:
         """Takes a whole checkpoint or a Thinker saved alone, and drops the encoders and the speech models."""
         renamed = {
-            name.removeprefix("thinker.").removeprefix("model."): tensor
+            name.removeprefix("thinker.").removeprefix("model.").removeprefix("language_model."): tensor
             for name, tensor in state_dict.items()
         }
         decoder = {name: tensor for name, tensor in renamed.items() if name.startswith(DECODER_PARTS)}

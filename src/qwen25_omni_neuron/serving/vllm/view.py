@@ -7,22 +7,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, Checkpoint
-from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
+from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, TOKENIZER_CONFIG, TOKENIZER_FILES, Checkpoint
+from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, weight_files
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.settings import read_json
 from qwen25_omni_neuron.inputs.template import ChatTemplate
+from qwen25_omni_neuron.inputs.tokenizer import tokenizer_config
 
 ARCHITECTURE = "OmniThinkerForCausalLM"
 MARKER = ".qwen25-omni-view"
-TOKENIZER_CONFIG = "tokenizer_config.json"
-TOKENIZER_FILES = [
-    "tokenizer.json",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-]
 
 
 @dataclass(frozen=True)
@@ -35,8 +27,8 @@ class View:
         folder, thinker = checkpoint.folder, checkpoint.config.thinker
         # Damaged weights are found now, not after the compile.
         checkpoint.tensors().shapes().read("thinker.lm_head.weight", thinker.vocab_size, thinker.hidden_size)
-        tokenizer = ChatTemplate(folder, checkpoint.config.prompt).tokenizer
-        template = read_json(folder / "chat_template.json").get("chat_template") or tokenizer.chat_template
+        template = ChatTemplate(folder, checkpoint.config.prompt)
+        tokenizer = template.tokenizer
         ends = list(checkpoint.config.prompt.eos_token_ids or [tokenizer.eos_token_id])
         ids = {
             "eos_token_id": ends if len(ends) > 1 else ends[0],
@@ -45,8 +37,7 @@ class View:
         documents = {
             CONFIG_FILE: _text_config(checkpoint) | ids,
             "generation_config.json": ids,
-            TOKENIZER_CONFIG: read_json(folder / TOKENIZER_CONFIG)
-            | {"chat_template": template["default"] if isinstance(template, dict) else template},
+            TOKENIZER_CONFIG: tokenizer_config(folder) | {"chat_template": template.source},
         }
         names = _weight_names(folder) + [name for name in TOKENIZER_FILES if (folder / name).exists()]
         return cls(documents, {name: folder / name for name in names})
@@ -93,10 +84,10 @@ def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def _weight_names(folder: Path) -> list[str]:
     if (folder / SINGLE_FILE).exists():
         return [SINGLE_FILE]
-    shards = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
-    if any(Path(name).name != name for name in shards):
+    shards = weight_files(folder)
+    if any(shard.parent != folder for shard in shards):
         raise InputError(
             f"{folder / INDEX_FILE} names weight files in other folders. Put them beside it.",
             code="wrong_checkpoint",
         )
-    return [INDEX_FILE, *shards]
+    return [INDEX_FILE, *(shard.name for shard in shards)]

@@ -1,0 +1,35 @@
+"""Loads a checkpoint's tokenizer, whether transformers 4 or 5 saved it."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import Qwen2TokenizerFast
+
+from qwen25_omni_neuron.checkpoint.source import TOKENIZER_CONFIG
+from qwen25_omni_neuron.inputs.settings import read_json, wrong_checkpoint
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise wrong_checkpoint(f"{folder} has no tokenizer (tokenizer.json, or vocab.json and merges.txt)")
+    special = _special_tokens(read_json(folder / TOKENIZER_CONFIG))
+    try:
+        return Qwen2TokenizerFast.from_pretrained(folder, local_files_only=True, **special)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise wrong_checkpoint(f"The tokenizer in {folder} cannot be loaded ({error})") from error
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    """The contents of `tokenizer_config.json`, in the form that transformers 4 reads."""
+    saved = read_json(folder / TOKENIZER_CONFIG)
+    # transformers 5 may name its generic class, TokenizersBackend, which 4 lacks.
+    return saved | _special_tokens(saved) | {"tokenizer_class": "Qwen2Tokenizer"}
+
+
+def _special_tokens(saved: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4's `extra_special_tokens` are the named ones. In 5 that key lists the unnamed ones."""
+    extra = saved.get("extra_special_tokens")
+    if isinstance(extra, dict):
+        return {}
+    named = {"extra_special_tokens": saved.get("model_specific_special_tokens") or {}}
+    return named | ({"additional_special_tokens": extra} if extra else {})
