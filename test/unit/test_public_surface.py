@@ -66,7 +66,8 @@ SERVED = f"{LOAD} --served-model-name=omni --allow-host=localhost"
 COMMANDS = {
     "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json",
     "chat": f"DIR {LOAD} {REQUEST} --system=Hi",
-    "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=cpu --compiler-flags=thinker=-O1 --overwrite",
+    "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=cpu --compiler-flags=thinker=-O1 --overwrite"
+    " --weight-layout --no-weight-layout",
     "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --json",
     "doctor": "--json",
     "encode": f"DIR FILE {LOAD} {MEDIA} --option=max_pixels=50176 --json",
@@ -137,6 +138,7 @@ def test_compiling_and_loading(standin, tmp_path):
         place={"thinker": "cpu"},
         buckets=SMALL["buckets"],
         compiler_flags={"thinker": "-O1"},
+        weight_layout=True,
         revision=None,
         overwrite=True,
         progress=False,
@@ -243,10 +245,7 @@ def test_the_page_lists_the_surface():
 def test_a_folder_of_format_1_opens_and_keeps_its_settings(standin, tmp_path):
     folder = shutil.copytree(DATA / "compiled-format-1", tmp_path / "compiled")
     before = json.loads((folder / "manifest.json").read_text())["settings"]
-    try:
-        Omni.load(folder, weights=standin, progress=False).close()
-    except CompiledModelError as error:  # a release with new graphs may ask for a compile, and for no more
-        assert error.code == "stale_build"
+    Omni.load(folder, weights=standin, progress=False).close()
     compile_model(standin, folder, progress=False)
     assert before.items() <= json.loads((folder / "manifest.json").read_text())["settings"].items()
     with Omni.load(folder, progress=False) as omni:

@@ -95,12 +95,11 @@ def changes_since(
     wanted = recipe(name, config, settings, backend, compiling=False)
     if (compiler := f"sdk.{COMPILER}") in built:
         wanted.setdefault(compiler, built[compiler])  # a host that only runs may have none
-    if built.get("graph_version") != wanted["graph_version"]:
-        # Another release has its own flags too, and listing them all would bury the reason.
-        wanted |= {key: built.get(key) for key in {**built, **wanted} if key.startswith("flags")}
-        if not backend.stores_graphs:
-            wanted["graph_version"] = built.get("graph_version")
-    return differences(built, wanted)
+    if built.get("graph_version") == wanted["graph_version"]:
+        return differences(built, wanted)
+    # Another release has its own flags too, and listing them all would bury the reason.
+    others = [each for each in differences(built, wanted) if not each.startswith(("graph_version", "flags"))]
+    return ["they were built by another release of this package"] * backend.stores_graphs + others
 
 
 def check_tensors(name: str, config: ModelConfig, settings: Settings, shapes: TensorShapes) -> None:

@@ -1,7 +1,6 @@
 """A compiled folder joined to its weights. Each component is loaded when a request first needs it."""
 
 import os
-import shlex
 import threading
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,19 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron.backends.neuron.cores import Chips
-from qwen25_omni_neuron.backends.neuron.sdk import COMPILER
 from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
-from qwen25_omni_neuron.checkpoint.folder import CompiledFolder
+from qwen25_omni_neuron.checkpoint.folder import UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread_weights
-from qwen25_omni_neuron.checkpoint.manifest import differences
 from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import weight_files
 from qwen25_omni_neuron.checkpoint.voices import Voice, read_voices
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.engine.backends import backends_by_component
-from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec, recipe
+from qwen25_omni_neuron.engine.catalog import CATALOG, changes_since, graph_spec
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt import PromptBuilder
 from qwen25_omni_neuron.progress import Progress
@@ -46,6 +43,11 @@ class Model:
         self.checkpoint = replace(checkpoint, adapter=adapter)
         self.config = self.checkpoint.config
         self.settings = self._stored_settings()
+        if unbuilt := self._unbuilt_components():
+            progress.warn(
+                f"The compile into {self.folder.path} has not finished, so it lacks {', '.join(unbuilt)}. "
+                f"Unless it is still running, resume it with: {self._compile_command()}"
+            )
         if chips is not None and not self.settings.uses_neuron:
             progress.warn("chips has no effect, because this folder was compiled for the cpu back end.")
         self._backends = backends_by_component(self.settings, progress, chips)
@@ -82,10 +84,10 @@ class Model:
     def require(self, *names: str) -> None:
         missing = [name for name in dict.fromkeys(names) if name not in self.settings.components]
         if missing:
-            components = ",".join([*self.settings.components, *missing])
+            wanted = dict.fromkeys([*self.settings.components, *missing, *self._unbuilt_components()])
             raise CompiledModelError(
                 f"This request needs {' and '.join(missing)}, which {self.folder.path} lacks. "
-                f"Add what is missing with: {self._compile_command()} --components {components}",
+                f"Add what is missing with: {self._compile_command()} --components {','.join(wanted)}",
                 code="component_missing",
             )
 
@@ -131,6 +133,12 @@ class Model:
             )
         return replace(source, adapter=self.checkpoint.adapter)
 
+    def _unbuilt_components(self) -> list[str]:
+        """What a compile that has not finished was asked for, and the loaded build lacks."""
+        unfinished = self.folder.read(UNFINISHED)
+        planned = unfinished.components if unfinished else {}
+        return [name for name in planned if name not in self.settings.components]
+
     def _stored_settings(self) -> Settings:
         try:
             return make_settings(self.config, **self.manifest.settings)
@@ -144,10 +152,7 @@ class Model:
     def _check(self, name: str, source: Checkpoint) -> Path:
         """The folder of a component's graphs, if they are whole and were built for what is here now."""
         built = self.manifest.components.get(name, {})
-        wanted = recipe(name, source.config, self.settings, self._backends[name], compiling=False)
-        if (compiler := f"sdk.{COMPILER}") in built:
-            wanted.setdefault(compiler, built[compiler])  # a host that only runs may have none
-        changes = differences(built, wanted)
+        changes = changes_since(built, name, source.config, self.settings, self._backends[name])
         if any(change.startswith("model.") for change in changes):
             raise CompiledModelError(
                 f"The {name} of {source.name} is not of the shape that was compiled: {'; '.join(changes)}. "
@@ -174,8 +179,9 @@ class Model:
 
     def _compile_command(self) -> str:
         origin = self.manifest.checkpoint
-        model = self.checkpoint.name if self._origin_is_gone() else origin.path or origin.name
-        return shlex.join(["qwen25-omni", "compile", model, str(self.folder.path)])
+        return self.folder.compile_command(
+            replace(origin, path=self.checkpoint.name) if self._origin_is_gone() else origin
+        )
 
     def _load(self, name: str) -> Any:
         self.require(name)

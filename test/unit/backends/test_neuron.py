@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -189,7 +190,7 @@ def test_a_rejected_graph_is_named_and_can_be_placed_on_the_cpu(standin, sdk, om
 
 
 def test_finished_components_work_after_a_failure_and_its_command_ends_the_build(
-    standin, sdk, omni, tmp_path
+    standin, sdk, omni, tmp_path, capsys
 ):
     folder = tmp_path / "my build"
     sdk.order(reject=["patches_1536"])
@@ -197,6 +198,7 @@ def test_finished_components_work_after_a_failure_and_its_command_ends_the_build
     assert "--buckets vision=256\n" in message
     assert message.endswith("ready to use: thinker.")
     assert tokens_of(folder) == tokens(omni)
+    assert "has not finished, so it lacks vision" in capsys.readouterr().err
 
     before, seen = len(sdk.compiled()), user({"type": "image", "image": picture()}, "What is this?")
     follow(message)
@@ -374,3 +376,18 @@ def test_workers_are_bounded_by_memory(free_gib, cpus, workers, standin, sdk, tm
     monkeypatch.setattr(os, "cpu_count", lambda: cpus)
     compile_model(standin, tmp_path, **THINKER_ALONE)
     assert [build["max_workers"] for build in sdk.events("build")] == [workers]
+
+
+def test_loading_needs_no_activated_environment(small, sdk, omni, monkeypatch):
+    os.environ["PATH"] = os.defpath  # as under systemd
+    monkeypatch.setitem(
+        sysconfig._INSTALL_SCHEMES[sysconfig.get_default_scheme()], "scripts", str(sdk.scripts)
+    )
+    assert tokens_of(small) == tokens(omni)
+
+
+@pytest.mark.parametrize(("devices", "target"), [([], "trn2"), (["neuron0"], None)])
+def test_a_host_without_a_chip_compiles_for_trn2(devices, target, standin, sdk, tmp_path, monkeypatch):
+    monkeypatch.setattr("qwen25_omni_neuron.backends.neuron.sdk.devices", lambda: devices)
+    compile_model(standin, tmp_path, **THINKER_ALONE)
+    assert sdk.events("import")[0]["environment"].get("NEURON_PLATFORM_TARGET_OVERRIDE") == target

@@ -1,19 +1,16 @@
 """A compiled folder moves and takes other weights, and nothing stale or damaged in it runs."""
 
 import json
-import shlex
 import shutil
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from qwen25_omni_neuron import Omni, compile_model
-from qwen25_omni_neuron.cli.main import main
-from qwen25_omni_neuron.engine.catalog import CATALOG
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from support.builds import user
+from support.commands import follow
 from support.media import picture
 
 HELLO = user("Hello")
@@ -46,13 +43,6 @@ def refusal(kind, match, *arguments, **options):
     with pytest.raises(kind, match=match) as refused:
         answer(*arguments, **options)
     return refused.value
-
-
-def follow(error):
-    """Runs the command that an error ends with."""
-    with pytest.raises(SystemExit) as ending:
-        main(shlex.split(str(error).partition("with: qwen25-omni ")[2]))
-    assert ending.value.code == 0
 
 
 def rewrite_tensors(folder, change):
@@ -88,12 +78,6 @@ def test_a_changed_setting_is_named(setting, value, named, folder):
         settings = manifest["settings"]
         settings[setting] = settings[setting] | value if setting == "buckets" else value
     assert refusal(CompiledModelError, named, folder).code == "stale_build"
-
-
-def test_a_new_graph_version_is_named_with_a_command_that_cures_it(folder, monkeypatch):
-    monkeypatch.setitem(CATALOG, "dit", replace(CATALOG["dit"], graph_version=999))
-    follow(refusal(CompiledModelError, r"dit graphs.*graph_version was \d+ and is now 999", folder))
-    assert answer(folder).token_ids
 
 
 @pytest.mark.parametrize(

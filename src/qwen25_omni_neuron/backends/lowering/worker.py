@@ -84,9 +84,9 @@ def _collectives(size: int) -> Collectives:
     groups = [list(range(size))]
     return Collectives(
         size,
-        # NxD's two calls. Given a list, the first works in place. A pinned layout would spoil the second.
+        # As NxD makes them: the sum in place, and the gather along the first dimension.
         all_reduce=lambda x: xm.all_reduce(xm.REDUCE_SUM, [x], groups=groups)[0],
-        all_gather=lambda x: xm.all_gather(x, dim=x.dim() - 1, groups=groups, pin_layout=False),
+        all_gather=lambda x: xm.all_gather(x.transpose(0, -1), 0, groups, pin_layout=False).transpose(0, -1),
     )
 
 
