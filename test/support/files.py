@@ -49,9 +49,10 @@ def pcm_bytes(samples, rate=16000, format="WAV", subtype="FLOAT"):
     return file.getvalue()
 
 
-def encoded_bytes(samples, rate, format, codec):
+def encoded_bytes(samples, rate, format, codec, **tags):
     file = io.BytesIO()
     with av.open(file, "w", format) as container:
+        container.metadata.update(tags)
         stream = container.add_stream(codec, rate=rate, layout="mono")
         container.mux(stream.encode(_frame(samples, rate, 0)) + stream.encode())
     return file.getvalue()

@@ -25,7 +25,8 @@ def write_frames(path, images, fps=10, *, ticks=None, codec="libx264", prepare=N
         stream = container.add_stream(codec, rate=fps, options=options)
         for index, image in enumerate(images):
             if index == 0:
-                stream.width, stream.height, stream.pix_fmt = *image.size, "yuv420p"
+                encoder = stream.codec_context
+                encoder.width, encoder.height, encoder.pix_fmt = *image.size, "yuv420p"
                 if prepare:
                     prepare(stream)
             frame = av.VideoFrame.from_image(image)

@@ -18,6 +18,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 import av
 from av.container import InputContainer
 from av.stream import Disposition
+from packaging.version import Version
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
@@ -39,6 +40,9 @@ _CONTAINERS = (
     "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,dts,ogg,amr,wv,ape,nistsphere,asf,mov,matroska,avi,flv,"
     "mpeg,mpegts,mpegvideo,mxf,dv,nut,ivf,h264,hevc,m4v,mjpeg,yuv4mpegpipe,gif,apng,jpeg_pipe,png_pipe"
 )
+# Before version 19, which needs Python 3.12, PyAV refuses a tag that is not UTF-8 unless it is given this
+# option. Version 19 accepts such tags, and refuses the option.
+_TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,7 @@ def open_container(item: Item) -> Iterator[InputContainer]:
     sizeless = False  # some of FFmpeg's decoders forget a size that is past the limit
     with open_file(item) as file:
         try:
-            with av.open(
-                file, "r", options=decoding, container_options=reading, metadata_errors="ignore"
-            ) as container:
+            with av.open(file, "r", options=decoding, container_options=reading, **_TAG_OPTIONS) as container:
                 check_seconds(item, (container.duration or 0) / av.time_base)
                 for stream in container.streams.video:
                     if stream.codec_context:  # a later frame can be larger than the header says

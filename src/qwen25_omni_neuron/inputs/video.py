@@ -122,7 +122,7 @@ def _read(item: Item, index: PacketIndex | None, view: _View, frames: Sequence[i
 def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av.VideoFrame]:
     """Takes stamps from `wanted`, and leaves the rest there if a packet does not give its frame."""
     with _open(item) as (container, stream):
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         for frame in decode_needed(container, stream, needed):
             while wanted and frame.pts == wanted[0]:
                 wanted.popleft()

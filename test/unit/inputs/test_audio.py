@@ -72,6 +72,12 @@ def test_arrays_in_any_layout():
     assert_near(heard(torch.tensor(sound()).bfloat16()), sound(), 2**-9)
 
 
+def test_a_tag_that_is_not_utf8_is_ignored():
+    data = encoded_bytes(sound(), 16000, "wav", "pcm_f32le", title="Cafe")
+    assert data.count(b"Cafe") == 1
+    assert_near(heard(data.replace(b"Cafe", "Café".encode("latin-1"))), sound())
+
+
 def test_a_rate_that_changes_midway():
     parts = [encoded_bytes(sound(1, rate), rate, "adts", "aac") for rate in (44100, 22050)]
     assert len(heard(b"".join(parts))) == sum(len(heard(part)) for part in parts)
