@@ -71,7 +71,7 @@ def serve(replicas: int | str | None, ray_address: str | None, **options: Any) -
         return
     if find_spec("ray") is None:
         raise InputError(
-            "Replicas need Ray. Install it with: pip install 'qwen25-omni-neuron[ray]'", code="invalid_option"
+            "Replicas need Ray. Run `pip install '.[ray]'` in this package's checkout.", code="invalid_option"
         )
     from qwen25_omni_neuron.serving.replicas.launch import serve_replicas
 

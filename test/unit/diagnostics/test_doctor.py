@@ -17,6 +17,8 @@ from packaging.requirements import Requirement
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.diagnostics.doctor import examine, probes, software
+from qwen25_omni_neuron.errors import InputError
+from support.native_sdk import install_native_torch_neuronx
 
 
 def chip(number, *pids, gib=96):
@@ -29,6 +31,7 @@ class Machine:
         self.root, self.memory_gib, self.disk_gib = root, 120, 500
         self.packages = {
             "neuronx-cc": "2.26.6360.0+6f180f47",
+            "islpy": "2026.1",
             "torch-neuronx": "2.9.0.2.15.32035",
             "neuronx-distributed": "0.19.28492",
             "torch": "2.9.1",
@@ -37,7 +40,6 @@ class Machine:
         self.write("dev/neuron0", "")
         self.write("sys/module/neuron/version", "2.29.0.0\n")
         self.tool("dpkg-query", "installed 2.33.10.0-abc123")
-        self.tool("neuronx-cc", "")
         self.lists([chip(0), chip(1)])
 
     def write(self, path, text):
@@ -111,7 +113,8 @@ FAULTS = {
     "cannot compile": ("warning", lambda m: m.packages.pop("neuronx-cc")),
     "==2.9.*": ("warning", lambda m: m.packages.update(torch="2.8.0")),
     "not a version": ("problem", lambda m: m.packages.update(torch="unknown")),
-    "Activate": ("warning", lambda m: m.remove("bin/neuronx-cc")),
+    "==2.26.6360.0": ("warning", lambda m: m.packages.update({"neuronx-cc": "2.27.1.0"})),
+    "==2026.1": ("warning", lambda m: m.packages.update(islpy="2026.2.2")),
     "aws-neuronx-tools": ("warning", lambda m: m.remove("opt/aws/neuron/bin/neuron-ls")),
     "neuron-ls failed": ("warning", lambda m: m.lists([chip(0)], status=1)),
     "process 77": ("problem", lambda m: m.lists([chip(0, 77)])),
@@ -126,6 +129,26 @@ def test_a_fault_is_named_with_its_cure(machine, words):
     status, plant = FAULTS[words]
     plant(machine)
     assert_finds(status, words)
+
+
+def test_a_compiler_that_crashes_with_its_islpy_is_a_problem_and_stops_only_a_compile(machine):
+    machine.packages.update({"neuronx-cc": "2.27.1.0+abc123", "islpy": "2026.2.1"})
+    (problem,) = [finding for finding in examine().findings if finding.status == "problem"]
+    assert "NCC_ISMP902" in problem.detail
+    assert "pip install islpy==2026.1" in problem.cure
+    with pytest.raises(InputError, match=r"NCC_ISMP902.*pip install islpy==2026\.1"):
+        sdk.versions(compiling=True)
+    assert sdk.versions(compiling=False)["neuronx-cc"] == "2.27.1.0+abc123"
+
+
+def test_the_native_back_end_is_one_problem_and_stops_a_compile_and_a_load(machine, tmp_path, monkeypatch):
+    install_native_torch_neuronx(tmp_path / "site", monkeypatch)
+    machine.packages.update({"torch-neuronx": "2.14.3.1", "torch": "2.14.0"})
+    del machine.packages["neuronx-distributed"]
+    assert_finds("problem", "fresh virtual environment")
+    for compiling in (True, False):
+        with pytest.raises(InputError, match=r"native.*fresh virtual environment.*\[neuron\].*2\.31 image"):
+            sdk.versions(compiling=compiling)
 
 
 @pytest.mark.parametrize("answer", ["", "a table", "null", "7", "{}", "[]", "[1]", '[{"neuron_device": 0}]'])

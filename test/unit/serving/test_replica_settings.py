@@ -96,4 +96,4 @@ def test_without_ray_the_server_imports_and_replicas_say_why_not():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode != 0
-    assert "qwen25-omni-neuron[ray]" in result.stderr
+    assert "pip install '.[ray]'" in result.stderr

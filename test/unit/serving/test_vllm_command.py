@@ -4,7 +4,9 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
+import sysconfig
 import zipfile
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -18,6 +20,7 @@ from safetensors.torch import save_file
 from qwen25_omni_neuron.cli.main import cli
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.vllm import cache, flags, launch
+from support.native_sdk import install_native_torch_neuronx
 
 PLUGIN = EntryPoint("omni", "qwen25_omni_neuron.serving.vllm.plugin:register", "vllm.general_plugins")
 
@@ -57,6 +60,7 @@ def versions(monkeypatch):
 @pytest.fixture
 def start(versions, standin, tmp_path, monkeypatch):
     calls = []
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")  # as under systemd, with no environment activated
     monkeypatch.setattr(os, "execve", lambda *call: calls.append(call))
 
     def run(*arguments, model=standin):
@@ -80,6 +84,10 @@ def test_the_defaults(start, standin):
     assert started.environment["VLLM_HOST_IP"] == "127.0.0.1"
     assert started.environment["VLLM_NO_USAGE_STATS"] == "1"
     assert "Warning" not in started.said
+
+
+def test_the_server_finds_the_environments_programs_first(start):
+    assert start().environment["PATH"] == f"{sysconfig.get_path('scripts')}:/usr/bin:/bin"
 
 
 def test_the_users_flags_and_variables_win(start, monkeypatch):
@@ -156,9 +164,11 @@ def test_every_change_gets_its_own_artifacts(start, versions, standin, tmp_path)
 
 def test_warnings(start, versions, monkeypatch, tmp_path):
     versions["vllm-neuron"] = "0.5.3"
+    versions.update({"neuronx-cc": "2.27.1.0", "islpy": "2026.2.2"})
     monkeypatch.setenv(launch.ARTIFACTS, str(tmp_path))
     started = start()
     assert "vllm-neuron 0.5.3 is untested" in started.said
+    assert "pip install islpy==2026.1" in started.said
     assert f"{launch.ARTIFACTS} is ignored" in started.said
     assert started.artifacts != tmp_path
 
@@ -170,6 +180,19 @@ def test_a_missing_piece_is_named(start, monkeypatch):
     monkeypatch.setattr(launch, "find_spec", lambda name: None if name == "vllm_neuron" else object())
     with pytest.raises(InputError, match="lacks vllm-neuron"):
         start()
+
+
+def test_the_native_back_end_is_refused(start, tmp_path, monkeypatch):
+    install_native_torch_neuronx(tmp_path / "site", monkeypatch)
+    with pytest.raises(InputError, match=r"native.*fresh virtual environment.*\[vllm\]"):
+        start()
+
+
+def test_the_printed_command_finds_the_environments_programs_first(standin, tmp_path):
+    assignments, _, _ = invoke(standin, "--prepare-only", tmp_path).stdout.partition(sys.executable)
+    shell = ["/bin/sh", "-c", f"{assignments} printenv PATH"]
+    path = subprocess.check_output(shell, env={"PATH": "/usr/bin:/bin"}, text=True)
+    assert path == f"{sysconfig.get_path('scripts')}:/usr/bin:/bin\n"
 
 
 def test_prepare_only_prints_a_command_for_the_shell(standin, tmp_path):

@@ -1,7 +1,6 @@
 """The packages of SDK 2.31: the system's, and Python's."""
 
 import re
-import shutil
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -12,7 +11,8 @@ from qwen25_omni_neuron.diagnostics.doctor.findings import Finding, Findings
 
 SYSTEM_PACKAGES = {"aws-neuronx-runtime-lib": "2.33.10.0", "aws-neuronx-collectives": "2.33.10.0"}
 PYTHON_PACKAGES = {
-    sdk.COMPILER: ">=2.26.6360,<2.28",
+    sdk.COMPILER: "==2.26.6360.0",
+    "islpy": f"=={sdk.ISLPY_VERSION}",
     "torch-neuronx": "==2.9.0.2.15.32035",
     "neuronx-distributed": "==0.19.28492",
     "torch": "==2.9.*",
@@ -48,15 +48,15 @@ def system_version(check: str, version: str, wanted: str, cure: str) -> Finding:
 
 
 def sdk_packages() -> Findings:
-    yield from map(_python_package, PYTHON_PACKAGES)
-    if sdk.installed_version(sdk.COMPILER) and not shutil.which(sdk.COMPILER):
-        cure = "Activate the virtual environment before you compile."
-        yield Finding("PATH", "warning", f"{sdk.COMPILER} is not on it.", cure)
+    if sdk.is_native():  # the cure is a new environment, so the rest of this one does not matter
+        yield Finding("torch-neuronx", "problem", sdk.NATIVE, sdk.NATIVE_CURE)
+    else:
+        yield from map(_python_package, PYTHON_PACKAGES)
 
 
 def _python_package(package: str) -> Finding:
     found, wanted = sdk.installed_version(package), PYTHON_PACKAGES[package]
-    if found is None and package == sdk.COMPILER:
+    if found is None and package in (sdk.COMPILER, "islpy"):
         return Finding(package, "warning", "It is not installed, so this host cannot compile.", sdk.INSTALL)
     if found is None:
         return Finding(package, "problem", "It is not installed.", sdk.INSTALL)
@@ -66,6 +66,8 @@ def _python_package(package: str) -> Finding:
         return Finding(package, "problem", f"{found!r} is not a version.", sdk.INSTALL)
     if version < Version(sdk.FIRST_REAL_VERSIONS.get(package, "0")):
         return Finding(package, "problem", f"{found} is PyPI's placeholder, not AWS's package.", sdk.INSTALL)
+    if package == "islpy" and sdk.islpy_crashes_compiler():
+        return Finding(package, "problem", f"{found}. {sdk.ISLPY_CRASH}", sdk.ISLPY_CURE)
     if version not in SpecifierSet(wanted, prereleases=True):
         return Finding(package, "warning", f"{found}, where this release is for {wanted}.", sdk.INSTALL)
     return Finding(package, "ok", found)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,10 @@ from qwen25_omni_neuron.serving.vllm.view import View
 DEFAULT_LENGTH = 8192
 TESTED = {"vllm": "0.16.0", "vllm-neuron": "0.5.0"}
 PIECES = [*TESTED, "neuronx-distributed-inference"]
+INSTALL = (
+    f"In this package's checkout, run `{sdk.PIP_INSTALL} '.[vllm]' "
+    f"git+https://github.com/vllm-project/vllm-neuron@{TESTED['vllm-neuron']}`."
+)
 ARTIFACTS = "NEURON_COMPILED_ARTIFACTS"
 # Without VLLM_HOST_IP, vLLM points a socket at a public address to learn its own.
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -49,7 +54,8 @@ class Launch:
         with _writing(folder):
             view.write(folder)
         assignments = [f"{name}={shlex.quote(value)}" for name, value in _environment().items()]
-        return " ".join([*assignments, shlex.join(_command(folder, flags))])
+        path = f'PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"'  # for the SDK's programs
+        return " ".join([path, *assignments, shlex.join(_command(folder, flags))])
 
     def start(self, cache_dir: Path | None, say: Callable[[str], None]) -> None:
         """Becomes the server, so that signals reach it."""
@@ -65,6 +71,7 @@ class Launch:
         with _writing(root):
             view.write(folder)
             artifacts.mkdir(parents=True, exist_ok=True)
+        sdk.put_scripts_on_path()
         with cache.claimed(artifacts, say):
             environment = {**os.environ, **_environment(), ARTIFACTS: str(artifacts)}
             os.execve(sys.executable, _command(folder, flags), environment)
@@ -106,11 +113,16 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def _check_installation(say: Callable[[str], None]) -> dict[str, str | None]:
     """Returns the versions that shape the artifacts."""
+    if sdk.is_native():
+        raise InputError(
+            f"{sdk.NATIVE} Make a fresh virtual environment. {INSTALL} "
+            "Or start the instance from a Neuron 2.31 image.",
+            code="sdk_missing",
+        )
     missing = [piece for piece in PIECES if find_spec(piece.replace("-", "_")) is None]
     if missing:
         raise InputError(
-            f"{sys.executable} lacks {', '.join(missing)}. Install this package with its `vllm` extra in "
-            "an environment that has vllm-neuron 0.5 (see docs/vllm.md). --prepare-only needs none of them.",
+            f"{sys.executable} lacks {', '.join(missing)}. {INSTALL} --prepare-only needs none of them.",
             code="sdk_missing",
         )
     _check_plugin()
@@ -119,6 +131,8 @@ def _check_installation(say: Callable[[str], None]) -> dict[str, str | None]:
         found = versions[name] or "of unknown version"
         if found.partition("+")[0] != tested:
             say(f"Warning: {name} {found} is untested. This command was tested with {name} {tested}.")
+    if sdk.islpy_crashes_compiler():  # not refused, since cached artifacts need no compiler
+        say(f"Warning: {sdk.ISLPY_CRASH} {sdk.ISLPY_CURE}")
     return versions | {"qwen25-omni-neuron": __version__}
 
 
@@ -127,7 +141,7 @@ def _check_plugin() -> None:
     names = [plugin.name for plugin in plugins if plugin.value.startswith("qwen25_omni_neuron.")]
     if not names:
         raise InputError(
-            "vLLM cannot find this package's plugin. Install the package with pip, not through PYTHONPATH.",
+            "vLLM cannot find this package's plugin through PYTHONPATH. Run `pip install .` in its checkout.",
             code="sdk_missing",
         )
     allowed = os.environ.get("VLLM_PLUGINS")
