@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# The newest Python that pyproject.toml allows: the one on PATH, or else conda-forge's.
+NEWEST := 3.13
+CONDA_PYTHON := build/python/bin/python$(NEWEST)
+NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(CONDA_PYTHON))
+INSTALL_TESTS := test/unit/inputs test/unit/backends/test_lowering_pipeline.py
 
-.PHONY: browser demo test
+.PHONY: browser demo test test-install
 
 demo: .venv/installed
 	$(BIN)/qwen25-omni standin out/standin
@@ -19,6 +24,14 @@ test: .venv/installed-for-tests
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 $(BIN)/pytest contrib/models/Qwen2.5-Omni-7B/test
+
+# constraints.txt hides what a new release breaks, so this installs the wheel without it.
+test-install: $(filter $(CONDA_PYTHON),$(NEWEST_PYTHON))
+	test/install/run $(NEWEST_PYTHON) $(INSTALL_TESTS)
+
+# torch-xla links to libpython.
+$(CONDA_PYTHON):
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python=$(NEWEST) libpython
 
 # The page's tests need Chromium, and skip without it.
 browser:
