@@ -29,9 +29,8 @@ test: .venv/installed-for-tests
 test-install: $(filter $(CONDA_PYTHON),$(NEWEST_PYTHON))
 	test/install/run $(NEWEST_PYTHON) $(INSTALL_TESTS)
 
-# torch-xla links to libpython.
 $(CONDA_PYTHON):
-	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python=$(NEWEST) libpython
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python=$(NEWEST)
 
 # The page's tests need Chromium, and skip without it.
 browser:
