@@ -34,8 +34,9 @@ class _Pipe:
 class _Compressor:
     def __init__(self, name: str, output: "_Pipe | io.BytesIO") -> None:
         container, codec = _COMPRESSED[name]
-        # Without these, Ogg holds a second of sound before it writes a page.
-        options = {"flush_packets": "1", "page_duration": "20000"}
+        options = {"flush_packets": "1"}
+        if container == "ogg":  # by default, it holds a second of sound before it writes a page
+            options["page_duration"] = "20000"
         self._container = av.open(output, "w", format=container, container_options=options)
         self._stream = cast(av.AudioStream, self._container.add_stream(codec, SAMPLE_RATE, layout="mono"))
         self._container.start_encoding()
