@@ -46,7 +46,7 @@ class Manifest:
             if raw["format_version"] > FORMAT_VERSION:
                 raise CompiledModelError(
                     f"{origin} has format {raw['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade qwen25-omni-neuron, or compile into a new folder.",
+                    f"{FORMAT_VERSION}. Upgrade this package's checkout, or compile into a new folder.",
                     code="newer_format",
                 )
             recipes = {name: dict(recipe) for name, recipe in raw["components"].items()}

@@ -119,7 +119,7 @@ def _read_header(file: BinaryIO, name: str) -> tuple[bytes, dict[str, Any]]:
         raise refused(name, "is not an embedding file", "Make one with `qwen25-omni encode` or `Omni.encode`")
     if (version := int(metadata["format_version"])) > FORMAT_VERSION:
         cause = f"has format {version}, and this release reads up to {FORMAT_VERSION}"
-        raise refused(name, cause, "Upgrade qwen25-omni-neuron, or encode the media again")
+        raise refused(name, cause, "Upgrade this package's checkout, or encode the media again")
     return start + text, metadata
 
 
