@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.engine.compiling import compile_model
     from qwen25_omni_neuron.engine.events import AudioChunk, Reply, TextDelta
     from qwen25_omni_neuron.engine.omni import Omni
-    from qwen25_omni_neuron.inputs.counts import TokenCount
-    from qwen25_omni_neuron.inputs.embedding import Embedding
+    from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+    from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 
 __version__ = "0.1.0"
 __all__ = [

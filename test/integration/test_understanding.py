@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qwen25_omni_neuron.inputs.features import Features
+from qwen25_omni_neuron.inputs.prompt.features import Features
 from support.builds import user
 from support.media import picture, sound
 

@@ -47,7 +47,7 @@ def take_messages(options: dict[str, Any]) -> Any:
             raise click.UsageError(
                 "--messages holds the whole conversation. Move the text and media into it."
             )
-        from qwen25_omni_neuron.inputs.messages_file import read_messages
+        from qwen25_omni_neuron.inputs.messages.json_file import read_messages
 
         return read_messages(file, getattr(file, "name", "<stdin>"))
     if not content:

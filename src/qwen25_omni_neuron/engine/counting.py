@@ -4,7 +4,7 @@ from qwen25_omni_neuron.checkpoint.folder import MANIFEST, UNFINISHED, CompiledF
 from qwen25_omni_neuron.checkpoint.settings import make_settings
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint, open_origin
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.prompt import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 
 
 def open_prompts(target: str, weights: str | None = None) -> PromptBuilder:

@@ -10,8 +10,8 @@ from qwen25_omni_neuron.engine.request import own_copy
 from qwen25_omni_neuron.engine.slots import Slots
 from qwen25_omni_neuron.engine.stages.embeddings import Encoders, Encoding
 from qwen25_omni_neuron.engine.tasks import Task
-from qwen25_omni_neuron.inputs.embedding import Embedding
-from qwen25_omni_neuron.inputs.media import Measured
+from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.types import encoder_of
 
 

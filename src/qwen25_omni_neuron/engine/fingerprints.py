@@ -8,7 +8,7 @@ import torch
 
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.inputs.embedding import refused
+from qwen25_omni_neuron.inputs.embeddings.file import refused
 from qwen25_omni_neuron.inputs.types import Encoded
 
 _PREFIXES = {"vision": "thinker.visual.", "audio": "thinker.audio_tower."}

@@ -20,7 +20,7 @@ from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.engine.backends import backends_by_component
 from qwen25_omni_neuron.engine.catalog import CATALOG, changes_since, graph_spec
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
-from qwen25_omni_neuron.inputs.prompt import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice
 

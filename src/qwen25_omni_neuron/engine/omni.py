@@ -20,8 +20,8 @@ from qwen25_omni_neuron.engine.scheduler import Scheduler
 from qwen25_omni_neuron.engine.slots import Slots
 from qwen25_omni_neuron.engine.stages.embeddings import Encoders
 from qwen25_omni_neuron.engine.stream import Stream
-from qwen25_omni_neuron.inputs.counts import TokenCount
-from qwen25_omni_neuron.inputs.embedding import Embedding
+from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.progress import Progress
 

@@ -19,7 +19,7 @@ from qwen25_omni_neuron.engine.stages.text import TextStage
 from qwen25_omni_neuron.engine.stages.waveform import OnHost, WaveformStage
 from qwen25_omni_neuron.engine.tasks import Task
 from qwen25_omni_neuron.errors import EngineError, OmniError
-from qwen25_omni_neuron.inputs.prompt import SPEECH_WARNING
+from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.types import Prompt
 
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 from qwen25_omni_neuron.backends.channel import Channel, encode
 from qwen25_omni_neuron.errors import OmniError
-from qwen25_omni_neuron.inputs.prompt import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 
 
 def main() -> None:

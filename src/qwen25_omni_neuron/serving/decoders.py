@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from qwen25_omni_neuron.backends.channel import encode, start_worker
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.prompt import PromptBuilder, PromptRecipe
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 from qwen25_omni_neuron.serving.config import ServerConfig
 
 Result = TypeVar("Result")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 
 _FRAME = SAMPLE_RATE // 100
 _PAUSE_FRAMES = 30  # longer than the silence inside a word

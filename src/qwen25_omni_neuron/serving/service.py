@@ -14,9 +14,9 @@ from qwen25_omni_neuron.engine.omni import Omni
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.stream import Stream
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages import items_of, parse_messages
-from qwen25_omni_neuron.inputs.prompt import PromptBuilder
-from qwen25_omni_neuron.inputs.sources import Access
+from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.decoders import Decoders

@@ -15,8 +15,8 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import (
     Qwen2_5OmniPreTrainedModelForConditionalGeneration as Positioner,
 )
 
-from qwen25_omni_neuron.inputs.layout import Extent
-from qwen25_omni_neuron.inputs.messages import parse_messages
+from qwen25_omni_neuron.inputs.messages.parsing import parse_messages
+from qwen25_omni_neuron.inputs.prompt.layout import Extent
 from support.media import picture, sound, write_picture, write_video, write_wav
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*video decoding and encoding", "ignore::DeprecationWarning")

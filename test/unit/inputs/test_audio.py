@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from qwen_omni_utils import process_audio_info
 
-from qwen25_omni_neuron.inputs.audio import read_audio
+from qwen25_omni_neuron.inputs.audio.reading import read_audio
 from support.files import encoded_bytes, item, movie_bytes, pcm_bytes, refusal
 from support.media import sound
 

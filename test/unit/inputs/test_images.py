@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from qwen25_omni_neuron.inputs.image import image_warnings, read_image
+from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image
 from support.files import image_bytes, item, refusal
 from support.media import picture
 

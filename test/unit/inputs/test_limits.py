@@ -9,10 +9,11 @@ import pytest
 from PIL import Image, ImageFile
 
 from qwen25_omni_neuron import InputError
-from qwen25_omni_neuron.inputs import audio, limits
-from qwen25_omni_neuron.inputs.audio import read_audio
-from qwen25_omni_neuron.inputs.image import read_image
-from qwen25_omni_neuron.inputs.sources import open_container, open_file
+from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.audio import reading as audio
+from qwen25_omni_neuron.inputs.audio.reading import read_audio
+from qwen25_omni_neuron.inputs.image.reading import read_image
+from qwen25_omni_neuron.inputs.sources.opening import open_container, open_file
 from support.files import (
     encoded_bytes,
     image_bytes,
@@ -120,7 +121,7 @@ def test_rates_and_channels():
 
 
 def test_many_clips_are_refused_once_their_sum_passes_the_limit(make_builder, standin_folder, monkeypatch):
-    monkeypatch.setattr("qwen25_omni_neuron.inputs.media._MOST_SOUND_TOKENS", 60)
+    monkeypatch.setattr("qwen25_omni_neuron.inputs.prompt.media._MOST_SOUND_TOKENS", 60)
     clip = {"type": "audio", "audio": np.zeros(16000, np.float32)}
     builder = make_builder(standin_folder)
     assert builder.build([{"role": "user", "content": [clip] * 2}]).count("audio") == 50

@@ -9,8 +9,8 @@ import torch
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.messages import MAX_CHARACTERS, parse_messages, parse_part
-from qwen25_omni_neuron.inputs.messages_file import read_messages
+from qwen25_omni_neuron.inputs.messages.json_file import read_messages
+from qwen25_omni_neuron.inputs.messages.parsing import MAX_CHARACTERS, parse_messages, parse_part
 from support.builds import user
 from support.media import write_wav
 

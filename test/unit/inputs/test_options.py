@@ -10,10 +10,10 @@ from qwen_omni_utils.v2_5 import vision_process as qwen
 from transformers import Qwen2VLImageProcessorFast, Qwen2VLVideoProcessor
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.footage import Clock, Footage
-from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sampling import sample
-from qwen25_omni_neuron.inputs.sizes import Size
+from qwen25_omni_neuron.inputs.image.sizes import Size
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.video.footage import Clock, Footage
+from qwen25_omni_neuron.inputs.video.sampling import sample
 from support.media import picture, write_video
 
 SIZES = [

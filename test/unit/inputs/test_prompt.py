@@ -10,8 +10,8 @@ import torch
 from PIL import ExifTags, Image
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.features import Features
-from qwen25_omni_neuron.inputs.prompt import SPEECH_SYSTEM_PROMPT
+from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_SYSTEM_PROMPT
+from qwen25_omni_neuron.inputs.prompt.features import Features
 from support.media import picture, sound, write_picture, write_video, write_wav
 
 STRINGS_ONLY = (

@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs import limits, packets, video
-from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sampling import sample
-from qwen25_omni_neuron.inputs.video import open_video
+from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.video import packets
+from qwen25_omni_neuron.inputs.video import reading as video
+from qwen25_omni_neuron.inputs.video.reading import open_video
+from qwen25_omni_neuron.inputs.video.sampling import sample
 from support.media import picture, write_video
 from support.videos import number_of, numbered, trim, write_frames, write_numbered
 

@@ -12,7 +12,7 @@ from qwen25_omni_neuron.diagnostics.standin.sizes import Config, tiny_config
 from qwen25_omni_neuron.diagnostics.standin.template import CHATML
 from qwen25_omni_neuron.diagnostics.standin.vocabulary import assign_ids, small_tokenizer
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.tokenizer import load_tokenizer
+from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer
 from qwen25_omni_neuron.progress import Progress
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, TOKENIZER_CONFIG, TOKENIZER_FILES, Checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, weight_files
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.template import ChatTemplate
-from qwen25_omni_neuron.inputs.tokenizer import tokenizer_config
+from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
+from qwen25_omni_neuron.inputs.prompt.tokenizer import tokenizer_config
 
 ARCHITECTURE = "OmniThinkerForCausalLM"
 MARKER = ".qwen25-omni-view"

@@ -22,12 +22,12 @@ from packaging.version import Version
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.copies import CHUNK, Copy, open_once, slot_of
-from qwen25_omni_neuron.inputs.download import download
 from qwen25_omni_neuron.inputs.refusals import check_bytes, past_limit, reason_of, undecodable, unusable
+from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy, open_once, slot_of
+from qwen25_omni_neuron.inputs.sources.download import download
 
 if TYPE_CHECKING:  # an Item holds an Access
-    from qwen25_omni_neuron.inputs.messages import Item
+    from qwen25_omni_neuron.inputs.messages.parsing import Item
 
 _IN_MEMORY = {
     "image": "a PIL image or an array",

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sampling import FRAME_OPTIONS
-from qwen25_omni_neuron.inputs.sizes import SIZE_OPTIONS
+from qwen25_omni_neuron.inputs.image.sizes import SIZE_OPTIONS
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.video.sampling import FRAME_OPTIONS
 
 
 class Step(NamedTuple):

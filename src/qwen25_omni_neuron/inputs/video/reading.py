@@ -13,12 +13,12 @@ import torch
 from av.container import InputContainer
 from torch import Tensor
 
-from qwen25_omni_neuron.inputs.footage import FPS, Clock, Footage, clock_of
-from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.packets import PacketIndex, check_frames, decode_needed, index_packets
+from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
-from qwen25_omni_neuron.inputs.sizes import Size, check_shape
-from qwen25_omni_neuron.inputs.sources import check_seconds, moving_pictures, open_container
+from qwen25_omni_neuron.inputs.sources.opening import check_seconds, moving_pictures, open_container
+from qwen25_omni_neuron.inputs.video.footage import FPS, Clock, Footage, clock_of
+from qwen25_omni_neuron.inputs.video.packets import PacketIndex, check_frames, decode_needed, index_packets
 
 
 @dataclass(frozen=True)

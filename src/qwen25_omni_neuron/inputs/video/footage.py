@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from qwen25_omni_neuron.inputs.sizes import Size
+from qwen25_omni_neuron.inputs.image.sizes import Size
 
 FPS = 2.0  # Qwen's rate of sampling
 FASTEST_CLOCK = 240.0

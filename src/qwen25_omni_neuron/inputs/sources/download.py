@@ -11,8 +11,8 @@ import urllib3
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.copies import CHUNK, Copy
 from qwen25_omni_neuron.inputs.refusals import Named, check_bytes, past_limit, unusable
+from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy
 
 _HEADERS = {"User-Agent": "qwen25-omni-neuron", "Accept": "*/*"}
 # The libraries' own messages quote the URL, which can hold a secret.

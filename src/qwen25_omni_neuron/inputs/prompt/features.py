@@ -14,10 +14,10 @@ from transformers import Qwen2VLImageProcessorFast, Qwen2VLVideoProcessor, Whisp
 from transformers.image_utils import SizeDict
 
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
-from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE
-from qwen25_omni_neuron.inputs.image import scaled_pixels
-from qwen25_omni_neuron.inputs.settings import read_picture_settings
-from qwen25_omni_neuron.inputs.sizes import Area, Scaling
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
+from qwen25_omni_neuron.inputs.image.reading import scaled_pixels
+from qwen25_omni_neuron.inputs.image.sizes import Area, Scaling
+from qwen25_omni_neuron.inputs.prompt.settings import read_picture_settings
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 
 HOP = 160  # samples between mel frames

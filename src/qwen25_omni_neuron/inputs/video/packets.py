@@ -9,7 +9,7 @@ import numpy as np
 from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit
 
 MAX_PACKETS = limits.MAX_SECONDS * 120

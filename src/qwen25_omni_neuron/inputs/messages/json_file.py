@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any, BinaryIO
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.dialects import malformed
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES_BYTES, MAX_NESTING
+from qwen25_omni_neuron.inputs.messages.dialects import malformed
 
 
 def read_messages(file: BinaryIO, name: str) -> Any:

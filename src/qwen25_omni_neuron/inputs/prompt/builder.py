@@ -12,16 +12,16 @@ from torch import Tensor
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.counts import ItemCount, TokenCount
-from qwen25_omni_neuron.inputs.dialects import malformed
-from qwen25_omni_neuron.inputs.embedded import measure_embedded
-from qwen25_omni_neuron.inputs.features import Features
-from qwen25_omni_neuron.inputs.layout import Layout
-from qwen25_omni_neuron.inputs.media import Measured, MediaReader
-from qwen25_omni_neuron.inputs.messages import Item, Message, items_of, parse_messages, parse_part
-from qwen25_omni_neuron.inputs.sizes import Sizer
-from qwen25_omni_neuron.inputs.sources import Access
-from qwen25_omni_neuron.inputs.template import ChatTemplate
+from qwen25_omni_neuron.inputs.image.sizes import Sizer
+from qwen25_omni_neuron.inputs.messages.dialects import malformed
+from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of, parse_messages, parse_part
+from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
+from qwen25_omni_neuron.inputs.prompt.embedded import measure_embedded
+from qwen25_omni_neuron.inputs.prompt.features import Features
+from qwen25_omni_neuron.inputs.prompt.layout import Layout
+from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader
+from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
+from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
 SPEECH_SYSTEM_PROMPT = (

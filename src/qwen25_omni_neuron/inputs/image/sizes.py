@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import unusable
 
 MAX_ASPECT_RATIO = 200

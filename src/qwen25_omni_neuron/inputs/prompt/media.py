@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.audio import SAMPLE_RATE, audio_warnings, read_audio
-from qwen25_omni_neuron.inputs.features import Features, mel_frames
-from qwen25_omni_neuron.inputs.fitting import STEPS, Step, at_step, left_at_default
-from qwen25_omni_neuron.inputs.footage import Footage
-from qwen25_omni_neuron.inputs.frames import is_listed, open_frames
-from qwen25_omni_neuron.inputs.image import image_warnings, read_image, size_of
-from qwen25_omni_neuron.inputs.layout import Extent
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, audio_warnings, read_audio
+from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
+from qwen25_omni_neuron.inputs.image.sizes import Scaling, Sizer
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.prompt.features import Features, mel_frames
+from qwen25_omni_neuron.inputs.prompt.layout import Extent
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
-from qwen25_omni_neuron.inputs.sampling import sample
-from qwen25_omni_neuron.inputs.sizes import Scaling, Sizer
 from qwen25_omni_neuron.inputs.types import Modality, Pictures, Sound
-from qwen25_omni_neuron.inputs.video import open_video
+from qwen25_omni_neuron.inputs.video.fitting import STEPS, Step, at_step, left_at_default
+from qwen25_omni_neuron.inputs.video.footage import Footage
+from qwen25_omni_neuron.inputs.video.frames import is_listed, open_frames
+from qwen25_omni_neuron.inputs.video.reading import open_video
+from qwen25_omni_neuron.inputs.video.sampling import sample
 
 _MOST_SOUND_TOKENS = 25 * limits.MAX_AUDIO_SECONDS
 

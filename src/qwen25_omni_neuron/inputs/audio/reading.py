@@ -13,9 +13,14 @@ import torch
 from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, undecodable, unusable
-from qwen25_omni_neuron.inputs.sources import check_seconds, moving_pictures, open_container, open_file
+from qwen25_omni_neuron.inputs.sources.opening import (
+    check_seconds,
+    moving_pictures,
+    open_container,
+    open_file,
+)
 
 SAMPLE_RATE = 16000
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
-from qwen25_omni_neuron.inputs.positions import in_line, interleave, on_grid
+from qwen25_omni_neuron.inputs.prompt.positions import in_line, interleave, on_grid
 from qwen25_omni_neuron.inputs.types import Modality
 
 

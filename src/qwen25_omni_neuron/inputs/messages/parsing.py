@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.dialects import malformed, unpack
+from qwen25_omni_neuron.inputs.messages.dialects import malformed, unpack
 from qwen25_omni_neuron.inputs.types import Modality
 
 if TYPE_CHECKING:
-    from qwen25_omni_neuron.inputs.sources import Access
+    from qwen25_omni_neuron.inputs.sources.opening import Access
 
 ROLES = {"system": "system", "user": "user", "assistant": "assistant", "developer": "system"}
 _SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
@@ -40,7 +40,7 @@ _CONTENT_ELSEWHERE = ("tool_calls", "function_call", "images", "audio")  # keys 
 
 
 def _any_access() -> "Access":
-    from qwen25_omni_neuron.inputs.sources import Access  # which imports this module
+    from qwen25_omni_neuron.inputs.sources.opening import Access  # which imports this module
 
     return Access()
 

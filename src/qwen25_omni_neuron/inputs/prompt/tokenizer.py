@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Qwen2TokenizerFast
 
 from qwen25_omni_neuron.checkpoint.source import TOKENIZER_CONFIG
-from qwen25_omni_neuron.inputs.settings import read_json, wrong_checkpoint
+from qwen25_omni_neuron.inputs.prompt.settings import read_json, wrong_checkpoint
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.footage import FPS, Clock, Footage
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.image.sizes import bad_option
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit
-from qwen25_omni_neuron.inputs.sizes import bad_option
+from qwen25_omni_neuron.inputs.video.footage import FPS, Clock, Footage
 
 MIN_FRAMES, MAX_FRAMES = 4, 768
 RATE_OPTIONS = ("fps", "min_frames", "max_frames")

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.inputs.embedding import Embedding, check_embedding, read_embedding, refused
-from qwen25_omni_neuron.inputs.layout import Extent
-from qwen25_omni_neuron.inputs.media import Measured
-from qwen25_omni_neuron.inputs.messages import Item
-from qwen25_omni_neuron.inputs.sources import open_file
+from qwen25_omni_neuron.inputs.embeddings.file import Embedding, check_embedding, read_embedding, refused
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.prompt.layout import Extent
+from qwen25_omni_neuron.inputs.prompt.media import Measured
+from qwen25_omni_neuron.inputs.sources.opening import open_file
 from qwen25_omni_neuron.inputs.types import Encoded, encoder_of
 
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages import Item, Message, items_of
-from qwen25_omni_neuron.inputs.settings import read_json, wrong_checkpoint
-from qwen25_omni_neuron.inputs.tokenizer import load_tokenizer
+from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of
+from qwen25_omni_neuron.inputs.prompt.settings import read_json, wrong_checkpoint
+from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer
 from qwen25_omni_neuron.inputs.types import Modality
 
 _FRAMES = {"image": "vision", "audio": "audio", "video": "vision"}  # whose markers surround each

@@ -11,10 +11,10 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodable, unusable
-from qwen25_omni_neuron.inputs.sizes import Size, check_shape
-from qwen25_omni_neuron.inputs.sources import check_pixels, open_file
+from qwen25_omni_neuron.inputs.sources.opening import check_pixels, open_file
 
 # Not all of Pillow's: for PostScript, it would run a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")

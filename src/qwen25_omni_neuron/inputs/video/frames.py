@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.footage import FPS, Clock, Footage
-from qwen25_omni_neuron.inputs.image import read_image, scaled_pixels, size_of
-from qwen25_omni_neuron.inputs.messages import Item
+from qwen25_omni_neuron.inputs.image.reading import read_image, scaled_pixels, size_of
+from qwen25_omni_neuron.inputs.image.sizes import Sizer
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
-from qwen25_omni_neuron.inputs.sizes import Sizer
-from qwen25_omni_neuron.inputs.sources import check_seconds
+from qwen25_omni_neuron.inputs.sources.opening import check_seconds
+from qwen25_omni_neuron.inputs.video.footage import FPS, Clock, Footage
 
 
 def is_listed(item: Item) -> bool:

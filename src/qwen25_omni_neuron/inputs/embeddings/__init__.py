@@ -1,0 +1,1 @@
+"""Media that has already been encoded, and its file format."""

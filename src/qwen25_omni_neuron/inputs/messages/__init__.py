@@ -1,0 +1,1 @@
+"""Checks a conversation, in any of the accepted spellings."""

@@ -1,0 +1,1 @@
+"""Turns a conversation into tokens, positions and encoder inputs."""

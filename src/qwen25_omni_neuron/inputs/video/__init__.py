@@ -1,0 +1,1 @@
+"""Decodes video, and chooses its frames."""
