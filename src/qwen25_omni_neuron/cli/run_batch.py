@@ -41,7 +41,7 @@ def _shard(_context: click.Context, _flag: click.Parameter, value: str) -> tuple
 @load_flags
 def run_batch(input_file: Path, output_file: Path, shard: tuple[int, int], **options: Any) -> None:
     """Answer a file of chat and transcription requests with the model in the folder COMPILED."""
-    from qwen25_omni_neuron.serving.batch import run_batch
+    from qwen25_omni_neuron.serving.batch.run import run_batch
 
     load_options = take_load_options(options)
     config = ServerConfig(load_options=load_options, decode_seconds=DECODE_SECONDS, **options)

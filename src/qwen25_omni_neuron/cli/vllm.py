@@ -41,7 +41,7 @@ def vllm(
     MODEL is a checkpoint folder or a hub name. Flags after `--` go to vLLM, and win over ours.
     For images, audio, video or speech, use `serve`.
     """
-    from qwen25_omni_neuron.serving.vllm.launch import Launch
+    from qwen25_omni_neuron.vllm_plugin.launch import Launch
 
     given = {name: value for name, value in options.items() if value is not None}
     settings = {f"--{name.replace('_', '-')}": [str(value)] for name, value in given.items()}

@@ -13,15 +13,15 @@ from starlette.requests import ClientDisconnect
 
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.errors import OmniError
-from qwen25_omni_neuron.serving.chat import Completion
-from qwen25_omni_neuron.serving.chat_request import ChatBody, parse_chat
-from qwen25_omni_neuron.serving.errors import HttpError, error_response
-from qwen25_omni_neuron.serving.guard import Guard
-from qwen25_omni_neuron.serving.responses import EventStream, Later
+from qwen25_omni_neuron.serving.chat.completion import Completion
+from qwen25_omni_neuron.serving.chat.request import ChatBody, parse_chat
+from qwen25_omni_neuron.serving.http.errors import HttpError, error_response
+from qwen25_omni_neuron.serving.http.guard import Guard
+from qwen25_omni_neuron.serving.http.responses import EventStream, Later
+from qwen25_omni_neuron.serving.http.wire import json_response
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.transcription import transcribe
-from qwen25_omni_neuron.serving.transcription_request import form_schema, read_form
-from qwen25_omni_neuron.serving.wire import json_response
+from qwen25_omni_neuron.serving.transcription.request import form_schema, read_form
+from qwen25_omni_neuron.serving.transcription.transcript import transcribe
 
 PAGE = Path(__file__).with_name("page")
 PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

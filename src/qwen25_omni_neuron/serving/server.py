@@ -18,8 +18,8 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.errors import HttpError
-from qwen25_omni_neuron.serving.guard import is_loopback
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.guard import is_loopback
 from qwen25_omni_neuron.serving.service import Service
 
 TICK_SECONDS = 0.1

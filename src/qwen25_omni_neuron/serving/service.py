@@ -18,12 +18,12 @@ from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt
+from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.decoders import Decoders
-from qwen25_omni_neuron.serving.errors import HttpError
 from qwen25_omni_neuron.serving.gate import Gate
-from qwen25_omni_neuron.serving.metrics import Metrics
-from qwen25_omni_neuron.serving.turns import SpokenTurns
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.metrics import Metrics
+from qwen25_omni_neuron.serving.media_workers.pool import Decoders
 
 Result = TypeVar("Result")
 

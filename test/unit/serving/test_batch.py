@@ -6,8 +6,8 @@ import pytest
 
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.serving.batch_input import IdSet, lines_to_run
-from qwen25_omni_neuron.serving.batch_output import open_output
+from qwen25_omni_neuron.serving.batch.input import IdSet, lines_to_run
+from qwen25_omni_neuron.serving.batch.output import open_output
 from support.builds import user
 from support.media import write_wav
 

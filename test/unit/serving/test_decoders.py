@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.serving import decoders as module
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.decoders import Decoders
+from qwen25_omni_neuron.serving.media_workers import pool as module
+from qwen25_omni_neuron.serving.media_workers.pool import Decoders
 from support.builds import user
 from support.spying import wait_until
 

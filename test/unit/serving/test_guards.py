@@ -12,10 +12,10 @@ from unittest.mock import patch
 import httpx
 import pytest
 
-from qwen25_omni_neuron.serving import turns
+from qwen25_omni_neuron.serving.chat import turns
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.errors import HttpError
 from qwen25_omni_neuron.serving.gate import Gate
+from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.server import warn_if_open
 from support.builds import user
 from support.files import image_bytes, web_server

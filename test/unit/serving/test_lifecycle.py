@@ -16,9 +16,9 @@ import httpx
 import pytest
 
 from qwen25_omni_neuron.errors import EngineError, InputError
-from qwen25_omni_neuron.serving import responses
 from qwen25_omni_neuron.serving import server as serving
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.http import responses
 from qwen25_omni_neuron.serving.service import Service
 from support.builds import user
 from support.spying import graph_calls, is_idle, wait_until

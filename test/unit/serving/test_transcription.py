@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.serving import recording
-from qwen25_omni_neuron.serving.errors import HttpError
-from qwen25_omni_neuron.serving.pauses import split_at_pauses
-from qwen25_omni_neuron.serving.transcription import Transcript
-from qwen25_omni_neuron.serving.transcription_request import parse_fields
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.transcription import recording
+from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
+from qwen25_omni_neuron.serving.transcription.request import parse_fields
+from qwen25_omni_neuron.serving.transcription.transcript import Transcript
 from support.builds import user
 from support.media import sound, write_wav
 from support.serving import MODEL

@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.errors import HttpError, describe, error_response
-from qwen25_omni_neuron.serving.guard import Guard
+from qwen25_omni_neuron.serving.http.errors import HttpError, describe, error_response
+from qwen25_omni_neuron.serving.http.guard import Guard
+from qwen25_omni_neuron.serving.http.responses import Watched
+from qwen25_omni_neuron.serving.http.wire import json_response, server_event
 from qwen25_omni_neuron.serving.replicas.board import MergedMetrics, ask
-from qwen25_omni_neuron.serving.responses import Watched
-from qwen25_omni_neuron.serving.wire import json_response, server_event
 
 _FORWARDED = (
     "type",

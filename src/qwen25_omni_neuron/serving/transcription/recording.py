@@ -16,9 +16,9 @@ from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, read_blocks
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.refusals import reason_of, unusable
-from qwen25_omni_neuron.serving.pauses import split_at_pauses
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.transcription_request import TranscriptionFields
+from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
+from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
 
 LONGEST_SECONDS, SHORTEST_SECONDS = 30, 2  # what the limit on a piece may be
 SOUND_TOKENS = 25  # a second

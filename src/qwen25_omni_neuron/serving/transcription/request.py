@@ -6,7 +6,7 @@ import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from qwen25_omni_neuron.serving.errors import HttpError
+from qwen25_omni_neuron.serving.http.errors import HttpError
 
 # The wording is that of Qwen's cookbook, universal_audio_understanding.ipynb.
 SYSTEM_PROMPT = "You are a speech recognition model."

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.errors import HttpError, error_response
+from qwen25_omni_neuron.serving.http.errors import HttpError, error_response
 
 
 def is_loopback(host: str) -> bool:

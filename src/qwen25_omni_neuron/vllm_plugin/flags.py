@@ -13,7 +13,7 @@ Flags = dict[str, list[str]]  # each flag, with its values
 
 ADDITIONAL = "--additional-config"
 NEEDED: Flags = {
-    "--worker-cls": ["qwen25_omni_neuron.serving.vllm.worker.OmniThinkerWorker"],
+    "--worker-cls": ["qwen25_omni_neuron.vllm_plugin.worker.OmniThinkerWorker"],
     "--no-enable-prefix-caching": [],  # it needs a paged cache
     "--chat-template-content-format": ["string"],  # the template never sees a part, so writes no media marker
     # The device's sampler ignores seeds, penalties and all else but temperature, top-k and top-p.

@@ -15,9 +15,9 @@ from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.serving.vllm import cache
-from qwen25_omni_neuron.serving.vllm.flags import Flags, combine, shaping, spelled
-from qwen25_omni_neuron.serving.vllm.view import View
+from qwen25_omni_neuron.vllm_plugin import cache
+from qwen25_omni_neuron.vllm_plugin.flags import Flags, combine, shaping, spelled
+from qwen25_omni_neuron.vllm_plugin.view import View
 
 DEFAULT_LENGTH = 8192
 TESTED = {"vllm": "0.16.0", "vllm-neuron": "0.5.0"}

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.serving.audio_formats import FORMATS
-from qwen25_omni_neuron.serving.errors import HttpError
-from qwen25_omni_neuron.serving.turns import SpokenTurns
+from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
+from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
+from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.validation import check_choice
 
 DEFAULT_VOICE = "Chelsie"

@@ -41,7 +41,9 @@ def main() -> None:
 
 def _warm_up(builder: PromptBuilder) -> None:
     """Does once the imports and first uses that every fork would otherwise repeat."""
-    import_module("qwen25_omni_neuron.serving.recording")  # with the service, the homes of all jobs
+    import_module(
+        "qwen25_omni_neuron.serving.transcription.recording"
+    )  # with the service, the homes of all jobs
     picture = io.BytesIO()
     Image.new("RGB", (56, 56)).save(picture, "PNG")
     items = [

@@ -18,7 +18,7 @@ from qwen25_omni_neuron.cli.main import cli
 from support import nxdi_double
 from support.saved_forms import save_as_version_5
 
-OURS = "qwen25_omni_neuron.serving.vllm"
+OURS = "qwen25_omni_neuron.vllm_plugin"
 NXDI = nxdi_double.PACKAGE
 SETTINGS = {"tp_degree": 4, "batch_size": 2, "max_context_length": 32, "seq_len": 32}
 IDS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))

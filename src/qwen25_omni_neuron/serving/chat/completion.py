@@ -8,10 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 from qwen25_omni_neuron.engine.events import AudioChunk, Reply, TextDelta
-from qwen25_omni_neuron.serving.audio_formats import StreamEncoder, encode_whole
-from qwen25_omni_neuron.serving.chat_request import ChatRequest
+from qwen25_omni_neuron.serving.chat.audio_formats import StreamEncoder, encode_whole
+from qwen25_omni_neuron.serving.chat.request import ChatRequest
+from qwen25_omni_neuron.serving.chat.turns import LIFETIME_SECONDS
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.turns import LIFETIME_SECONDS
 
 Json = dict[str, Any]
 

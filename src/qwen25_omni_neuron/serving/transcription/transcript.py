@@ -10,11 +10,11 @@ from fastapi.responses import PlainTextResponse, Response
 
 from qwen25_omni_neuron.engine.events import Reply
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.serving.errors import HttpError
-from qwen25_omni_neuron.serving.recording import Piece, Recording, decoded
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.wire import json_response
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.transcription_request import TranscriptionFields
-from qwen25_omni_neuron.serving.wire import json_response
+from qwen25_omni_neuron.serving.transcription.recording import Piece, Recording, decoded
+from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
 
 CUT_HEADER = "X-Transcript-Cut"
 POLL_SECONDS = 0.05

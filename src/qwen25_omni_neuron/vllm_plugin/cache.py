@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from qwen25_omni_neuron.checkpoint.manifest import fingerprint
-from qwen25_omni_neuron.serving.vllm.view import View
+from qwen25_omni_neuron.vllm_plugin.view import View
 
 
 def default_cache() -> Path:

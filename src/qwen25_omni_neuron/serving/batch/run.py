@@ -13,15 +13,15 @@ from typing import Any, BinaryIO
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.refusals import reason_of
 from qwen25_omni_neuron.progress import Advance, Progress
-from qwen25_omni_neuron.serving.batch_input import IdSet, Line, lines_to_run, open_input
-from qwen25_omni_neuron.serving.batch_output import open_output, write_result
-from qwen25_omni_neuron.serving.chat import Completion
-from qwen25_omni_neuron.serving.chat_request import parse_chat
+from qwen25_omni_neuron.serving.batch.input import IdSet, Line, lines_to_run, open_input
+from qwen25_omni_neuron.serving.batch.output import open_output, write_result
+from qwen25_omni_neuron.serving.chat.completion import Completion
+from qwen25_omni_neuron.serving.chat.request import parse_chat
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.errors import HttpError, describe
+from qwen25_omni_neuron.serving.http.errors import HttpError, describe
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.transcription import transcribe
-from qwen25_omni_neuron.serving.transcription_request import parse_fields
+from qwen25_omni_neuron.serving.transcription.request import parse_fields
+from qwen25_omni_neuron.serving.transcription.transcript import transcribe
 from qwen25_omni_neuron.validation import check_choice
 
 CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer, Qwen2Config, Qwen2ForCausalL
 
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.serving.vllm.view import View
+from qwen25_omni_neuron.vllm_plugin.view import View
 from support.saved_forms import editing, save_as_version_5
 from support.shared import real_checkpoint
 

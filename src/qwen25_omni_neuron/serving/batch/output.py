@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.serving.batch_input import IdSet, Line
+from qwen25_omni_neuron.serving.batch.input import IdSet, Line
 
 _OPENING = b'{"id": "batch_req_'
 

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi.responses import Response
 
 from qwen25_omni_neuron.errors import CompiledModelError, InputError, OmniError
-from qwen25_omni_neuron.serving.wire import json_response
+from qwen25_omni_neuron.serving.http.wire import json_response
 
 RETRY_SECONDS = 2
 

@@ -84,7 +84,7 @@ class Decoders:
             "TOKENIZERS_PARALLELISM": "false",
         }
         self._process, (channel,) = start_worker(
-            "qwen25_omni_neuron.serving.decoder_worker",
+            "qwen25_omni_neuron.serving.media_workers.worker",
             1,
             environment,
             stdin=subprocess.DEVNULL,

@@ -8,8 +8,8 @@ from vllm.v1.sample.logits_processor import build_logitsprocs
 from vllm_neuron.worker.neuron_worker import NeuronWorker
 from vllm_neuron.worker.neuronx_distributed_model_runner import NeuronxDistributedModelRunner
 
-from qwen25_omni_neuron.serving.vllm.model import OmniThinkerForCausalLM
-from qwen25_omni_neuron.serving.vllm.plugin import ARCHITECTURE
+from qwen25_omni_neuron.vllm_plugin.model import OmniThinkerForCausalLM
+from qwen25_omni_neuron.vllm_plugin.plugin import ARCHITECTURE
 
 
 class OmniThinkerWorker(NeuronWorker):

@@ -8,8 +8,8 @@ from typing import Any
 from fastapi.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from qwen25_omni_neuron.serving.errors import describe, error_response
-from qwen25_omni_neuron.serving.wire import server_event
+from qwen25_omni_neuron.serving.http.errors import describe, error_response
+from qwen25_omni_neuron.serving.http.wire import server_event
 
 
 class Watched(Response):

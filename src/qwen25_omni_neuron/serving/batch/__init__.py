@@ -1,0 +1,1 @@
+"""Runs files of requests in OpenAI's Batch format."""
