@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qwen25_omni_neuron import compile_model
 from qwen25_omni_neuron.components.decoder.runner import Run
-from qwen25_omni_neuron.diagnostics.standin import write_standin
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.standin import write_standin
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [

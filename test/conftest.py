@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from qwen25_omni_neuron import Omni, compile_model
-from qwen25_omni_neuron.diagnostics.standin import write_standin
+from qwen25_omni_neuron.standin import write_standin
 from support.builds import SMALL
 from support.hub import CHAT_MODEL, require_chat_model
 from support.reference import Reference

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError, OmniError
 
 if TYPE_CHECKING:
-    from qwen25_omni_neuron.engine.compiling import compile_model
-    from qwen25_omni_neuron.engine.events import AudioChunk, Reply, TextDelta
-    from qwen25_omni_neuron.engine.omni import Omni
+    from qwen25_omni_neuron.api.omni import Omni
+    from qwen25_omni_neuron.compilation.compiling import compile_model
+    from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
     from qwen25_omni_neuron.inputs.embeddings.file import Embedding
     from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 
@@ -34,13 +34,13 @@ os.environ.setdefault("USE_TORCH_XLA", "0")
 
 # PyTorch takes seconds to import, and `qwen25-omni --help` needs none of it.
 _HOMES = {
-    "compile_model": "engine.compiling",
-    "Omni": "engine.omni",
-    "Reply": "engine.events",
-    "TextDelta": "engine.events",
-    "AudioChunk": "engine.events",
-    "Embedding": "inputs.embedding",
-    "TokenCount": "inputs.counts",
+    "compile_model": "compilation.compiling",
+    "Omni": "api.omni",
+    "Reply": "engine.outputs",
+    "TextDelta": "engine.outputs",
+    "AudioChunk": "engine.outputs",
+    "Embedding": "inputs.embeddings.file",
+    "TokenCount": "inputs.prompt.counts",
 }
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from qwen25_omni_neuron import Omni, compile_model
-from qwen25_omni_neuron.checkpoint.folder import MANIFEST, CompiledFolder
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint, open_origin
+from qwen25_omni_neuron.compilation.folder import MANIFEST, CompiledFolder
 from support.forcing import Judge
 
 

@@ -8,9 +8,9 @@ from transformers import Qwen2_5OmniConfig
 
 import qwen25_omni_neuron
 from qwen25_omni_neuron.backends.neuron import sdk
-from qwen25_omni_neuron.checkpoint.settings import make_settings
 from qwen25_omni_neuron.checkpoint.sharding import PADDING, Shard
-from qwen25_omni_neuron.engine.catalog import CATALOG, UNUSED_TENSORS, check_tensors, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, UNUSED_TENSORS, check_tensors, graph_spec
+from qwen25_omni_neuron.components.settings import make_settings
 
 RANKS = 4
 

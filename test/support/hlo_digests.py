@@ -8,8 +8,8 @@ from pathlib import Path
 
 from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.checkpoint.config import parse_config
-from qwen25_omni_neuron.checkpoint.settings import make_settings
-from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.components.settings import make_settings
 from support.hlo_sizes import decoder, whole_model
 
 RECORD = Path(__file__).with_suffix(".json")

@@ -12,7 +12,7 @@ from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import checked_weights
 from qwen25_omni_neuron.checkpoint.sharding import Shard
-from qwen25_omni_neuron.engine import backends
+from qwen25_omni_neuron.compilation import backends
 
 RANKS = 4
 _keys = itertools.count()

@@ -4,8 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from qwen25_omni_neuron.checkpoint.manifest import Origin
-from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint, open_origin
+from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint, Origin, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import (
     INDEX_FILE,
     SINGLE_FILE,

@@ -16,7 +16,6 @@ from qwen25_omni_neuron.checkpoint.config import (
 from qwen25_omni_neuron.checkpoint.hub import download, is_hub_name
 from qwen25_omni_neuron.checkpoint.lora import AdaptedTensors, Adapter
 from qwen25_omni_neuron.checkpoint.lora_config import CONFIG_FILE as ADAPTER_CONFIG
-from qwen25_omni_neuron.checkpoint.manifest import Origin
 from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, TensorFiles, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
 from qwen25_omni_neuron.errors import InputError
@@ -37,6 +36,15 @@ PROCESSOR_FILES = [
     "processor_config.json",
 ]
 DIT_FREQUENCIES = "token2wav.code2wav_dit_model.rotary_embed.inv_freq"  # transformers 5 does not save it
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the weights are found at load."""
+
+    name: str  # as given to `compile`
+    path: str | None  # absolute, for a folder
+    commit: str | None  # for the hub
 
 
 @dataclass(frozen=True)

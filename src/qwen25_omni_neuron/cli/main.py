@@ -6,19 +6,19 @@ import sys
 import click
 
 from qwen25_omni_neuron import __version__
-from qwen25_omni_neuron.cli.bench import bench
-from qwen25_omni_neuron.cli.chat import chat
-from qwen25_omni_neuron.cli.compile import compile_command
-from qwen25_omni_neuron.cli.count import count
-from qwen25_omni_neuron.cli.doctor import doctor
-from qwen25_omni_neuron.cli.encode import encode
-from qwen25_omni_neuron.cli.lower import lower
-from qwen25_omni_neuron.cli.run import run
-from qwen25_omni_neuron.cli.run_batch import run_batch
-from qwen25_omni_neuron.cli.serve import serve
-from qwen25_omni_neuron.cli.standin import standin
-from qwen25_omni_neuron.cli.verify import verify
-from qwen25_omni_neuron.cli.vllm import vllm
+from qwen25_omni_neuron.cli.commands.bench import bench
+from qwen25_omni_neuron.cli.commands.chat import chat
+from qwen25_omni_neuron.cli.commands.compile import compile_command
+from qwen25_omni_neuron.cli.commands.count import count
+from qwen25_omni_neuron.cli.commands.doctor import doctor
+from qwen25_omni_neuron.cli.commands.encode import encode
+from qwen25_omni_neuron.cli.commands.lower import lower
+from qwen25_omni_neuron.cli.commands.run import run
+from qwen25_omni_neuron.cli.commands.run_batch import run_batch
+from qwen25_omni_neuron.cli.commands.serve import serve
+from qwen25_omni_neuron.cli.commands.standin import standin
+from qwen25_omni_neuron.cli.commands.verify import verify
+from qwen25_omni_neuron.cli.commands.vllm import vllm
 from qwen25_omni_neuron.errors import OmniError
 
 INTERRUPTED = 130

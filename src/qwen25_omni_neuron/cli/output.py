@@ -8,7 +8,7 @@ from typing import TextIO
 import click
 
 from qwen25_omni_neuron.cli.speaker import Speaker
-from qwen25_omni_neuron.engine.events import AudioChunk, Event, Reply, TextDelta
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -8,7 +8,7 @@ from typing import BinaryIO, Self
 
 from qwen25_omni_neuron.cli.paths import check_writable
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.events import Samples, as_pcm16
+from qwen25_omni_neuron.engine.outputs import Samples, as_pcm16
 from qwen25_omni_neuron.errors import InputError
 
 UNKNOWN_LENGTH = 0x7FFFFFF0  # players read such a header to the end of the pipe

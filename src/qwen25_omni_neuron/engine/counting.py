@@ -1,8 +1,8 @@
 """A prompt builder for a compiled folder or a model, without its weights."""
 
-from qwen25_omni_neuron.checkpoint.folder import MANIFEST, UNFINISHED, CompiledFolder
-from qwen25_omni_neuron.checkpoint.settings import make_settings
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint, open_origin
+from qwen25_omni_neuron.compilation.folder import MANIFEST, UNFINISHED, CompiledFolder
+from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 
 import torch
 
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.engine.channels import Task
+from qwen25_omni_neuron.engine.prefix_cache import Slots
 from qwen25_omni_neuron.engine.request import own_copy
-from qwen25_omni_neuron.engine.slots import Slots
 from qwen25_omni_neuron.engine.stages.embeddings import Encoders, Encoding
-from qwen25_omni_neuron.engine.tasks import Task
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.types import encoder_of

@@ -9,16 +9,16 @@ from typing import Any
 
 from qwen25_omni_neuron.backends.neuron.cores import Chips
 from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
-from qwen25_omni_neuron.checkpoint.folder import UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread_weights
-from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import weight_files
 from qwen25_omni_neuron.checkpoint.voices import Voice, read_voices
+from qwen25_omni_neuron.compilation.backends import backends_by_component
+from qwen25_omni_neuron.compilation.catalog import CATALOG, changes_since, graph_spec
+from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
+from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
-from qwen25_omni_neuron.engine.backends import backends_by_component
-from qwen25_omni_neuron.engine.catalog import CATALOG, changes_since, graph_spec
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.progress import Progress

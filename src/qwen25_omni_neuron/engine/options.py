@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from qwen25_omni_neuron.checkpoint.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole

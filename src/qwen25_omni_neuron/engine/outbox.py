@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.events import AudioChunk, Event, Samples, TextDelta
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Samples, TextDelta
 from qwen25_omni_neuron.errors import OmniError
 
 MAX_UNREAD_SECONDS = 10  # past this the DiT waits for the reader. It holds no slot, so nobody else does.

@@ -4,20 +4,20 @@ import math
 import time
 from typing import NamedTuple
 
-from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
+from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.events import Reply, count_usage
+from qwen25_omni_neuron.engine.channels import Task
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outbox import Outbox
-from qwen25_omni_neuron.engine.sampling import Generators
-from qwen25_omni_neuron.engine.slots import Slot, Slots
+from qwen25_omni_neuron.engine.outputs import Reply, count_usage
+from qwen25_omni_neuron.engine.prefix_cache import Slot, Slots
+from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.stages.codes import CodeStage
 from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage, Encoders, encoders_needed
 from qwen25_omni_neuron.engine.stages.mel import MelStage
 from qwen25_omni_neuron.engine.stages.text import TextStage
 from qwen25_omni_neuron.engine.stages.waveform import OnHost, WaveformStage
-from qwen25_omni_neuron.engine.tasks import Task
 from qwen25_omni_neuron.errors import EngineError, OmniError
 from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.types import Prompt

@@ -5,8 +5,8 @@ import time
 from collections import deque
 from typing import Any
 
-from qwen25_omni_neuron.engine.slots import Slots
-from qwen25_omni_neuron.engine.tasks import Decode, Job, Task, Until
+from qwen25_omni_neuron.engine.channels import Decode, Job, Task, Until
+from qwen25_omni_neuron.engine.prefix_cache import Slots
 from qwen25_omni_neuron.errors import EngineError
 
 URGENT_SECONDS = 3.0

@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
-from qwen25_omni_neuron.engine.events import Event, Reply
-from qwen25_omni_neuron.engine.omni import Omni
+from qwen25_omni_neuron.api.omni import Omni
+from qwen25_omni_neuron.api.stream import Stream
+from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.stream import Stream
+from qwen25_omni_neuron.engine.outputs import Event, Reply
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder

@@ -13,7 +13,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from qwen25_omni_neuron.checkpoint.manifest import fingerprint
+from qwen25_omni_neuron.compilation.manifest import fingerprint
 from qwen25_omni_neuron.vllm_plugin.view import View
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from qwen25_omni_neuron.backends.lowering.lowered import lower
-from qwen25_omni_neuron.checkpoint.settings import COMPONENTS
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.voices import read_voices
+from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.decoder.runner import Run
-from qwen25_omni_neuron.components.steps import complete
+from qwen25_omni_neuron.components.settings import COMPONENTS
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.vision.graph import QUERIES_AT_ONCE
-from qwen25_omni_neuron.engine.catalog import CATALOG, graph_spec
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 from support.builds import CONTEXT, TALKER_CONTEXT
 from support.hlo_faults import second_part

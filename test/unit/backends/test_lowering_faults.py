@@ -7,7 +7,7 @@ import pytest
 from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.cli.main import main
-from qwen25_omni_neuron.diagnostics import lowering
+from qwen25_omni_neuron.diagnostics.lower import report as lowering
 from qwen25_omni_neuron.errors import EngineError
 from support.hlo_digests import normalised
 from support.hlo_faults import planted

@@ -3,7 +3,7 @@
 import pytest
 
 from qwen25_omni_neuron import Omni, compile_model
-from qwen25_omni_neuron.checkpoint.settings import COMPONENTS
+from qwen25_omni_neuron.components.settings import COMPONENTS
 from qwen25_omni_neuron.diagnostics.verify import verify_model
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress

@@ -6,9 +6,9 @@ from contextlib import redirect_stdout
 
 import pytest
 
-from qwen25_omni_neuron.checkpoint.settings import COMPONENTS
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.cli.main import main
+from qwen25_omni_neuron.components.settings import COMPONENTS
 from support.hlo_sizes import REAL_SIZES, real_config, write_real_config
 from support.shared import real_checkpoint
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from qwen25_omni_neuron import InputError, Omni
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.cli.standin import standin as standin_command
+from qwen25_omni_neuron.cli.commands.standin import standin as standin_command
 from support.builds import user
 from support.hub_server import REPO, hub_server
 from support.saved_forms import FREQUENCIES, editing, save_as_version_5

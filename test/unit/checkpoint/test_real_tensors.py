@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from qwen25_omni_neuron.checkpoint.settings import make_settings
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
-from qwen25_omni_neuron.engine.catalog import CATALOG, UNUSED_TENSORS, check_tensors, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, UNUSED_TENSORS, check_tensors, graph_spec
+from qwen25_omni_neuron.components.settings import make_settings
 from support.shared import real_checkpoint
 
 

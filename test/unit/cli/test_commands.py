@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from qwen25_omni_neuron.cli.main import main
-from qwen25_omni_neuron.engine.events import Reply
+from qwen25_omni_neuron.engine.outputs import Reply
 from support.builds import user
 from support.media import write_picture, write_video, write_wav
 

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.checkpoint.settings import make_settings
+from qwen25_omni_neuron.compilation.catalog import CATALOG
 from qwen25_omni_neuron.components.decoder.runner import Run
+from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
-from qwen25_omni_neuron.engine.catalog import CATALOG
 from support.builds import CONTEXT
 from support.hlo_sizes import real_config
 from support.measures import relative_error

@@ -9,9 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.checkpoint.voices import read_voices
+from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.components.dit.tiling import whole_tiles
-from qwen25_omni_neuron.components.steps import complete
 from qwen25_omni_neuron.layers.rotary import frequencies
 from support.measures import relative_error
 from support.runners import PRIMITIVES, load_runner

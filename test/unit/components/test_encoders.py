@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.components.steps import complete
+from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 from support.measures import relative_error
 from support.runners import PRIMITIVES, load_runner

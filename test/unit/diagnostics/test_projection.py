@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from qwen25_omni_neuron.backends.lowering.cost import Traffic
-from qwen25_omni_neuron.checkpoint.settings import make_settings
 from qwen25_omni_neuron.components.dit.solver import SOLVERS
-from qwen25_omni_neuron.diagnostics.lowering import GraphReport
-from qwen25_omni_neuron.diagnostics.projection import device, host
-from qwen25_omni_neuron.diagnostics.projection.device import Work, call_seconds
-from qwen25_omni_neuron.diagnostics.projection.report import project
-from qwen25_omni_neuron.diagnostics.projection.timeline import Timeline, play
-from qwen25_omni_neuron.diagnostics.projection.workload import EVALUATIONS, Call, Piece, pieces
+from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.diagnostics.lower.projection import device, host
+from qwen25_omni_neuron.diagnostics.lower.projection.device import Work, call_seconds
+from qwen25_omni_neuron.diagnostics.lower.projection.report import project
+from qwen25_omni_neuron.diagnostics.lower.projection.timeline import Timeline, play
+from qwen25_omni_neuron.diagnostics.lower.projection.workload import EVALUATIONS, Call, Piece, pieces
+from qwen25_omni_neuron.diagnostics.lower.report import GraphReport
 from support.hlo_sizes import real_config
 
 CONFIG = real_config("7b")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qwen25_omni_neuron import EngineError, Omni
-from qwen25_omni_neuron.engine.sampling import Sampler
+from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from support.builds import user
 from support.media import picture, sound
 from support.spying import graph_calls

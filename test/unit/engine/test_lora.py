@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from qwen25_omni_neuron import EngineError, InputError, Omni
 from qwen25_omni_neuron.checkpoint.lora import Adapter
-from qwen25_omni_neuron.cli.run import run
+from qwen25_omni_neuron.cli.commands.run import run
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 from support.builds import user

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 from qwen25_omni_neuron import Omni
-from qwen25_omni_neuron.diagnostics.standin import write_standin
+from qwen25_omni_neuron.standin import write_standin
 from support.builds import user
 from support.measures import snr_db
 from support.media import write_picture, write_video, write_wav

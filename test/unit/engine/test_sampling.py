@@ -6,7 +6,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.engine.sampling import Generators, Sampler
+from qwen25_omni_neuron.engine.sampling.sampler import Generators, Sampler
 from qwen25_omni_neuron.errors import EngineError
 
 VOCABULARY = 60

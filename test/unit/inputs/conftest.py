@@ -3,8 +3,8 @@ import json
 import pytest
 
 from qwen25_omni_neuron.checkpoint.config import parse_config
-from qwen25_omni_neuron.diagnostics.standin import write_standin
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.standin import write_standin
 from support.shared import real_checkpoint
 
 

@@ -19,7 +19,7 @@ import pytest
 from openai.resources.chat import Completions
 
 from qwen25_omni_neuron import AudioChunk
-from qwen25_omni_neuron.engine.events import as_pcm16
+from qwen25_omni_neuron.engine.outputs import as_pcm16
 from support.builds import user
 from support.media import write_picture, write_video, write_wav
 from support.serving import MODEL

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from qwen25_omni_neuron.checkpoint.folder import MANIFEST
+from qwen25_omni_neuron.compilation.folder import MANIFEST
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.serving.replicas.cores import cores_for, count_replicas, own_chips, share_of_threads
 

@@ -5,7 +5,7 @@ import os
 import pytest
 from modeling_qwen25_omni import build
 
-from qwen25_omni_neuron.diagnostics.standin import write_standin
+from qwen25_omni_neuron.standin import write_standin
 
 SMALL_ON_CPU = {
     "backend": "cpu",

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import AudioConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.audio.graph import bucket_name
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.inputs.types import Sound
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import DitConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.components.dit.solver import TIMES
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import DitConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.dit.graph import bucket_name, edges_shape
 from qwen25_omni_neuron.components.dit.solver import Solver
 from qwen25_omni_neuron.components.dit.speaker import SpeakerEncoder
 from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
 from qwen25_omni_neuron.components.dit.weights import host_weights
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers import rotary
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.calls import Steps
 
 STEPS = 9
 TIMES = 3 * STEPS + 1  # a step also evaluates at its two thirds

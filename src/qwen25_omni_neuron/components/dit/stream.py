@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.dit.runner import DitRunner
 from qwen25_omni_neuron.components.dit.solver import Solver
 from qwen25_omni_neuron.components.dit.tiling import Tile, stream_tile, whole_tiles
-from qwen25_omni_neuron.components.steps import Steps
 
 
 class MelStream:

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
-from qwen25_omni_neuron.checkpoint.buckets import TALKER_EXTRA_ROWS
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
+from qwen25_omni_neuron.components.buckets import TALKER_EXTRA_ROWS
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize

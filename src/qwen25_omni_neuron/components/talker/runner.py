@@ -5,9 +5,9 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.talker.graph import NO_CODE, buckets, cache_size
 
 

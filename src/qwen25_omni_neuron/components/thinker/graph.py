@@ -7,8 +7,8 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize

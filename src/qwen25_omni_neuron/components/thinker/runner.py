@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.thinker.graph import buckets, cache_size
 from qwen25_omni_neuron.components.thinker.weights import host_weights
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
-from qwen25_omni_neuron.checkpoint.settings import Settings
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.attention import Attention
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from gc import collect
 
-from qwen25_omni_neuron.checkpoint.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole

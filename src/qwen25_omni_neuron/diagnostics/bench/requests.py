@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qwen25_omni_neuron.checkpoint.settings import SPEECH_COMPONENTS
+from qwen25_omni_neuron.api.omni import Omni
+from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.diagnostics.bench.machine import peak_memory, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
-from qwen25_omni_neuron.engine.events import Reply
-from qwen25_omni_neuron.engine.omni import Omni
+from qwen25_omni_neuron.engine.outputs import Reply
 
 # Trained weights stop by themselves, so these ask for more than the limits allow.
 QUESTIONS = tuple(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.calls import Steps, complete
 from qwen25_omni_neuron.components.dit import solver
-from qwen25_omni_neuron.components.steps import Steps, complete
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
 from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS
 from qwen25_omni_neuron.diagnostics.reference import load_reference

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from qwen25_omni_neuron.checkpoint.buckets import SHORT_CACHE
+from qwen25_omni_neuron.components.buckets import SHORT_CACHE
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker import graph as talker_graph

@@ -7,7 +7,7 @@ import torch
 
 from qwen25_omni_neuron.checkpoint.config import AudioConfig, VisionConfig
 from qwen25_omni_neuron.components.audio import graph as audio_graph
-from qwen25_omni_neuron.components.steps import complete
+from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.vision import graph as vision_graph
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned, seeded
 from qwen25_omni_neuron.engine.model import Model

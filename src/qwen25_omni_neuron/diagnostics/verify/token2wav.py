@@ -6,9 +6,9 @@ import torch
 
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.components.dit.graph import bucket_name
-from qwen25_omni_neuron.components.steps import complete
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned, seeded
 from qwen25_omni_neuron.engine.model import Model
 

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.talker.runner import TalkerRunner
-from qwen25_omni_neuron.engine.events import FinishReason
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.sampling import Sampler
-from qwen25_omni_neuron.engine.slots import Slot
+from qwen25_omni_neuron.engine.outputs import FinishReason
+from qwen25_omni_neuron.engine.prefix_cache import Slot
+from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from qwen25_omni_neuron.engine.stages.decoding import Sequence
 from qwen25_omni_neuron.engine.stages.text import TextStage
 

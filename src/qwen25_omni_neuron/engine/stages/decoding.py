@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, RunOutput
-from qwen25_omni_neuron.components.steps import Steps
-from qwen25_omni_neuron.engine.tasks import Decode
+from qwen25_omni_neuron.engine.channels import Decode
 
 
 class Sequence:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.engine.fingerprints import Fingerprints
 from qwen25_omni_neuron.engine.media_cache import MediaCache, content_key
 from qwen25_omni_neuron.engine.model import Model

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.dit.runner import DitRunner
 from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.components.dit.stream import MelStream
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.stages.codes import CodeStage
-from qwen25_omni_neuron.engine.tasks import Until
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.decoder.runner import Run, RunOutput
-from qwen25_omni_neuron.components.steps import Steps
-from qwen25_omni_neuron.engine.events import FinishReason
+from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
-from qwen25_omni_neuron.engine.sampling import Sampler
-from qwen25_omni_neuron.engine.slots import Slot
+from qwen25_omni_neuron.engine.outputs import FinishReason
+from qwen25_omni_neuron.engine.prefix_cache import Slot
+from qwen25_omni_neuron.engine.sampling.detokenizer import Transcript
+from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from qwen25_omni_neuron.engine.stages.decoding import Sequence
 from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage
-from qwen25_omni_neuron.engine.tasks import Until
-from qwen25_omni_neuron.engine.transcript import Transcript
 from qwen25_omni_neuron.inputs.types import Prompt
 
 

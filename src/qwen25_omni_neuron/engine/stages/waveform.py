@@ -6,11 +6,11 @@ from concurrent.futures import Future
 
 from torch import Tensor
 
-from qwen25_omni_neuron.components.steps import Steps
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
+from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.stages.mel import MelStage
-from qwen25_omni_neuron.engine.tasks import Until
 
 FRAMES_IN_A_TURN = 256  # a long speech shares the vocoder's thread in pieces of this size
 # The vocoder lags 34 frames behind its input. Up to this frame a listener cannot wait for that, so the

@@ -8,7 +8,7 @@ from typing import cast
 import av
 
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.events import Samples, as_pcm16
+from qwen25_omni_neuron.engine.outputs import Samples, as_pcm16
 
 # For each: the container and the codec.
 _COMPRESSED = {

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import asdict
 from typing import Any
 
-from qwen25_omni_neuron.engine.events import AudioChunk, Reply, TextDelta
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
 from qwen25_omni_neuron.serving.chat.audio_formats import StreamEncoder, encode_whole
 from qwen25_omni_neuron.serving.chat.request import ChatRequest
 from qwen25_omni_neuron.serving.chat.turns import LIFETIME_SECONDS

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from qwen25_omni_neuron.checkpoint.folder import CompiledFolder
+from qwen25_omni_neuron.compilation.folder import CompiledFolder
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.replicas.board import REPORT_SECONDS, Board

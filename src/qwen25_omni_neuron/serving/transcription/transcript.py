@@ -8,8 +8,8 @@ from typing import Any
 
 from fastapi.responses import PlainTextResponse, Response
 
-from qwen25_omni_neuron.engine.events import Reply
 from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.wire import json_response
 from qwen25_omni_neuron.serving.service import Service

@@ -6,7 +6,7 @@ import pytest
 from modeling_qwen25_omni import build
 
 from qwen25_omni_neuron import InputError
-from qwen25_omni_neuron.checkpoint.folder import MANIFEST
+from qwen25_omni_neuron.compilation.folder import MANIFEST
 
 
 def test_given_settings_replace_only_their_own_defaults(standin, tmp_path):

@@ -1,0 +1,25 @@
+"""`qwen25-omni standin`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--like", metavar="MODEL", help="Take the sizes and the tokenizer of this folder or hub name.")
+@click.option("--layers", type=int, help="Cut every stack to this depth.")
+@click.option(
+    "--thinker", metavar="MODEL", help="Take the Thinker and the tokenizer from this small chat model."
+)
+@click.option("--seed", type=int, default=0, show_default=True)
+def standin(folder: Path, **options: Any) -> None:
+    """Write a random checkpoint in the real layout, for trying things out."""
+    from qwen25_omni_neuron.progress import Progress
+    from qwen25_omni_neuron.standin import write_standin
+
+    write_standin(folder, progress=Progress(), **options)
+    noise = "what it makes of media, and its speech, are" if options["thinker"] else "its output is"
+    click.echo(f"This is a stand-in with random weights: {noise} noise.", err=True)
+    click.echo(folder)

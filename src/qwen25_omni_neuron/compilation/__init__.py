@@ -1,0 +1,1 @@
+"""Builds a compiled folder: the plan, the memory budget, the manifest and the files."""

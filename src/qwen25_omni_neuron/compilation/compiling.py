@@ -1,0 +1,151 @@
+"""`compile_model`: builds whatever a compiled folder lacks."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qwen25_omni_neuron.backends.protocol import BucketsFailedError
+from qwen25_omni_neuron.checkpoint.config import ModelConfig
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.compilation.backends import backends_by_component
+from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.folder import MANIFEST, UNFINISHED, CompiledFolder
+from qwen25_omni_neuron.compilation.manifest import Manifest
+from qwen25_omni_neuron.compilation.planning import (
+    buckets_without,
+    check_replaceable,
+    loadable_components,
+    plan,
+)
+from qwen25_omni_neuron.components.buckets import format_sizes
+from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.errors import CompiledModelError, InputError
+from qwen25_omni_neuron.progress import Progress
+
+NEARLY_FULL_BYTES = 16 << 20
+
+
+def compile_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    backend: str | None = None,
+    tensor_parallel_size: int | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    dtype: str | None = None,
+    speech_dtype: str | None = None,
+    components: Sequence[str] | None = None,
+    place: Mapping[str, str] | None = None,
+    buckets: Mapping[str, Any] | None = None,
+    compiler_flags: str | Mapping[str, str] | None = None,
+    weight_layout: bool | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Compiles `model`, a checkpoint folder or a hub name, into the folder `output`, and returns that.
+
+    A setting left at None keeps the value that `output` was last compiled with, or else takes its default.
+    Only what is missing or stale is built, so an interrupted compile resumes.
+    """
+    chosen = {
+        "backend": backend,
+        "tensor_parallel_size": tensor_parallel_size,
+        "max_model_len": max_model_len,
+        "max_num_seqs": max_num_seqs,
+        "dtype": dtype,
+        "speech_dtype": speech_dtype,
+        "components": components,
+        "place": place,
+        "buckets": buckets,
+        "compiler_flags": compiler_flags,
+        "weight_layout": weight_layout,
+    }
+    given = {name: value for name, value in chosen.items() if value is not None}
+    report, folder = Progress(progress), CompiledFolder(output)
+
+    def prepare(report: Progress) -> tuple[ModelConfig, Settings, Manifest, set[str]]:
+        finished, unfinished = (_read(folder, name, overwrite) for name in (MANIFEST, UNFINISHED))
+        previous = unfinished or finished
+        pinned = previous.checkpoint.commit if previous and previous.checkpoint.name == model else None
+        checkpoint = open_checkpoint(model, revision or pinned)
+        settings, manifest = plan(checkpoint, given, previous, report)
+        if finished and not overwrite:
+            check_replaceable(finished, manifest)
+        return checkpoint.config, settings, manifest, loadable_components(finished, manifest)
+
+    try:
+        if not folder.path.exists():
+            prepare(Progress(False))  # so that a refusal leaves no empty folder behind
+        with folder.claimed(report):
+            _build(folder, *prepare(report), report)
+    except OSError as error:
+        raise _cannot_write(folder, error.strerror or str(error)) from error
+    return folder.path
+
+
+def _read(folder: CompiledFolder, name: str, overwrite: bool) -> Manifest | None:
+    try:
+        return folder.read(name)
+    except CompiledModelError:
+        if not overwrite:
+            raise
+        return None
+
+
+def _build(
+    folder: CompiledFolder,
+    config: ModelConfig,
+    settings: Settings,
+    manifest: Manifest,
+    loadable: set[str],
+    report: Progress,
+) -> None:
+    folder.begin(manifest)
+    backends = backends_by_component(settings, report)
+    done = [name for name in backends if folder.damage(name, manifest.components[name]) is None]
+    for name in done:
+        report.say(f"The {name} graphs are up to date.")
+    for name in [name for name in CATALOG if name in backends and name not in done]:
+        # What is finished can be used at once, unless that would take away part of an earlier build.
+        usable = done if done and loadable <= set(done) else []
+        if usable:
+            folder.publish(manifest.limited_to(usable))
+        spec, label = graph_spec(name, config, settings), f"Compiling {name} for {settings.backend_of(name)}"
+        with (
+            report.task(label, len(spec.buckets), "graphs") as advance,
+            folder.building(name, manifest.components[name]) as (graphs, workdir),
+        ):
+            try:
+                backends[name].compile(spec, graphs, workdir, advance)
+            except (BucketsFailedError, RuntimeError) as error:
+                # The compiler and TorchScript report a full disk as a failure of their own.
+                if shutil.disk_usage(folder.path).free < NEARLY_FULL_BYTES:
+                    raise _cannot_write(folder, "No space left on device") from error
+                if not isinstance(error, BucketsFailedError):
+                    raise
+                fewer = buckets_without(error.buckets, name, config, settings)
+                lines = [str(error), *_cures(folder.compile_command(manifest.checkpoint), name, fewer)]
+                lines += [f"Already finished and ready to use: {', '.join(usable)}."] if usable else []
+                raise CompiledModelError("\n".join(lines), code=error.code) from error
+        done.append(name)
+    folder.finish(manifest)
+
+
+def _cures(command: str, name: str, fewer: dict[str, list[Any]] | None) -> Iterator[str]:
+    if fewer:
+        flags = " ".join(f"--buckets {kind}={format_sizes(sizes)}" for kind, sizes in fewer.items())
+        yield f"To go on without it: {command} {flags}"
+    yield f"To run the {name} on the host: {command} --place {name}=cpu"
+    yield "Other --buckets or --compiler-flags may also help."
+
+
+def _cannot_write(folder: CompiledFolder, reason: str) -> InputError:
+    return InputError(
+        f"Cannot write to {folder.path}: {reason}. Make room or choose another folder, and compile again. "
+        "Finished components are kept.",
+        code="cannot_write",
+    )

@@ -1,0 +1,127 @@
+"""The choices that shape a build."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from qwen25_omni_neuron.checkpoint.config import ModelConfig
+from qwen25_omni_neuron.components.buckets import Buckets, choose_buckets
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.validation import check_choice, check_whole
+
+BACKENDS = ("neuron", "cpu")
+DTYPES = ("float32", "bfloat16")
+SPEECH_COMPONENTS = ("talker", "dit")
+COMPONENTS = ("thinker", "vision", "audio", *SPEECH_COMPONENTS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    tensor_parallel_size: int
+    max_model_len: int
+    max_num_seqs: int
+    dtype: str
+    speech_dtype: str
+    components: tuple[str, ...]
+    place: Mapping[str, str]  # components that run elsewhere than on `backend`
+    buckets: Buckets
+    compiler_flags: Mapping[str, str]  # for each component, beside the defaults
+    weight_layout: bool  # whether the compiler rearranges a decoder's weights for its decode graph
+
+    @property
+    def uses_neuron(self) -> bool:
+        return "neuron" in (self.backend, *self.place.values())
+
+    def backend_of(self, component: str) -> str:
+        return self.place.get(component, self.backend)
+
+    def ranks_of(self, component: str) -> int:
+        beside_neuron = self.uses_neuron and self.backend_of(component) == "cpu"
+        return 1 if beside_neuron else self.tensor_parallel_size
+
+    def dtype_of(self, component: str) -> torch.dtype:
+        return getattr(torch, self.speech_dtype if component in ("dit", "vocoder") else self.dtype)
+
+
+def make_settings(
+    config: ModelConfig,
+    *,
+    backend: str = "cpu",
+    tensor_parallel_size: int | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int = 4,
+    dtype: str = "bfloat16",
+    speech_dtype: str = "float32",
+    components: Sequence[str] | None = None,
+    place: Mapping[str, str] | None = None,
+    buckets: Mapping[str, Any] | None = None,
+    compiler_flags: str | Mapping[str, str] | None = None,
+    weight_layout: bool = True,
+) -> Settings:
+    """Checks each choice, and fills in those that follow from the model or from other choices."""
+    check_choice("backend", backend, BACKENDS)
+    place = by_component("place", place)
+    for where in place.values():
+        check_choice("backend", where, BACKENDS)
+    if tensor_parallel_size is None:
+        tensor_parallel_size = 4 if "neuron" in (backend, *place.values()) else 1
+    longest = config.prompt.max_position_embeddings
+    max_model_len = min(8192, longest) if max_model_len is None else max_model_len
+    check_whole("tensor_parallel_size", tensor_parallel_size, 1, 64)
+    check_whole("max_model_len", max_model_len, 2, longest)
+    check_whole("max_num_seqs", max_num_seqs, 1, 256)
+    check_choice("dtype", dtype, DTYPES)
+    check_choice("speech_dtype", speech_dtype, DTYPES)
+    check_choice("weight_layout", weight_layout, (True, False))
+    vision_backend = place.get("vision", backend)
+    return Settings(
+        backend=backend,
+        tensor_parallel_size=int(tensor_parallel_size),
+        max_model_len=int(max_model_len),
+        max_num_seqs=int(max_num_seqs),
+        dtype=dtype,
+        speech_dtype=speech_dtype,
+        components=_components(components, config),
+        place={component: where for component, where in place.items() if where != backend},
+        buckets=choose_buckets(buckets or {}, config, int(max_model_len), int(max_num_seqs), vision_backend),
+        compiler_flags=_compiler_flags(compiler_flags),
+        weight_layout=bool(weight_layout),
+    )
+
+
+def by_component(option: str, value: Any) -> dict[str, str]:
+    """A setting with a string for each component. One string stands for all of them."""
+    if isinstance(value, str):
+        return dict.fromkeys(COMPONENTS, value)
+    value = {} if value is None else value
+    if not isinstance(value, Mapping) or not all(isinstance(each, str) for each in value.values()):
+        raise InputError(f"{option} must map components to strings, not {value!r}.", code="invalid_option")
+    for component in value:
+        check_choice("component", component, COMPONENTS)
+    return dict(value)
+
+
+def _components(chosen: Sequence[str] | None, config: ModelConfig) -> tuple[str, ...]:
+    if chosen is None:
+        return tuple(name for name in COMPONENTS if config.of(name))
+    if isinstance(chosen, str):
+        chosen = chosen.split(",")
+    for name in chosen or [""]:
+        check_choice("component", name, COMPONENTS)
+    return tuple(name for name in COMPONENTS if name in chosen)
+
+
+def _compiler_flags(given: Any) -> dict[str, str]:
+    flags = by_component("compiler_flags", given)
+    for text in flags.values():
+        try:
+            shlex.split(text)
+        except ValueError as error:
+            raise InputError(
+                f"The compiler flags {text!r} cannot be read: {error}.", code="invalid_option"
+            ) from error
+    return {component: text for component, text in flags.items() if text.strip()}

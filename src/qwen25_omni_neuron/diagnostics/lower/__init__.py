@@ -1,0 +1,1 @@
+"""`lower`: checks and costs the graphs without Trainium, and projects their speed."""

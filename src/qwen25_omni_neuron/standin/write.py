@@ -1,0 +1,100 @@
+"""Puts a stand-in checkpoint together."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from qwen25_omni_neuron.checkpoint.config import parse_config
+from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.standin.chat_model import plan_around
+from qwen25_omni_neuron.standin.depth import cut_depth
+from qwen25_omni_neuron.standin.files import earlier_files, replacing, write_json, write_shards
+from qwen25_omni_neuron.standin.plan import Plan, plan_like, tiny_plan
+from qwen25_omni_neuron.standin.processor import processor_settings
+from qwen25_omni_neuron.standin.sizes import LAYOUTS
+from qwen25_omni_neuron.standin.template import with_media
+from qwen25_omni_neuron.standin.weights import RandomWeights, empty_model
+
+_SHARD_BYTES = 500_000_000
+_SILENT = Progress(False)
+
+
+def write_standin(
+    folder: Path,
+    *,
+    like: Path | str | None = None,
+    layers: int | None = None,
+    thinker: str | None = None,
+    layout: Literal["7b", "3b"] = "7b",
+    seed: int = 0,
+    progress: Progress = _SILENT,
+) -> None:
+    """Writes a checkpoint with random weights: tiny, and with the head counts of `layout`.
+
+    `like` is a folder or a hub name whose config gives the sizes instead, and its tokenizer. `thinker` is
+    the hub name or folder of a chat model to use as the Thinker. `layers` cuts every stack to at most that
+    depth.
+    """
+    folder = Path(folder)
+    _check_options(like, layers, thinker, layout, seed)
+    try:
+        earlier_files(folder)  # refuse before any download
+        with quiet_transformers():
+            if like is not None:
+                plan = plan_like(like, progress)
+            elif thinker is not None:
+                progress.say(f"Loading {thinker} ...")
+                plan = plan_around(str(thinker), layout)
+            else:
+                plan = tiny_plan(layout)
+            if layers is not None:
+                cut_depth(plan.config, layers)
+            with replacing(folder) as staging:
+                _write(staging, plan, seed, progress)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot write the stand-in to {folder} ({error}). Give a writable folder with enough room."
+        ) from error
+
+
+def _check_options(like: object, layers: object, thinker: object, layout: str, seed: object) -> None:
+    if layout not in tuple(LAYOUTS):
+        raise InputError(f"There is no layout {layout!r}. Choose {' or '.join(LAYOUTS)}.")
+    if layers is not None and (type(layers) is not int or layers < 1):
+        raise InputError(f"layers is {layers!r}. Give a whole number, 1 or more.")
+    if type(seed) is not int:
+        raise InputError(f"seed is {seed!r}. Give a whole number.")
+    if like is not None and (thinker is not None or layout != "7b"):
+        raise InputError("like sets every size, so it cannot go with thinker or layout. Give only one.")
+    if thinker is not None and layers is not None:
+        raise InputError("layers would cut the trained Thinker and spoil its replies. Leave one of them out.")
+
+
+def _write(folder: Path, plan: Plan, seed: int, progress: Progress) -> None:
+    write_json(folder / "config.json", plan.config)
+    weights = RandomWeights(empty_model(plan.config), seed, plan.tokenizer.vocab_size)
+    sizes = parse_config(plan.config, "the stand-in")
+    assert sizes.speech is not None
+    write_json(folder / "preprocessor_config.json", processor_settings(sizes))
+    write_json(folder / "chat_template.json", {"chat_template": with_media(plan.text_template)})
+    plan.tokenizer.chat_template = None  # one copy of the template, so that none can disagree
+    plan.tokenizer.save_pretrained(folder)
+    voices = weights.voices(sizes.speech.dit, sizes.speech.talker.tts_text_pad_token_id)
+    torch.save(voices, folder / "spk_dict.pt")
+    # Even a tiny stand-in has several shards, as the real checkpoints do.
+    shard_bytes = min(_SHARD_BYTES, weights.model.num_parameters() // 2)
+    write_shards(folder, _tensors(plan, weights, progress), shard_bytes)
+
+
+def _tensors(plan: Plan, weights: RandomWeights, progress: Progress) -> Iterator[tuple[str, Tensor]]:
+    wanted = weights.model.state_dict()
+    with progress.task("Writing the stand-in", len(wanted), "tensors") as advance:
+        for name, empty in wanted.items():
+            yield name, plan.trained[name] if name in plan.trained else weights.make(name, empty.shape)
+            advance()

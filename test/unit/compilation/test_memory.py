@@ -1,0 +1,47 @@
+"""Device memory at the real sizes."""
+
+import pytest
+
+from qwen25_omni_neuron.compilation.memory import check_fits, device_memory
+from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.errors import InputError
+from support.hlo_sizes import real_config
+
+CONFIG = real_config("7b")
+
+
+def settings(**changes):
+    return make_settings(CONFIG, **{"backend": "neuron", "tensor_parallel_size": 4, **changes})
+
+
+def test_a_core_holds_a_quarter_of_the_thinker_and_one_kv_head():
+    thinker = device_memory(CONFIG, settings()).components["thinker"]
+    matrices = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944) + 3584 * 152064
+    assert thinker.weights == pytest.approx(2 * matrices / 4, rel=1e-3)
+    assert thinker.kv_cache == 28 * 2 * 4 * (8192 + 128) * 128 * 2
+
+
+def test_the_longest_context_fits():
+    longest = settings(max_model_len=32768)
+    check_fits(CONFIG, longest)
+    assert device_memory(CONFIG, settings()).total < device_memory(CONFIG, longest).total < 24e9
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_model_len": 32768, "max_num_seqs": 32},
+        {"tensor_parallel_size": 1, "dtype": "float32"},
+        {"buckets": {"thinker_prefill": [(32768, 32768)]}, "max_model_len": 32768},
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(changes):
+    with pytest.raises(InputError, match=r"need \d+\.\d GB of a core's 24 GB .*--max-model-len") as refused:
+        check_fits(CONFIG, settings(**changes))
+    assert refused.value.code == "does_not_fit"
+
+
+def test_only_components_on_the_device_count():
+    chosen = settings(components=["thinker", "talker", "dit"], place={"dit": "cpu"})
+    assert set(device_memory(CONFIG, chosen).components) == {"thinker", "talker"}
+    assert device_memory(CONFIG, settings(backend="cpu", max_num_seqs=256)).total == 0

@@ -1,0 +1,57 @@
+"""Compile options and buckets."""
+
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qwen25_omni_neuron import compile_model
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.compilation.manifest import as_json
+from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def config(standin):
+    return open_checkpoint(standin).config
+
+
+@given(length=st.integers(2, 32768), batch=st.integers(1, 256))
+def test_default_buckets_are_few_reach_the_limits_and_survive_the_manifest(config, length, batch):
+    settings = make_settings(config, max_model_len=length, max_num_seqs=batch)
+    buckets = settings.buckets
+    assert max(buckets.thinker_decode) == (batch, length)
+    assert max(buckets.talker_decode) == (batch, length + 4098)
+    assert len(buckets.thinker_prefill + buckets.thinker_decode) <= 7
+    assert make_settings(config, **as_json(asdict(settings))) == settings
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "tpu"}, "'tpu'. Choose from .*cpu"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be"),
+        ({"tensor_parallel_size": True}, "tensor_parallel_size must be"),
+        ({"max_model_len": 32769}, "32768, not 32769"),
+        ({"max_num_seqs": 1.5}, "max_num_seqs must be a whole number"),
+        ({"dtype": "float16"}, "auto, float32, bfloat16"),
+        ({"speech_dtype": "auto"}, "speech_dtype"),
+        ({"buckets": [128]}, "must map kinds"),
+        ({"buckets": {"text": [128]}}, "no 'text' buckets. Choose from thinker_prefill"),
+        ({"buckets": {"audio": []}}, "positive whole numbers"),
+        ({"buckets": {"audio": [0]}}, "positive whole numbers"),
+        ({"buckets": {"thinker_prefill": [128]}}, "pairs"),
+        ({"buckets": {"thinker_prefill": [(128, 512)]}}, "exactly 8192"),
+        ({"buckets": {"thinker_prefill": [(1, 8192)]}}, "at least 2"),
+        ({"buckets": {"thinker_decode": [(5, 8192)]}}, "4x8192"),
+        ({"buckets": {"talker_decode": [(1, 8192)]}}, "12290"),
+        ({"buckets": {"vision": [100]}}, "multiple of 64"),
+        ({"buckets": {"dit": [1, 4]}}, "at least 2 blocks"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_is_written(standin, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        compile_model(standin, tmp_path / "out", **{"backend": "cpu", **options}, progress=False)
+    assert not (tmp_path / "out").exists()
