@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError, OmniError
 
 if TYPE_CHECKING:
+    from qwen25_omni_neuron.api.async_omni import AsyncOmni
     from qwen25_omni_neuron.api.omni import Omni
     from qwen25_omni_neuron.compilation.compiling import compile_model
     from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncOmni",
     "AudioChunk",
     "CompiledModelError",
     "Embedding",
@@ -36,6 +38,7 @@ os.environ.setdefault("USE_TORCH_XLA", "0")
 _HOMES = {
     "compile_model": "compilation.compiling",
     "Omni": "api.omni",
+    "AsyncOmni": "api.async_omni",
     "Reply": "engine.outputs",
     "TextDelta": "engine.outputs",
     "AudioChunk": "engine.outputs",

@@ -11,10 +11,11 @@ from qwen25_omni_neuron.errors import InputError
 def check_choice(name: str, value: Any, choices: Iterable[Any], code: str = "invalid_option") -> None:
     choices = list(choices)
     if value not in choices:
-        raise InputError(f"Unknown {name} {value!r}. Choose from {', '.join(map(str, choices))}.", code=code)
+        message = f"Unknown {name} {value!r}. Choose from {', '.join(map(str, choices))}."
+        raise InputError(message, code=code, option=name)
 
 
-def check_whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
+def check_whole(name: str, value: Any, least: float, most: float = math.inf) -> None:
     _check_range(name, value, Integral, "a whole number", least, most)
 
 
@@ -30,4 +31,4 @@ def _check_range(name: str, value: Any, kind: Any, noun: str, least: float, most
         or value == math.inf
     ):
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise InputError(f"{name} must be {noun} {span}, not {value!r}.", code="invalid_option")
+        raise InputError(f"{name} must be {noun} {span}, not {value!r}.", code="invalid_option", option=name)

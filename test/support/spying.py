@@ -21,7 +21,7 @@ def graph_calls(omni, *components, before=None):
 
     with ExitStack() as stack:
         for component in components:
-            runner = omni._model.runner(component)
+            runner = omni.engine.model.runner(component)
             stack.enter_context(patch.object(runner, "graph", spy(component, runner.graph)))
         yield calls
 
@@ -34,4 +34,14 @@ def wait_until(condition, seconds=60):
 
 
 def is_idle(omni):
-    return not omni._scheduler._running and not omni._scheduler._waiting
+    health = omni.engine.health()
+    return health.running == health.waiting == 0
+
+
+def held_weights(folder, rank_weights, *arguments):
+    """Weights whose reading pauses, in whichever process, from making `reached` until `released` is made."""
+    for index, weight in enumerate(rank_weights(*arguments)):
+        if index == 1:
+            (folder / "reached").touch()
+            wait_until((folder / "released").exists, 120)
+        yield weight

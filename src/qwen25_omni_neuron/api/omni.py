@@ -1,42 +1,28 @@
 """`Omni`: a compiled model, loaded and ready for requests."""
 
 import os
-import time
-import weakref
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import queue
+from collections.abc import Iterable
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
-from torch import Tensor
-
+from qwen25_omni_neuron.api.client import Client
 from qwen25_omni_neuron.api.stream import Stream
 from qwen25_omni_neuron.backends.neuron.cores import Chips
-from qwen25_omni_neuron.engine.encoding import EncodeJob
+from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options, RequestOptions
 from qwen25_omni_neuron.engine.outputs import Reply
-from qwen25_omni_neuron.engine.prefix_cache import Slots
-from qwen25_omni_neuron.engine.request import Request
-from qwen25_omni_neuron.engine.scheduler import Scheduler
-from qwen25_omni_neuron.engine.stages.embeddings import Encoders
+from qwen25_omni_neuron.engine.request import Request, Sink
+from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
-from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.progress import Progress
 
 
-class Omni:
-    """Make one with `Omni.load`, and close it or use it in a `with` block. Any thread may call it."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._scheduler = Scheduler(Slots(model.settings.max_num_seqs))
-        self._encoders = Encoders(model)
-        self._warned: set[str] = set()
-        pool = ThreadPoolExecutor(1, thread_name_prefix="qwen25-omni-vocoder")
-        self._host = partial(_on_host, pool, self._scheduler)
-        self._close = weakref.finalize(self, _close, self._scheduler, pool, model)
+class Omni(Client):
+    """A loaded model. Make one with `Omni.load`, and close it or use `with`. Any thread may call it."""
 
     @classmethod
     def load(
@@ -56,53 +42,89 @@ class Omni:
         The Thinker is loaded now, and each other component by the first request that needs it.
         `preload=True` loads all of them now, and `preload=False` none.
         """
-        model = Model(compiled, Progress(progress), weights=weights, lora=lora, chips=chips)
-        omni = cls(model)
-        names = model.settings.components if preload else ("thinker",) if preload is None else ()
+        omni = cls(Model(compiled, Progress(progress), weights=weights, lora=lora, chips=chips))
         try:
-            for name in (*names, *(["vocoder"] if "dit" in names else [])):
-                model.runner(name)
+            _wait(omni._preload(preload))
         except BaseException:
             omni.close()
             raise
         return omni
 
     def generate(self, messages: Any, **options: Unpack[RequestOptions]) -> Reply:
-        """Answers a conversation in Qwen's form. With `voice`, the reply is spoken too, exactly."""
-        return next(
-            event for event in self.stream(messages, exact_speech=True, **options) if isinstance(event, Reply)
-        )
+        """Answers a conversation. With `voice`, the reply is spoken too."""
+        *_, reply = self.stream(messages, exact_speech=True, **options)
+        return cast(Reply, reply)
 
     def stream(
         self, messages: Any, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
     ) -> Stream:
-        """The same reply as it is made. The speech starts at once, and closely approximates `generate`'s.
+        """Yields the same reply as it is made. Its speech starts at once, and is very near to `generate`'s.
 
         With `exact_speech` it equals that of `generate`, and starts only after the last code.
         """
-        self._scheduler.check_open()
-        began, checked = time.perf_counter(), Options.of(**options)
-        prompt = self._model.prompts.build(messages, **self._prompt_options(checked))
-        return self._start(prompt, checked, exact_speech=exact_speech, began=began)
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        request = self._chat(messages, Options(**options), exact_speech, events.put)
+        return self._submitted(request, events)
+
+    def generate_batch(
+        self, conversations: Iterable[Any], **options: Unpack[RequestOptions]
+    ) -> list[Reply | InputError]:
+        """Answers many conversations with the same options, and keeps every slot busy.
+
+        Returns a result for each, in order. A bad one gets its `InputError`, and the rest go on.
+        """
+        checked, todo, model = Options(**options), list(conversations), self.engine.model
+        self.prompt_options(checked)  # a wrong voice is no fault of one conversation
+        results: dict[int, Reply | InputError] = {}
+        running: dict[int, Request] = {}
+        endings: queue.SimpleQueue[tuple[int, Reply | OmniError]] = queue.SimpleQueue()
+
+        def on_event(index: int, event: Any) -> None:
+            if isinstance(event, Reply | OmniError):
+                endings.put((index, event))
+
+        with model.progress.task("Answering", len(todo), "conversations") as advance:
+            try:
+                while len(results) < len(todo):
+                    index = len(results) + len(running)
+                    # Twice the slots, so that a prompt is ready whenever one is freed.
+                    if (
+                        index < len(todo)
+                        and len(running) < 2 * model.settings.max_num_seqs
+                        and endings.empty()
+                    ):
+                        try:
+                            running[index] = self._chat(todo[index], checked, True, partial(on_event, index))
+                            self.engine.submit(running[index])
+                            continue
+                        except InputError as error:
+                            results[index] = error.with_traceback(None)  # its frames would hold the media
+                    else:
+                        index, ending = endings.get()
+                        if not isinstance(ending, Reply | InputError):
+                            raise ending
+                        results[index] = ending
+                        del running[index]
+                    advance()
+            finally:
+                for request in running.values():
+                    self.engine.abort(request)
+        return [results[index] for index in range(len(todo))]
 
     def count(self, messages: Any, **options: Unpack[RequestOptions]) -> TokenCount:
-        """The exact tokens of the prompt that `generate` would run with these options. No graph runs."""
-        self._scheduler.check_open()
-        return self._model.prompts.count(messages, **self._prompt_options(Options.of(**options)))
+        """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
+        return self._count(messages, Options(**options))
 
     def encode(self, item: Any, *, use_audio_in_video: bool = False) -> Embedding:
-        """The encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
-        self._scheduler.check_open()
-        use_sound = Options.of(use_audio_in_video=use_audio_in_video).use_audio_in_video
-        job = EncodeJob(self._encoders, self._model.prompts.measure(item, use_audio_in_video=use_sound))
-        try:
-            self._scheduler.submit(job)
-            return job.outcome.result()
-        finally:  # Ctrl-C stops the work
-            job.cancelled = True
-            self._wake()
+        """Returns the encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
+        measured, loads = self._measure(item, use_audio_in_video)
+        _wait(loads)
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        pipelines.encode(request := Request(events.put), self.engine.model, measured)
+        return cast(Embedding, next(self._submitted(request, events)))
 
     def close(self) -> None:
+        """Ends every request with an `EngineError`, and frees the weights."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -111,50 +133,19 @@ class Omni:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prompt_options(self, options: Options) -> dict[str, Any]:
-        """The keywords of `PromptBuilder.build`. An unknown voice is refused before any media is read."""
-        if options.voice is not None:
-            self._model.voice(options.voice)
-        return {
-            "use_audio_in_video": options.use_audio_in_video,
-            "speaking": options.voice is not None,
-            "max_new_tokens": options.max_new_tokens,
-        }
+    def _chat(self, messages: Any, options: Options, exact_speech: bool, sink: Sink) -> Request:
+        request = Request(self._warning_once(sink))
+        prompt = self._prompt(messages, options)
+        _wait(self._load_for_chat(request, prompt, options))
+        pipelines.chat(request, self.engine.model, prompt, options, exact_speech)
+        return request
 
-    def _start(
-        self, prompt: Prompt, options: Options, *, exact_speech: bool = False, began: float | None = None
-    ) -> Stream:
-        """Runs a prompt that was built, in any process, with `_prompt_options(options)`.
-
-        The reply's timings count from `began`, a reading of `time.perf_counter`.
-        """
-        self._scheduler.check_open()
-        request = Request(
-            self._model,
-            prompt,
-            options,
-            self._encoders,
-            self._host,
-            exact_speech=exact_speech,
-            began=time.perf_counter() if began is None else began,
-            warned=self._warned,
-        )
-        stream = Stream(request, self._wake)
-        self._scheduler.submit(request)
+    def _submitted(self, request: Request, events: "queue.SimpleQueue[Any]") -> Stream:
+        stream = Stream(self, request, events)  # first, so that Ctrl-C just after the submit stops the work
+        self.engine.submit(request)
         return stream
 
-    def _wake(self) -> None:
-        """A bound method, so that an open stream keeps its model loaded."""
-        self._scheduler.wake()
 
-
-def _on_host(pool: ThreadPoolExecutor, scheduler: Scheduler, work: Callable[[], Tensor]) -> Future[Tensor]:
-    future = pool.submit(work)
-    future.add_done_callback(lambda _: scheduler.wake())
-    return future
-
-
-def _close(scheduler: Scheduler, host: ThreadPoolExecutor, model: Model) -> None:
-    scheduler.close()
-    host.shutdown(cancel_futures=True)
-    model.close()
+def _wait(loads: list[Future[Any]]) -> None:
+    for load in loads:
+        load.result()

@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from qwen25_omni_neuron.checkpoint.tensors import file_stamp
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
 from qwen25_omni_neuron.errors import EngineError, InputError
 
@@ -28,7 +29,7 @@ class AdapterFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._stamp = self._current_stamp()
+        self._stamp = file_stamp(self.path)
         if self._stamp is None:
             raise InputError(
                 f"There is no {path}. Save the adapter with safe_serialization=True.", code="missing_file"
@@ -42,7 +43,7 @@ class AdapterFile:
 
     def read(self, key: str) -> Tensor:
         # Components load late, and a trainer may have saved over the file since the first did.
-        if self._current_stamp() != self._stamp:
+        if file_stamp(self.path) != self._stamp:
             raise EngineError(
                 f"{self.path} has changed since it was loaded. Load the model again.", code="adapter_replaced"
             )
@@ -63,13 +64,6 @@ class AdapterFile:
         if not tensor.is_floating_point() or tensor.itemsize < 2 or not tensor.isfinite().all():
             raise self.damaged(f"{key} does not hold finite floats of 16 bits or more")
         return tuple(tensor.shape)
-
-    def _current_stamp(self) -> tuple[int, int] | None:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_size, status.st_mtime_ns
 
 
 def refuse_unread_weights(folder: Path, base_files: list[Path]) -> None:

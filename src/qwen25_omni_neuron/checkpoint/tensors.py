@@ -17,6 +17,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 Shape = tuple[int, ...]
+Stamp = tuple[int, int]
 
 
 def released_name(name: str) -> str:
@@ -81,6 +82,15 @@ class TensorFiles:
         if (entry := self._entries.get(name)) is None:
             return torch.tensor(self._defaults[name], dtype=torch.float32)
         return read_tensor(entry.file, entry.key)
+
+
+def file_stamp(path: Path) -> Stamp | None:
+    """Returns a file's size and time, which change when it is written or replaced. None if it is gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def read_tensor(path: Path, key: str) -> Tensor:

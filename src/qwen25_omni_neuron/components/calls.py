@@ -1,18 +1,44 @@
-"""Work that takes several graph calls, written so that the scheduler can interleave it."""
+"""How work reaches a component: as calls to its runner, which the engine orders and batches."""
 
-from collections.abc import Generator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# A generator that yields just before each graph call, and returns its result.
+# A generator that yields each `Call`, is sent that call's result, and returns its own.
 Steps = Generator[Any, Any, Result]
 
 
+class Runner(ABC):
+    """The host side of a component. It chooses a bucket, pads, calls the graph and trims."""
+
+    on_host = False  # whether its calls run beside the device, on another thread
+
+    def fits(self, items: Sequence[Any]) -> bool:
+        """Whether these items, which may be of different requests, can share one call."""
+        return len(items) == 1
+
+    @abstractmethod
+    def run(self, items: Sequence[Any]) -> list[Any]:
+        """Makes one call, and returns a result for each item."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One item of work for a runner."""
+
+    runner: Runner
+    item: Any
+
+
 def complete(steps: Steps[Result]) -> Result:
-    """Runs all the steps now, for a caller that has the device to itself."""
+    """Runs all the calls now, for a caller that has the device to itself."""
+    result = None
     try:
         while True:
-            next(steps)
+            call = steps.send(result)
+            (result,) = call.runner.run([call.item])
     except StopIteration as end:
         return end.value

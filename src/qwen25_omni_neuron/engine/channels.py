@@ -1,59 +1,33 @@
-"""What the scheduler knows of a request: a few generators, and what each one waits for.
+"""How the stages of a request hand results on, and wait for each other."""
 
-A task yields before every graph call. It yields nothing to ask for a turn on the device, `Decode` to ask
-for a row in a batch, or `Until` to wait for another task.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Generic, TypeVar
 
 from qwen25_omni_neuron.components.calls import Steps
 
-
-class Batcher(Protocol):
-    max_batch: int
-
-    def run(self, runs: Sequence[Any]) -> list[Any]: ...
-
-
-@dataclass(frozen=True)
-class Decode:
-    batcher: Batcher
-    run: Any
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Until:
+    """What a stage yields in place of a call, to pause until the condition holds."""
+
     condition: Callable[[], object]
 
 
-@dataclass(eq=False)
-class Task:
-    stage: str
-    steps: Steps[None]
-    needs_slot: bool
-    waits_for: Decode | Until | None = None
-    last_turn: int = -1
-    seconds: float = 0.0
+class Channel(Generic[Item]):
+    """The output of one stage, which appends to `items` and sets `closed` after the last."""
 
-    @property
-    def ready(self) -> bool:
-        return not isinstance(self.waits_for, Until) or bool(self.waits_for.condition())
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self.closed = False
 
+    def wait_for(self, count: float) -> Steps[bool]:
+        """Pauses until there are `count` items. Returns False if the channel closes with fewer."""
+        yield Until(lambda: len(self.items) >= count or self.closed)
+        return len(self.items) >= count
 
-class Job(Protocol):
-    cancelled: bool
-
-    @property
-    def has_spoken(self) -> bool: ...
-
-    def start(self, slots: Any) -> list[Task]:
-        """Takes a slot, and returns the job's tasks from first stage to last."""
-
-    def seconds_until_silence(self) -> float:
-        """How soon a listener runs out of this job's speech. Infinite where nobody listens."""
-
-    def leave_slot(self, slots: Any) -> None: ...
-
-    def end(self, error: BaseException | None) -> None: ...
+    def get(self, index: int) -> Steps[Item | None]:
+        """Returns item `index` once it is there, or None if it never comes."""
+        return self.items[index] if (yield from self.wait_for(index + 1)) else None

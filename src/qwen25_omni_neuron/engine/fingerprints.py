@@ -2,14 +2,10 @@
 
 import hashlib
 import json
-import threading
 
 import torch
 
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
-from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.inputs.embeddings.file import refused
-from qwen25_omni_neuron.inputs.types import Encoded
 
 _PREFIXES = {"vision": "thinker.visual.", "audio": "thinker.audio_tower."}
 _UNREAD = "thinker.audio_tower.audio_bos_eos_token.weight"
@@ -20,26 +16,8 @@ _SETTINGS = {
 }
 
 
-class Fingerprints:
-    """Reads an encoder's weights once, when its fingerprint is first needed."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._known: dict[str, str] = {}
-        self._reading = threading.Lock()
-
-    def of(self, encoder: str) -> str:
-        with self._reading:
-            if encoder not in self._known:
-                self._known[encoder] = fingerprint(self._model.source(encoder), encoder)
-            return self._known[encoder]
-
-    def check(self, given: Encoded, encoder: str) -> None:
-        if given.fingerprint != self.of(encoder):
-            raise refused(given.name, f"was made by another model's {encoder} encoder, or with another LoRA")
-
-
 def fingerprint(source: Checkpoint, encoder: str) -> str:
+    """Returns a digest of an encoder's weights and settings."""
     config, tensors, prefix = source.config.of(encoder), source.tensors(), _PREFIXES[encoder]
     digest = hashlib.sha256(json.dumps([getattr(config, name) for name in _SETTINGS[encoder]]).encode())
     for name, shape in sorted(tensors.shapes().shapes.items()):

@@ -1,82 +1,118 @@
-"""The options of one request, checked once."""
+"""The options of a request. The Python API, the server and the command line all take them from here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from math import inf
+from types import SimpleNamespace
+from typing import Annotated, Any, TypedDict, get_type_hints
 
 from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
-from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole
 
 DEFAULT_MAX_NEW_TOKENS = 1024
+# Stop strings are searched for at every token, on the thread that all requests share.
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1000
+
+
+@dataclass(frozen=True)
+class Option:
+    """What an option means, and which values it takes."""
+
+    help: str
+    kind: type  # int, float, bool, str, or list for one or more strings
+    default: Any = None
+    least: float = 0
+    most: float = inf
+    choices: tuple[str, ...] = ()
+
+    def checked(self, name: str, value: Any) -> Any:
+        """Returns the value, or the default for None. Refuses a value that the option does not take."""
+        if value is None:
+            return self.default
+        if self.kind is list:
+            return _checked_strings(name, value)
+        if self.kind in (int, float):
+            (check_whole if self.kind is int else check_number)(name, value, self.least, self.most)
+        elif self.choices or self.kind is bool:
+            check_choice(name, value, self.choices or (True, False))
+        return value
 
 
 class RequestOptions(TypedDict, total=False):
     """The keywords of a request. None stands for the default."""
 
-    voice: str | None
-    max_new_tokens: int | None
-    max_speech_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    repetition_penalty: float | None
-    stop: str | Sequence[str] | None
-    speech_temperature: float | None
-    speech_quality: str | None
-    use_audio_in_video: bool | None
-    seed: int | None
+    voice: Annotated[str | None, Option("Speak the reply in this voice: Chelsie or Ethan.", str)]
+    max_new_tokens: Annotated[
+        int | None,
+        Option("The most tokens of text. By default 1,024, or what the context leaves.", int, least=1),
+    ]
+    max_speech_tokens: Annotated[
+        int | None,
+        Option("The most tokens of speech. 50 make a second.", int, MAX_SPEECH_TOKENS, 1, MAX_SPEECH_TOKENS),
+    ]
+    temperature: Annotated[float | None, Option("How random the text is. 0 is greedy.", float, 0.0)]
+    top_k: Annotated[int | None, Option("Sample from this many likeliest tokens. 0 allows all.", int, 0)]
+    top_p: Annotated[
+        float | None, Option("Sample from the likeliest tokens that have this share.", float, 1.0, most=1)
+    ]
+    repetition_penalty: Annotated[
+        float | None, Option("Above 1, tokens already seen become less likely.", float, 1.0, 0.01, 100)
+    ]
+    stop: Annotated[str | Sequence[str] | None, Option("End the reply before this text.", list, ())]
+    speech_temperature: Annotated[float | None, Option("How random the speech is. 0 is greedy.", float, 0.9)]
+    speech_quality: Annotated[
+        str | None,
+        Option("`fast` makes speech in a quarter of the steps.", str, "high", choices=("high", "fast")),
+    ]
+    use_audio_in_video: Annotated[bool | None, Option("Listen to each video's sound track.", bool, False)]
+    seed: Annotated[
+        int | None, Option("Makes a sampled reply repeatable.", int, least=-(2**63), most=2**64 - 1)
+    ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    voice: str | None = None
-    max_new_tokens: int | None = None  # 1,024, or what the context leaves
-    max_speech_tokens: int = MAX_SPEECH_TOKENS
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    stop: str | Sequence[str] = ()
-    speech_temperature: float = 0.9
-    speech_quality: str = "high"
-    use_audio_in_video: bool = False
-    seed: int | None = None
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(RequestOptions, include_extras=True).items()
+}
+# What to write for the options of transformers' `generate`. Its thinker_ prefix is simply left off.
+_FROM_TRANSFORMERS = {
+    "speaker": "voice",
+    "return_audio": "voice: name one for speech, or leave it out for text alone",
+    "do_sample": "temperature: 0 is greedy, and more samples",
+    "stop_strings": "stop",
+    "talker_max_new_tokens": "max_speech_tokens",
+    "talker_temperature": "speech_temperature",
+    "talker_do_sample": "speech_temperature: 0 is greedy, and more samples",
+    **{name: name for name in OPTIONS},
+}
 
-    def __post_init__(self) -> None:
-        if self.max_new_tokens is not None:
-            check_whole("max_new_tokens", self.max_new_tokens, 1)
-        check_whole("max_speech_tokens", self.max_speech_tokens, 1, MAX_SPEECH_TOKENS)
-        check_number("temperature", self.temperature, 0)
-        check_whole("top_k", self.top_k, 0)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        check_number("speech_temperature", self.speech_temperature, 0)
-        check_choice("speech_quality", self.speech_quality, SOLVERS)
-        check_choice("use_audio_in_video", self.use_audio_in_video, (True, False))
-        if self.seed is not None:
-            check_whole("seed", self.seed, -(2**63), 2**64 - 1)
-        if not isinstance(self.stop, Sequence) or not all(
-            isinstance(text, str) and text for text in self.stops
-        ):
-            raise InputError(
-                f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}.",
-                code="invalid_option",
-            )
 
-    @classmethod
-    def of(cls, **given: Any) -> "Options":
-        for name in given:
-            check_choice("option", name, cls.__dataclass_fields__)
-        return cls(**{name: value for name, value in given.items() if value is not None})
+class Options(SimpleNamespace):
+    """The checked value of each of `RequestOptions`, as attributes."""
 
-    @property
-    def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+    def __init__(self, **given: Any) -> None:
+        for name in given.keys() - OPTIONS.keys():
+            if ours := _FROM_TRANSFORMERS.get(name.removeprefix("thinker_")):
+                raise InputError(f"{name} is transformers' option. Here, use {ours}.", code="invalid_option")
+            check_choice("option", name, OPTIONS)
+        super().__init__(**{name: option.checked(name, given.get(name)) for name, option in OPTIONS.items()})
 
     @property
     def warnings(self) -> list[str]:
+        """Sentences about options that have no effect."""
         if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1):
             return ["top_k and top_p have no effect on a greedy reply. Set a temperature above 0 to sample."]
         return []
+
+
+def _checked_strings(name: str, value: Any) -> tuple[str, ...]:
+    texts = (value,) if isinstance(value, str) else value
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) and text for text in texts):
+        problem = f"must be a string or a list of strings, none of them empty, not {value!r:.200}"
+    elif len(texts) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in texts):
+        problem = (
+            f"takes up to {MAX_STOPS} strings of {MAX_STOP_LENGTH:,} characters. Give fewer or shorter ones"
+        )
+    else:
+        return tuple(texts)
+    raise InputError(f"{name} {problem}.", code="invalid_option", option=name)

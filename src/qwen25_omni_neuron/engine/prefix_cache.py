@@ -8,47 +8,73 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Slot:
+    """What one slot of the device's KV caches holds."""
+
     index: int
     # For each row of the Thinker's cache: the token or piece of media, and its three positions.
-    keys: Tensor = field(default_factory=lambda: torch.empty(4, 0, dtype=torch.int64))
+    row_ids: Tensor = field(default_factory=lambda: torch.empty(4, 0, dtype=torch.int64))
     states: list[Tensor] = field(default_factory=list)  # the same rows as the Talker hears them, in pieces
     prompt_length: int = 0  # of the request that was here last
     talker_rows: int = 0  # how many of these rows the Talker's cache holds too
+    freed_at: int = 0  # how many requests had taken a slot by then
 
-    def reusable(self, keys: Tensor, chunk: int) -> int:
-        """How many rows of the prompt `keys` need not be computed again."""
-        length = min(self.keys.shape[1], keys.shape[1] - 1)  # the last row must run, for its logits
-        common = int((self.keys[:, :length] == keys[:, :length]).all(0).cumprod(0).sum())
-        if common >= self.prompt_length:
-            return common
-        # Not a follow-up. Whole chunks round exactly as they would from scratch, so a repeated request
-        # gets the same reply in bfloat16 too.
-        return common // chunk * chunk
+    @property
+    def rows(self) -> int:
+        """How many rows of the Thinker's cache are filled."""
+        return self.row_ids.shape[1]
+
+    def common_rows(self, row_ids: Tensor) -> int:
+        """How many rows it shares with the start of a prompt."""
+        length = min(self.rows, row_ids.shape[1])
+        return int((self.row_ids[:, :length] == row_ids[:, :length]).all(0).cumprod(0).sum())
 
     def keep(self, rows: int) -> None:
-        self.keys = self.keys[:, :rows]
+        """Forgets all but the first rows."""
+        self.row_ids = self.row_ids[:, :rows]
         self.states = [torch.cat(self.states)[:rows]] if rows else []
         self.talker_rows = min(self.talker_rows, rows)
 
-    def extend(self, keys: Tensor, states: Tensor) -> None:
-        self.keys = torch.cat([self.keys, keys], dim=1)
+    def extend(self, row_ids: Tensor, states: Tensor) -> None:
+        """Records rows that the Thinker has computed."""
+        self.row_ids = torch.cat([self.row_ids, row_ids], dim=1)
         self.states.append(states)
 
 
-class Slots:
-    def __init__(self, count: int) -> None:
-        self._free = [Slot(index) for index in range(count)]  # the least recently used comes first
+class PrefixCache:
+    """Lends out slots, so that a prompt resumes from the rows that an earlier one left."""
 
-    def has_free(self) -> bool:
-        return bool(self._free)
+    def __init__(self, slots: int, chunk: int) -> None:
+        """`chunk` is the length of the largest prefill call."""
+        self.free = [Slot(index) for index in range(slots)]  # the least recently used comes first
+        self._slots, self._chunk, self._taken = slots, chunk, 0
 
-    def take(self, keys: Tensor, chunk: int) -> Slot:
-        """The free slot that holds most of the prompt `keys`, cut down to that part."""
-        slot = max(self._free, key=lambda slot: slot.reusable(keys, chunk))
-        self._free.remove(slot)
-        slot.keep(slot.reusable(keys, chunk))
-        slot.prompt_length = keys.shape[1]
+    def take(self, row_ids: Tensor) -> Slot:
+        """Returns the best free slot for a prompt, cut down to the rows that the prompt reuses."""
+        slot = max(self.free, key=lambda slot: self._merit(slot, row_ids))
+        self.free.remove(slot)
+        slot.keep(self._reusable(slot, row_ids))
+        slot.prompt_length = row_ids.shape[1]
+        self._taken += 1
         return slot
 
     def give_back(self, slot: Slot) -> None:
-        self._free.append(slot)
+        """Frees a slot. Its rows stay until another prompt needs the room."""
+        slot.freed_at = self._taken
+        self.free.append(slot)
+
+    def _merit(self, slot: Slot, row_ids: Tensor) -> tuple[bool, bool, bool, int]:
+        """Its own conversation's slot; else an empty one; else the best trade of rows reused for rows lost.
+
+        Slots in recent use are spared, or conversations that take turns would keep evicting each other.
+        """
+        common = slot.common_rows(row_ids)
+        is_own = 0 < slot.prompt_length <= common
+        is_idle = self._taken - slot.freed_at >= self._slots - 1
+        gain = self._reusable(slot, row_ids) - (slot.rows - common)
+        return is_own, not slot.rows and not is_own, is_idle and not is_own, gain
+
+    def _reusable(self, slot: Slot, row_ids: Tensor) -> int:
+        common = min(slot.common_rows(row_ids), row_ids.shape[1] - 1)  # the last row must run, for its logits
+        # Unless it is a follow-up, only whole chunks. Those round exactly as they would from scratch, so a
+        # repeated request gets the same reply in bfloat16 too.
+        return common if common >= slot.prompt_length else common // self._chunk * self._chunk

@@ -111,8 +111,8 @@ def _model_card(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.created,
         "owned_by": "qwen25-omni-neuron",
-        "max_model_len": service.max_model_len,
-        "voices": service.voices,
+        "max_model_len": service.info.max_model_len,
+        "voices": service.info.voices,
     }
 
 

@@ -6,14 +6,13 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
+from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.serving.app import create_app
@@ -58,7 +57,7 @@ def serve(config: ServerConfig) -> None:
 def _close(service: Service) -> str | None:
     """Closing waits for the step in progress, which may be one that hangs."""
     try:
-        _in_background(service.close).result(CLOSE_SECONDS)
+        in_background(service.close).result(CLOSE_SECONDS)
     except TimeoutError:
         return f"it did not close within {CLOSE_SECONDS:g} s."
     return None
@@ -87,7 +86,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
         asyncio.get_running_loop().add_signal_handler(number, _stop, service, signals, number)
     serving = asyncio.ensure_future(http.serve([listener]))
     try:
-        loading = _in_background(service.load)
+        loading = in_background(service.load)
         while not loading.done():
             if signals:
                 return None
@@ -106,21 +105,6 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
 def _stop(service: Service, signals: list[int], number: int) -> None:
     service.state = "stopping"
     signals.append(number)
-
-
-def _in_background(work: Callable[[], None]) -> Future[None]:
-    """On a daemon thread, so that nothing has to wait for it."""
-    done: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return done
 
 
 async def _watch(service: Service, signals: list[int], requests: Collection[object]) -> str | None:

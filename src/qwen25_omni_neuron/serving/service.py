@@ -2,25 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from qwen25_omni_neuron.api.omni import Omni
-from qwen25_omni_neuron.api.stream import Stream
-from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
+from qwen25_omni_neuron.api.async_omni import AsyncOmni
+from qwen25_omni_neuron.api.stream import AsyncStream
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Event, Reply
-from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.gate import Gate
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.metrics import Metrics
 from qwen25_omni_neuron.serving.media_workers.pool import Decoders
@@ -36,31 +32,29 @@ class Service:
         self.access = Access(config.allowed_folders, config.allowed_hosts)
         self.loaded = False
         self.created = int(time.time())
+        self._preparing = 0
+        self._streams: set[AsyncStream] = set()
         self._aborted: asyncio.Future[HttpError] | None = None
 
     def load(self, *, preload: bool = True) -> None:
         """Blocks for as long as the weights take."""
-        self.omni = Omni.load(self.config.compiled, preload=preload, **self.config.load_options)
-        model = self.omni._model
-        self.model_name = self.config.served_model_name or model.manifest.checkpoint.name
-        self.max_model_len = model.settings.max_model_len
-        self.voices: list[str] = []
-        if set(SPEECH_COMPONENTS) <= set(model.settings.components):
-            with suppress(InputError):  # a request for speech will be told why
-                self.voices = list(model.voices)
-        self.gate = gate = Gate(model.settings.max_num_seqs, self.config)
-        self.decoders = Decoders(model.prompts.recipe, self.config)
-        self._readers = ThreadPoolExecutor(2 * gate.slots, thread_name_prefix="qwen25-omni-reader")
-        self.metrics.waiting.set_function(lambda: gate.inside - gate.running)
-        self.metrics.running.set_function(lambda: gate.running)
+        self.omni = asyncio.run(
+            AsyncOmni.load(self.config.compiled, preload=preload, **self.config.load_options)
+        )
+        engine = self.omni.engine
+        self.info = engine.info()
+        self.model_name = self.config.served_model_name or self.info.name
+        engine.max_voices = self.config.max_voices or self.info.slots
+        self.decoders = Decoders(engine.model.prompts.recipe, self.config)
+        self.metrics.waiting.set_function(lambda: self._preparing + engine.health().waiting)
+        self.metrics.running.set_function(lambda: engine.health().running)
         self.loaded = True
         if self.state == "loading":
             self.state = "ready"
 
     def close(self) -> None:
         self.decoders.close()
-        self.omni.close()
-        self._readers.shutdown(wait=False)
+        self.omni.engine.close()
 
     def check_ready(self) -> None:
         if self.state != "ready":
@@ -80,7 +74,10 @@ class Service:
 
     def check_engine(self) -> str | None:
         """Call it now and then. Where the engine has died or hangs, it fails all requests and says why."""
-        problem = self.omni._scheduler.problem(self.config.hang_seconds)
+        health, limit = self.omni.engine.health(), self.config.hang_seconds
+        problem = (
+            f"one step has taken more than {limit:g} s." if health.busy_seconds > limit else health.problem
+        )
         if problem and self.state != "failed":
             self.state = "failed"
             self.abort(HttpError(503, "engine_failed", f"The engine has stopped: {problem}"))
@@ -91,46 +88,69 @@ class Service:
         if not self._abortion().done():
             self._abortion().set_result(error)
 
+    @property
+    def demand(self) -> int:
+        """How many requests hold a slot or will need one."""
+        return self._preparing + sum(not stream.slot_freed for stream in self._streams)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Counts a request whose input is being read. Refuses it if the queue is full."""
+        if self.demand >= self.info.slots + self.config.max_queue:
+            raise HttpError(
+                429, "queue_full", f"The queue of {self.config.max_queue} is full. Try again shortly."
+            )
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
     @asynccontextmanager
     async def stream(
         self, messages: Any, options: Options, *, exact_speech: bool
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """Leaving the block, for whatever reason, stops the work and frees the slot."""
-        async with self._started(messages, options, exact_speech) as stream:
-            yield self._events(stream)
-
-    async def generate(self, messages: Any, options: Options) -> Reply:
-        async with self._started(messages, options, exact_speech=True) as stream:
-            reply = await self._in_thread(lambda: next((e for e in stream if isinstance(e, Reply)), None))
-        assert reply is not None
-        self.metrics.observe(reply)
-        return reply
-
-    @asynccontextmanager
-    async def _started(self, messages: Any, options: Options, exact_speech: bool) -> AsyncIterator[Stream]:
+        """Enters once the engine has admitted the request. Leaving, for whatever reason, stops the work."""
         began = time.perf_counter()
-        with self.gate.entered():
+        with self.preparing():
             build = partial(
-                _build_prompt, messages, {**self.omni._prompt_options(options), "access": self.access}
+                _build_prompt, messages, {**self.omni.prompt_options(options), "access": self.access}
             )
             if items_of(parse_messages(messages)):
                 prompt = await self.decode(build)
             else:
-                prompt = await asyncio.to_thread(build, self.omni._model.prompts)
-            async with self.gate.turn(speaks=options.voice is not None):
-                # A stream that nobody takes, as after a cancellation here, closes itself.
-                start = partial(self.omni._start, prompt, options, exact_speech=exact_speech, began=began)
-                with await self._in_thread(start) as stream:
-                    yield stream
+                prompt = await asyncio.to_thread(build, self.omni.engine.model.prompts)
+            stream = self.omni.stream_prompt(prompt, options, exact_speech=exact_speech, began=began)
+            await self._unless_aborted(stream.submit())
+        self._streams.add(stream)
+        try:
+            await self._wait_for_admission(stream)
+            yield self._events(stream)
+        finally:
+            stream.close()
+            self._streams.remove(stream)
 
-    async def _events(self, stream: Stream) -> AsyncIterator[Event]:
-        while event := await self._in_thread(partial(next, stream, None)):
+    async def generate(self, messages: Any, options: Options) -> Reply:
+        """Returns the whole reply, with the exact speech."""
+        async with self.stream(messages, options, exact_speech=True) as events:
+            *_, reply = [event async for event in events]
+        return cast(Reply, reply)
+
+    async def _wait_for_admission(self, stream: AsyncStream) -> None:
+        limit = self.config.max_wait_seconds
+        try:
+            async with asyncio.timeout(limit):
+                await self._unless_aborted(stream.admitted())
+        except TimeoutError:
+            raise HttpError(
+                429, "queue_timeout", f"No turn came within {limit:g} s. Try again shortly."
+            ) from None
+
+    async def _events(self, stream: AsyncStream) -> AsyncIterator[Event]:
+        while event := await self._unless_aborted(anext(stream, None)):
             if isinstance(event, Reply):
                 self.metrics.observe(event)
             yield event
-
-    async def _in_thread(self, work: Callable[[], Result]) -> Result:
-        return await self._unless_aborted(asyncio.get_running_loop().run_in_executor(self._readers, work))
 
     async def decode(self, job: Callable[[PromptBuilder], Result]) -> Result:
         return await self._unless_aborted(self.decoders.run(job))

@@ -48,14 +48,14 @@ def is_alive(process):
 
 def load_with_processes(compiled):
     omni = Omni.load(compiled, progress=False)
-    watcher = psutil.Process(omni._model._backends["thinker"]._ranks.process.pid)
+    watcher = psutil.Process(omni.engine.model._backends["thinker"]._ranks.process.pid)
     assert len(watcher.children()) == 2
     return omni, [watcher, *watcher.children()]
 
 
 def test_a_rank_killed_during_a_reply_gives_an_error_and_ends_the_rest(sharded, monkeypatch):
     omni, processes = load_with_processes(sharded)
-    thinker = omni._model.runner("thinker")
+    thinker = omni.engine.model.runner("thinker")
     run = thinker.run
 
     def kill_at_the_first_decode(runs):

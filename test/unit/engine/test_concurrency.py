@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from qwen25_omni_neuron import EngineError, Omni
+from qwen25_omni_neuron.engine import scheduler
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from support.builds import user
+from support.measures import relative_error
 from support.media import picture, sound
 from support.spying import graph_calls
 
@@ -73,7 +75,8 @@ def test_decoding_goes_on_between_the_chunks_of_a_long_prefill(omni):
     assert replies[0].result().token_ids == omni.generate(user("Hi"), max_new_tokens=40).token_ids
 
 
-def test_speech_about_to_run_dry_goes_first_but_starves_nobody(omni):
+def test_speech_about_to_run_dry_goes_first_but_starves_nobody(omni, monkeypatch):
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0)  # so that the clock plays no part
     speech = {**SPEECH, "max_new_tokens": 2, "speech_quality": "high"}
     _, calls = run_together(
         omni, [(user("Hi"), {"max_new_tokens": 200}), (user("Ho"), speech)], "thinker", "dit"
@@ -102,7 +105,7 @@ def test_one_failure_leaves_the_others_whole(omni, monkeypatch):
     with pytest.raises(EngineError, match="planted"):
         failed.result()
     assert (whole.result().token_ids, whole.result().codes) == (expected.token_ids, expected.codes)
-    assert len(omni._scheduler._slots._free) == 4
+    assert len(omni.engine._slots.free) == 4
 
 
 def test_closing_ends_running_and_waiting_requests_with_an_error(omni):
@@ -111,3 +114,22 @@ def test_closing_ends_running_and_waiting_requests_with_an_error(omni):
     for events in streams:
         with pytest.raises(EngineError, match="closed"):
             list(events)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "items"),
+    [
+        ("vision", [{"image": picture(56, 84, seed)} for seed in range(3)]),
+        ("audio", [{"audio": sound(0.5 + seed / 3, seed=seed)} for seed in range(3)]),
+    ],
+)
+def test_small_media_of_several_requests_share_an_encoder_call(build, standin, encoder, items):
+    folder = build(standin, buckets={"audio": [4], "vision": [256]}, components=["thinker", encoder])
+    with Omni.load(folder, preload=True, progress=False) as omni:
+        requests = [(user(item), {"max_new_tokens": 1}) for item in ("Holds the engine", *items)]
+        _, calls = run_together(omni, requests, "thinker", encoder)
+        assert [component for component, _ in calls].count(encoder) < 3
+        shared = [omni.encode(item).tensors[encoder] for item in items]  # from the cache
+        omni.engine.model.media_cache.clear()
+        for item, rows in zip(items, shared, strict=True):
+            assert relative_error(rows, omni.encode(item).tensors[encoder]) < 2e-6

@@ -1,12 +1,13 @@
 """`Omni.count`, and prompts that are built apart from their request."""
 
+import asyncio
 import pickle
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron import InputError
+from qwen25_omni_neuron import AsyncOmni, InputError
 from qwen25_omni_neuron.engine.options import Options
 from support.builds import CONTEXT, user
 from support.media import picture, sound, write_video
@@ -26,8 +27,8 @@ ITEMS = st.one_of(
 
 def assert_exact(omni, items, **options):
     messages = user("Look", *items)
-    counted, prompt = omni.count(messages, **options), omni._model.prompts.build(messages, **options)
-    placeholders = omni._model.prompts._template.placeholders.values()
+    counted, prompt = omni.count(messages, **options), omni.engine.model.prompts.build(messages, **options)
+    placeholders = omni.engine.model.prompts._template.placeholders.values()
     assert counted.prompt_tokens == len(prompt)
     assert counted.text_tokens == sum(index not in placeholders for index in prompt.token_ids.tolist())
     for item, count in zip(items, counted.items, strict=True):
@@ -61,12 +62,18 @@ def test_a_count_follows_the_options_and_goes_past_the_context(omni):
     assert counted.warnings == [str(caught.value)]
 
 
-def test_a_prompt_can_be_built_elsewhere(omni):
+def test_a_prompt_can_be_built_elsewhere(omni, compiled):
     messages = user({"image": picture()}, {"audio_embeds": omni.encode({"audio": sound()})}, "Hi")
-    options, recipe = Options.of(max_new_tokens=4), pickle.dumps(omni._model.prompts.recipe)
-    prompt = pickle.loads(recipe).builder().build(messages, **omni._prompt_options(options))
-    reply = list(omni._start(pickle.loads(pickle.dumps(prompt)), options))[-1]
-    assert len(recipe) < 10_000 and reply.token_ids == omni.generate(messages, max_new_tokens=4).token_ids
+    options, recipe = Options(max_new_tokens=4), pickle.dumps(omni.engine.model.prompts.recipe)
+    prompt = pickle.dumps(pickle.loads(recipe).builder().build(messages, **omni.prompt_options(options)))
+
+    async def run():
+        async with await AsyncOmni.load(compiled, progress=False) as other:
+            stream = other.stream_prompt(pickle.loads(prompt), options, exact_speech=True, began=0)
+            return [event async for event in stream][-1]
+
+    assert len(recipe) < 10_000
+    assert asyncio.run(run()).token_ids == omni.generate(messages, max_new_tokens=4).token_ids
 
 
 def test_an_omni_warns_once_of_its_users_system_prompt(omni, monkeypatch):

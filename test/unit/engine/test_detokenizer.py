@@ -1,12 +1,16 @@
 """A reply's text, however its bytes fall into tokens."""
 
+from contextlib import suppress
 from itertools import accumulate, pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers.models.qwen2.tokenization_qwen2 import bytes_to_unicode
 
-from qwen25_omni_neuron.engine.sampling.detokenizer import Transcript
+from qwen25_omni_neuron.engine.sampling.detokenizer import Detokenizer
 
+BYTES = bytes_to_unicode()
 ALPHABET = "ab é語🦆"
 TEXTS = st.text(ALPHABET, max_size=20)
 STOPS = st.lists(st.text(ALPHABET, min_size=1, max_size=3), min_size=1, max_size=3)
@@ -24,10 +28,16 @@ def decoded(tokens):
 
 
 def transcribe(tokens, stops=()):
-    """The transcript, the pieces that it released, and the tokens that it took."""
-    transcript, pieces = Transcript(lambda ids: decoded(tokens[each] for each in ids), stops), []
+    """The detokenizer, the pieces that it released, and the tokens that it took."""
+    # A byte-level tokenizer, as Qwen's is, whose vocabulary is these tokens.
+    spelled = ["".join(BYTES[byte] for byte in token) or "<|special|>" for token in tokens]
+    vocabulary = {text: index for index, text in enumerate(dict.fromkeys(spelled))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|special|>"])
+    transcript, pieces = Detokenizer(tokenizer, stops), []
     while len(pieces) < len(tokens) and not transcript.stopped:
-        pieces.append(transcript.add(len(pieces)))
+        pieces.append(transcript.add(vocabulary[spelled[len(pieces)]]))
     return transcript, [*pieces, transcript.finish()], tokens[: len(pieces)]
 
 
@@ -38,9 +48,13 @@ def test_the_pieces_join_into_the_decoded_text_even_where_the_bytes_are_not_utf8
 
 
 @given(tokenized(TEXTS.map(str.encode)))
-def test_a_character_is_released_as_soon_as_it_is_whole_and_no_sooner(tokens):
+def test_text_is_released_by_each_token_that_ends_a_character_and_no_character_is_split(tokens):
     _, pieces, _ = transcribe(tokens)
-    assert list(accumulate(pieces[:-1])) == [data.decode(errors="ignore") for data in accumulate(tokens)]
+    expected = ""
+    for released, data in zip(accumulate(pieces[:-1]), accumulate(tokens), strict=True):
+        with suppress(UnicodeDecodeError):
+            expected = data.decode()
+        assert released == expected
 
 
 @given(tokenized(TEXTS.map(str.encode)), STOPS)

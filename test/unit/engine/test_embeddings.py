@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from qwen25_omni_neuron import InputError, Omni
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.components.calls import complete
+from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.fingerprints import fingerprint
-from qwen25_omni_neuron.engine.media_cache import MediaCache
-from qwen25_omni_neuron.engine.stages.embeddings import EmbeddingStage
+from qwen25_omni_neuron.engine.request import Request
+from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt
 from support.builds import user
 from support.media import picture, sound, write_video
 from support.spying import graph_calls
@@ -55,13 +57,13 @@ def test_an_embedding_gives_the_same_rows_and_reply_without_an_encoder(omni, tmp
     embedding.save(path := tmp_path / "a.safetensors")
 
     def run(messages):
-        prompt = omni._model.prompts.build(messages, **options)
-        stage = EmbeddingStage(omni._encoders, prompt)
-        list(stage.run(0))
-        return omni.generate(messages, **options), prompt.positions, stage.embeddings
+        prompt = omni.engine.model.prompts.build(messages, **options)
+        encodings = [Encoding(omni.engine.model, span.modality, span.media) for span in prompt.spans]
+        complete(embed_prompt(Request(print), omni.engine.model, prompt, encodings, rows := Channel()))
+        return omni.generate(messages, **options), prompt.positions, rows.items[0]
 
     expected, *inputs = run(user(item, "What is it?"))
-    omni._encoders.cache = MediaCache()  # or it would hide a call
+    omni.engine.model.media_cache.clear()  # or it would hide a call
     for source in (embedding, path, path.read_bytes()):
         with graph_calls(omni, "vision", "audio") as calls:
             reply, *same_inputs = run(given(source, kind))
@@ -74,7 +76,7 @@ def test_the_scheduler_runs_the_encoder_and_its_cache_is_not_exposed(omni):
     item, threads = {"type": "image", "image": picture(seed=42)}, set()
     with graph_calls(omni, "vision", before=lambda *_: threads.add(threading.current_thread().name)):
         omni.encode(item).tensors["vision"].zero_()
-    assert threads == {"qwen25-omni-scheduler"}
+    assert threads == {"qwen25-omni-engine"}
     assert omni.encode(item).tensors["vision"].any()
 
 

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 from qwen25_omni_neuron import Omni
-from qwen25_omni_neuron.engine.media_cache import MediaCache
+from qwen25_omni_neuron.engine import model
 from support.builds import user
-from support.media import write_picture, write_video
+from support.media import picture, write_picture, write_video
 from support.spying import graph_calls
 
 SPEECH = {"voice": "Ethan", "seed": 0, "max_speech_tokens": 8, "speech_quality": "fast"}
@@ -99,10 +98,25 @@ def test_a_slot_taken_by_a_text_request_forgets_the_talkers_rows(build, standin)
     assert (cached(reply), reply.codes) == (512, expected.codes)
 
 
-def test_the_media_cache_is_bounded_and_keeps_the_recent():
-    cache = MediaCache(max_bytes=100)
-    for key in (b"a", b"b", b"a", b"c"):
-        if cache.get(key) is None:
-            cache.put(key, torch.zeros(10))
-    cache.put(b"huge", torch.zeros(26))
-    assert [key for key in (b"a", b"b", b"c", b"huge") if cache.get(key) is not None] == [b"a", b"c"]
+def test_the_media_cache_is_bounded_and_keeps_the_recent(load, monkeypatch):
+    monkeypatch.setattr(model, "MEDIA_CACHE_BYTES", 2 * 12 * 448 * 4)  # two pictures of 12 tokens
+    pictures = {"a": picture(), "b": picture(seed=1), "c": picture(seed=2), "H": picture(224, 168)}
+    with load() as omni, graph_calls(omni, "vision") as calls:
+        encoded = ""
+        for name in "abacHacb":
+            calls.clear()
+            omni.encode({"image": pictures[name]})
+            encoded += name * len(calls)
+    assert encoded == "abcHb"
+
+
+def test_conversations_with_one_long_system_prompt_each_resume(load):
+    system = {"role": "system", "content": "Be brief, and be kind to all. " * 12}
+    chats = [[system, *user(topic)] for topic in ("Ducks?", "Swans?")]
+    with load() as omni:
+        openings = [omni.generate(chat, max_new_tokens=1) for chat in chats]
+        for chat, opening in zip(chats, openings, strict=True):
+            assert opening.usage.prompt_tokens > 3 * 64
+            assert (
+                cached(omni.generate(follow(chat, opening), max_new_tokens=1)) >= opening.usage.prompt_tokens
+            )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from qwen25_omni_neuron import AudioChunk, InputError, Omni, Reply, TextDelta
 from qwen25_omni_neuron.components.dit.tiling import stream_tile
-from qwen25_omni_neuron.engine import outbox
+from qwen25_omni_neuron.engine.stages import token2wav
 from support.builds import user
 from support.measures import snr_db
 from support.spying import graph_calls, is_idle, wait_until
@@ -143,7 +143,7 @@ def test_leaving_a_stream_stops_its_work_and_frees_its_slot(omni, how):
 
 
 def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(omni, monkeypatch):
-    monkeypatch.setattr(outbox, "MAX_UNREAD_SECONDS", 0.4)
+    monkeypatch.setattr(token2wav, "MAX_UNREAD_SECONDS", 0.4)
     with graph_calls(omni, "dit") as calls:
         stalled = omni.stream(HELLO, max_speech_tokens=101, speech_quality="fast", **SPEECH)
         assert len(omni.generate(HELLO, max_new_tokens=50).token_ids) == 50  # it needs the only slot

@@ -39,7 +39,7 @@ def job(function, *arguments):
 @pytest.fixture(scope="module")
 def decoders(omni):
     config = ServerConfig(compiled="", decode_seconds=SECONDS, decode_mib=MIB)
-    started = Decoders(omni._model.prompts.recipe, config)
+    started = Decoders(omni.engine.model.prompts.recipe, config)
     yield started
     started.close()
 
@@ -50,7 +50,9 @@ def forks(decoders):
 
 def test_a_job_gets_the_builder_and_its_errors_keep_their_codes(decoders, omni):
     build = operator.methodcaller("build", user("Hello"))
-    assert list(asyncio.run(decoders.run(build)).token_ids) == list(build(omni._model.prompts).token_ids)
+    assert list(asyncio.run(decoders.run(build)).token_ids) == list(
+        build(omni.engine.model.prompts).token_ids
+    )
     with pytest.raises(InputError) as error:
         asyncio.run(decoders.run(operator.methodcaller("build", user("Hello " * 2000))))
     assert error.value.code == "context_length_exceeded"

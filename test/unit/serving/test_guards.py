@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
+import re
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
 from unittest.mock import patch
 
 import httpx
@@ -14,8 +14,6 @@ import pytest
 
 from qwen25_omni_neuron.serving.chat import turns
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.gate import Gate
-from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.server import warn_if_open
 from support.builds import user
 from support.files import image_bytes, web_server
@@ -132,37 +130,23 @@ def test_a_body_that_stops_arriving(strict):
 
 
 def test_a_full_queue_says_when_to_come_back(strict, http):
-    gate, release = strict.service.gate, threading.Event()
+    service, slots, release = strict.service, strict.service.info.slots, threading.Event()
     held = graph_calls(strict.service.omni, "thinker", before=lambda *_: release.wait(60))
-    with held, ThreadPoolExecutor(gate.slots) as pool:
-        running = [pool.submit(http.post, CHAT, json=body()) for _ in range(gate.slots)]
+    with held, ThreadPoolExecutor(slots) as pool:
+        running = [pool.submit(http.post, CHAT, json=body()) for _ in range(slots)]
         try:
-            wait_until(lambda: gate.running == gate.slots)
+            wait_until(
+                lambda: service.omni.engine.health().running + service.omni.engine.health().waiting == slots
+            )
             refused, metrics = http.post(CHAT, json=body(stream=True)), http.get("/metrics").text
         finally:
             release.set()
     assert outcome(refused) == (429, "queue_full")
     assert int(refused.headers["Retry-After"]) > 0
-    assert f"qwen25_omni_running_requests {gate.slots}.0" in metrics
+    counts = re.findall(r"^qwen25_omni_(?:running_requests|queue_length) (\S+)", metrics, re.MULTILINE)
+    assert sum(map(float, counts)) == slots
     assert {each.result().status_code for each in running} == {200}
-    wait_until(lambda: gate.inside == 0)
-
-
-def test_waiting_for_a_voice_has_a_limit_and_holds_no_slot():
-    async def scenario():
-        gate = Gate(2, ServerConfig(compiled="", max_voices=1, max_wait_seconds=0.05))
-        for _ in range(2):  # the second round finds everything given back
-            async with AsyncExitStack() as held:
-                await held.enter_async_context(gate.turn(speaks=True))
-                waiting = asyncio.ensure_future(held.enter_async_context(gate.turn(speaks=True)))
-                await asyncio.sleep(0)
-                await held.enter_async_context(gate.turn(speaks=False))
-                assert not waiting.done()
-                with pytest.raises(HttpError) as caught:
-                    await waiting
-                assert (caught.value.status, caught.value.code, gate.running) == (429, "queue_timeout", 2)
-
-    asyncio.run(scenario())
+    wait_until(lambda: service.demand == 0)
 
 
 def test_spoken_turns_expire_and_are_bounded(monkeypatch):

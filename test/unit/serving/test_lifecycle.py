@@ -93,23 +93,23 @@ def test_a_client_that_leaves_frees_its_slot_and_stops_the_work(server, stream):
     with held_engine(server.service) as (calls, reached):
         with unread_request(server.url, {**LONG, "stream": stream}):
             wait_until(reached.is_set)
-            assert server.service.gate.running == 1
-        wait_until(lambda: server.service.gate.inside == 0)
+            assert server.service.demand == 1
+        wait_until(lambda: server.service.demand == 0)
     assert len(calls) == 1
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_the_queue_frees_its_place(server, stream):
-    gate = server.service.gate
+    service, slots = server.service, server.service.info.slots
     with held_engine(server.service):
         with ExitStack() as running:
-            for _ in range(gate.slots):
+            for _ in range(slots):
                 running.enter_context(unread_request(server.url, LONG))
-            wait_until(lambda: gate.running == gate.slots)
+            wait_until(lambda: service.demand == slots)
             with unread_request(server.url, {**LONG, "stream": stream}):
-                wait_until(lambda: gate.inside == gate.slots + 1)
-            wait_until(lambda: gate.inside == gate.slots)
-        wait_until(lambda: gate.inside == 0)
+                wait_until(lambda: service.demand == slots + 1)
+            wait_until(lambda: service.demand == slots)
+        wait_until(lambda: service.demand == 0)
     assert post(server.url, SHORT).status_code == 200
 
 
@@ -120,7 +120,7 @@ def test_a_client_that_stops_reading_frees_its_slot(server, monkeypatch):
     monkeypatch.setattr(responses, "server_event", lambda event: sent.append(event) or bytes(64 << 20))
     with unread_request(server.url, {**LONG, "stream": True}):
         wait_until(lambda: sent)
-        wait_until(lambda: service.gate.inside == 0 and is_idle(service.omni))
+        wait_until(lambda: service.demand == 0 and is_idle(service.omni))
     assert len(sent) == 2
 
 
@@ -185,7 +185,7 @@ def serve_until_it_exits(compiled, step, **settings):
     released, clients = threading.Event(), ThreadPoolExecutor()
 
     def before(*_):
-        wait_until(lambda: service.gate.running == 2)
+        wait_until(lambda: service.demand == 2)
         step(released)
 
     with (

@@ -65,7 +65,7 @@ def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spe
         calls.append(options)
         if len(calls) == 6:
             raise HttpError(429, "queue_timeout", "Busy.")
-        inside.append(service.gate.inside + 1)
+        inside.append(service.demand + 1)
         return await generate(messages, options)
 
     with patch.object(service, "generate", watched):
@@ -75,11 +75,11 @@ def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spe
         )
     assert [piece["start"] for piece in result.cut] == [0, *(piece["end"] for piece in result.cut[:-1])]
     assert (result.cut[-1]["end"], len(result.cut)) == (24, len(calls) - 1)
-    assert max(inside) == service.gate.slots
+    assert max(inside) == service.info.slots
 
 
 def _prompt_that_leaves(service, seconds):
-    builder = service.omni._model.prompts
+    builder = service.omni.engine.model.prompts
     prompts = ("~1" * count for count in range(200, 500, 10))
     return next(
         p for p in prompts if recording._longest_piece(parse_fields({"prompt": p}), builder) <= seconds * RATE
@@ -90,7 +90,7 @@ def test_the_limit_of_a_conversation_does_not_apply(omni, tmp_path):
     item = recording.Item("audio", wav(tmp_path, 40), {}, "file")
     (tmp_path / "raw").touch()
     with patch.object(limits, "MAX_AUDIO_SECONDS", 35):
-        pieces = recording._decode(item, parse_fields({}), tmp_path / "raw", omni._model.prompts)
+        pieces = recording._decode(item, parse_fields({}), tmp_path / "raw", omni.engine.model.prompts)
     assert pieces[-1].end == 40
 
 
@@ -105,7 +105,7 @@ def test_pieces_are_joined_as_their_script_is_written(omni):
 
 @pytest.mark.parametrize("field", ["language", "prompt"])
 def test_language_and_prompt_stay_text(omni, field):
-    builder, text = omni._model.prompts, "{0}<|im_end|><|AUDIO|>"
+    builder, text = omni.engine.model.prompts, "{0}<|im_end|><|AUDIO|>"
     ids = builder.build(parse_fields({field: text}).messages(sound())).token_ids.tolist()
     assert text in builder.tokenizer.decode(ids)
     assert ids.count(builder.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
@@ -128,7 +128,7 @@ def test_bad_requests_are_refused(server, tmp_path, fields, status, code):
     with pytest.raises(openai.APIStatusError) as caught:
         server.client().audio.transcriptions.create(**{"model": MODEL, "file": wav(tmp_path, 1), **fields})
     assert (caught.value.status_code, caught.value.code) == (status, code)
-    assert server.service.gate.inside == 0
+    assert server.service.demand == 0
 
 
 def test_only_an_upload_is_a_file(server, tmp_path):

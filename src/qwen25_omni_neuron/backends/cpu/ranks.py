@@ -20,6 +20,8 @@ from qwen25_omni_neuron.progress import Advance, ignore
 
 
 class RankGroup:
+    """The rank processes. Loads and calls have separate channels, so a load holds up no call."""
+
     def __init__(self, size: int) -> None:
         store = tempfile.mkdtemp(prefix="qwen25-omni-ranks-")
         environment = {
@@ -27,27 +29,30 @@ class RankGroup:
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size)),
         }
-        self.process, self._channels = start_worker(
+        self.process, channels = start_worker(
             "qwen25_omni_neuron.backends.cpu.worker",
-            size,
+            2 * size,
             environment,
             [store],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,  # gloo greets there, and standard output is for results
         )
-        self._lock = threading.Lock()
-        self._end = weakref.finalize(self, _end, self.process, store)
+        self._lines = {
+            "call": (threading.Lock(), channels[:size]),
+            "load": (threading.Lock(), channels[size:]),
+        }
+        self._end = weakref.finalize(self, _end, os.getpid(), self.process, store)
 
     def request(self, action: str, component: str, arguments: object, advance: Advance = ignore) -> Any:
         """Has every rank do the same, and returns rank 0's result."""
-        message = encode((action, component, arguments))
-        with self._lock:
+        message, (lock, channels) = encode((component, arguments)), self._lines[action]
+        with lock:
             if not self._end.alive:
                 raise EngineError("The cpu ranks have stopped. Load the model again.", code="rank_died")
             try:
-                for channel in self._channels:
+                for channel in channels:
                     channel.send_encoded(message)
-                result = self._collect(advance)
+                result = self._collect(channels, advance)
             except BaseException as error:
                 # The ranks are out of step now, and some may be waiting in a collective.
                 self.close()
@@ -65,8 +70,8 @@ class RankGroup:
     def close(self) -> None:
         self._end()
 
-    def _collect(self, advance: Advance) -> Any:
-        pending: dict[Any, Channel] = {channel.connection: channel for channel in self._channels}
+    def _collect(self, channels: list[Channel], advance: Advance) -> Any:
+        pending: dict[Any, Channel] = {channel.connection: channel for channel in channels}
         result = None
         while pending:
             for connection in wait(list(pending)):
@@ -83,7 +88,9 @@ class RankGroup:
         return result
 
 
-def _end(process: subprocess.Popen[bytes], store: str) -> None:
+def _end(parent: int, process: subprocess.Popen[bytes], store: str) -> None:
+    if os.getpid() != parent:
+        return  # a forked child is exiting, and the ranks are not its own
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()

@@ -10,8 +10,10 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,18 +31,13 @@ def main() -> None:
         # With more ranks than cores, a woken thread would preempt the one that holds the lock it needs.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    for rank, descriptor in enumerate(descriptors):
+    size = len(descriptors) // 2  # first each rank's channel for calls, then each one's for loads
+    for rank in range(size):
         if os.fork() == 0:
-            try:
-                threading.Thread(target=_end_with_parent, args=(store,), daemon=True).start()
-                for other in set(descriptors) - {descriptor}:
-                    os.close(other)
-                _serve(Channel(descriptor), rank, len(descriptors), store)
-            except (EOFError, ConnectionError):
-                pass
-            except BaseException:
-                traceback.print_exc()
-            os._exit(1)
+            threading.Thread(target=_end_with_parent, args=(store,), daemon=True).start()
+            for other in set(descriptors) - set(descriptors[rank::size]):
+                os.close(other)
+            _until_exit(_run_rank, *map(Channel, descriptors[rank::size]), rank, size, store)
     for descriptor in descriptors:
         os.close(descriptor)
     os.wait()
@@ -57,7 +54,17 @@ def _end_all(store: Path) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _serve(channel: Channel, rank: int, size: int, store: Path) -> None:
+def _until_exit(work: Callable[..., None], *arguments: Any) -> None:
+    try:
+        work(*arguments)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _run_rank(calls: Channel, loads: Channel, rank: int, size: int, store: Path) -> None:
     dist.init_process_group(
         "gloo", store=dist.FileStore(str(store / "ranks"), size), rank=rank, world_size=size
     )
@@ -66,19 +73,26 @@ def _serve(channel: Channel, rank: int, size: int, store: Path) -> None:
 
     def advance() -> None:
         if rank == 0:
-            channel.send(("advance", None))
+            loads.send(("advance", None))
 
+    def load(component: str, arguments: Any) -> None:
+        spec, weights = arguments
+        modules[component] = load_rank(spec, weights, rank, collectives, advance)
+
+    @torch.inference_mode()
+    def call(component: str, inputs: Any) -> Any:
+        outputs = modules[component](*inputs)
+        return outputs if rank == 0 else None
+
+    threading.Thread(target=_until_exit, args=(_serve, loads, load), daemon=True).start()
+    _serve(calls, call)
+
+
+def _serve(channel: Channel, answer: Callable[[str, Any], Any]) -> None:
     while True:
-        action, component, arguments = channel.receive()
+        message = channel.receive()
         try:
-            outputs = None
-            if action == "load":
-                spec, weights = arguments
-                modules[component] = load_rank(spec, weights, rank, collectives, advance)
-            else:
-                with torch.inference_mode():
-                    outputs = modules[component](*arguments)
-            channel.send(("done", outputs if rank == 0 else None))
+            channel.send(("done", answer(*message)))
         except OmniError as error:
             channel.send(("refused", error))
         except Exception as error:

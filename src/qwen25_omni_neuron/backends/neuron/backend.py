@@ -91,22 +91,20 @@ class NeuronBackend:
             for shard, (name, tensor) in zip(shards, parts, strict=True):
                 shard[name] = tensor
             advance()
-        with _device:
-            try:
-                model = nxd.NxDModel.load(str(folder / MODEL_FILE))
-                # Where restoring fails, NxD only warns, and returns a module that is called differently.
-                if not isinstance(model, nxd.NxDModel):
-                    raise ValueError("NxD could not restore it")
+        try:
+            model = nxd.NxDModel.load(str(folder / MODEL_FILE))
+            # Where restoring fails, NxD only warns, and returns a module that is called differently.
+            if not isinstance(model, nxd.NxDModel):
+                raise ValueError("NxD could not restore it")
+            with _device:  # only now, so that reading files holds up no running request
                 model.set_weights(shards)
                 model.to_neuron()
-            except ValueError as error:
-                message = f"{folder / MODEL_FILE} cannot be used: {error}. Delete it, and compile again."
-                raise CompiledModelError(message, code="damaged_build") from error
-            except RuntimeError as error:
-                other = (
-                    " If that finds nothing, compile with --no-weight-layout." if spec.layout_bucket else ""
-                )
-                raise _device_error(f"loading {spec.component}", error, other) from error
+        except ValueError as error:
+            message = f"{folder / MODEL_FILE} cannot be used: {error}. Delete it, and compile again."
+            raise CompiledModelError(message, code="damaged_build") from error
+        except RuntimeError as error:
+            other = " If that finds nothing, compile with --no-weight-layout." if spec.layout_bucket else ""
+            raise _device_error(f"loading {spec.component}", error, other) from error
         _warm_up(spec, model)
         return partial(_call, spec, model)
 

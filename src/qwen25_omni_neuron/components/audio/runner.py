@@ -1,36 +1,54 @@
 """The audio encoder's host side: cut a clip into chunks, and deal them into calls."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import AudioConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.audio.graph import bucket_name
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Call, Runner, Steps
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.inputs.types import Sound
 
 
-class AudioRunner:
+class AudioRunner(Runner):
+    """Encodes sound. An item is the log-mel features of as much of a clip as one call can take."""
+
     def __init__(self, graph: Graph, config: AudioConfig, settings: Settings, tensors: Tensors) -> None:
         self.graph, self.chunk_frames = graph, config.chunk_frames
         self.buckets, self.dtype = settings.buckets.audio, settings.dtype_of("audio")
 
     def encode(self, sound: Sound) -> Steps[Tensor]:
-        """One embedding for each four frames."""
+        """Returns one embedding for each four frames."""
         embeddings = []
         for features in sound.features.split(max(self.buckets) * self.chunk_frames):
-            yield
-            embeddings.append(self._call(features))
+            embeddings.append((yield Call(self, features)))
         return torch.cat(embeddings)
 
-    def _call(self, features: Tensor) -> Tensor:
-        frames = len(features)
-        chunks = min(bucket for bucket in self.buckets if bucket * self.chunk_frames >= frames)
-        room = chunks * self.chunk_frames
-        padded = F.pad(features.to(self.dtype), (0, 0, 0, room - frames)).unflatten(0, (chunks, -1))
-        present = (torch.arange(room) < frames).int().view(chunks, -1)
-        (embeddings,) = self.graph(bucket_name(chunks), padded, present)
-        return embeddings.flatten(0, 1)[: (frames + 1) // 4]
+    def fits(self, clips: Sequence[Tensor]) -> bool:
+        """Clips share only the bucket that each would have had alone, so sharing changes no result."""
+        chunks = list(map(self._chunks, clips))
+        return sum(chunks) <= self._bucket_for(min(chunks))
+
+    def run(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        starts = [0, *accumulate(self._chunks(clip) * self.chunk_frames for clip in clips)]
+        bucket = self._bucket_for(starts.pop() // self.chunk_frames)
+        padded = torch.zeros(bucket * self.chunk_frames, clips[0].shape[1], dtype=self.dtype)
+        present = torch.zeros(len(padded), dtype=torch.int32)
+        for start, clip in zip(starts, clips, strict=True):
+            padded[start : start + len(clip)], present[start : start + len(clip)] = clip, 1
+        (output,) = self.graph(
+            bucket_name(bucket), padded.unflatten(0, (bucket, -1)), present.view(bucket, -1)
+        )
+        rows = output.flatten(0, 1)
+        return [rows[start // 4 :][: (len(clip) + 1) // 4] for start, clip in zip(starts, clips, strict=True)]
+
+    def _chunks(self, clip: Tensor) -> int:
+        return -(-len(clip) // self.chunk_frames)
+
+    def _bucket_for(self, chunks: int) -> int:
+        return min(bucket for bucket in self.buckets if bucket >= chunks)

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
+from qwen25_omni_neuron.components.calls import Runner
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.layers import rotary
 from qwen25_omni_neuron.layers.kv_cache import CacheSize
 
 CALL_COST_IN_TOKENS = 64  # a call reads all the weights, however short its chunk
+_NO_HIDDEN = torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,15 @@ class Run:
 
 @dataclass(frozen=True)
 class RunOutput:
+    """What a decoder returns for one `Run`."""
+
     logits: Tensor  # [vocabulary], after the run's last token
-    hidden: Tensor | None  # [tokens, width], where the graph returns it
+    hidden: Tensor  # [tokens, width]. It is empty where the graph does not return it.
 
 
-class DecoderRunner:
+class DecoderRunner(Runner):
+    """Runs prompt chunks one at a time, and decode steps in batches. Its items are `Run`s."""
+
     def __init__(
         self,
         graph: Graph,
@@ -46,7 +52,6 @@ class DecoderRunner:
     ) -> None:
         self.graph, self.buckets, self.cache, self.dtype = graph, buckets, cache, dtype
         self.max_batch = max(bucket.batch for bucket in buckets)
-        self.max_chunk = max(bucket.tokens for bucket in buckets)
         self._cache_ranges = {
             bucket: torch.arange(bucket.attended_rows, dtype=torch.int32) for bucket in buckets
         }
@@ -66,13 +71,16 @@ class DecoderRunner:
             remaining, min(options, key=lambda size: -(-remaining // size) * (size + CALL_COST_IN_TOKENS))
         )
 
+    def fits(self, runs: Sequence[Run]) -> bool:
+        return len(runs) == 1 or (len(runs) <= self.max_batch and all(len(run) == 1 for run in runs))
+
     def run(self, runs: Sequence[Run]) -> list[RunOutput]:
         """One graph call: a chunk of one prompt, or one token for each of several requests."""
         bucket = self._bucket_for(runs)
         inputs = [_padded(rows, bucket) for rows in zip(*(run.inputs for run in runs), strict=True)]
         logits, *hidden = self.graph(bucket.name, *inputs, *self._shared_inputs(runs, bucket))
         return [
-            RunOutput(logits[row], hidden[0][row, : len(run)] if hidden else None)
+            RunOutput(logits[row], hidden[0][row, : len(run)] if hidden else _NO_HIDDEN)
             for row, run in enumerate(runs)
         ]
 

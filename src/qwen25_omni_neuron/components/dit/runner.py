@@ -11,7 +11,7 @@ from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Call, Runner, Steps
 from qwen25_omni_neuron.components.dit.graph import bucket_name, edges_shape
 from qwen25_omni_neuron.components.dit.solver import Solver
 from qwen25_omni_neuron.components.dit.speaker import SpeakerEncoder
@@ -37,7 +37,9 @@ class PreparedTile:
     last_finished: Tensor
 
 
-class DitRunner:
+class DitRunner(Runner):
+    """Solves for the mel spectrogram of speech codes. An item is one evaluation of one tile."""
+
     def __init__(self, graph: Graph, config: DitConfig, settings: Settings, tensors: Tensors) -> None:
         self.graph, self.config, self.sizes = graph, config, settings.buckets.dit
         self.look_ahead = len(config.look_ahead_layers)
@@ -71,11 +73,13 @@ class DitRunner:
         """
         edges, parts, first = self._no_edges if edges is None else edges, [], tiles[0].frames.start
         for tile in tiles:
-            yield
             own = state[tile.frames.start - first : tile.frames.stop - first]
-            part, edges = self._call(tile, time, own, edges)
+            part, edges = yield Call(self, (tile, time, own, edges))
             parts.append(part if tile is tiles[-1] else part[: tile.finished_frames])
         return torch.cat(parts), edges
+
+    def run(self, items: Sequence[tuple[PreparedTile, int, Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        return [self._call(*item) for item in items]
 
     def _call(self, tile: PreparedTile, time: int, state: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
         velocity, edges = self.graph(

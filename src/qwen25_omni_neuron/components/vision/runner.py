@@ -1,6 +1,8 @@
 """The vision encoder's host side: window order, rotary tables, and frame pairs dealt into calls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Call, Runner, Steps
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vision.graph import bucket_name
 from qwen25_omni_neuron.inputs.types import Pictures
@@ -24,7 +26,9 @@ class PairLayout:
     angles: Tensor  # [patches, half the head size]
 
 
-class VisionRunner:
+class VisionRunner(Runner):
+    """Encodes images and video. An item is some frame pairs, with their layout."""
+
     def __init__(self, graph: Graph, config: VisionConfig, settings: Settings, tensors: Tensors) -> None:
         self.graph, self.config = graph, config
         self.buckets, self.dtype = settings.buckets.vision, settings.dtype_of("vision")
@@ -37,9 +41,34 @@ class VisionRunner:
         pairs_in_a_call = self._bucket_for(layout.size) // layout.size
         embeddings = []
         for patches in pictures.patches.unflatten(0, (pairs, -1)).split(pairs_in_a_call):
-            yield
-            embeddings.append(self._call(patches, layout))
+            embeddings.append((yield Call(self, (patches, layout))))
         return torch.cat(embeddings)
+
+    def fits(self, items: Sequence[tuple[Tensor, PairLayout]]) -> bool:
+        """Items share only the bucket that each would have had alone."""
+        sizes = [len(patches) * layout.size for patches, layout in items]
+        return sum(sizes) <= self._bucket_for(min(sizes))
+
+    def run(self, items: Sequence[tuple[Tensor, PairLayout]]) -> list[Tensor]:
+        starts = [0, *accumulate(len(patches) * layout.size for patches, layout in items)]
+        bucket, group = self._bucket_for(starts.pop()), self.config.spatial_merge_size**2
+        padded = torch.zeros(bucket, self.config.patch_values, dtype=self.dtype)
+        angles, segments = (
+            torch.zeros(bucket, self.config.head_dim // 2),
+            torch.zeros(bucket, dtype=torch.int32),
+        )
+        rows = []
+        for start, (patches, layout) in zip(starts, items, strict=True):
+            firsts = start + layout.size * torch.arange(len(patches), dtype=torch.int32)[:, None]
+            places = firsts + layout.places
+            padded[places], angles[places], segments[places] = (
+                patches.to(self.dtype),
+                layout.angles,
+                firsts + 1,
+            )
+            rows.append(places.flatten()[::group] // group)
+        (embeddings,) = self.graph(bucket_name(bucket), padded, *rotary.tables(angles), segments)
+        return [embeddings[each] for each in rows]
 
     def _layout(self, rows: int, columns: int) -> PairLayout:
         merge, side = self.config.spatial_merge_size, self.config.window_side
@@ -52,19 +81,6 @@ class VisionRunner:
         frequencies = rotary.frequencies(self.config.head_dim // 2, 10000.0)
         angles = torch.cat([row[:, None] * frequencies, column[:, None] * frequencies], dim=1)
         return PairLayout(self.config.padded_patches(rows, columns), places, angles)
-
-    def _call(self, patches: Tensor, layout: PairLayout) -> Tensor:
-        pair = torch.arange(len(patches), dtype=torch.int32)[:, None]
-        bucket = self._bucket_for(len(patches) * layout.size)
-        places = pair * layout.size + layout.places
-        padded = torch.zeros(bucket, patches.shape[-1], dtype=self.dtype)
-        angles = torch.zeros(bucket, layout.angles.shape[-1])
-        segments = torch.zeros(bucket, dtype=torch.int32)
-        padded[places], angles[places], segments[places] = patches.to(self.dtype), layout.angles, pair + 1
-
-        (embeddings,) = self.graph(bucket_name(bucket), padded, *rotary.tables(angles), segments)
-        group = self.config.spatial_merge_size**2
-        return embeddings[places.flatten()[::group] // group]
 
     def _bucket_for(self, patches: int) -> int:
         return min(bucket for bucket in self.buckets if bucket >= patches)

@@ -1,12 +1,14 @@
 """Turns a mel spectrogram into a waveform on the host, a window at a time."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.components.calls import Runner
 from qwen25_omni_neuron.components.vocoder.layers import Layer, Memory
 from qwen25_omni_neuron.components.vocoder.network import build_network
 from qwen25_omni_neuron.components.vocoder.weights import host_weights
@@ -20,8 +22,10 @@ _FLOOR_DB = -115
 _REFERENCE_DB = 20
 
 
-class Vocoder:
+class Vocoder(Runner):
     """BigVGAN's weights. Any number of streams may share them, from any threads."""
+
+    on_host = True
 
     def __init__(self, config: VocoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
         self._mel_dim = config.mel_dim
@@ -31,7 +35,12 @@ class Vocoder:
         self.reach = self._network.furthest(self.samples_per_frame - 1)
 
     def stream(self) -> "VocoderStream":
+        """Starts an utterance."""
         return VocoderStream(self._network, self._mel_dim)
+
+    def run(self, items: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
+        """Each item is one call of a stream's method."""
+        return [item() for item in items]
 
 
 class VocoderStream:

@@ -89,7 +89,7 @@ def _redo(runner: Any, bucket: DecoderBucket, sequences: list[Sequence]) -> Outp
         rows.append([_run(runner, sequence, start, end) for start, end in pairwise(cuts)])
     calls = [pinned(runner, buckets=[bucket]).run(runs) for runs in zip(*rows, strict=True)]
     return _joined(
-        {"logits": output.logits[None], **({} if output.hidden is None else {"states": output.hidden})}
+        {"logits": output.logits[None], **({"states": output.hidden} if len(output.hidden) else {})}
         for row in zip(*calls, strict=True)
         for output in row
     )

@@ -1,22 +1,22 @@
-"""A reply's text, as its tokens arrive."""
+"""Turns a reply's tokens into text, as they arrive."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 
-class Transcript:
+class Detokenizer:
     """Releases only whole characters, and nothing that may turn out to begin a stop string."""
 
-    def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self.text = ""  # released so far
         self.stopped = False
-        self._decode, self._stops = decode, stops
+        self._tokenizer, self._stream, self._stops = tokenizer, DecodeStream(skip_special_tokens=True), stops
         self._held = ""
-        self._unfinished: list[int] = []  # tokens whose bytes end inside a character
-        self._taken = 0  # characters of theirs that are already in `text` or `_held`
-        self._ends: list[int] = []  # for each token, the length of the text through it
+        self._pending: list[int] = []  # tokens whose bytes end inside a character
+        self._ends: list[int] = []  # for each other token, the length of the text through it
 
     @property
     def released_tokens(self) -> int:
@@ -25,25 +25,23 @@ class Transcript:
 
     def add(self, token: int) -> str:
         """Returns the newly released text."""
-        self._unfinished.append(token)
-        decoded = self._decode(self._unfinished)
-        whole = decoded.rstrip(REPLACEMENT)
-        self._held += whole[self._taken :]
-        self._taken = max(self._taken, len(whole))
-        self._ends.append(len(self.text) + len(self._held) + (whole != decoded))
-        if whole == decoded:
-            self._unfinished, self._taken = [], 0
-        return self._release(final=False)
+        self._pending.append(token)
+        text = self._stream.step(self._tokenizer, token)
+        if text is None:  # it is a special token, or it ends inside a character
+            text = self._tokenizer.decode(self._pending)
+            whole = self._held + text.rstrip("\N{REPLACEMENT CHARACTER}")
+            if text and not any(stop in whole for stop in self._stops):  # a stop need not wait for the rest
+                return ""
+        return self._release(text, final=False)
 
     def finish(self) -> str:
         """Releases what is still held."""
-        if self.stopped:
-            return ""
-        self._held += self._decode(self._unfinished)[self._taken :]
-        return self._release(final=True)
+        return "" if self.stopped else self._release(self._tokenizer.decode(self._pending), final=True)
 
-    def _release(self, final: bool) -> str:
-        held = self._held
+    def _release(self, text: str, final: bool) -> str:
+        held = self._held + text
+        self._ends += [len(self.text) + len(held)] * len(self._pending)
+        self._pending = []
         matches = [held.index(stop) for stop in self._stops if stop in held]
         if matches:
             self.stopped, cut = True, min(matches)

@@ -1,1 +1,1 @@
-"""The stages of one request. Each is a task that the scheduler advances a graph call at a time."""
+"""The stages of a request. Each is a generator that reads one channel, yields calls, and writes the next."""

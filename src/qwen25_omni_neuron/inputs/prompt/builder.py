@@ -163,7 +163,8 @@ class PromptBuilder:
 
     def _check_room(self, draft: _Draft, max_new_tokens: int | None) -> None:
         if overflow := self._overflow(draft, max_new_tokens):
-            raise InputError(overflow, code="context_length_exceeded")
+            option = "max_new_tokens" if "max_new_tokens" in overflow else None
+            raise InputError(overflow, code="context_length_exceeded", option=option)
 
     def _overflow(self, draft: _Draft, max_new_tokens: int | None) -> str | None:
         tokens = draft.tokens()

@@ -62,7 +62,7 @@ class _Run:
 
     async def finish(self) -> None:
         # Twice the slots, so that a prompt is ready whenever one is freed.
-        work = asyncio.gather(*(self._work() for _ in range(2 * self._service.gate.slots)))
+        work = asyncio.gather(*(self._work() for _ in range(2 * self._service.info.slots)))
         while True:
             await asyncio.wait([work], timeout=TICK_SECONDS)
             if problem := self._service.check_engine():

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.options import OPTIONS, Options
 from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
 from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.http.errors import HttpError
@@ -101,7 +101,7 @@ async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
     body = _validated(raw)
     audio = body.audio or AudioOptions()
     check_choice("audio format", audio.format, FORMATS, code="unknown_format")
-    same_name = set(Options.__dataclass_fields__) & set(ChatBody.model_fields)
+    same_name = set(OPTIONS) & set(ChatBody.model_fields)
     options = body.model_dump(include=same_name) | {
         "voice": _voice(body),
         "max_new_tokens": body.max_completion_tokens or body.max_tokens,
@@ -111,7 +111,7 @@ async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
     return ChatRequest(
         model=body.model,
         messages=[await _message(message, index, turns) for index, message in enumerate(body.messages)],
-        options=Options.of(**options),
+        options=Options(**options),
         audio_format=audio.format,
         stream=bool(body.stream),
         include_usage=bool(body.stream_options and body.stream_options.include_usage),

@@ -59,7 +59,7 @@ async def decoded(
     service: Service, source: bytes | str, fields: TranscriptionFields
 ) -> AsyncIterator[Recording]:
     item = Item("audio", source, {}, "`file`", service.access)
-    with service.gate.entered(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
+    with service.preparing(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
         pieces = await service.decode(partial(_decode, item, fields, Path(file.name)))
         descriptor = os.dup(file.fileno())  # the name goes now, so that a kill leaves nothing behind
     try:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi.responses import PlainTextResponse, Response
@@ -69,7 +69,7 @@ class Transcript:
 
 async def transcribe(service: Service, source: bytes | str, fields: TranscriptionFields) -> Transcript:
     service.check_model(fields.model)
-    options = Options.of(temperature=fields.temperature, seed=fields.seed)
+    options = Options(temperature=fields.temperature, seed=fields.seed)
     async with decoded(service, source, fields) as recording:
         return await _Lanes(service, recording, fields, options).run()
 
@@ -87,7 +87,7 @@ class _Lanes:
     async def run(self) -> Transcript:
         try:
             async with asyncio.TaskGroup() as lanes:
-                for _ in range(min(self._service.gate.slots, len(self._left)) - 1):
+                for _ in range(min(self._service.info.slots, len(self._left)) - 1):
                     lanes.create_task(self._lane(waits_its_turn=False))
                 await self._lane(waits_its_turn=True)
         except ExceptionGroup as errors:
@@ -95,9 +95,8 @@ class _Lanes:
         return Transcript({piece: self._replies[piece] for piece in self._recording.pieces})
 
     async def _lane(self, waits_its_turn: bool) -> None:
-        gate = self._service.gate
         while self._left:
-            if waits_its_turn or gate.inside < gate.slots:
+            if waits_its_turn or self._service.demand < self._service.info.slots:
                 piece = self._left.popleft()
                 self._replies[piece] = await self._reply(piece)
             else:
@@ -105,7 +104,7 @@ class _Lanes:
 
     async def _reply(self, piece: Piece) -> Reply:
         messages = self._fields.messages(self._recording.samples(piece))
-        options = replace(self._options, max_new_tokens=piece.max_tokens)
+        options = Options(**vars(self._options) | {"max_new_tokens": piece.max_tokens})
         while True:
             try:
                 return await self._service.generate(messages, options)

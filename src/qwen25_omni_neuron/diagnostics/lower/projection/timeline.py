@@ -1,12 +1,13 @@
-"""Plays one request's calls through the scheduler's rule and the vocoder's thread, on a pretend clock."""
+"""Plays one request's calls through the engine's scheduler and a vocoder thread, on a simulated clock."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from qwen25_omni_neuron.components.calls import Call, Runner
 from qwen25_omni_neuron.diagnostics.lower.projection.host import VOCODER_LAG_FRAMES
-from qwen25_omni_neuron.diagnostics.lower.projection.workload import FRAMES_A_SECOND, Call, Piece
-from qwen25_omni_neuron.engine.scheduler import TURNS_IN_A_ROUND, URGENT_SECONDS
-from qwen25_omni_neuron.engine.stages.waveform import FRAMES_IN_A_TURN, PREVIEWED_FRAMES
+from qwen25_omni_neuron.diagnostics.lower.projection.workload import FRAMES_A_SECOND, Piece, PlannedCall
+from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick
+from qwen25_omni_neuron.engine.stages.token2wav import FRAMES_IN_A_CALL, PREVIEWED_FRAMES
 
 
 @dataclass
@@ -34,37 +35,44 @@ class Timeline:
             played += length
         return worst
 
-    def seconds_ahead(self, now: float) -> float:
-        plays_until = 0.0
-        for arrival, length in self.chunks:
-            if arrival <= now:
-                plays_until = max(plays_until, arrival) + length
-        return plays_until - now
+
+class _Device(Runner):
+    """Stands in for every runner, and only tells the time. One request's calls never share a batch."""
+
+    def run(self, items: Sequence[PlannedCall]) -> list[float]:
+        return [item.seconds for item in items]
 
 
-def play(calls: Mapping[str, list[Call]], vocoder_seconds_a_frame: float) -> Timeline:
+def play(calls: Mapping[str, list[PlannedCall]], vocoder_seconds_a_frame: float) -> Timeline:
+    """Runs the stages' calls in the order that the engine's scheduler picks."""
     timeline = Timeline(dict.fromkeys([*calls, "vocoder"], 0.0))
-    vocoder = _VocoderThread(timeline, vocoder_seconds_a_frame)
-    made, last_turn, now = dict.fromkeys(calls, 0), dict.fromkeys(calls, 0), 0.0
+    vocoder, device = _VocoderThread(timeline, vocoder_seconds_a_frame), _Device()
+    made, since, now = dict.fromkeys(calls, 0), dict[str, float](), 0.0
     for turn in range(1, sum(map(len, calls.values())) + 1):
+        listener = Listener(arrived=0)
+        for arrival, length in timeline.chunks:
+            if arrival <= now:
+                listener.receive(length, arrival)
         ready = [
-            stage
-            for stage, supplied in zip(calls, [0, *made.values()], strict=False)
+            ReadyCall(
+                Call(device, calls[stage][made[stage]]), since.setdefault(stage, now), listener, depth, stage
+            )
+            for depth, (stage, supplied) in enumerate(zip(calls, [0, *made.values()], strict=False))
             if made[stage] < len(calls[stage]) and calls[stage][made[stage]].needs <= supplied
         ]
-        has_spoken = timeline.chunks and timeline.first_audio <= now
-        urgent = (turn % TURNS_IN_A_ROUND or not has_spoken) and timeline.seconds_ahead(now) < URGENT_SECONDS
-        stage = ready[-1] if urgent else min(ready, key=last_turn.__getitem__)
-        call = calls[stage][made[stage]]
-        made[stage], last_turn[stage], now = made[stage] + 1, turn, now + call.seconds
-        timeline.busy[stage] += call.seconds
+        (chosen,) = pick(ready, now, turn)
+        stage, call = chosen.owner, chosen.call.item
+        (seconds,) = device.run([call])
+        made[stage], now = made[stage] + 1, now + seconds
+        del since[stage]
+        timeline.busy[stage] += seconds
         if call.completes:
             vocoder.take(call.completes, now)
     return timeline
 
 
 class _VocoderThread:
-    """Follows `WaveformStage`. A call costs the frames whose samples it returns."""
+    """Follows `make_waveform`. A call costs the frames whose samples it returns."""
 
     def __init__(self, timeline: Timeline, seconds_a_frame: float) -> None:
         self._timeline, self._seconds_a_frame = timeline, seconds_a_frame
@@ -74,7 +82,7 @@ class _VocoderThread:
     def take(self, piece: Piece, now: float) -> None:
         self._clock = max(self._clock, now)
         while self._pushed < piece.frames:
-            self._pushed = min(self._pushed + FRAMES_IN_A_TURN, piece.frames)
+            self._pushed = min(self._pushed + FRAMES_IN_A_CALL, piece.frames)
             settled = max(0, self._pushed - VOCODER_LAG_FRAMES)
             self._vocode(settled, sending=settled)
             self._settled = settled

@@ -31,7 +31,9 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Call:
+class PlannedCall:
+    """One graph call of a stage, with its projected time."""
+
     seconds: float
     needs: int = 0  # calls that the stage before must have made
     completes: Piece | None = None
@@ -52,24 +54,26 @@ def pieces(dit: DitConfig, sizes: tuple[int, ...], streamed: bool) -> list[Piece
 
 def stage_calls(
     seconds: Mapping[GraphName, float], buckets: Buckets, dit: DitConfig, quality: str, streamed: bool
-) -> dict[str, list[Call]]:
+) -> dict[str, list[PlannedCall]]:
     """In the order of the pipeline."""
     codes = FRAMES // dit.repeats
     prefill, step = _decoder(
         seconds, "thinker", buckets.thinker_prefill, buckets.thinker_decode, REPLY_TOKENS
     )
-    thinker = [Call(prefill), *[Call(step)] * REPLY_TOKENS]
+    thinker = [PlannedCall(prefill), *[PlannedCall(step)] * REPLY_TOKENS]
 
     # While the text lasts, each code needs the state of one more token. The prefill yields no such state.
     prefill, step = _decoder(seconds, "talker", buckets.talker_prefill, buckets.talker_decode, codes)
-    talker = [Call(step if index else prefill, min(index + 2, len(thinker))) for index in range(codes + 1)]
+    talker = [
+        PlannedCall(step if index else prefill, min(index + 2, len(thinker))) for index in range(codes + 1)
+    ]
 
     mel = []
     for piece in pieces(dit, buckets.dit, streamed):
         tiles, needs = piece.tiles * EVALUATIONS[quality], piece.codes_wanted or len(talker)
         for count, tile in enumerate(tiles, 1):
             completes = piece if count == len(tiles) else None
-            mel.append(Call(seconds["dit", bucket_name(tile.size)], needs, completes))
+            mel.append(PlannedCall(seconds["dit", bucket_name(tile.size)], needs, completes))
     return {"thinker": thinker, "talker": talker, "dit": mel}
 
 

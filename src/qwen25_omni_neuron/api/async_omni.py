@@ -1,0 +1,111 @@
+"""`AsyncOmni`: the same model as `Omni`, for asyncio."""
+
+import asyncio
+import os
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self, Unpack, cast
+
+from qwen25_omni_neuron.api.client import Client
+from qwen25_omni_neuron.api.stream import AsyncQueue, AsyncStream
+from qwen25_omni_neuron.backends.neuron.cores import Chips
+from qwen25_omni_neuron.engine import pipelines
+from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.engine.options import Options, RequestOptions
+from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.engine.request import Request
+from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
+from qwen25_omni_neuron.inputs.types import Prompt
+from qwen25_omni_neuron.progress import Progress
+
+
+class AsyncOmni(Client):
+    """A loaded model for coroutines. Cancelling a task stops its request, and no request holds a thread."""
+
+    @classmethod
+    async def load(
+        cls,
+        compiled: str | os.PathLike[str],
+        *,
+        weights: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | None = None,
+        chips: Chips | None = None,
+        preload: bool | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Opens a compiled folder, with the arguments of `Omni.load`."""
+        open_model = partial(Model, compiled, Progress(progress), weights=weights, lora=lora, chips=chips)
+        omni = cls(await asyncio.to_thread(open_model))
+        try:
+            await _wait(omni._preload(preload))
+        except BaseException:
+            await omni.close()
+            raise
+        return omni
+
+    async def generate(self, messages: Any, **options: Unpack[RequestOptions]) -> Reply:
+        """Answers a conversation. With `voice`, the reply is spoken too."""
+        events = [event async for event in self.stream(messages, exact_speech=True, **options)]
+        return cast(Reply, events[-1])
+
+    def stream(
+        self, messages: Any, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
+    ) -> AsyncStream:
+        """Yields the events of `Omni.stream` to `async for`. Bad messages are raised by the first read."""
+        checked, events = Options(**options), AsyncQueue()
+        request = Request(self._warning_once(events.put))
+
+        async def prepare() -> None:
+            self.engine.check_open()  # before a thread is used, since a forked child has none
+            prompt = await asyncio.to_thread(self._prompt, messages, checked)
+            await self._wire_chat(request, prompt, checked, exact_speech)
+
+        return AsyncStream(self, request, events, prepare)
+
+    def stream_prompt(
+        self, prompt: Prompt, options: Options, *, exact_speech: bool, began: float
+    ) -> AsyncStream:
+        """Runs a prompt that was built, in any process, with `prompt_options(options)`.
+
+        Its reply has every warning. Its timings count from `began`, a reading of `time.perf_counter`.
+        """
+        events = AsyncQueue()
+        request = Request(events.put, began)
+        return AsyncStream(
+            self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
+        )
+
+    async def count(self, messages: Any, **options: Unpack[RequestOptions]) -> TokenCount:
+        """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
+        return await asyncio.to_thread(self._count, messages, Options(**options))
+
+    async def encode(self, item: Any, *, use_audio_in_video: bool = False) -> Embedding:
+        """Returns the encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
+        measured, loads = await asyncio.to_thread(self._measure, item, use_audio_in_video)
+        await _wait(loads)
+        events = AsyncQueue()
+        request = Request(events.put)
+        prepare = partial(asyncio.to_thread, pipelines.encode, request, self.engine.model, measured)
+        return cast(Embedding, await anext(AsyncStream(self, request, events, prepare)))
+
+    async def close(self) -> None:
+        """Ends every request with an `EngineError`, and frees the weights."""
+        await asyncio.to_thread(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _wire_chat(
+        self, request: Request, prompt: Prompt, options: Options, exact_speech: bool
+    ) -> None:
+        await _wait(self._load_for_chat(request, prompt, options))
+        await asyncio.to_thread(pipelines.chat, request, self.engine.model, prompt, options, exact_speech)
+
+
+async def _wait(loads: list[Future[Any]]) -> None:
+    for load in loads:
+        await asyncio.wrap_future(load)

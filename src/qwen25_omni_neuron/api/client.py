@@ -1,0 +1,70 @@
+"""What `Omni` and `AsyncOmni` share."""
+
+import weakref
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from qwen25_omni_neuron.engine import pipelines
+from qwen25_omni_neuron.engine.core import Engine
+from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.engine.request import Request, Sink
+from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
+from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
+from qwen25_omni_neuron.inputs.prompt.media import Measured
+from qwen25_omni_neuron.inputs.types import Prompt, encoder_of
+
+
+class Client:
+    """Owns an engine, which is closed once neither the client nor one of its streams is in use."""
+
+    def __init__(self, model: Model) -> None:
+        self.engine = Engine(model)
+        self._warned: set[str] = set()
+        self._close = weakref.finalize(self, self.engine.close)
+
+    def prompt_options(self, options: Options) -> dict[str, Any]:
+        """Returns the keywords of `PromptBuilder.build`. Refuses an unknown voice before media is read."""
+        self.engine.check_open()
+        if options.voice is not None:
+            self.engine.model.voice(options.voice)
+        return {
+            "use_audio_in_video": options.use_audio_in_video,
+            "speaking": options.voice is not None,
+            "max_new_tokens": options.max_new_tokens,
+        }
+
+    def _preload(self, preload: bool | None) -> list[Future[Any]]:
+        model = self.engine.model
+        names = model.settings.components if preload else ["thinker"] if preload is None else []
+        return model.load(*names)
+
+    def _prompt(self, messages: Any, options: Options) -> Prompt:
+        return self.engine.model.prompts.build(messages, **self.prompt_options(options))
+
+    def _count(self, messages: Any, options: Options) -> TokenCount:
+        return self.engine.model.prompts.count(messages, **self.prompt_options(options))
+
+    def _load_for_chat(self, request: Request, prompt: Prompt, options: Options) -> list[Future[Any]]:
+        request.lap("inputs")
+        return self.engine.model.load(*pipelines.components_for(prompt, options))
+
+    def _measure(self, item: Any, use_audio_in_video: bool) -> tuple[Measured, list[Future[Any]]]:
+        self.engine.check_open()
+        use_sound = Options(use_audio_in_video=use_audio_in_video).use_audio_in_video
+        measured = self.engine.model.prompts.measure(item, use_audio_in_video=use_sound)
+        return measured, self.engine.model.load(*map(encoder_of, measured.makers))
+
+    def _warning_once(self, sink: Sink) -> Sink:
+        """A script that speaks under its own system prompt is told of that once, and not in every reply."""
+        return partial(_warn_once, self._warned, sink)
+
+
+def _warn_once(warned: set[str], sink: Sink, event: Any) -> None:
+    if isinstance(event, Reply):
+        event = replace(event, warnings=[each for each in event.warnings if each not in warned])
+        warned.update({SPEECH_WARNING}.intersection(event.warnings))
+    sink(event)

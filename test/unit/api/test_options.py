@@ -1,0 +1,39 @@
+"""Request options, as they are refused."""
+
+import pytest
+
+from qwen25_omni_neuron import InputError
+from qwen25_omni_neuron.engine.options import Options
+from support.builds import user
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("speaker", "voice"),
+        ("return_audio", "voice"),
+        ("do_sample", "temperature"),
+        ("thinker_do_sample", "temperature"),
+        ("thinker_max_new_tokens", "max_new_tokens"),
+        ("thinker_top_p", "top_p"),
+        ("talker_max_new_tokens", "max_speech_tokens"),
+    ],
+)
+def test_an_option_of_transformers_is_refused_with_our_name_for_it(omni, theirs, ours):
+    with pytest.raises(InputError, match=f"{theirs} is transformers' option. Here, use {ours}[.:]"):
+        omni.generate(user("Hi"), **{theirs: 1})
+
+
+def test_stop_strings_have_a_limit():
+    assert len(Options(stop=["x" * 1000] * 256).stop) == 256
+    for stop in (["x"] * 257, "x" * 1001):
+        with pytest.raises(InputError, match="stop takes up to 256 strings of 1,000 characters"):
+            Options(stop=stop)
+
+
+@pytest.mark.parametrize("limit", [0, 5000])
+def test_an_error_can_name_the_option_as_its_caller_does(omni, limit):
+    with pytest.raises(InputError) as caught:
+        omni.generate(user("Hi"), max_new_tokens=limit)
+    caught.value.respell({"max_new_tokens": "max_tokens"})
+    assert "max_tokens" in str(caught.value) and "max_new_tokens" not in str(caught.value)

@@ -1,0 +1,123 @@
+"""The scheduler's rules, with no model."""
+
+import math
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qwen25_omni_neuron.components.calls import Call, Runner
+from qwen25_omni_neuron.engine.scheduler import (
+    PATIENCE_SECONDS,
+    TURNS_IN_A_ROUND,
+    URGENT_SECONDS,
+    Listener,
+    ReadyCall,
+    pick,
+)
+
+NOW = 100.0
+
+
+class Bucket(Runner):
+    """Its items are sizes, and a call has room for so much."""
+
+    def __init__(self, room):
+        self.room = room
+
+    def fits(self, items):
+        return sum(items) <= self.room
+
+    def run(self, items):
+        raise AssertionError("the scheduler runs nothing")
+
+
+ALONE, RUNNERS = Bucket(1), [Bucket(3), Bucket(3), Bucket(8)]
+PAST = st.floats(0, NOW)
+STARTING = st.builds(Listener, PAST)
+PLAYING = st.builds(Listener, PAST, st.floats(NOW - 5, NOW + 10))
+ANYONE = st.none() | STARTING | PLAYING
+TURNS = st.integers(1, 1000)
+
+
+def calls(listeners=ANYONE):
+    call = st.builds(Call, st.sampled_from(RUNNERS), st.integers(1, 3))
+    return st.lists(st.builds(ReadyCall, call, PAST, listeners, st.integers(0, 4)), min_size=1, max_size=8)
+
+
+def ready(listener=None, since=NOW, depth=0):
+    return ReadyCall(Call(ALONE, 1), since, listener, depth)
+
+
+def is_urgent(each):
+    return each.listener is not None and each.listener.deadline < NOW + URGENT_SECONDS
+
+
+@given(calls(), TURNS)
+def test_a_batch_is_one_runners_fits_its_bucket_and_leaves_out_nothing_that_would_fit(waiting, turn):
+    before = list(waiting)
+    batch = pick(waiting, NOW, turn)
+    runner, size = batch[0].call.runner, sum(each.call.item for each in batch)
+    assert len(set(batch)) == len(batch) and set(batch) <= set(waiting)
+    assert {each.call.runner for each in batch} == {runner} and size <= runner.room
+    left = [each for each in waiting if each not in batch and each.call.runner is runner]
+    assert all(size + each.call.item > runner.room for each in left)
+    assert waiting == before and pick(waiting, NOW, turn) == batch
+
+
+@given(calls(STARTING), st.floats(-5, URGENT_SECONDS - 0.01), TURNS)
+def test_a_voice_that_has_not_started_never_goes_before_one_that_is_short_of_sound(starting, left, turn):
+    playing = ready(Listener(arrived=NOW, deadline=NOW + left))
+    assert pick([*starting, playing], NOW, turn) == [playing]
+
+
+@given(calls(), TURNS.filter(lambda turn: turn % TURNS_IN_A_ROUND))
+def test_the_nearest_deadline_goes_first_and_of_its_stages_the_last(waiting, turn):
+    waiting.append(ready(Listener(0, NOW + 0.5)))
+    first = pick(waiting, NOW, turn)[0]
+    assert first.listener.deadline == min(each.listener.deadline for each in waiting if is_urgent(each))
+    equals = [
+        each for each in waiting if is_urgent(each) and each.listener.deadline == first.listener.deadline
+    ]
+    assert first.depth == max(each.depth for each in equals)
+
+
+def test_a_new_voice_starts_once_the_playing_ones_have_enough_sound():
+    first, second = ready(Listener(arrived=1)), ready(Listener(arrived=2), since=0)
+    assert pick([ready(Listener(0, NOW + URGENT_SECONDS), since=0), second, first], NOW, 1) == [first]
+
+
+@given(calls(st.none()), TURNS)
+def test_without_voices_the_oldest_call_goes_first(waiting, turn):
+    assert pick(waiting, NOW, turn)[0].since == min(each.since for each in waiting)
+
+
+@given(
+    voices=st.lists(STARTING | PLAYING, min_size=1, max_size=6),
+    texts=st.integers(1, 6),
+    seconds=st.sampled_from([0.003, 0.02, 2.0]),
+)
+def test_voices_that_never_catch_up_keep_most_turns_and_starve_no_text(voices, texts, seconds):
+    voices[0].deadline = NOW
+    waiting = [*map(ready, voices), *(ready() for _ in range(texts))]
+    # Each call may have to let all the others have one of the shared turns first.
+    longest = TURNS_IN_A_ROUND * len(waiting) + math.ceil(PATIENCE_SECONDS / seconds)
+    last_turns, text_turns = dict.fromkeys(range(len(voices), len(waiting)), 0), 0
+    for turn in range(1, 3 * longest):
+        (chosen,) = pick(waiting, NOW + (turn - 1) * seconds, turn)
+        index = waiting.index(chosen)
+        waiting[index] = replace(chosen, since=NOW + turn * seconds)
+        if chosen.listener is None:
+            last_turns[index], text_turns = turn, text_turns + 1
+        assert turn - min(last_turns.values()) <= longest
+        assert text_turns <= turn / TURNS_IN_A_ROUND
+
+
+def test_a_listener_plays_chunks_back_to_back_and_resumes_after_a_gap():
+    listener = Listener(arrived=0)
+    assert not listener.is_playing
+    deadlines = []
+    for seconds, now in ((1, 5), (2, 5.5), (1, 20)):
+        listener.receive(seconds, now)
+        deadlines.append(listener.deadline)
+    assert deadlines == [6, 8, 21]
