@@ -82,6 +82,9 @@ def compile_model(
             prepare(Progress(False))  # so that a refusal leaves no empty folder behind
         with folder.claimed(report):
             _build(folder, *prepare(report), report)
+    except KeyboardInterrupt:
+        report.say("Stopped. Finished components are kept, and the same command resumes.")
+        raise
     except OSError as error:
         raise _cannot_write(folder, error.strerror or str(error)) from error
     return folder.path
@@ -139,7 +142,7 @@ def _cures(command: str, name: str, fewer: dict[str, list[Any]] | None) -> Itera
     if fewer:
         flags = " ".join(f"--buckets {kind}={format_sizes(sizes)}" for kind, sizes in fewer.items())
         yield f"To go on without it: {command} {flags}"
-    yield f"To run the {name} on the host: {command} --place {name}=cpu"
+    yield f"To run {name} on the host: {command} --place {name}=cpu"
     yield "Other --buckets or --compiler-flags may also help."
 
 

@@ -57,7 +57,7 @@ class Model:
         if unbuilt := self._unbuilt_components():
             progress.warn(
                 f"The compile into {self.folder.path} has not finished, so it lacks {', '.join(unbuilt)}. "
-                f"Unless it is still running, resume it with: {self._compile_command()}"
+                f"{self._how_to_resume()}"
             )
         if chips is not None and not self.settings.uses_neuron:
             progress.warn("chips has no effect, because this folder was compiled for the cpu back end.")
@@ -115,10 +115,16 @@ class Model:
         """Refuses, with the command that adds them, if the build lacks any of these components."""
         missing = [name for name in dict.fromkeys(names) if name not in self.settings.components]
         if missing:
-            wanted = dict.fromkeys([*self.settings.components, *missing, *self._unbuilt_components()])
+            unbuilt = self._unbuilt_components()
+            wanted = ",".join(dict.fromkeys([*self.settings.components, *missing, *unbuilt]))
+            add = f"Add what is missing with: {self._compile_command()} --components {wanted}"
             raise CompiledModelError(
                 f"This request needs {' and '.join(missing)}, which {self.folder.path} lacks. "
-                f"Add what is missing with: {self._compile_command()} --components {','.join(wanted)}",
+                + (
+                    f"Its compile has not finished. {self._how_to_resume()}"
+                    if set(missing) <= set(unbuilt)
+                    else add
+                ),
                 code="component_missing",
             )
 
@@ -177,6 +183,10 @@ class Model:
         unfinished = self.folder.read(UNFINISHED)
         planned = unfinished.components if unfinished else {}
         return [name for name in planned if name not in self.settings.components]
+
+    def _how_to_resume(self) -> str:
+        command = self._compile_command()
+        return f"If it failed, do what its error said. If it was stopped, resume it with: {command}"
 
     def _stored_settings(self) -> Settings:
         try:

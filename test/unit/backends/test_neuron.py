@@ -120,10 +120,18 @@ def test_the_decoders_are_laid_out_for_decoding_and_vision_comes_last(whole):
 def test_a_failed_weight_layout_is_left_out_with_a_warning(standin, sdk, omni, tmp_path, capsys):
     sdk.order(reject=["layout_opt"])
     compile_model(standin, tmp_path, **THINKER_ALONE)
-    assert "without the weight layout" in capsys.readouterr().err
-    assert tokens_of(tmp_path) == tokens(omni)
+    assert "weight layout of the thinker failed, so it is left out" in capsys.readouterr().err
+    with Omni.load(tmp_path) as neuron:
+        assert tokens(neuron) == tokens(omni)
+    (log,) = re.findall(r"has no weight layout\. See (\S+)\.", capsys.readouterr().err)
+    assert "NCC_EVRF007" in Path(log).read_text()
     compile_model(standin, tmp_path, progress=False)
     assert [build["priority"] for build in sdk.events("build")] == ["decode_1x1024", None]
+
+    sdk.order()
+    shutil.rmtree(Path(log).parent)  # the documented way to try again
+    compile_model(standin, tmp_path, progress=False)
+    assert sdk.events("build")[2]["priority"] == "decode_1x1024" and not Path(log).exists()
 
 
 def test_the_weight_layout_can_be_turned_off(small, standin, sdk):

@@ -78,5 +78,5 @@ def test_what_a_failed_rebuild_finished_can_be_used(neuron_folder, standin, omni
     with Omni.load(neuron_folder, progress=False) as loaded:
         reply, expected = (each.generate(user("Hi"), max_new_tokens=3) for each in (loaded, omni))
         assert reply.token_ids == expected.token_ids
-        with pytest.raises(CompiledModelError, match="--components thinker,talker,dit,vision,audio"):
+        with pytest.raises(CompiledModelError, match="If it failed, do what its error said"):
             loaded.generate(user("Hi"), voice="Ethan", max_new_tokens=3)

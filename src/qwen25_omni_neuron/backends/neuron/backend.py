@@ -27,6 +27,7 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.progress import Advance, Progress
 
 MODEL_FILE = "model.pt"
+LAYOUT_LOG = "layout-failure.txt"
 
 _device = threading.Lock()  # a core runs one graph at a time
 _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has been used with
@@ -50,8 +51,12 @@ class NeuronBackend:
             except BucketsFailedError as error:
                 if spec.layout_bucket is None:
                     raise
+                # The working folder goes once the build succeeds, so the reason is kept beside the graphs.
+                logs = [log.read_text(errors="replace") for log in workdir.glob(f"first/*/*/{compiler.LOG}")]
+                (folder / LAYOUT_LOG).write_text("\n".join([str(error), *logs]))
                 self._progress.warn(
-                    f"{error} Trying again without the weight layout, so decoding may be slower."
+                    f"The weight layout of the {spec.component} failed, so it is left out and decoding may "
+                    f"be slower. The reason will be in {LAYOUT_LOG}, beside its graphs."
                 )
                 model = self._build(replace(spec, layout_bucket=None), workdir / "without-layout")
         model.save(str(folder / MODEL_FILE))
@@ -82,6 +87,8 @@ class NeuronBackend:
                 raise compiler.failure(spec, workdir, error) from error
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
+        if (folder / LAYOUT_LOG).exists():
+            self._progress.say(f"The {spec.component} has no weight layout. See {folder / LAYOUT_LOG}.")
         size, module = spec.tensor_parallel_size, spec.build()
         nxd = self._nxd(size)
         shards: list[dict[str, Tensor]] = [{} for _ in range(size)]

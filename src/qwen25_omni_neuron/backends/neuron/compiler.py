@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import CalledProcessError
 
 import psutil
 
@@ -15,7 +16,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Advance
 
 WORKER_BYTES = 24 << 30  # an allowance: the compiler's real need has not been measured
-NEFF = "*/graph.neff"
+NEFF, LOG = "*/graph.neff", "log-neuron-cc.txt"
 NARROWING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 # Those of NxDI's Qwen2, by name. NxD itself adds neither the target nor the LNC.
@@ -86,11 +87,18 @@ def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = 
     """Without `bucket`, the graphs to blame are those that the compiler began and did not finish."""
     unfinished = _buckets_with("*", spec, workdir) - _buckets_with(NEFF, spec, workdir)
     failed = [bucket] if bucket else sorted(unfinished)
-    logs = [str(log) for name in failed for log in workdir.glob(f"{name}/*/log-neuron-cc.txt")]
+    logs = [log for name in failed for log in workdir.glob(f"{name}/*/{LOG}")]
     while error.__cause__:  # NxD wraps the reason twice
         error = error.__cause__
+    # That error would quote the whole command line.
+    reason = (
+        f"neuronx-cc exited with status {error.returncode}"
+        if isinstance(error, CalledProcessError)
+        else error
+    )
+    graphs = f"graph {', '.join(failed)}" if failed else "graphs"
     return BucketsFailedError(
-        f"The {spec.component} {'graph ' + ', '.join(failed) if failed else 'graphs'} did not compile: "
-        f"{str(error).rstrip('.')}." + (f" Its log is {', '.join(logs)}." if logs else ""),
+        f"The {spec.component} {graphs} did not compile: {str(reason).rstrip('.')}."
+        + (f" Its log is {', '.join(map(str, logs))}." if logs else ""),
         failed,
     )
