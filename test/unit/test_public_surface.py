@@ -1,5 +1,6 @@
 """What docs/api.md promises to every later release. Add to this file and to test/data; change neither."""
 
+import asyncio
 import json
 import shutil
 from operator import attrgetter
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import qwen25_omni_neuron
 from qwen25_omni_neuron import (
+    AsyncOmni,
     AudioChunk,
     CompiledModelError,
     Embedding,
@@ -177,6 +179,30 @@ def test_a_stream(omni):
     chunks = [event for event in events if isinstance(event, AudioChunk)]
     assert {chunk.sample_rate for chunk in chunks} == {24000}
     assert np.array_equal(np.concatenate([chunk.audio for chunk in chunks]), reply.audio)
+
+
+def test_a_batch(omni):
+    reply, error = omni.generate_batch(conversations=[user("Hi"), []], **OPTIONS)
+    assert isinstance(reply, Reply) and isinstance(error, InputError)
+
+
+def test_the_same_for_asyncio(compiled):
+    async def use():
+        loading = {"weights": None, "lora": None, "chips": None, "preload": False, "progress": False}
+        async with await AsyncOmni.load(compiled=compiled, **loading) as omni:
+            async with omni.stream(messages=user("Hi"), exact_speech=False, **OPTIONS) as stream:
+                events = [event async for event in stream]
+            await stream.aclose()
+            results = [
+                events[-1],
+                await omni.generate(messages=user("Hi"), **OPTIONS),
+                await omni.count(messages=user("Hi"), **OPTIONS),
+                await omni.encode(item={"type": "image", "image": picture()}, use_audio_in_video=False),
+            ]
+        await omni.close()
+        return results
+
+    assert list(map(type, asyncio.run(use()))) == [Reply, Reply, TokenCount, Embedding]
 
 
 def test_counting_and_encoding(omni, tmp_path):

@@ -8,7 +8,7 @@ from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 
 
 def open_prompts(target: str, weights: str | None = None) -> PromptBuilder:
-    """A model that is not compiled gets the default settings."""
+    """Returns the prompt builder of `target`. A model that is not compiled gets the default settings."""
     folder = CompiledFolder(target)
     if any((folder.path / name).exists() for name in (MANIFEST, UNFINISHED)):
         manifest = folder.manifest()

@@ -14,6 +14,8 @@ Samples = NDArray[np.float32]
 
 @dataclass(frozen=True, kw_only=True)
 class PromptTokensDetails:
+    """The prompt's tokens by kind. `cached_tokens` of them were reused from an earlier request."""
+
     text_tokens: int
     audio_tokens: int
     image_tokens: int
@@ -23,6 +25,8 @@ class PromptTokensDetails:
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionTokensDetails:
+    """The reply's tokens by kind."""
+
     text_tokens: int
     audio_tokens: int  # speech codes, 50 a second
 
@@ -40,6 +44,8 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Reply:
+    """The whole answer to one request."""
+
     text: str
     token_ids: list[int] = field(repr=False)  # with the end token, where the model gave one
     codes: list[int] = field(repr=False)
@@ -54,11 +60,15 @@ class Reply:
 
 @dataclass(frozen=True)
 class TextDelta:
+    """The next piece of a streamed reply's text."""
+
     text: str
 
 
 @dataclass(frozen=True, eq=False)
 class AudioChunk:
+    """The next piece of a streamed reply's speech: mono samples from -1 to 1."""
+
     audio: Samples = field(repr=False)
     sample_rate: int
 
@@ -67,6 +77,7 @@ Event = TextDelta | AudioChunk | Reply
 
 
 def count_usage(prompt: Prompt, cached: int, text: int, codes: int) -> Usage:
+    """Returns the usage of a reply with this many tokens of text and of speech."""
     audio, image, video = prompt.count("audio"), prompt.count("image"), prompt.count("video")
     return Usage(
         prompt_tokens=len(prompt),
@@ -84,11 +95,12 @@ def count_usage(prompt: Prompt, cached: int, text: int, codes: int) -> Usage:
 
 
 def as_pcm16(samples: Samples) -> NDArray[np.int16]:
+    """Converts samples to 16-bit little-endian integers."""
     return (samples * 32767).round().astype("<i2")
 
 
 def reply_as_json(reply: Reply) -> dict[str, Any]:
-    """Every field but the samples."""
+    """Returns every field but the samples."""
     fields = asdict(replace(reply, audio=None))
     del fields["audio"]
     return fields

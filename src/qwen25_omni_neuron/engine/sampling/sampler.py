@@ -13,7 +13,7 @@ from qwen25_omni_neuron.errors import EngineError
 
 @dataclass(frozen=True)
 class Generators:
-    """One for each use, so that how much text is drawn changes neither the codes' draws nor the noise."""
+    """A request's random generators. They are separate, so that one's draws do not shift another's."""
 
     text: torch.Generator
     codes: torch.Generator
@@ -21,6 +21,7 @@ class Generators:
 
     @classmethod
     def from_seed(cls, seed: int | None) -> "Generators":
+        """Derives all three from one seed, or from a random one."""
         seed = secrets.randbits(63) if seed is None else int(seed) % 2**64
         text, codes = np.random.SeedSequence(seed).generate_state(2).tolist()
         # The noise takes the seed itself, to equal the reference's after `torch.manual_seed(seed)`.
@@ -28,6 +29,8 @@ class Generators:
 
 
 class Sampler:
+    """Called with logits, it returns the next token, and remembers it for the repetition penalty."""
+
     def __init__(
         self,
         generator: torch.Generator,
