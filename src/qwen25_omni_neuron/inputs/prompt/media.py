@@ -16,7 +16,7 @@ from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
 from qwen25_omni_neuron.inputs.types import Modality, Pictures, Sound
 from qwen25_omni_neuron.inputs.video.fitting import STEPS, Step, at_step, left_at_default
 from qwen25_omni_neuron.inputs.video.footage import Footage
-from qwen25_omni_neuron.inputs.video.frames import is_listed, open_frames
+from qwen25_omni_neuron.inputs.video.frame_list import is_listed, open_frames
 from qwen25_omni_neuron.inputs.video.reading import open_video
 from qwen25_omni_neuron.inputs.video.sampling import sample
 
