@@ -13,6 +13,10 @@ class Named(Protocol):
     def modality(self) -> str: ...
 
 
+def malformed(message: str) -> InputError:
+    return InputError(message, code="invalid_message")
+
+
 def unusable(item: Named, cause: str, cure: str, code: str = "invalid_media") -> InputError:
     return InputError(f"The {item.name} {cause}. {cure}.", code=code)
 
@@ -20,6 +24,10 @@ def unusable(item: Named, cause: str, cure: str, code: str = "invalid_media") ->
 def undecodable(item: Named, reason: str) -> InputError:
     cure = f"Check that it is a complete {item.modality} file"
     return unusable(item, f"cannot be decoded ({reason})", cure)
+
+
+def bad_option(item: Named, cause: str, cure: str) -> InputError:
+    return unusable(item, cause, cure, "invalid_message")
 
 
 def past_limit(item: Named, cause: str, cure: str) -> InputError:

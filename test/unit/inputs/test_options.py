@@ -12,8 +12,7 @@ from transformers import Qwen2VLImageProcessorFast, Qwen2VLVideoProcessor
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.sizes import Size
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from qwen25_omni_neuron.inputs.video.footage import Clock, Footage
-from qwen25_omni_neuron.inputs.video.sampling import sample
+from qwen25_omni_neuron.inputs.video.sampling import Timeline, Video, sample
 from support.media import picture, write_video
 
 SIZES = [
@@ -76,7 +75,7 @@ def test_lists_of_frames(reader, options):
 @given(st.integers(50, 10**5), st.floats(5, 60), st.floats(0, 0.4), st.floats(0.6, 2), st.floats(0.01, 70))
 def test_frames_at_every_length(total, rate, start, end, fps):
     options = {"video_start": start * total / rate, "video_end": end * total / rate, "fps": fps}
-    sampling = sample(item("video", "unread", options), Footage(Clock(total, rate), Size(1, 1), None))
+    sampling = sample(item("video", "unread", options), Video(Timeline(total, rate), Size(1, 1), None))
     first, last, length = qwen.calculate_video_frame_range(options, total, rate)
     count = qwen.smart_nframes(options, length, rate)
     assert sampling.frames() == torch.linspace(first, last, count).round().long().tolist()

@@ -14,7 +14,7 @@ from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from qwen25_omni_neuron.inputs.refusals import past_limit, undecodable, unusable
+from qwen25_omni_neuron.inputs.refusals import bad_option, past_limit, undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.opening import (
     check_seconds,
     moving_pictures,
@@ -43,7 +43,7 @@ def read_audio(item: Item) -> np.ndarray:
     if isinstance(item.source, np.ndarray | torch.Tensor):
         return _assemble(item, _from_array(item, item.source, start, end), start, end)
     if "sample_rate" in item.options:
-        raise unusable(item, "is a file, which has its own rate", "Remove sample_rate", "invalid_message")
+        raise bad_option(item, "is a file, which has its own rate", "Remove sample_rate")
     with open_container(item) as container:
         _check_has_sound(item, container)
         _check_length(item, min(end, _stated_seconds(container)) - start)
@@ -75,8 +75,7 @@ def _window(item: Item) -> tuple[float, float]:
     first, last = f"{item.modality}_start", f"{item.modality}_end"
     start, end = float(item.options.get(first, 0)), float(item.options.get(last, math.inf))
     if end <= start:
-        cause = f"has {first}={start:g} and {last}={end:g}"
-        raise unusable(item, cause, "Put the end after the start", "invalid_message")
+        raise bad_option(item, f"has {first}={start:g} and {last}={end:g}", "Put the end after the start")
     return start, end
 
 

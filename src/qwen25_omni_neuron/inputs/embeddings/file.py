@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.limits import MAX_SECONDS
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.sources.opening import open_file
 from qwen25_omni_neuron.inputs.types import Modality
 
 FORMAT, FORMAT_VERSION = "qwen25-omni-embedding", 1
@@ -59,7 +62,25 @@ class Embedding:
             ) from error
 
 
-def read_embedding(file: BinaryIO, name: str) -> Embedding:
+def open_embedding(item: Item, width: int) -> Embedding:
+    """Returns the embedding that an item holds or names, after checking that it suits the model's `width`."""
+    embedding = item.source
+    if isinstance(embedding, Tensor | np.ndarray | list | tuple | dict):
+        cause = f"is a bare {type(embedding).__name__}, which names neither its grid nor its encoder"
+        raise refused(item.name, cause, "Give what `Omni.encode` returns, or its file")
+    if not isinstance(embedding, Embedding):
+        with open_file(item) as file:
+            embedding = _read(file, item.name)
+    _check_tensors(embedding, item.name, item.modality, width)
+    _check_layout(embedding, item.name)
+    return embedding
+
+
+def refused(name: str, cause: str, cure: str = "Encode the media again with this model") -> InputError:
+    return InputError(f"The {name} {cause}. {cure}.", code="invalid_embedding")
+
+
+def _read(file: BinaryIO, name: str) -> Embedding:
     try:
         header, metadata = _read_header(file, name)
         data = file.read(MAX_FILE_BYTES + 1)
@@ -80,8 +101,7 @@ def read_embedding(file: BinaryIO, name: str) -> Embedding:
         raise refused(name, f"is damaged or cut short ({type(error).__name__}: {error})") from error
 
 
-def check_embedding(embedding: Embedding, name: str, modality: Modality, width: int) -> None:
-    """All that can be known without the encoder's weights."""
+def _check_tensors(embedding: Embedding, name: str, modality: Modality, width: int) -> None:
     if embedding.modality != modality:
         raise refused(name, f"was made from {embedding.modality[:20]}", "Give it under that type's _embeds")
     if set(embedding.tensors) not in _ENCODERS[modality]:
@@ -93,11 +113,6 @@ def check_embedding(embedding: Embedding, name: str, modality: Modality, width: 
             raise refused(name, f"has a width of {values.shape[1]:,}, and this model's is {width:,}")
         if not values.float().abs().max() <= MAX_VALUE:
             raise refused(name, "holds NaN, infinity or values that no encoder gives")
-    _check_layout(embedding, name)
-
-
-def refused(name: str, cause: str, cure: str = "Encode the media again with this model") -> InputError:
-    return InputError(f"The {name} {cause}. {cure}.", code="invalid_embedding")
 
 
 def _check_layout(embedding: Embedding, name: str) -> None:

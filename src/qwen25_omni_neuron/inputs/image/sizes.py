@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
-from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from qwen25_omni_neuron.inputs.refusals import unusable
+from qwen25_omni_neuron.inputs.refusals import bad_option, unusable
 
 MAX_ASPECT_RATIO = 200
 IMAGE_TOKENS = (4, 16384)  # the least and the most that Qwen gives an image
@@ -129,10 +128,6 @@ def snap(size: Size, step: int, area: Area) -> Size:
         shortfall = math.sqrt(area.least / math.prod(size))
         steps = [math.ceil(side * shortfall / step) for side in size]
     return Size(steps[0] * step, steps[1] * step)
-
-
-def bad_option(item: Item, cause: str, cure: str) -> InputError:
-    return unusable(item, cause, cure, "invalid_message")
 
 
 def _first_size(item: Item, size: Size, step: int, area: Area | None = None) -> Size:

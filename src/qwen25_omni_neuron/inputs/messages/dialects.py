@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.refusals import malformed
 
 # Each of Qwen's types, and its other names. Any of them may be the type or the key of the value.
 SPELLINGS = {
@@ -37,10 +37,6 @@ def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any
     if kind == "image":
         _apply_detail(fields, place)
     return kind, value, fields
-
-
-def malformed(message: str) -> InputError:
-    return InputError(message, code="invalid_message")
 
 
 def _given(fields: Mapping[Any, Any]) -> dict[Any, Any]:

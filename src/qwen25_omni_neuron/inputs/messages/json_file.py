@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES_BYTES, MAX_NESTING
-from qwen25_omni_neuron.inputs.messages.dialects import malformed
+from qwen25_omni_neuron.inputs.refusals import malformed
 
 
 def read_messages(file: BinaryIO, name: str) -> Any:

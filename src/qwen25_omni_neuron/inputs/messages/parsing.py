@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.messages.dialects import malformed, unpack
+from qwen25_omni_neuron.inputs.messages.dialects import unpack
+from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality
 
 if TYPE_CHECKING:

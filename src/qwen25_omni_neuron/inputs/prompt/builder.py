@@ -13,14 +13,13 @@ from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.sizes import Sizer
-from qwen25_omni_neuron.inputs.messages.dialects import malformed
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of, parse_messages, parse_part
 from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
-from qwen25_omni_neuron.inputs.prompt.embedded import measure_embedded
 from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
-from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader
+from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, measure_embedding
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
+from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
@@ -140,7 +139,7 @@ class PromptBuilder:
         room = self._max_model_len - (len(template_ids) - len(items))
         measured: dict[Item, Measured] = {}
         for item in (item for item in items if item.embedded):
-            given = measure_embedded(item, self.recipe.config.thinker.hidden_size, use_sound)
+            given = measure_embedding(item, self.recipe.config.thinker.hidden_size, use_sound)
             room -= given.extent.tokens
             # Past the context only the sizes matter, so the tensors do not pile up.
             measured[item] = given if room > 0 else replace(given, makers={})

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
-from qwen25_omni_neuron.inputs.prompt.positions import in_line, interleave, on_grid
 from qwen25_omni_neuron.inputs.types import Modality
 
 
@@ -54,10 +54,8 @@ class Layout:
         slots = [row for row, index in enumerate(template_ids) if index in self.placeholders.values()]
         runs, done = [], 0
         for slot, extent in zip(slots, extents, strict=True):
-            runs += [
-                _text(ids[done:slot]),
-                self._interleaved(extent) if extent.interleaved else self._item(extent),
-            ]
+            item = self._interleaved(extent) if extent.interleaved else self._item(extent)
+            runs += [_text(ids[done:slot]), item]
             done = slot + 1
         runs.append(_text(ids[done:]))
 
@@ -68,7 +66,7 @@ class Layout:
         return torch.cat([run.token_ids for run in runs]), torch.cat(positions, dim=1)
 
     def _item(self, extent: Extent) -> _Run:
-        positions = in_line(extent.sound_tokens) if extent.modality == "audio" else self._on_grid(extent)
+        positions = _in_line(extent.sound_tokens) if extent.modality == "audio" else self._on_grid(extent)
         ids = torch.full((extent.tokens,), self.placeholders[extent.modality])
         return _Run(ids, positions, int(positions.max()) + 1)
 
@@ -76,19 +74,17 @@ class Layout:
         steps = self.config.position_id_per_seconds
         chunk_steps = int(steps * self.config.seconds_per_chunk)
         video = self._on_grid(extent)
-        both = torch.cat([video, in_line(extent.sound_tokens)], dim=1)
-        chunks = interleave(video[0], extent.sound_tokens, chunk_steps)
-        end = (
-            int(both[:, chunks[-1]].max()) + 1
-        )  # after the last chunk, though an earlier one may reach further
+        both = torch.cat([video, _in_line(extent.sound_tokens)], dim=1)
+        chunks = _interleave(video[0], extent.sound_tokens, chunk_steps)
+        # What follows starts after the last chunk, though an earlier one may reach further.
+        end = int(both[:, chunks[-1]].max()) + 1
 
         # The reference orders the ids by float64 times and the positions by float32 ones. For a frame on
         # a chunk's edge the two can disagree, and we follow each.
         pairs, rows, columns = extent.grid
         times = torch.arange(pairs, dtype=torch.float64) * extent.seconds_per_pair * steps
-        order = torch.cat(
-            interleave(times.repeat_interleave(rows * columns), extent.sound_tokens, chunk_steps)
-        )
+        times = times.repeat_interleave(rows * columns)
+        order = torch.cat(_interleave(times, extent.sound_tokens, chunk_steps))
         ids = torch.where(order < video.shape[1], self.placeholders["video"], self.placeholders["audio"])
 
         # Each audio marker shares its position with the vision marker beside it.
@@ -97,8 +93,35 @@ class Layout:
         return _Run(torch.cat([opening, ids, closing]), torch.cat(positions, dim=1), end)
 
     def _on_grid(self, extent: Extent) -> Tensor:
-        return on_grid(extent.grid, extent.seconds_per_pair, self.config.position_id_per_seconds)
+        """The positions of a picture's or a video's tokens: their time, row and column."""
+        pairs, rows, columns = extent.grid
+        # The reference truncates a float32 product, taken in this order.
+        seconds = torch.arange(pairs) * torch.tensor(extent.seconds_per_pair, dtype=torch.float32)
+        times = (seconds * self.config.position_id_per_seconds).long()
+        axes = torch.meshgrid(times, torch.arange(rows), torch.arange(columns), indexing="ij")
+        return torch.stack(axes).flatten(1)
 
 
 def _text(ids: Tensor) -> _Run:
-    return _Run(ids, in_line(len(ids)), len(ids))
+    return _Run(ids, _in_line(len(ids)), len(ids))
+
+
+def _in_line(tokens: int) -> Tensor:
+    """The positions of text or sound: one step a token, the same on all three axes."""
+    return torch.arange(tokens).expand(3, -1)
+
+
+def _interleave(video_times: Tensor, sound_tokens: int, chunk_steps: int) -> list[Tensor]:
+    """Alternating chunks of video and sound, as indices into the video's tokens and then the sound's."""
+    video = torch.arange(len(video_times)).tensor_split(_chunk_starts(video_times, chunk_steps))
+    sound = (len(video_times) + torch.arange(sound_tokens)).split(chunk_steps)
+    return [chunk for pair in zip_longest(video, sound) for chunk in pair if chunk is not None]
+
+
+def _chunk_starts(times: Tensor, chunk_steps: int) -> list[int]:
+    """A token opens at most one chunk, so, as in the reference, sparse frames leave chunks of one token."""
+    starts: list[int] = []
+    for index, time in enumerate(times.tolist()):
+        if time >= (len(starts) + 1) * chunk_steps:
+            starts.append(index)
+    return starts

@@ -1,24 +1,31 @@
 """Measures each item first, so that a prompt can be refused before its features are made."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
+import torch
 
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, audio_warnings, read_audio
+from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.image.sizes import Scaling, Sizer
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from qwen25_omni_neuron.inputs.prompt.features import Features, mel_frames
+from qwen25_omni_neuron.inputs.prompt.features import HOP, Features
 from qwen25_omni_neuron.inputs.prompt.layout import Extent
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
-from qwen25_omni_neuron.inputs.types import Modality, Pictures, Sound
-from qwen25_omni_neuron.inputs.video.fitting import STEPS, Step, at_step, left_at_default
-from qwen25_omni_neuron.inputs.video.footage import Footage
-from qwen25_omni_neuron.inputs.video.frame_list import is_listed, open_frames
+from qwen25_omni_neuron.inputs.types import Encoded, Modality, Pictures, Sound, encoder_of
+from qwen25_omni_neuron.inputs.video.frame_list import is_frame_list, open_frame_list
 from qwen25_omni_neuron.inputs.video.reading import open_video
-from qwen25_omni_neuron.inputs.video.sampling import sample
+from qwen25_omni_neuron.inputs.video.sampling import (
+    FRAME_OPTIONS,
+    SHRINK_STEPS,
+    Video,
+    limit_sampling,
+    sample,
+)
 
 _MOST_SOUND_TOKENS = 25 * limits.MAX_AUDIO_SECONDS
 
@@ -26,16 +33,16 @@ _MOST_SOUND_TOKENS = 25 * limits.MAX_AUDIO_SECONDS
 @dataclass(frozen=True)
 class Measured:
     extent: Extent
-    makers: dict[Modality, Callable[[], Pictures | Sound]]  # one for each encoder input
+    makers: dict[Modality, Callable[[], Pictures | Sound | Encoded]]  # one for each encoder input
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class _Video:
+class _Tracks:
     """What is read once, however many samplings are tried."""
 
     item: Item
-    footage: Footage
+    pictures: Video
     sound: Measured  # empty, but for a warning, where none is used
 
 
@@ -52,9 +59,13 @@ class MediaReader:
     def measure_all(self, items: Sequence[Item], use_audio_in_video: bool, room: int) -> list[Measured]:
         """Shrinks the videos left at the default sampling until all fits in `room` tokens, if it can."""
         usual: list[Measured] = []
-        free: dict[int, _Video] = {}
+        free: dict[int, _Tracks] = {}
         for index, item in enumerate(items):
-            if item.modality == "video" and left_at_default(item) and not is_listed(item):
+            if (
+                item.modality == "video"
+                and not is_frame_list(item)
+                and item.options.keys().isdisjoint(FRAME_OPTIONS)
+            ):
                 free[index] = self._open(item, use_audio_in_video)
                 usual.append(self._video(free[index]))
             else:
@@ -64,11 +75,12 @@ class MediaReader:
                 cause = f"takes the conversation's sound past the limit of {limits.MAX_AUDIO_SECONDS:,} s"
                 raise past_limit(item, cause, "Send fewer or shorter clips")
         chosen = list(usual)
-        for step in STEPS:
+        for max_frames, pair_tokens in SHRINK_STEPS:
             if sum(each.extent.tokens for each in chosen) <= room:
                 break
-            for index, video in free.items():
-                chosen[index] = self._shrunk(video, step, usual[index])
+            for index, tracks in free.items():
+                limited = limit_sampling(tracks.item, max_frames, pair_tokens * self.sizer.token_side**2)
+                chosen[index] = self._shrunk(replace(tracks, item=limited), usual[index])
         return chosen
 
     def _image(self, item: Item) -> Measured:
@@ -83,41 +95,39 @@ class MediaReader:
 
     def _audio(self, item: Item) -> Measured:
         samples = read_audio(item)
-        extent = Extent("audio", sound_tokens=_sound_tokens(item, samples))
+        tokens = (math.ceil(len(samples) / HOP) + 1) // 4  # the encoder halves the frames up, then down
+        if tokens == 0:
+            cause = f"has {1000 * len(samples) / SAMPLE_RATE:.0f} ms of sound, too little to hear"
+            raise unusable(item, cause, "Give more than 20 ms")
+        extent = Extent("audio", sound_tokens=tokens)
         return Measured(extent, {"audio": lambda: self.features.sound(samples)}, audio_warnings(item))
 
-    def _open(self, item: Item, use_sound: bool) -> _Video:
-        footage = open_frames(item, self.sizer) if is_listed(item) else open_video(item)
-        sample(item, footage)  # refuses bad options before the sound is decoded
-        if footage.has_sound and use_sound:
-            return _Video(item, footage, self._audio(item))
-        warnings = []
-        if footage.has_sound:
-            warnings.append(
-                f"The sound of the {item.name} is not used. Set use_audio_in_video to include it."
-            )
-        elif use_sound:
-            warnings.append(f"The {item.name} has no sound track, so only its pictures are used.")
-        return _Video(item, footage, Measured(Extent("audio"), {}, tuple(warnings)))
+    def _open(self, item: Item, use_sound: bool) -> _Tracks:
+        pictures = open_frame_list(item, self.sizer) if is_frame_list(item) else open_video(item)
+        sample(item, pictures)  # refuses bad options before the sound is decoded
+        if pictures.has_sound and use_sound:
+            return _Tracks(item, pictures, self._audio(item))
+        warnings = _sound_warnings(item, pictures.has_sound, use_sound)
+        return _Tracks(item, pictures, Measured(Extent("audio"), {}, warnings))
 
-    def _video(self, video: _Video) -> Measured:
-        footage, sound = video.footage, video.sound
-        sampling = sample(video.item, footage)
-        scaling = self.sizer.video(video.item, footage.size, sampling.count)
+    def _video(self, tracks: _Tracks) -> Measured:
+        pictures, sound = tracks.pictures, tracks.sound
+        sampling = sample(tracks.item, pictures)
+        scaling = self.sizer.video(tracks.item, pictures.size, sampling.count)
         pair = self.sizer.vision.temporal_patch_size
         grid = self._grid(sampling.count // pair, scaling)
         return Measured(
             Extent("video", grid, pair / sampling.fps, sound.extent.sound_tokens),
-            {"video": lambda: self.features.video(footage.read(sampling.frames()), scaling), **sound.makers},
-            footage.warnings + scaling.warnings + sound.warnings,
+            {"video": lambda: self.features.video(pictures.read(sampling.frames()), scaling), **sound.makers},
+            pictures.warnings + scaling.warnings + sound.warnings,
         )
 
-    def _shrunk(self, video: _Video, step: Step, usual: Measured) -> Measured:
-        shrunk = self._video(replace(video, item=at_step(video.item, step, self.sizer.token_side)))
+    def _shrunk(self, tracks: _Tracks, usual: Measured) -> Measured:
+        shrunk = self._video(tracks)
         if shrunk.extent.tokens >= usual.extent.tokens:
             return usual
         warning = (
-            f"To fit the context, the {video.item.name} was sampled as {self._describe(shrunk.extent)}, not "
+            f"To fit the context, the {tracks.item.name} was sampled as {self._describe(shrunk.extent)}, not "
             f"{self._describe(usual.extent)}. Set max_frames and max_pixels to choose for yourself, or "
             "compile with a larger max_model_len."
         )
@@ -134,12 +144,30 @@ class MediaReader:
         return pairs, scaling.final.height // side, scaling.final.width // side
 
 
-def _sound_tokens(item: Item, samples: np.ndarray) -> int:
-    """The encoder halves the frames twice: rounding up, then down."""
-    tokens = (mel_frames(len(samples)) + 1) // 4
-    if tokens == 0:
-        milliseconds = 1000 * len(samples) / SAMPLE_RATE
-        raise unusable(
-            item, f"has {milliseconds:.0f} ms of sound, too little to hear", "Give more than 20 ms"
-        )
-    return tokens
+def measure_embedding(item: Item, width: int, use_audio_in_video: bool) -> Measured:
+    """Measures an item that is already encoded. A video's sound follows `use_audio_in_video` here too."""
+    embedding = open_embedding(item, width)
+    has_sound, is_video = "audio" in embedding.tensors, item.modality == "video"
+    with_sound = is_video and has_sound and use_audio_in_video
+    used: list[Modality] = ["video", "audio"] if with_sound else [item.modality]
+    sound_tokens = len(embedding.tensors["audio"]) if "audio" in used else 0
+    return Measured(
+        Extent(item.modality, embedding.grid, embedding.seconds_per_pair, sound_tokens),
+        {modality: partial(_encoded, embedding, encoder_of(modality), item.name) for modality in used},
+        _sound_warnings(item, has_sound, use_audio_in_video) if is_video else (),
+    )
+
+
+def _encoded(embedding: Embedding, encoder: str, name: str) -> Encoded:
+    # A copy, since the caller may change its tensor while the request waits.
+    values = embedding.tensors[encoder].detach().to("cpu", torch.float32, copy=True)
+    return Encoded(values, embedding.fingerprints[encoder], name)
+
+
+def _sound_warnings(video: Item, has_sound: bool, use_sound: bool) -> tuple[str, ...]:
+    if has_sound == use_sound:
+        return ()
+    if has_sound:
+        return (f"The sound of the {video.name} is not used. Set use_audio_in_video to include it.",)
+    lack = "was encoded without sound" if video.embedded else "has no sound track"
+    return (f"The {video.name} {lack}, so only its pictures are used.",)

@@ -11,8 +11,7 @@ from tokenizers import Tokenizer
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of
-from qwen25_omni_neuron.inputs.prompt.settings import read_json, wrong_checkpoint
-from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer
+from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer, read_json, wrong_checkpoint
 from qwen25_omni_neuron.inputs.types import Modality
 
 _FRAMES = {"image": "vision", "audio": "audio", "video": "vision"}  # whose markers surround each

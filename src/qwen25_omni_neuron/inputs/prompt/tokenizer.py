@@ -1,12 +1,13 @@
 """Loads a checkpoint's tokenizer, whether transformers 4 or 5 saved it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from transformers import Qwen2TokenizerFast
 
 from qwen25_omni_neuron.checkpoint.source import TOKENIZER_CONFIG
-from qwen25_omni_neuron.inputs.prompt.settings import read_json, wrong_checkpoint
+from qwen25_omni_neuron.errors import InputError
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -24,6 +25,23 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
     saved = read_json(folder / TOKENIZER_CONFIG)
     # transformers 5 may name its generic class, TokenizersBackend, which 4 lacks.
     return saved | _special_tokens(saved) | {"tokenizer_class": "Qwen2Tokenizer"}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one where there is no such file."""
+    try:
+        contents = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise wrong_checkpoint(f"{path} cannot be read ({error})") from error
+    if not isinstance(contents, dict):
+        raise wrong_checkpoint(f"{path} does not hold a JSON object")
+    return contents
+
+
+def wrong_checkpoint(cause: str) -> InputError:
+    return InputError(f"{cause}. Copy it from the original checkpoint.", code="wrong_checkpoint")
 
 
 def _special_tokens(saved: dict[str, Any]) -> dict[str, Any]:

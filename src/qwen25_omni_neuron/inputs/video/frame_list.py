@@ -13,17 +13,17 @@ from qwen25_omni_neuron.inputs.image.sizes import Sizer
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds
-from qwen25_omni_neuron.inputs.video.footage import FPS, Clock, Footage
+from qwen25_omni_neuron.inputs.video.sampling import FPS, Timeline, Video
 
 
-def is_listed(item: Item) -> bool:
+def is_frame_list(item: Item) -> bool:
     return isinstance(item.source, list | tuple | np.ndarray | Tensor)
 
 
-def open_frames(item: Item, sizer: Sizer) -> Footage:
+def open_frame_list(item: Item, sizer: Sizer) -> Video:
     _check_count(item)
-    clock = Clock(len(item.source), item.options.get("sample_fps", FPS))
-    check_seconds(item, clock.ticks / clock.rate)
+    timeline = Timeline(len(item.source), item.options.get("sample_fps", FPS))
+    check_seconds(item, timeline.ticks / timeline.rate)
     sources = item.source if isinstance(item.source, list | tuple) else _rows(item)
     frames = [
         replace(item, modality="image", source=source, place=f"{item.place}.video[{index}]")
@@ -40,7 +40,7 @@ def open_frames(item: Item, sizer: Sizer) -> Footage:
     def read(chosen: Sequence[int]) -> Iterator[Tensor]:
         return (scaled_pixels(read_image(frames[index]), size) for index in chosen)
 
-    return Footage(clock, size, read, listed=True)
+    return Video(timeline, size, read, listed=True)
 
 
 def _check_count(item: Item) -> None:

@@ -17,8 +17,10 @@ from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds, moving_pictures, open_container
-from qwen25_omni_neuron.inputs.video.footage import FPS, Clock, Footage, clock_of
 from qwen25_omni_neuron.inputs.video.packets import PacketIndex, check_frames, decode_needed, index_packets
+from qwen25_omni_neuron.inputs.video.sampling import FPS, Timeline, Video
+
+_FASTEST_RATE = 240.0  # frames a second
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class _View:
         return torch.from_numpy(upright.copy()).permute(2, 0, 1)
 
 
-def open_video(item: Item) -> Footage:
+def open_video(item: Item) -> Video:
     with _open(item) as (container, stream):
         first = next(container.decode(stream), None)
         if first is None:
@@ -52,13 +54,11 @@ def open_video(item: Item) -> Footage:
     # Headers miscount frames, or do not count them.
     with _open(item) as (container, stream):
         index = index_packets(item, container, stream, first.pts)
-        clock = _indexed_clock(stream, index) if index else None
+        timeline = _indexed_timeline(stream, index) if index else None
         warnings = _cut_short(item, container, index) if index else ()
-    clock = clock or _decoded_clock(item)
-    check_seconds(item, clock.ticks / clock.rate)
-    return Footage(
-        clock, view.size, partial(_read, item, index, view), has_sound=has_sound, warnings=warnings
-    )
+    timeline = timeline or _decoded_timeline(item)
+    check_seconds(item, timeline.ticks / timeline.rate)
+    return Video(timeline, view.size, partial(_read, item, index, view), has_sound, warnings)
 
 
 @contextmanager
@@ -81,13 +81,25 @@ def _view(stream: av.VideoStream, frame: av.VideoFrame) -> _View:
     return _View(Size(frame.height, frame.width), float(stream.sample_aspect_ratio or 1), transposed, flips)
 
 
-def _indexed_clock(stream: av.VideoStream, index: PacketIndex) -> Clock:
+def _timeline_of(times: np.ndarray, last_seconds: float, stated_rate: float) -> Timeline:
+    """`times` rise from 0, and the last frame stays for `last_seconds`."""
+    count = len(times)
+    for rate in (stated_rate, round((count - 1) / times[-1], 6) if count > 1 else FPS):
+        if rate and np.abs(times * rate - np.arange(count)).max() < 0.5 and last_seconds * rate < 2:
+            return Timeline(count, float(rate))
+    # A screen capture holds a frame while nothing moves, so its short gaps show the rate of recording.
+    gap = float(np.quantile(np.diff(times), 0.1, method="lower")) if count > 1 else last_seconds
+    rate = min(max(round(1 / gap, 3), FPS), _FASTEST_RATE)
+    return Timeline(max(1, round((times[-1] + (last_seconds or gap)) * rate)), rate, times.tolist())
+
+
+def _indexed_timeline(stream: av.VideoStream, index: PacketIndex) -> Timeline:
     unit = float(stream.time_base or 1)
     times = index.stamps[index.shown] * unit
-    return clock_of(times - times[0], index.last_duration * unit, float(stream.average_rate or 0))
+    return _timeline_of(times - times[0], index.last_duration * unit, float(stream.average_rate or 0))
 
 
-def _decoded_clock(item: Item) -> Clock:
+def _decoded_timeline(item: Item) -> Timeline:
     with _open(item) as (container, stream):
         stamps, last_duration = array("d"), 0
         for frame in container.decode(stream):
@@ -97,8 +109,8 @@ def _decoded_clock(item: Item) -> Clock:
         unit, rate = float(stream.time_base or 1), float(stream.average_rate or stream.guessed_rate or FPS)
     times = np.array(stamps) * unit
     if np.isnan(times).any() or (np.diff(times) <= 0).any():  # a bare stream, or files joined end to end
-        return Clock(len(times), rate)
-    return clock_of(times - times[0], last_duration * unit, rate)
+        return Timeline(len(times), rate)
+    return _timeline_of(times - times[0], last_duration * unit, rate)
 
 
 def _cut_short(item: Item, container: InputContainer, index: PacketIndex) -> tuple[str, ...]:

@@ -1,59 +1,99 @@
 """Chooses a video's frames, as Qwen's utilities do."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.image.sizes import bad_option
+from qwen25_omni_neuron.inputs.image.sizes import SIZE_OPTIONS, Size
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from qwen25_omni_neuron.inputs.refusals import past_limit
-from qwen25_omni_neuron.inputs.video.footage import FPS, Clock, Footage
+from qwen25_omni_neuron.inputs.refusals import bad_option, past_limit
 
+FPS = 2.0  # Qwen's rate of sampling
 MIN_FRAMES, MAX_FRAMES = 4, 768
 RATE_OPTIONS = ("fps", "min_frames", "max_frames")
 FRAME_OPTIONS = ("nframes", *RATE_OPTIONS)
+# Ever cheaper samplings of a video that overflows the context, as (frames, tokens for each pair of frames).
+# Detail goes first, down to Qwen's floor, then frames, then the floor itself. The steps are coarse so that
+# a follow-up turn, with a little less room, usually gets the same frames and can reuse its cache.
+SHRINK_STEPS = (
+    *((768, tokens) for tokens in (512, 384, 256, 192, 128)),
+    *((frames, 128) for frames in (512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16)),
+    *((frames, 64) for frames in (16, 12, 8, 6, 4)),
+    (4, 32),
+)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Even ticks over a video. At a steady frame rate, each tick is a frame."""
+
+    ticks: int
+    rate: float
+    times: Sequence[float] = ()  # when each frame appears, where the rate varies
+
+    def frame_at(self, tick: int) -> int:
+        return bisect_right(self.times, (tick + 0.5) / self.rate) - 1 if self.times else tick
+
+
+@dataclass(frozen=True)
+class Video:
+    timeline: Timeline
+    size: Size  # upright
+    read: Callable[[Sequence[int]], Iterator[Tensor]]  # ascending frame numbers to [3, height, width] uint8
+    has_sound: bool = False
+    warnings: tuple[str, ...] = ()
+    listed: bool = False  # the caller gave the frames, so all are used
 
 
 @dataclass(frozen=True)
 class Sampling:
-    footage: Footage
+    video: Video
     ticks: range
     count: int  # even
     fps: float  # the rate really sampled
 
     def frames(self) -> list[int]:
-        if self.footage.listed:
+        if self.video.listed:
             return [min(index, self.ticks[-1]) for index in range(self.count)]
         ticks = torch.linspace(self.ticks[0], self.ticks[-1], self.count).round().long()
-        return [self.footage.clock.frame_at(tick) for tick in ticks.tolist()]
+        return [self.video.timeline.frame_at(tick) for tick in ticks.tolist()]
 
 
-def sample(item: Item, footage: Footage) -> Sampling:
-    clock = footage.clock
-    if footage.listed:
+def sample(item: Item, video: Video) -> Sampling:
+    timeline = video.timeline
+    if video.listed:
         reason = "A list of frames is used whole, at its sample_fps"
         _refuse(item, (*FRAME_OPTIONS, "video_start", "video_end"), reason)
-        return Sampling(footage, range(clock.ticks), clock.ticks + clock.ticks % 2, clock.rate)
+        return Sampling(video, range(timeline.ticks), timeline.ticks + timeline.ticks % 2, timeline.rate)
     _refuse(item, ("sample_fps",), "A file has its own rate; fps says how often to sample it")
-    ticks = _window(item, clock)
+    ticks = _window(item, timeline)
     total = len(ticks)
-    count = _exact_count(item, total) if "nframes" in item.options else _count(item, total, clock.rate)
+    count = _exact_count(item, total) if "nframes" in item.options else _count(item, total, timeline.rate)
     if count > limits.MAX_FRAMES:
         raise past_limit(item, f"asks for {count:,} frames", f"Ask for at most {limits.MAX_FRAMES:,}")
-    return Sampling(footage, ticks, count, count / total * clock.rate)
+    return Sampling(video, ticks, count, count / total * timeline.rate)
 
 
-def _window(item: Item, clock: Clock) -> range:
+def limit_sampling(item: Item, max_frames: int, max_pixels: int) -> Item:
+    """Returns the item with these two options set. A size that the caller chose is kept."""
+    size = {"max_pixels": max_pixels} if item.options.keys().isdisjoint(SIZE_OPTIONS) else {}
+    return replace(item, options={**item.options, "max_frames": max_frames, **size})
+
+
+def _window(item: Item, timeline: Timeline) -> range:
     start, end = item.options.get("video_start", 0), item.options.get("video_end", math.inf)
-    seconds = clock.ticks / clock.rate
+    seconds = timeline.ticks / timeline.rate
     if start >= min(end, seconds):
         cause = f"has a video_start of {start:g} s, but ends at {min(end, seconds):g} s"
         raise bad_option(item, cause, "Start before the end")
-    last = min(math.floor(min(end, seconds + 1) * clock.rate), clock.ticks - 1)
+    last = min(math.floor(min(end, seconds + 1) * timeline.rate), timeline.ticks - 1)
     # A window between two frames gets the one that is on screen.
-    return range(min(math.ceil(start * clock.rate), last), last + 1)
+    return range(min(math.ceil(start * timeline.rate), last), last + 1)
 
 
 def _exact_count(item: Item, total: int) -> int:
