@@ -1,5 +1,7 @@
 """Every form of a picture gives the pixels of its clean form."""
 
+import struct
+
 import numpy as np
 import pillow_heif
 import pytest
@@ -43,6 +45,20 @@ def test_orientation_is_applied_once(format, orientation):
 
 def test_damaged_exif_does_not_lose_the_photo():
     assert np.array_equal(seen(image_bytes(picture(), "PNG", exif=b"Exif\0\0not a table")), PIXELS)
+
+
+def test_a_malformed_tag_does_not_lose_the_orientation():
+    # Tag 282 is a resolution, but holds text here, so Pillow cannot write this table again.
+    tags = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHI4s", 282, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert np.array_equal(seen(image_bytes(picture(), "PNG", exif=exif)), np.rot90(PIXELS, -1))
+
+
+def test_the_callers_image_is_not_turned():
+    image = picture()
+    image.getexif()[ExifTags.Base.Orientation] = 6
+    assert np.array_equal(seen(image), np.rot90(PIXELS, -1))
+    assert np.array_equal(image, PIXELS) and image.getexif()[ExifTags.Base.Orientation] == 6
 
 
 def test_colour_modes():

@@ -3,11 +3,12 @@
 import struct
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
@@ -20,15 +21,6 @@ from qwen25_omni_neuron.inputs.sources.opening import check_pixels, open_file
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _SEQUENCES = ("PNG", "WEBP", "GIF", "TIFF", "AVIF")  # a phone's JPEG or HEIC has extras that are not pages
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error)
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _HAS_MORE = "has_more_pictures"
 
 # Pillow reads a file on first use, which breaks if two requests share the image.
@@ -42,8 +34,7 @@ def read_image(item: Item) -> Image.Image:
             return _clean(item, _from_array(item, source))
         if isinstance(source, Image.Image):
             with _LOADING:
-                image = _clean(item, source)
-                return image.copy() if image is source else image
+                return _clean(item, source)
         with open_file(item) as file:
             opened = _open(item, file)
             has_more = opened.format in _SEQUENCES and getattr(opened, "is_animated", False)
@@ -132,16 +123,14 @@ def _clean(item: Item, image: Image.Image) -> Image.Image:
     check_pixels(item, *image.size)
     check_shape(item, size_of(image))
     image.load()
-    turn = _turn(image)
-    image = _rgb(item, image)
-    return image if turn is None else image.transpose(turn)
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except _DAMAGE:  # viewers, too, show such a photo as it is stored
-        return None
+    rgb = _rgb(item, image)
+    rgb = rgb.copy() if rgb is item.source else rgb  # the caller's image must not change
+    with suppress(*_DAMAGE):  # viewers, too, show a photo with damaged EXIF as it is stored
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        rgb.info = {}  # or Pillow would write the other tags again, and fail on a malformed one
+        rgb.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(rgb, in_place=True)
+    return rgb
 
 
 def _rgb(item: Item, image: Image.Image) -> Image.Image:
