@@ -13,11 +13,9 @@ def read_messages(file: BinaryIO, name: str) -> Any:
     """A list of messages, which the file may also hold under "messages"."""
     data = file.read(MAX_MESSAGES_BYTES + 1)
     if len(data) > MAX_MESSAGES_BYTES:
-        raise InputError(
-            f"{name} is larger than {MAX_MESSAGES_BYTES >> 20} MiB. Give its media as paths.",
-            code="limit_exceeded",
-        )
-    value = parse_json(data, name)
+        cause = f"{name} is larger than {MAX_MESSAGES_BYTES >> 20} MiB"
+        raise InputError(f"{cause}. Give its media as paths.", code="limit_exceeded")
+    value = _parse_json(data, name)
     if not isinstance(value, dict) or "messages" not in value:
         return value
     if others := [key for key in value if key != "messages"]:
@@ -27,7 +25,7 @@ def read_messages(file: BinaryIO, name: str) -> Any:
     return value["messages"]
 
 
-def parse_json(data: bytes, name: str) -> Any:
+def _parse_json(data: bytes, name: str) -> Any:
     """In UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         value = json.loads(data, object_pairs_hook=lambda pairs: _unique(pairs, name))
@@ -61,7 +59,5 @@ def _check_nesting(value: Any, name: str) -> None:
 
 
 def _too_deep(name: str) -> InputError:
-    return InputError(
-        f"{name} is nested more than {MAX_NESTING} levels deep. Give a plain list of messages.",
-        code="limit_exceeded",
-    )
+    cause = f"{name} is nested more than {MAX_NESTING} levels deep"
+    return InputError(f"{cause}. Give a plain list of messages.", code="limit_exceeded")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages.dialects import unpack
+from qwen25_omni_neuron.inputs.messages.types import AudioOptions, ImageOptions, VideoOptions
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality
 
@@ -18,21 +19,10 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.inputs.sources.opening import Access
 
 ROLES = {"system": "system", "user": "user", "assistant": "assistant", "developer": "system"}
-_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
-OPTIONS: dict[str, tuple[str, ...]] = {
-    "image": _SIZES,
-    "audio": ("audio_start", "audio_end", "sample_rate"),
-    "video": (
-        *_SIZES,
-        "total_pixels",
-        "fps",
-        "nframes",
-        "min_frames",
-        "max_frames",
-        "sample_fps",
-        "video_start",
-        "video_end",
-    ),
+OPTIONS = {
+    "image": tuple(ImageOptions.__annotations__),
+    "audio": tuple(AudioOptions.__annotations__),
+    "video": tuple(VideoOptions.__annotations__),
 }
 MAX_OPTION = 1e12
 MAX_PARTS = 100_000
@@ -85,7 +75,8 @@ def parse_messages(messages: Any, access: "Access | None" = None) -> list[Messag
     _check_limit(sum(len(each) for each in contents if isinstance(each, list | tuple)), MAX_PARTS, "parts")
     parsed = [_message(message, f"messages[{index}]", access) for index, message in enumerate(messages)]
     _check_limit(len(items_of(parsed)), limits.MAX_ITEMS, "images, clips and videos")
-    _check_limit(sum(len(message.text) for message in parsed), MAX_CHARACTERS, "characters of text")
+    texts = (part for message in parsed for part in message.parts if isinstance(part, str))
+    _check_limit(sum(map(len, texts)), MAX_CHARACTERS, "characters of text")
     return parsed
 
 
@@ -135,21 +126,18 @@ def _check_option(kind: str, key: Any, value: Any, place: str) -> None:
 
 def _check_limit(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise InputError(
-            f"The conversation has {count:,} {what}, and the limit is {limit:,}. Split it.",
-            code="limit_exceeded",
-        )
+        cause = f"The conversation has {count:,} {what}, and the limit is {limit:,}"
+        raise InputError(f"{cause}. Split it.", code="limit_exceeded")
 
 
 def _text(text: Any, place: str) -> str:
     if not isinstance(text, str):
         raise malformed(f"The text at {place} must be a string, not {type(text).__name__}.")
     try:
-        text.encode()
+        text[:MAX_CHARACTERS].encode()  # a longer one is refused for its length
     except UnicodeEncodeError as error:
-        raise malformed(
-            f"The text at {place} is not valid Unicode at character {error.start}. Save it as UTF-8."
-        ) from error
+        cause = f"The text at {place} is not valid Unicode at character {error.start}"
+        raise malformed(f"{cause}. Save it as UTF-8.") from error
     return text
 
 

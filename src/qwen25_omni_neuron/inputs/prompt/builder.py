@@ -1,10 +1,10 @@
 """Builds the prompt for a conversation, as Qwen's utilities and processor would."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.sizes import Sizer
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of, parse_messages, parse_part
+from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
 from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
@@ -86,7 +87,7 @@ class PromptBuilder:
 
     def build(
         self,
-        messages: Any,
+        messages: Messages,
         *,
         use_audio_in_video: bool = False,
         speaking: bool = False,
@@ -94,13 +95,14 @@ class PromptBuilder:
         access: Access | None = None,
     ) -> Prompt:
         draft = self._draft(parse_messages(messages, access), use_audio_in_video, speaking, max_new_tokens)
-        self._check_room(draft, max_new_tokens)
+        if overflow := self._overflow(draft, max_new_tokens):
+            raise overflow
         token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
         return Prompt(token_ids, positions, tuple(self._spans(token_ids, draft.media)), tuple(draft.warnings))
 
     def count(
         self,
-        messages: Any,
+        messages: Messages,
         *,
         use_audio_in_video: bool = False,
         speaking: bool = False,
@@ -108,7 +110,8 @@ class PromptBuilder:
         access: Access | None = None,
     ) -> TokenCount:
         """The sizes of what `build` would make, also where that would not fit."""
-        draft = self._draft(parse_messages(messages, access), use_audio_in_video, speaking, max_new_tokens)
+        conversation = parse_messages(messages, access)
+        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, count_all=True)
         items = [_count(item, each) for item, each in zip(draft.items, draft.media, strict=True)]
         total, overflow = draft.tokens().total(), self._overflow(draft, max_new_tokens)
         return TokenCount(
@@ -117,25 +120,30 @@ class PromptBuilder:
             items=items,
             max_model_len=self._max_model_len,
             fits=overflow is None,
-            warnings=draft.warnings + ([overflow] if overflow else []),
+            warnings=draft.warnings + ([str(overflow)] if overflow else []),
         )
 
-    def measure(self, part: Any, *, use_audio_in_video: bool = False) -> Measured:
+    def measure(self, part: ContentPart, *, use_audio_in_video: bool = False) -> Measured:
         """One item, as it would be in a conversation of its own."""
         item = parse_part(part, "item")
         if not isinstance(item, Item) or item.embedded:
-            raise malformed(
-                "Only media can be encoded. Give an item such as {'type': 'image', 'image': PATH}."
-            )
+            raise malformed("Only media can be encoded. Give an item like {'type': 'image', 'image': PATH}.")
         draft = self._draft([Message("user", (item,))], use_audio_in_video, False, None)
-        self._check_room(draft, None)
+        if overflow := self._overflow(draft, None):
+            raise overflow
         return draft.media[0]
 
     def _draft(
-        self, conversation: list[Message], use_sound: bool, speaking: bool, max_new_tokens: int | None
+        self,
+        conversation: list[Message],
+        use_sound: bool,
+        speaking: bool,
+        max_new_tokens: int | None,
+        count_all: bool = False,
     ) -> _Draft:
         conversation, warnings = _for_speech(conversation) if speaking else (conversation, [])
-        template_ids, items = self._template.encode(conversation), items_of(conversation)
+        template_ids = self._template.encode(conversation, math.inf if count_all else self._max_model_len)
+        items = items_of(conversation)
         room = self._max_model_len - (len(template_ids) - len(items))
         measured: dict[Item, Measured] = {}
         for item in (item for item in items if item.embedded):
@@ -147,9 +155,8 @@ class PromptBuilder:
         raw = [item for item in items if not item.embedded]
         measured |= zip(raw, self._media.measure_all(raw, use_sound, room), strict=True)
         media = [measured[item] for item in items]
-        return _Draft(
-            template_ids, items, media, warnings + [text for each in media for text in each.warnings]
-        )
+        warnings += [text for each in media for text in each.warnings]
+        return _Draft(template_ids, items, media, warnings)
 
     def _spans(self, token_ids: Tensor, media: list[Measured]) -> Iterator[Span]:
         """Each encoder input takes the next free placeholders of its kind."""
@@ -160,12 +167,7 @@ class PromptBuilder:
                 rows, free[modality] = free[modality][:count], free[modality][count:]
                 yield Span(modality, make(), rows.clone())  # a view would pickle all that it is cut from
 
-    def _check_room(self, draft: _Draft, max_new_tokens: int | None) -> None:
-        if overflow := self._overflow(draft, max_new_tokens):
-            option = "max_new_tokens" if "max_new_tokens" in overflow else None
-            raise InputError(overflow, code="context_length_exceeded", option=option)
-
-    def _overflow(self, draft: _Draft, max_new_tokens: int | None) -> str | None:
+    def _overflow(self, draft: _Draft, max_new_tokens: int | None) -> InputError | None:
         tokens = draft.tokens()
         room = self._max_model_len - tokens.total()
         reply = max_new_tokens or 1
@@ -173,10 +175,12 @@ class PromptBuilder:
             return None
         shares = ", ".join(f"{count:,} of {kind}" for kind, count in tokens.most_common())
         cure = f"lower max_new_tokens to {room:,}" if room > 0 else _CURES[tokens.most_common(1)[0][0]]
-        return (
+        return InputError(
             f"The prompt has {tokens.total():,} tokens{f' ({shares})' if draft.media else ''} and the reply "
             f"needs {'at least 1' if max_new_tokens is None else f'{reply:,}'}, but max_model_len is "
-            f"{self._max_model_len:,}. Either {cure}, or compile with a larger max_model_len."
+            f"{self._max_model_len:,}. Either {cure}, or compile with a larger max_model_len.",
+            code="context_length_exceeded",
+            option="max_new_tokens" if room > 0 else None,
         )
 
 

@@ -1,7 +1,8 @@
 """Turns a conversation into token ids, with one placeholder for each media item."""
 
+import math
 import re
-import secrets
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,14 @@ from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of
 from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer, read_json, wrong_checkpoint
-from qwen25_omni_neuron.inputs.types import Modality
+from qwen25_omni_neuron.inputs.refusals import malformed
+from qwen25_omni_neuron.inputs.types import Modality, encoder_of
 
-_FRAMES = {"image": "vision", "audio": "audio", "video": "vision"}  # whose markers surround each
+# Counting stops this many tokens past the context. Cutting a text adds a few tokens at each cut, and the
+# longest text has 128 cuts, so a text that fits never comes near.
+COUNTING_MARGIN = 4096
+_SLICE = 2**15  # characters counted at a time
+_SHORT = 2**11  # characters that take about a millisecond to tokenise
 
 
 class ChatTemplate:
@@ -40,37 +46,68 @@ class ChatTemplate:
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._plain = _plain_tokenizer(self.tokenizer, longest_first)
-        # While the template runs, a guard follows each typed character that could begin a marker.
-        self._guard = f"\0{secrets.token_hex(8)}\0"
-        self._guarded = {ord(marker[0]): marker[0] + self._guard for marker in self._markers}
+        # While the template runs, each typed character that could begin a marker is swapped for a lone
+        # surrogate, which no valid text holds.
+        starts = {marker[0] for marker in self._markers}
+        self._masks = {start: chr(0xD800 + index) for index, start in enumerate(starts)}
         self._takes_items = self._renders_items()
 
-    def encode(self, messages: list[Message]) -> list[int]:
+    def encode(self, messages: list[Message], max_model_len: float = math.inf) -> list[int]:
+        """Returns the token ids. Refuses text that is far beyond `max_model_len` without reading it all."""
         try:
             text = self._render([{"role": each.role, "content": self._content(each)} for each in messages])
         except (TemplateError, TypeError) as error:
-            raise InputError(
-                f"The checkpoint's chat template refuses these messages: {error}", code="invalid_message"
-            ) from error
-        ids = []
+            refusal = f"The checkpoint's chat template refuses these messages: {error}"
+            raise malformed(self._unmask(refusal)) from error
+        ids: list[int] = []
         for piece in self._marker_pattern.split(text):
             if piece in self._markers:
                 ids.append(self._markers[piece])
-            else:
-                ids += self._plain.encode(piece.replace(self._guard, ""), add_special_tokens=False).ids
+                continue
+            piece = self._unmask(piece)
+            if self._exceeds(piece, max_model_len + COUNTING_MARGIN - len(ids)):
+                raise InputError(
+                    f"The text has far more tokens than max_model_len, which is {max_model_len:,}. "
+                    "Either shorten the text, or compile with a larger max_model_len.",
+                    code="context_length_exceeded",
+                )
+            ids += self._tokenize(piece)
         self._check_placeholders(ids, messages)
         return ids
+
+    def _exceeds(self, text: str, room: float) -> bool:
+        """Whether a text is known to pass `room` tokens. A long one is counted in slices, until it does."""
+        if len(text) <= _SLICE or room == math.inf:
+            return room < 0
+        counts = (len(self._tokenize(text[start : start + _SLICE])) for start in range(0, len(text), _SLICE))
+        return any(total > room for total in accumulate(counts))
+
+    def _tokenize(self, text: str) -> list[int]:
+        # Only the batch call lets other threads run. A short text is done before they would notice.
+        if len(text) <= _SHORT:
+            return self._plain.encode(text, add_special_tokens=False).ids
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def _mask(self, text: str) -> str:
+        for start, mask in self._masks.items():
+            text = text.replace(start, mask)
+        return text
+
+    def _unmask(self, text: str) -> str:
+        for start, mask in self._masks.items():
+            text = text.replace(mask, start)
+        return text
 
     def _slot(self, modality: Modality) -> tuple[str, str, str]:
         """An item's opening marker, placeholder and closing marker."""
         opening, closing = (
             str(getattr(self.tokenizer, f"{name}_token", None) or f"<|{name}|>")
-            for name in (f"{_FRAMES[modality]}_bos", f"{_FRAMES[modality]}_eos")
+            for name in (f"{encoder_of(modality)}_bos", f"{encoder_of(modality)}_eos")
         )
         return opening, self.tokenizer.convert_ids_to_tokens(self.placeholders[modality]), closing
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
-        parts = [part.translate(self._guarded) if isinstance(part, str) else part for part in message.parts]
+        parts = [self._mask(part) if isinstance(part, str) else part for part in message.parts]
         if self._takes_items and any(isinstance(part, Item) for part in parts):
             return [
                 {"type": "text", "text": part} if isinstance(part, str) else _blank(part.modality)
@@ -97,10 +134,9 @@ class ChatTemplate:
         items = items_of(messages)
         found = [index for index in ids if index in self.placeholders.values()]
         if found != [self.placeholders[item.modality] for item in items]:
-            raise InputError(
+            raise malformed(
                 f"The checkpoint's chat template does not place the {len(items)} media items in order. "
-                "Move them to user messages, or use Qwen2.5-Omni's own template.",
-                code="invalid_message",
+                "Move them to user messages, or use Qwen2.5-Omni's own template."
             )
 
 
