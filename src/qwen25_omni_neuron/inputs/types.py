@@ -1,4 +1,4 @@
-"""What the engine gets from a conversation."""
+"""The prompt that the engine gets for a conversation, and the encoder inputs in it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +9,7 @@ Modality = Literal["image", "audio", "video"]
 
 
 def encoder_of(modality: Modality) -> str:
+    """Names the component that encodes this kind of media."""
     return "audio" if modality == "audio" else "vision"
 
 
@@ -47,6 +48,8 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """A conversation as the model takes it: tokens, their positions, and the media to encode."""
+
     token_ids: Tensor  # [tokens] int64
     positions: Tensor  # [3, tokens] int64: time, height, width
     spans: tuple[Span, ...]
@@ -56,4 +59,5 @@ class Prompt:
         return len(self.token_ids)
 
     def count(self, modality: Modality) -> int:
+        """How many of the tokens stand for this kind of media."""
         return sum(len(span.rows) for span in self.spans if span.modality == modality)

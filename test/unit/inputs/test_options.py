@@ -75,11 +75,13 @@ def test_lists_of_frames(reader, options):
 @given(st.integers(50, 10**5), st.floats(5, 60), st.floats(0, 0.4), st.floats(0.6, 2), st.floats(0.01, 70))
 def test_frames_at_every_length(total, rate, start, end, fps):
     options = {"video_start": start * total / rate, "video_end": end * total / rate, "fps": fps}
-    sampling = sample(item("video", "unread", options), Video(Timeline(total, rate), Size(1, 1), None))
+    frames, sampled_fps = sample(
+        item("video", "unread", options), Video(Timeline(total, rate), Size(1, 1), None)
+    )
     first, last, length = qwen.calculate_video_frame_range(options, total, rate)
     count = qwen.smart_nframes(options, length, rate)
-    assert sampling.frames() == torch.linspace(first, last, count).round().long().tolist()
-    assert sampling.fps == count / length * rate
+    assert frames == torch.linspace(first, last, count).round().long().tolist()
+    assert sampled_fps == count / length * rate
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

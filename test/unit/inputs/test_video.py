@@ -36,9 +36,9 @@ def clip(source, **options):
 def seen(path, **options):
     """The numbers on the frames that the model would get, and their rate."""
     item = clip(path, **options)
-    footage = open_video(item)
-    sampling = sample(item, footage)
-    return [number_of(frame) for frame in footage.read(sampling.frames())], pytest.approx(sampling.fps)
+    opened = open_video(item)
+    frames, sampled_fps = sample(item, opened)
+    return [number_of(frame) for frame in opened.read(frames)], pytest.approx(sampled_fps)
 
 
 def spread(first, last, count):
@@ -126,7 +126,7 @@ def test_only_the_packets_that_are_needed_are_decoded(tmp_path, monkeypatch):
             yield frame
 
     monkeypatch.setattr(video, "decode_needed", spy)
-    monkeypatch.delattr(video, "_decoded_clock")
+    monkeypatch.delattr(video, "_decoded_timeline")
     monkeypatch.delattr(video, "_in_order")
     assert seen(write_numbered(tmp_path / "a.mp4", 400, g="10"), nframes=4)[0] == spread(0, 399, 4)
     assert 4 <= len(decoded) <= 40

@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
 
 
 def read_audio(item: Item) -> np.ndarray:
-    """For a video, sample 0 falls on `video_start`, and there are none if the sound ends before it."""
+    """Returns the item's sound. A video's starts at `video_start`, and is empty if it ends before that."""
     start, end = _window(item)
     if isinstance(item.source, np.ndarray | torch.Tensor):
         return _assemble(item, _from_array(item, item.source, start, end), start, end)
@@ -51,14 +51,14 @@ def read_audio(item: Item) -> np.ndarray:
 
 
 def read_blocks(item: Item) -> Iterator[np.ndarray]:
-    """A whole file, a little at a time, so MAX_AUDIO_SECONDS does not apply."""
+    """Yields a whole file's sound a little at a time, so MAX_AUDIO_SECONDS does not apply."""
     with open_container(item) as container:
         _check_has_sound(item, container)
         yield from _blocks(item, _decode(item, container), 0, math.inf)
 
 
 def audio_warnings(item: Item) -> tuple[str, ...]:
-    """FFmpeg reads a half-copied WAV to its end without a word, so its header is checked here."""
+    """Warns of a WAV that is shorter than its header says, which FFmpeg reads without complaint."""
     if isinstance(item.source, np.ndarray | torch.Tensor):
         return ()
     with open_file(item) as file:
@@ -148,12 +148,12 @@ def _stated_seconds(container: InputContainer) -> float:
 
 
 def _states_length(container: InputContainer) -> bool:
-    """Other formats' lengths are guesses, and a screen capture's sound can have gaps."""
+    """Whether the stated length is reliable. Most formats guess, and a screen capture's sound has gaps."""
     return container.format.name.split(",")[0] in ("flac", "mov") and not moving_pictures(container)
 
 
 def _mono(samples: np.ndarray) -> np.ndarray:
-    """From [samples, channels]."""
+    """Averages [samples, channels] into floats from -1 to 1."""
     silence, full_scale = _INTEGERS.get(samples.dtype.name, (0, 1))
     return (samples.astype(np.float32).mean(axis=1) - silence) / full_scale
 
@@ -173,7 +173,7 @@ def _blocks(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> I
 
 
 def _cut(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iterator[_Piece]:
-    """At the source's rate, and rounded as Qwen's utilities do for files and for arrays."""
+    """Keeps the samples from `start` to `end`, rounded as Qwen's utilities do for files and for arrays."""
     is_array = isinstance(item.source, np.ndarray | torch.Tensor)
     reached = 0.0
     for rate, time, samples in pieces:
@@ -191,7 +191,7 @@ def _cut(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iter
 
 
 def _resample(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
-    """With the filter and the length of librosa, which Qwen's utilities call."""
+    """Resamples to 16 kHz with the filter and the output length of librosa, which Qwen's utilities call."""
     if rate == SAMPLE_RATE:
         yield from blocks
         return

@@ -29,7 +29,7 @@ _ENCODERS = {"image": [{"vision"}], "audio": [{"audio"}], "video": [{"vision"}, 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Embedding:
-    """What `Omni.encode` returns. Give it, or its file, as `image_embeds` or the like."""
+    """The encoder's output for one item, from `Omni.encode`. Give it, or its file, as a `*_embeds` part."""
 
     modality: Modality
     tensors: Mapping[str, Tensor] = field(repr=False)  # for each encoder: [tokens, width] float32
@@ -40,6 +40,7 @@ class Embedding:
 
     @property
     def tokens(self) -> int:
+        """How many tokens of a prompt it fills."""
         return sum(map(len, self.tensors.values()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -77,6 +78,7 @@ def open_embedding(item: Item, width: int) -> Embedding:
 
 
 def refused(name: str, cause: str, cure: str = "Encode the media again with this model") -> InputError:
+    """The error for an embedding that cannot be used."""
     return InputError(f"The {name} {cause}. {cure}.", code="invalid_embedding")
 
 
@@ -125,7 +127,7 @@ def _check_layout(embedding: Embedding, name: str) -> None:
 
 
 def _read_header(file: BinaryIO, name: str) -> tuple[bytes, dict[str, Any]]:
-    """safetensors gives the metadata only of a path, and this may be any source."""
+    """Returns the header and its metadata. safetensors reads metadata only from a path, not a stream."""
     start = file.read(8)
     length = int.from_bytes(start, "little")
     text = file.read(length) if length <= MAX_HEADER_BYTES else b""

@@ -28,6 +28,7 @@ _LOADING = threading.Lock()
 
 
 def read_image(item: Item) -> Image.Image:
+    """Decodes an item into a new upright RGB image."""
     source = item.source
     try:
         if isinstance(source, np.ndarray | Tensor):
@@ -50,7 +51,7 @@ def read_image(item: Item) -> Image.Image:
 
 
 def image_warnings(item: Item, image: Image.Image) -> tuple[str, ...]:
-    """What `read_image` left out of this image."""
+    """Warns if the file held more pictures than the one that `read_image` returned."""
     if not image.info.get(_HAS_MORE):
         return ()
     return (
@@ -60,16 +61,17 @@ def image_warnings(item: Item, image: Image.Image) -> tuple[str, ...]:
 
 
 def size_of(image: Image.Image) -> Size:
+    """An image's size, height first."""
     return Size(image.height, image.width)
 
 
 def scaled_pixels(image: Image.Image, size: Size) -> Tensor:
-    """[3, height, width] uint8."""
+    """Scales an image, and returns it as [3, height, width] uint8."""
     return torch.from_numpy(np.array(image.resize((size.width, size.height)))).permute(2, 0, 1)
 
 
 def _open(item: Item, file: BinaryIO) -> Image.Image:
-    """Reads the header. `Image.open` would refuse a 200-megapixel photo, by a limit shared with our host."""
+    """Reads the header. `Image.open` refuses a 200-megapixel photo, by a limit that is process-wide."""
     Image.init()
     start = file.read(16)
     readers: list[Callable[..., Image.Image]] = [

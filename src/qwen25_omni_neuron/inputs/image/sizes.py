@@ -16,6 +16,8 @@ SIZE_OPTIONS = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "r
 
 
 class Size(NamedTuple):
+    """A picture's size in pixels."""
+
     height: int
     width: int
 
@@ -32,7 +34,7 @@ class Area(NamedTuple):
 
 @dataclass(frozen=True)
 class Scaling:
-    """Qwen's flow scales twice: in its utilities, then in the processor. The two sizes seldom differ."""
+    """The two sizes that a picture passes through: that of Qwen's utilities, then the processor's."""
 
     first: Size
     final: Size
@@ -41,6 +43,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Sizer:
+    """Chooses the sizes of images and frames, within the largest compiled vision bucket."""
+
     vision: VisionConfig
     max_patches: int
     frame_area: Area | None = None  # what the checkpoint saved for its video processor
@@ -51,28 +55,30 @@ class Sizer:
         return self.vision.patch_size * self.vision.spatial_merge_size
 
     def image(self, item: Item, size: Size, processor: Area) -> Scaling:
+        """Sizes an image. `processor` holds the checkpoint's own pixel limits."""
         self._check_options(item)
         return self._scaling(item, _first_size(item, size, self.token_side), processor)
 
     def listed_frame(self, item: Item, size: Size) -> Size:
-        """Qwen's utilities first scale each frame of a list as an image, but to twice a token's side."""
+        """Sizes one frame of a list. Qwen's utilities treat it as an image, in steps of two tokens."""
         self._check_options(item)
         return _first_size(item, size, 2 * self.token_side)
 
     def video(self, item: Item, size: Size, frames: int) -> Scaling:
+        """Sizes the frames of a video, which share a budget of pixels."""
         self._check_options(item)
         options, usual = item.options, _area(FRAME_TOKENS, self.token_side)
         least = options.get("min_pixels", usual.least)
         share = options.get("total_pixels", VIDEO_TOKENS * self.token_side**2) / frames * 2
         most = min(max(min(usual.most, share), int(least * 1.05)), options.get("max_pixels", math.inf))
-        # Every save repeats Qwen's range for images here, so only a lower cap is a choice for videos.
+        # Checkpoints save Qwen's image range for videos too, so only a lower cap was chosen on purpose.
         processor = self.frame_area if self.frame_area and self.frame_area.most < usual.most else usual
         return self._scaling(item, _first_size(item, size, self.token_side, Area(least, most)), processor)
 
     def _scaling(self, item: Item, first: Size, processor: Area) -> Scaling:
         if not item.options.keys().isdisjoint(SIZE_OPTIONS):
             processor = Area(0, processor.most)  # its floor would undo what the item asks for
-        final = snap(first, self.token_side, processor)
+        final = _snap(first, self.token_side, processor)
         if not self._fits(final):
             smaller = self._shrink(final)
             warning = (
@@ -115,11 +121,12 @@ class Sizer:
 
 
 def check_shape(item: Item, size: Size) -> None:
+    """Refuses a picture that is empty or too thin."""
     if min(size) == 0 or max(size) > MAX_ASPECT_RATIO * min(size):
         raise unusable(item, f"is {size} pixels, thinner than {MAX_ASPECT_RATIO}:1", "Crop or pad it")
 
 
-def snap(size: Size, step: int, area: Area) -> Size:
+def _snap(size: Size, step: int, area: Area) -> Size:
     """The nearest size whose sides are multiples of `step`, scaled to bring its pixels within `area`."""
     steps = [max(1, round(side / step)) for side in size]
     if math.prod(steps) * step**2 > area.most:
@@ -134,10 +141,10 @@ def _first_size(item: Item, size: Size, step: int, area: Area | None = None) -> 
     """The size that Qwen's utilities give. Without an `area`, the picture is scaled as an image."""
     options, usual = item.options, _area(IMAGE_TOKENS, step)
     if "resized_height" in options:
-        return snap(Size(*(math.ceil(options[f"resized_{side}"]) for side in Size._fields)), step, usual)
+        return _snap(Size(*(math.ceil(options[f"resized_{side}"]) for side in Size._fields)), step, usual)
     least, most = area or (options.get("min_pixels", usual.least), options.get("max_pixels", usual.most))
     # A cap below the floor removes the floor, which would scale the picture back above the cap.
-    scaled = snap(size, step, Area(least if least <= most else 0, most))
+    scaled = _snap(size, step, Area(least if least <= most else 0, most))
     # Rounding up to the floor can pass the cap too. Qwen allows that; we do if the floor is the item's.
     if "min_pixels" not in options and math.prod(scaled) > options.get("max_pixels", math.inf):
         return _just_under(size, step, most)

@@ -23,7 +23,7 @@ _DETAILS = {"auto": None, "high": None, "original": None, "low": 512 * 512}  # a
 
 
 def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any]]:
-    """A part's type as Qwen names it, its value and its options."""
+    """Returns a part's type as Qwen names it, its value and its options."""
     fields = {key: value for key, value in _given(part).items() if key not in _HINTS}
     named = fields.pop("type", None) or next((key for key in fields if key in _KINDS), None)
     if not isinstance(named, str) or named not in _KINDS:
@@ -40,7 +40,7 @@ def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any
 
 
 def _given(fields: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Tables of examples give every item every key, with None where it does not apply."""
+    """Drops the keys set to None, as data sets give every part every key."""
     return {key: value for key, value in fields.items() if value is not None}
 
 

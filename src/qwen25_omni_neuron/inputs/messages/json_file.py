@@ -1,4 +1,4 @@
-"""Reads a conversation from JSON, as editors save it."""
+"""Reads a conversation from a JSON file."""
 
 import json
 from collections import Counter
@@ -10,7 +10,7 @@ from qwen25_omni_neuron.inputs.refusals import malformed
 
 
 def read_messages(file: BinaryIO, name: str) -> Any:
-    """A list of messages, which the file may also hold under "messages"."""
+    """Returns the file's list of messages, which may be bare or under the key "messages"."""
     data = file.read(MAX_MESSAGES_BYTES + 1)
     if len(data) > MAX_MESSAGES_BYTES:
         cause = f"{name} is larger than {MAX_MESSAGES_BYTES >> 20} MiB"
@@ -26,7 +26,7 @@ def read_messages(file: BinaryIO, name: str) -> Any:
 
 
 def _parse_json(data: bytes, name: str) -> Any:
-    """In UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Parses UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         value = json.loads(data, object_pairs_hook=lambda pairs: _unique(pairs, name))
     except InputError:

@@ -1,4 +1,4 @@
-"""Checks a conversation and turns it into records."""
+"""Checks the caller's messages, and turns them into `Message` and `Item` objects."""
 
 import os
 import re
@@ -59,15 +59,19 @@ class Item:
 
 @dataclass(frozen=True)
 class Message:
+    """One checked turn of a conversation."""
+
     role: str
     parts: tuple[str | Item, ...]
 
     @property
     def text(self) -> str:
+        """Its text, without the media."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
 def parse_messages(messages: Any, access: "Access | None" = None) -> list[Message]:
+    """Checks a conversation's form and size. It reads no media."""
     if not isinstance(messages, list | tuple) or not messages:
         raise malformed("messages must be a list such as [{'role': 'user', 'content': 'Hello'}].")
     _check_limit(len(messages), limits.MAX_MESSAGES, "messages")
@@ -81,12 +85,16 @@ def parse_messages(messages: Any, access: "Access | None" = None) -> list[Messag
 
 
 def items_of(messages: list[Message]) -> list[Item]:
+    """Lists a conversation's images, clips and videos, in order."""
     return [part for message in messages for part in message.parts if isinstance(part, Item)]
 
 
 def parse_part(part: Any, place: str, access: "Access | None" = None) -> str | Item:
+    """Checks one content part, and returns its text or its item. Errors call it `place`."""
     if not isinstance(part, Mapping):
         raise malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
+    if part.keys() == {"type", "text"} and isinstance(part["text"], str) and part["type"] == "text":
+        return _text(part["text"], place)  # the usual form, of which there may be MAX_PARTS
     kind, source, options = unpack(part, place)
     for key, value in options.items():
         _check_option(kind, key, value, place)

@@ -51,6 +51,7 @@ class PromptRecipe:
     max_patches: int
 
     def builder(self) -> "PromptBuilder":
+        """Makes the builder."""
         return PromptBuilder(
             self.folder, self.config, max_model_len=self.max_model_len, max_patches=self.max_patches
         )
@@ -73,7 +74,7 @@ class _Draft:
 
 
 class PromptBuilder:
-    """Holds nothing that a call changes, so any number of threads can share one."""
+    """Turns messages into prompts. A call changes nothing in it, so any number of threads can share one."""
 
     def __init__(self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int) -> None:
         self.recipe = PromptRecipe(folder, config, max_model_len, max_patches)
@@ -94,6 +95,7 @@ class PromptBuilder:
         max_new_tokens: int | None = None,
         access: Access | None = None,
     ) -> Prompt:
+        """Returns the prompt, or refuses it if it leaves no room for the reply."""
         draft = self._draft(parse_messages(messages, access), use_audio_in_video, speaking, max_new_tokens)
         if overflow := self._overflow(draft, max_new_tokens):
             raise overflow
@@ -109,7 +111,7 @@ class PromptBuilder:
         max_new_tokens: int | None = None,
         access: Access | None = None,
     ) -> TokenCount:
-        """The sizes of what `build` would make, also where that would not fit."""
+        """Counts the tokens that `build` would make, even if they do not fit."""
         conversation = parse_messages(messages, access)
         draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, count_all=True)
         items = [_count(item, each) for item, each in zip(draft.items, draft.media, strict=True)]
@@ -124,7 +126,7 @@ class PromptBuilder:
         )
 
     def measure(self, part: ContentPart, *, use_audio_in_video: bool = False) -> Measured:
-        """One item, as it would be in a conversation of its own."""
+        """Measures one media item, as it would be in a conversation of its own."""
         item = parse_part(part, "item")
         if not isinstance(item, Item) or item.embedded:
             raise malformed("Only media can be encoded. Give an item like {'type': 'image', 'image': PATH}.")
@@ -159,7 +161,7 @@ class PromptBuilder:
         return _Draft(template_ids, items, media, warnings)
 
     def _spans(self, token_ids: Tensor, media: list[Measured]) -> Iterator[Span]:
-        """Each encoder input takes the next free placeholders of its kind."""
+        """Makes each encoder input, and gives it the next free placeholders of its kind."""
         free = {kind: torch.where(token_ids == index)[0] for kind, index in self._layout.placeholders.items()}
         for each in media:
             for modality, make in each.makers.items():
@@ -190,7 +192,7 @@ def _count(item: Item, measured: Measured) -> ItemCount:
 
 
 def _for_speech(conversation: list[Message]) -> tuple[list[Message], list[str]]:
-    """Qwen's voices were trained under one system prompt."""
+    """Adds the system prompt that Qwen's voices were trained with, or warns if there is another."""
     own = [message.text for message in conversation if message.role == "system"]
     if not own:
         return [Message("system", (SPEECH_SYSTEM_PROMPT,)), *conversation], []

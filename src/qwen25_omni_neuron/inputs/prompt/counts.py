@@ -7,6 +7,8 @@ from qwen25_omni_neuron.inputs.types import Modality
 
 @dataclass(frozen=True, kw_only=True)
 class ItemCount:
+    """How many tokens one image, clip or video takes."""
+
     place: str  # such as "messages[0].content[1]"
     modality: Modality
     tokens: int
@@ -15,6 +17,8 @@ class ItemCount:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenCount:
+    """How many tokens a conversation takes, and whether it fits in the context."""
+
     prompt_tokens: int
     text_tokens: int  # with the template, and the markers around each item
     items: list[ItemCount]

@@ -26,6 +26,8 @@ SILENCE = 640  # the reference pads to 300 s, but no frame of the clip reaches f
 
 
 class Features:
+    """Turns decoded media into encoder inputs, with the settings that the checkpoint saved."""
+
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         path = folder / "processor_config.json"  # where transformers 5 saves both processors
         saved = read_json(path)
@@ -47,17 +49,20 @@ class Features:
         self._mels = WhisperFeatureExtractor(config.audio.num_mel_bins, SAMPLE_RATE, HOP)
 
     def image(self, image: Image.Image, scaling: Scaling) -> Pictures:
+        """Scales an image and cuts it into patches."""
         pixels = _rescale(self._images, scaled_pixels(image, scaling.first), scaling)
         made = self._images(images=[pixels], input_data_format="channels_first", return_tensors="pt")
         return Pictures(made["pixel_values"], tuple(made["image_grid_thw"][0].tolist()))
 
     def video(self, frames: Iterable[Tensor], scaling: Scaling) -> Pictures:
+        """Scales a video's frames and cuts them into patches."""
         scaled = [resize(frame, scaling.first, InterpolationMode.BICUBIC, antialias=True) for frame in frames]
         pixels = _rescale(self._videos, torch.stack(scaled).float(), scaling)
         made = self._videos(videos=[pixels], input_data_format="channels_first", return_tensors="pt")
         return Pictures(made["pixel_values_videos"].flatten(0, -2), tuple(made["video_grid_thw"][0].tolist()))
 
     def sound(self, samples: np.ndarray) -> Sound:
+        """Computes the log-mel features of 16 kHz samples."""
         made = self._mels(
             samples,
             sampling_rate=SAMPLE_RATE,

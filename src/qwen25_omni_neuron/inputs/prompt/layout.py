@@ -14,7 +14,7 @@ from qwen25_omni_neuron.inputs.types import Modality
 
 @dataclass(frozen=True)
 class Extent:
-    """All that the layout needs to know of an item."""
+    """An item's size in tokens, and the timing of its frames."""
 
     modality: Modality
     grid: tuple[int, int, int] = (0, 0, 0)  # frame pairs, and the rows and columns of tokens in each
@@ -23,15 +23,17 @@ class Extent:
 
     @property
     def interleaved(self) -> bool:
+        """Whether it is a video with sound, whose two kinds of token alternate."""
         return self.modality == "video" and self.sound_tokens > 0
 
     @property
     def picture_tokens(self) -> int:
+        """How many tokens the vision encoder makes of it."""
         return math.prod(self.grid)
 
     @property
     def tokens(self) -> int:
-        """How many replace the placeholder. A sound track brings its own two markers."""
+        """How many tokens replace its placeholder. A sound track adds its own two markers."""
         return self.picture_tokens + self.sound_tokens + 2 * self.interleaved
 
 
@@ -44,12 +46,14 @@ class _Run:
 
 @dataclass(frozen=True)
 class Layout:
+    """Lays out a prompt's tokens and their rotary positions (time, height, width), as transformers does."""
+
     config: PromptConfig
     placeholders: dict[Modality, int]
     audio_markers: tuple[int, int]
 
     def expand(self, template_ids: list[int], extents: Iterable[Extent]) -> tuple[Tensor, Tensor]:
-        """The prompt's token ids [tokens] and positions [3, tokens]."""
+        """Returns the prompt's token ids [tokens] and positions [3, tokens]."""
         ids = torch.tensor(template_ids, dtype=torch.int64)
         slots = [row for row, index in enumerate(template_ids) if index in self.placeholders.values()]
         runs, done = [], 0

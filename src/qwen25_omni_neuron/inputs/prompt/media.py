@@ -17,21 +17,17 @@ from qwen25_omni_neuron.inputs.prompt.features import HOP, Features
 from qwen25_omni_neuron.inputs.prompt.layout import Extent
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
 from qwen25_omni_neuron.inputs.types import Encoded, Modality, Pictures, Sound, encoder_of
+from qwen25_omni_neuron.inputs.video import sampling
 from qwen25_omni_neuron.inputs.video.frame_list import is_frame_list, open_frame_list
 from qwen25_omni_neuron.inputs.video.reading import open_video
-from qwen25_omni_neuron.inputs.video.sampling import (
-    FRAME_OPTIONS,
-    SHRINK_STEPS,
-    Video,
-    limit_sampling,
-    sample,
-)
 
 _MOST_SOUND_TOKENS = 25 * limits.MAX_AUDIO_SECONDS
 
 
 @dataclass(frozen=True)
 class Measured:
+    """An item's size in tokens, and the functions that make its encoder inputs once it is known to fit."""
+
     extent: Extent
     makers: dict[Modality, Callable[[], Pictures | Sound | Encoded]]  # one for each encoder input
     warnings: tuple[str, ...] = ()
@@ -39,35 +35,35 @@ class Measured:
 
 @dataclass(frozen=True)
 class _Tracks:
-    """What is read once, however many samplings are tried."""
+    """A video's pictures and sound, which are read once however many samplings are tried."""
 
     item: Item
-    pictures: Video
+    pictures: sampling.Video
     sound: Measured  # empty, but for a warning, where none is used
 
 
 @dataclass(frozen=True)
 class MediaReader:
+    """Reads images, clips and videos far enough to know how many tokens they take."""
+
     features: Features
     sizer: Sizer
 
     def measure(self, item: Item, use_audio_in_video: bool) -> Measured:
+        """Measures one item, with no regard to the context."""
         if item.modality == "video":
             return self._video(self._open(item, use_audio_in_video))
         return self._image(item) if item.modality == "image" else self._audio(item)
 
     def measure_all(self, items: Sequence[Item], use_audio_in_video: bool, room: int) -> list[Measured]:
-        """Shrinks the videos left at the default sampling until all fits in `room` tokens, if it can."""
+        """Measures the items, and shrinks videos at the default sampling until all fit in `room` tokens."""
         usual: list[Measured] = []
-        free: dict[int, _Tracks] = {}
+        shrinkable: dict[int, _Tracks] = {}
         for index, item in enumerate(items):
-            if (
-                item.modality == "video"
-                and not is_frame_list(item)
-                and item.options.keys().isdisjoint(FRAME_OPTIONS)
-            ):
-                free[index] = self._open(item, use_audio_in_video)
-                usual.append(self._video(free[index]))
+            at_default = item.options.keys().isdisjoint(sampling.FRAME_OPTIONS)
+            if item.modality == "video" and at_default and not is_frame_list(item):
+                shrinkable[index] = self._open(item, use_audio_in_video)
+                usual.append(self._video(shrinkable[index]))
             else:
                 usual.append(self.measure(item, use_audio_in_video))
             # Every clip is held until the prompt is built, so the limit is on their sum too.
@@ -75,11 +71,11 @@ class MediaReader:
                 cause = f"takes the conversation's sound past the limit of {limits.MAX_AUDIO_SECONDS:,} s"
                 raise past_limit(item, cause, "Send fewer or shorter clips")
         chosen = list(usual)
-        for max_frames, pair_tokens in SHRINK_STEPS:
+        for max_frames, pair_tokens in sampling.SHRINK_STEPS:
             if sum(each.extent.tokens for each in chosen) <= room:
                 break
-            for index, tracks in free.items():
-                limited = limit_sampling(tracks.item, max_frames, pair_tokens * self.sizer.token_side**2)
+            for index, tracks in shrinkable.items():
+                limited = sampling.limited(tracks.item, max_frames, pair_tokens * self.sizer.token_side**2)
                 chosen[index] = self._shrunk(replace(tracks, item=limited), usual[index])
         return chosen
 
@@ -104,7 +100,7 @@ class MediaReader:
 
     def _open(self, item: Item, use_sound: bool) -> _Tracks:
         pictures = open_frame_list(item, self.sizer) if is_frame_list(item) else open_video(item)
-        sample(item, pictures)  # refuses bad options before the sound is decoded
+        sampling.sample(item, pictures)  # refuses bad options before the sound is decoded
         if pictures.has_sound and use_sound:
             return _Tracks(item, pictures, self._audio(item))
         warnings = _sound_warnings(item, pictures.has_sound, use_sound)
@@ -112,13 +108,13 @@ class MediaReader:
 
     def _video(self, tracks: _Tracks) -> Measured:
         pictures, sound = tracks.pictures, tracks.sound
-        sampling = sample(tracks.item, pictures)
-        scaling = self.sizer.video(tracks.item, pictures.size, sampling.count)
+        frames, fps = sampling.sample(tracks.item, pictures)
+        scaling = self.sizer.video(tracks.item, pictures.size, len(frames))
         pair = self.sizer.vision.temporal_patch_size
-        grid = self._grid(sampling.count // pair, scaling)
+        grid = self._grid(len(frames) // pair, scaling)
         return Measured(
-            Extent("video", grid, pair / sampling.fps, sound.extent.sound_tokens),
-            {"video": lambda: self.features.video(pictures.read(sampling.frames()), scaling), **sound.makers},
+            Extent("video", grid, pair / fps, sound.extent.sound_tokens),
+            {"video": lambda: self.features.video(pictures.read(frames), scaling), **sound.makers},
             pictures.warnings + scaling.warnings + sound.warnings,
         )
 

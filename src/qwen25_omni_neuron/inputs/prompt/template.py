@@ -24,7 +24,7 @@ _SHORT = 2**11  # characters that take about a millisecond to tokenise
 
 
 class ChatTemplate:
-    """Only the template makes markers. What a user types is always text."""
+    """Applies a checkpoint's chat template and tokenizer. A marker that a user types stays plain text."""
 
     def __init__(self, folder: Path, config: PromptConfig) -> None:
         self.tokenizer = load_tokenizer(folder)
@@ -118,7 +118,7 @@ class ChatTemplate:
         )
 
     def _renders_items(self) -> bool:
-        """A text model's template takes only strings, so we write the media markers for it."""
+        """Whether the template writes media markers. A text model's does not, so we write them for it."""
         try:
             text = self._render([{"role": "user", "content": [_blank(modality) for modality in self._slots]}])
         except (TemplateError, TypeError):
@@ -155,7 +155,7 @@ def _load_template(folder: Path, tokenizer: Any) -> str:
 
 
 def _plain_tokenizer(tokenizer: Any, markers: list[str]) -> Tokenizer:
-    """A copy that spells markers out. Nothing changes it afterwards, so threads can share it."""
+    """A copy that treats markers as plain text. Nothing changes it afterwards, so threads can share it."""
     plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     plain.add_special_tokens(markers)
     plain.encode_special_tokens = True

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer, whether transformers 4 or 5 saved it."""
+"""Reads a checkpoint's tokenizer and JSON settings, whether transformers 4 or 5 saved them."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ from qwen25_omni_neuron.errors import InputError
 
 
 def load_tokenizer(folder: Path) -> Any:
+    """Loads the tokenizer in a checkpoint's folder."""
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         raise wrong_checkpoint(f"{folder} has no tokenizer (tokenizer.json, or vocab.json and merges.txt)")
     special = _special_tokens(read_json(folder / TOKENIZER_CONFIG))
@@ -41,6 +42,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def wrong_checkpoint(cause: str) -> InputError:
+    """The error for a checkpoint's file that is missing or damaged."""
     return InputError(f"{cause}. Copy it from the original checkpoint.", code="wrong_checkpoint")
 
 

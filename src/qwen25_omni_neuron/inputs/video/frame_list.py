@@ -17,10 +17,12 @@ from qwen25_omni_neuron.inputs.video.sampling import FPS, Timeline, Video
 
 
 def is_frame_list(item: Item) -> bool:
+    """Whether a video is given as its frames, and not as a file."""
     return isinstance(item.source, list | tuple | np.ndarray | Tensor)
 
 
 def open_frame_list(item: Item, sizer: Sizer) -> Video:
+    """Checks the frames, and returns them as a video."""
     _check_count(item)
     timeline = Timeline(len(item.source), item.options.get("sample_fps", FPS))
     check_seconds(item, timeline.ticks / timeline.rate)
@@ -55,7 +57,7 @@ def _check_count(item: Item) -> None:
 
 
 def _rows(item: Item) -> Sequence[Any]:
-    """Floats run to 1, or to 255 as Qwen's utilities return them. One dark frame cannot tell which."""
+    """Splits an array into frames. Floats run to 1 or to 255, which only the whole array can tell."""
     array = item.source
     is_float = array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
     if not is_float or 0 in array.shape:

@@ -18,7 +18,7 @@ _STAMPED = {"mp4", "matroska"}  # containers that give each frame one packet, wi
 
 @dataclass(frozen=True)
 class PacketIndex:
-    """Packets are stored in the order of decoding, which is not the order in which frames are shown."""
+    """Says which packet holds each frame. Packets come in decoding order, not in the order shown."""
 
     stamps: np.ndarray  # each packet's time, in the stream's units
     keys: np.ndarray  # the packets where decoding can start
@@ -41,7 +41,7 @@ class PacketIndex:
 def index_packets(
     item: Item, container: InputContainer, stream: av.VideoStream, first_stamp: int | None
 ) -> PacketIndex | None:
-    """None where only decoding can tell the frames."""
+    """Indexes a stream without decoding it. Returns None where only decoding can find the frames."""
     if first_stamp is None or _STAMPED.isdisjoint(container.format.name.split(",")):
         return None
     stamps, keys, shown = array("q"), array("q"), array("q")
@@ -72,6 +72,7 @@ def index_packets(
 def decode_needed(
     container: InputContainer, stream: av.VideoStream, needed: np.ndarray
 ) -> Iterator[av.VideoFrame]:
+    """Decodes the packets that `PacketIndex.needed` marked, and skips the rest."""
     decoder = stream.codec_context
     packets = filter(_is_whole, container.demux(stream))
     for packet, now, following in zip(packets, needed, np.append(needed[1:], False), strict=False):
@@ -83,6 +84,7 @@ def decode_needed(
 
 
 def check_frames(item: Item, count: int) -> None:
+    """Refuses a file with too many frames."""
     if count > MAX_PACKETS:
         raise past_limit(item, f"has more frames than the limit of {MAX_PACKETS:,}", "Split it")
 

@@ -44,6 +44,7 @@ class _View:
 
 
 def open_video(item: Item) -> Video:
+    """Finds a video file's size and timing. Frames are decoded later, once they are chosen."""
     with _open(item) as (container, stream):
         first = next(container.decode(stream), None)
         if first is None:
@@ -82,7 +83,7 @@ def _view(stream: av.VideoStream, frame: av.VideoFrame) -> _View:
 
 
 def _timeline_of(times: np.ndarray, last_seconds: float, stated_rate: float) -> Timeline:
-    """`times` rise from 0, and the last frame stays for `last_seconds`."""
+    """Fits even ticks to the frames' `times`, which rise from 0. The last frame lasts `last_seconds`."""
     count = len(times)
     for rate in (stated_rate, round((count - 1) / times[-1], 6) if count > 1 else FPS):
         if rate and np.abs(times * rate - np.arange(count)).max() < 0.5 and last_seconds * rate < 2:
@@ -132,7 +133,7 @@ def _read(item: Item, index: PacketIndex | None, view: _View, frames: Sequence[i
 
 
 def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av.VideoFrame]:
-    """Takes stamps from `wanted`, and leaves the rest there if a packet does not give its frame."""
+    """Yields the frames at the `wanted` stamps, removing each. Stops early if a frame is not found."""
     with _open(item) as (container, stream):
         stream.codec_context.thread_type = "AUTO"
         for frame in decode_needed(container, stream, needed):

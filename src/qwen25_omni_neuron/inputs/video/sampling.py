@@ -30,18 +30,21 @@ SHRINK_STEPS = (
 
 @dataclass(frozen=True)
 class Timeline:
-    """Even ticks over a video. At a steady frame rate, each tick is a frame."""
+    """Even ticks over a video's length. At a steady frame rate, each tick is a frame."""
 
     ticks: int
     rate: float
     times: Sequence[float] = ()  # when each frame appears, where the rate varies
 
     def frame_at(self, tick: int) -> int:
+        """The number of the frame that is on screen at this tick."""
         return bisect_right(self.times, (tick + 0.5) / self.rate) - 1 if self.times else tick
 
 
 @dataclass(frozen=True)
 class Video:
+    """An opened video, from a file or a list, before any frames are chosen from it."""
+
     timeline: Timeline
     size: Size  # upright
     read: Callable[[Sequence[int]], Iterator[Tensor]]  # ascending frame numbers to [3, height, width] uint8
@@ -50,36 +53,24 @@ class Video:
     listed: bool = False  # the caller gave the frames, so all are used
 
 
-@dataclass(frozen=True)
-class Sampling:
-    video: Video
-    ticks: range
-    count: int  # even
-    fps: float  # the rate really sampled
-
-    def frames(self) -> list[int]:
-        if self.video.listed:
-            return [min(index, self.ticks[-1]) for index in range(self.count)]
-        ticks = torch.linspace(self.ticks[0], self.ticks[-1], self.count).round().long()
-        return [self.video.timeline.frame_at(tick) for tick in ticks.tolist()]
-
-
-def sample(item: Item, video: Video) -> Sampling:
+def sample(item: Item, video: Video) -> tuple[list[int], float]:
+    """Returns the numbers of the frames to take, which come in pairs, and how many that is a second."""
     timeline = video.timeline
     if video.listed:
         reason = "A list of frames is used whole, at its sample_fps"
         _refuse(item, (*FRAME_OPTIONS, "video_start", "video_end"), reason)
-        return Sampling(video, range(timeline.ticks), timeline.ticks + timeline.ticks % 2, timeline.rate)
+        return [*range(timeline.ticks), *[timeline.ticks - 1] * (timeline.ticks % 2)], timeline.rate
     _refuse(item, ("sample_fps",), "A file has its own rate; fps says how often to sample it")
     ticks = _window(item, timeline)
     total = len(ticks)
     count = _exact_count(item, total) if "nframes" in item.options else _count(item, total, timeline.rate)
     if count > limits.MAX_FRAMES:
         raise past_limit(item, f"asks for {count:,} frames", f"Ask for at most {limits.MAX_FRAMES:,}")
-    return Sampling(video, ticks, count, count / total * timeline.rate)
+    chosen = torch.linspace(ticks[0], ticks[-1], count).round().long().tolist()
+    return [timeline.frame_at(tick) for tick in chosen], count / total * timeline.rate
 
 
-def limit_sampling(item: Item, max_frames: int, max_pixels: int) -> Item:
+def limited(item: Item, max_frames: int, max_pixels: int) -> Item:
     """Returns the item with these two options set. A size that the caller chose is kept."""
     size = {"max_pixels": max_pixels} if item.options.keys().isdisjoint(SIZE_OPTIONS) else {}
     return replace(item, options={**item.options, "max_frames": max_frames, **size})
