@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.compilation.compiling import compile_model
     from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
     from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+    from qwen25_omni_neuron.inputs.messages.types import Messages
     from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "Embedding",
     "EngineError",
     "InputError",
+    "Messages",
     "Omni",
     "OmniError",
     "Reply",
@@ -43,6 +45,7 @@ _HOMES = {
     "TextDelta": "engine.outputs",
     "AudioChunk": "engine.outputs",
     "Embedding": "inputs.embeddings.file",
+    "Messages": "inputs.messages.types",
     "TokenCount": "inputs.prompt.counts",
 }
 

@@ -15,6 +15,7 @@ from qwen25_omni_neuron.engine.options import Options, RequestOptions
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.progress import Progress
@@ -44,13 +45,13 @@ class AsyncOmni(Client):
             raise
         return omni
 
-    async def generate(self, messages: Any, **options: Unpack[RequestOptions]) -> Reply:
+    async def generate(self, messages: Messages, **options: Unpack[RequestOptions]) -> Reply:
         """Answers a conversation. With `voice`, the reply is spoken too."""
         events = [event async for event in self.stream(messages, exact_speech=True, **options)]
         return cast(Reply, events[-1])
 
     def stream(
-        self, messages: Any, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
+        self, messages: Messages, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
     ) -> AsyncStream:
         """Yields the events of `Omni.stream` to `async for`. Bad messages are raised by the first read."""
         checked, events = Options(**options), AsyncQueue()
@@ -76,11 +77,11 @@ class AsyncOmni(Client):
             self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
         )
 
-    async def count(self, messages: Any, **options: Unpack[RequestOptions]) -> TokenCount:
+    async def count(self, messages: Messages, **options: Unpack[RequestOptions]) -> TokenCount:
         """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
         return await asyncio.to_thread(self._count, messages, Options(**options))
 
-    async def encode(self, item: Any, *, use_audio_in_video: bool = False) -> Embedding:
+    async def encode(self, item: ContentPart, *, use_audio_in_video: bool = False) -> Embedding:
         """Returns the encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
         measured, loads = await asyncio.to_thread(self._measure, item, use_audio_in_video)
         await _wait(loads)

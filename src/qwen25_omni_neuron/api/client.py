@@ -12,6 +12,7 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request, Sink
+from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Measured
@@ -42,17 +43,17 @@ class Client:
         names = model.settings.components if preload else ["thinker"] if preload is None else []
         return model.load(*names)
 
-    def _prompt(self, messages: Any, options: Options) -> Prompt:
+    def _prompt(self, messages: Messages, options: Options) -> Prompt:
         return self.engine.model.prompts.build(messages, **self.prompt_options(options))
 
-    def _count(self, messages: Any, options: Options) -> TokenCount:
+    def _count(self, messages: Messages, options: Options) -> TokenCount:
         return self.engine.model.prompts.count(messages, **self.prompt_options(options))
 
     def _load_for_chat(self, request: Request, prompt: Prompt, options: Options) -> list[Future[Any]]:
         request.lap("inputs")
         return self.engine.model.load(*pipelines.components_for(prompt, options))
 
-    def _measure(self, item: Any, use_audio_in_video: bool) -> tuple[Measured, list[Future[Any]]]:
+    def _measure(self, item: ContentPart, use_audio_in_video: bool) -> tuple[Measured, list[Future[Any]]]:
         self.engine.check_open()
         use_sound = Options(use_audio_in_video=use_audio_in_video).use_audio_in_video
         measured = self.engine.model.prompts.measure(item, use_audio_in_video=use_sound)

@@ -17,6 +17,7 @@ from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request, Sink
 from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.progress import Progress
 
@@ -50,13 +51,13 @@ class Omni(Client):
             raise
         return omni
 
-    def generate(self, messages: Any, **options: Unpack[RequestOptions]) -> Reply:
+    def generate(self, messages: Messages, **options: Unpack[RequestOptions]) -> Reply:
         """Answers a conversation. With `voice`, the reply is spoken too."""
         *_, reply = self.stream(messages, exact_speech=True, **options)
         return cast(Reply, reply)
 
     def stream(
-        self, messages: Any, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
+        self, messages: Messages, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
     ) -> Stream:
         """Yields the same reply as it is made. Its speech starts at once, and is very near to `generate`'s.
 
@@ -67,7 +68,7 @@ class Omni(Client):
         return self._submitted(request, events)
 
     def generate_batch(
-        self, conversations: Iterable[Any], **options: Unpack[RequestOptions]
+        self, conversations: Iterable[Messages], **options: Unpack[RequestOptions]
     ) -> list[Reply | InputError]:
         """Answers many conversations with the same options, and keeps every slot busy.
 
@@ -111,11 +112,11 @@ class Omni(Client):
                     self.engine.abort(request)
         return [results[index] for index in range(len(todo))]
 
-    def count(self, messages: Any, **options: Unpack[RequestOptions]) -> TokenCount:
+    def count(self, messages: Messages, **options: Unpack[RequestOptions]) -> TokenCount:
         """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
         return self._count(messages, Options(**options))
 
-    def encode(self, item: Any, *, use_audio_in_video: bool = False) -> Embedding:
+    def encode(self, item: ContentPart, *, use_audio_in_video: bool = False) -> Embedding:
         """Returns the encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
         measured, loads = self._measure(item, use_audio_in_video)
         _wait(loads)
@@ -133,7 +134,7 @@ class Omni(Client):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chat(self, messages: Any, options: Options, exact_speech: bool, sink: Sink) -> Request:
+    def _chat(self, messages: Messages, options: Options, exact_speech: bool, sink: Sink) -> Request:
         request = Request(self._warning_once(sink))
         prompt = self._prompt(messages, options)
         _wait(self._load_for_chat(request, prompt, options))
