@@ -1,37 +1,39 @@
 """The flags that spell out a conversation."""
 
 import re
+from functools import partial
 from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import combined
+from qwen25_omni_neuron.cli.flags import Decorator, combined, system_flag
 
 MEDIA = ("image", "audio", "video")
 _KINDS = tuple(kind for media in MEDIA for kind in (media, f"{media}_embeds"))
 
 
-class _Source(click.Path):
+class _PathOrUrl(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         is_url = re.match(r"(https?|file|data):", value, re.IGNORECASE)
         return value if is_url else super().convert(value, param, ctx)
 
 
-SOURCE = _Source(exists=True, dir_okay=False)
+def media_flags(meaning: str, suffix: str = "") -> Decorator:
+    """Makes --image, --audio and --video, each followed by `suffix`. {} in `meaning` stands for the kind."""
+    flag = partial(click.option, multiple=True, type=_PathOrUrl(exists=True, dir_okay=False))
+    return combined(*(flag(f"--{kind}{suffix}", help=meaning.format(kind)) for kind in MEDIA))
+
 
 conversation_flags = combined(
-    click.option("--prompt", help="What to ask. It follows the media."),
-    click.option("--system", help="A system prompt."),
-    *(click.option(f"--{kind}", multiple=True, type=SOURCE, help="Or a URL. Repeatable.") for kind in MEDIA),
-    *(
-        click.option(f"--{kind}-embeds", multiple=True, type=SOURCE, help="From `encode`. Repeatable.")
-        for kind in MEDIA
-    ),
+    click.option("--prompt", help="The text to send. It comes after the media."),
+    system_flag,
+    media_flags("Attach this {} file or URL. Repeatable."),
+    media_flags("Attach {} embeddings that `encode` saved. Repeatable.", "-embeds"),
     click.option(
         "--messages",
         type=click.File("rb"),
         metavar="FILE",
-        help="A whole conversation as JSON, in place of the flags above. - is standard input.",
+        help="Read the whole conversation from this JSON file, or with - from standard input.",
     ),
 )
 

@@ -1,59 +1,88 @@
 """Flags that several commands share. Each is an option of the Python API, with dashes."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import click
 
-Command = Callable[..., Any]
+from qwen25_omni_neuron.cli.output import flag_of
+from qwen25_omni_neuron.engine.options import OPTIONS
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def combined(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def apply(command: Command) -> Command:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return apply
+def combined(*flags: Decorator) -> Decorator:
+    """Joins several flags into one decorator, keeping their order in --help."""
+    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
 
 
-def _assignments(values: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in value for value in values):
-        raise click.BadParameter("write NAME=VALUE")
-    return dict(value.split("=", 1) for value in values)
+def parsed_by(parse: Callable[[Any], Any], cure: str) -> Callable[..., Any]:
+    """Makes a click callback that parses a flag's value if it is given, and shows `cure` on a ValueError."""
+
+    def callback(_context: click.Context, _flag: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value in (None, ()) else parse(value)
+        except ValueError:
+            raise click.BadParameter(cure) from None
+
+    return callback
 
 
-def _place(_context: click.Context, _flag: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
-    return _assignments(tuple(part for value in values for part in value.split(","))) or None
+def _place(values: tuple[str, ...]) -> dict[str, str]:
+    return dict(part.split("=", 1) for value in values for part in value.split(","))
 
 
-def _buckets(
-    _context: click.Context, _flag: click.Parameter, values: tuple[str, ...]
-) -> dict[str, Any] | None:
+def _buckets(values: tuple[str, ...]) -> dict[str, Any]:
     def size(text: str) -> int | tuple[int, ...]:
         return tuple(map(int, text.split("x"))) if "x" in text else int(text)
 
-    try:
-        return {
-            kind: list(map(size, sizes.split(","))) for kind, sizes in _assignments(values).items()
-        } or None
-    except ValueError:
-        raise click.BadParameter("write sizes like dit=2,8 or thinker_decode=1x8192,4x8192") from None
+    pairs = (value.split("=", 1) for value in values)
+    return {kind: list(map(size, sizes.split(","))) for kind, sizes in pairs}
 
 
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def request_flag(name: str) -> Decorator:
+    """Makes the flag for one of the engine's request options. The engine checks its range."""
+    option, flag = OPTIONS[name], flag_of(name)
+    if option.kind is bool:
+        return click.option(flag, is_flag=True, default=option.default, help=option.help)
+    if option.kind is list:
+        return click.option(flag, multiple=True, default=option.default, help=f"{option.help} Repeatable.")
+    kind = click.Choice(option.choices) if option.choices else option.kind
+    return click.option(flag, type=kind, default=option.default, show_default=True, help=option.help)
+
+
+def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the values of `load_flags` from `options`, and returns them."""
+    return {name: options.pop(name) for name in ("weights", "lora", "chips")}
+
+
+def voice_for(voice: str | None, speak: str | None) -> str | None:
+    """Returns the voice that --voice and --speak ask for, or None for text alone."""
+    if voice and not speak:
+        raise click.UsageError("--voice needs --speak OUT.wav, or the speech would be lost.")
+    return (voice or "Chelsie") if speak else None
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+system_flag = click.option("--system", help="Open the conversation with this system prompt.")
+revision_flag = click.option("--revision", help="Use this commit, branch or tag of a model on the hub.")
+weights_flag = click.option(
+    "--weights", metavar="DIR", help="Use this checkpoint: a moved one, or a fine-tune of the same shape."
+)
 
 load_flags = combined(
-    click.option("--weights", metavar="DIR", help="A moved checkpoint, or a fine-tune of the same shape."),
-    click.option("--lora", metavar="DIR", help="A PEFT LoRA adapter to merge into the weights."),
+    weights_flag,
+    click.option("--lora", metavar="DIR", help="Merge this PEFT LoRA adapter into the weights."),
     click.option(
         "--chips", metavar="IDS", help="The Trainium chips to use, such as 1 or 2-3.  [default: the first]"
     ),
 )
 
-
 service_flags = combined(
-    click.option("--served-model-name", help="[default: the model as it was named to `compile`]"),
+    click.option(
+        "--served-model-name", help="The model's name for clients.  [default: the name given to `compile`]"
+    ),
     click.option(
         "--allow-host",
         "allowed_hosts",
@@ -63,66 +92,50 @@ service_flags = combined(
     ),
 )
 
-
-def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes the values of `load_flags` from `options`, and returns them."""
-    return {name: options.pop(name) for name in ("weights", "lora", "chips")}
-
-
-def speech_options(voice: str | None, speak: str | None) -> dict[str, Any]:
-    if voice and not speak:
-        raise click.UsageError("--voice needs --speak OUT.wav, or the speech would be lost.")
-    return {"voice": voice or "Chelsie"} if speak else {}
-
-
 request_flags = combined(
-    click.option("--voice", help="Chelsie or Ethan."),
-    click.option("--max-new-tokens", type=int, help="[default: 1024, or what the context leaves]"),
-    click.option("--max-speech-tokens", type=int, help="50 make a second.  [default: 4096]"),
-    click.option("--temperature", type=float, help="[default: 0, which is greedy]"),
-    click.option("--top-k", type=int),
-    click.option("--top-p", type=float),
-    click.option("--repetition-penalty", type=float),
-    click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable."),
-    click.option("--speech-temperature", type=float, help="0 is greedy.  [default: 0.9]"),
-    click.option("--speech-quality", type=click.Choice(["high", "fast"]), help="[default: high]"),
-    click.option("--use-audio-in-video", is_flag=True, help="Listen to each video's sound track."),
-    click.option("--seed", type=int, help="[default: random]"),
+    click.option("--speak", metavar="OUT.wav", help="Speak into this file, or with - stream to a player."),
+    *map(request_flag, OPTIONS),
 )
 
+max_model_len_flag = partial(
+    click.option, "--max-model-len", help="The most tokens of prompt plus reply.  [default: 8192]"
+)
+tp_flag = partial(click.option, "--tp", "--tensor-parallel-size", "tensor_parallel_size")
+
 settings_flags = combined(
-    click.option(
-        "--tp",
-        "--tensor-parallel-size",
-        "tensor_parallel_size",
-        type=int,
-        help="[default: 4 on neuron, 1 on cpu]",
-    ),
-    click.option("--max-model-len", type=int, help="Tokens of prompt plus reply.  [default: 8192]"),
-    click.option("--max-num-seqs", type=int, help="Requests that run at once.  [default: 4]"),
+    revision_flag,
+    tp_flag(type=int, help="Split the model over this many cores.  [default: 4 on neuron, 1 on cpu]"),
+    max_model_len_flag(type=int),
+    click.option("--max-num-seqs", type=int, help="The most requests that run at once.  [default: 4]"),
     click.option(
         "--dtype",
         type=click.Choice(["auto", "float32", "bfloat16"]),
-        help="Of all but Token2Wav.  [default: auto]",
+        help="Precision of the language models and encoders. Speech synthesis has --speech-dtype.  "
+        "[default: auto]",
     ),
     click.option(
-        "--speech-dtype", type=click.Choice(["float32", "bfloat16"]), help="Of Token2Wav.  [default: float32]"
+        "--speech-dtype",
+        type=click.Choice(["float32", "bfloat16"]),
+        help="Precision of speech synthesis, which turns speech tokens into sound.  [default: float32]",
     ),
     click.option(
-        "--components", metavar="A,B", help="Of thinker, vision, audio, talker and dit.  [default: all]"
+        "--components",
+        metavar="A,B",
+        help="Build only these parts: thinker (text), vision (images and video), audio (hearing), "
+        "talker and dit (both for speech).  [default: all]",
     ),
     click.option(
         "--place",
         multiple=True,
         metavar="COMPONENT=BACKEND",
-        callback=_place,
-        help="Such as dit=cpu. Repeatable.",
+        callback=parsed_by(_place, "write NAME=VALUE"),
+        help="Run one component on another back end, such as dit=cpu. Repeatable.",
     ),
     click.option(
         "--buckets",
         multiple=True,
         metavar="KIND=SIZES",
-        callback=_buckets,
-        help="Such as vision=1024,4096 or thinker_decode=1x8192,4x8192. Repeatable.",
+        callback=parsed_by(_buckets, "write NAME=VALUE, like dit=2,8 or thinker_decode=1x8192,4x8192"),
+        help="Compile these input sizes, such as vision=1024,4096 or thinker_decode=1x8192. Repeatable.",
     ),
 )

@@ -2,52 +2,31 @@
 
 import os
 import sys
+from importlib import import_module
+from pkgutil import iter_modules
 
 import click
 
 from qwen25_omni_neuron import __version__
-from qwen25_omni_neuron.cli.commands.bench import bench
-from qwen25_omni_neuron.cli.commands.chat import chat
-from qwen25_omni_neuron.cli.commands.compile import compile_command
-from qwen25_omni_neuron.cli.commands.count import count
-from qwen25_omni_neuron.cli.commands.doctor import doctor
-from qwen25_omni_neuron.cli.commands.encode import encode
-from qwen25_omni_neuron.cli.commands.lower import lower
-from qwen25_omni_neuron.cli.commands.run import run
-from qwen25_omni_neuron.cli.commands.run_batch import run_batch
-from qwen25_omni_neuron.cli.commands.serve import serve
-from qwen25_omni_neuron.cli.commands.standin import standin
-from qwen25_omni_neuron.cli.commands.verify import verify
-from qwen25_omni_neuron.cli.commands.vllm import vllm
+from qwen25_omni_neuron.cli import commands
+from qwen25_omni_neuron.cli.output import with_flags
 from qwen25_omni_neuron.errors import OmniError
 
 INTERRUPTED = 130
 
 
-@click.group(
-    commands=[
-        bench,
-        chat,
-        compile_command,
-        count,
-        doctor,
-        encode,
-        lower,
-        run,
-        run_batch,
-        serve,
-        standin,
-        verify,
-        vllm,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="qwen25-omni")
 def cli() -> None:
     """Compile Qwen2.5-Omni for AWS Trainium and run it."""
 
 
+for _module in iter_modules(commands.__path__):
+    cli.add_command(getattr(import_module(f"{commands.__name__}.{_module.name}"), _module.name))
+
+
 def main(arguments: list[str] | None = None) -> None:
+    """Runs a command and exits with its status. An error becomes one message on standard error."""
     try:
         status = cli.main(arguments, prog_name="qwen25-omni", standalone_mode=False)
     except click.ClickException as error:
@@ -58,10 +37,16 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if os.environ.get("QWEN25_OMNI_DEBUG"):
             raise
-        known = isinstance(error, OmniError)
-        click.echo(
-            f"Error: {error}" if known else f"Error: {error!r}. Set QWEN25_OMNI_DEBUG=1 for the traceback.",
-            err=True,
-        )
+        click.echo(f"Error: {_describe(error)}", err=True)
         status = getattr(error, "exit_code", 1)
     sys.exit(status or 0)
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, OmniError):
+        return f"{error!r}. Set QWEN25_OMNI_DEBUG=1 for the traceback."
+    flags = [each for command in cli.commands.values() for each in command.params if each.opts[0][0] == "-"]
+    # Click has checked the flags with choices, so a "backend" that is refused later came from --place.
+    unchecked = [flag for flag in flags if not isinstance(flag.type, click.Choice)]
+    error.respell({str(flag.name): max(flag.opts, key=len) for flag in unchecked})
+    return with_flags(error)

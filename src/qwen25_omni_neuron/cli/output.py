@@ -1,31 +1,47 @@
-"""Shows a reply as it comes."""
+"""Prints reports and warnings, and checks the paths that results go to."""
 
+import json
+import os
 import re
-import sys
 from collections.abc import Iterable
-from typing import TextIO
+from pathlib import Path
+from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.speaker import Speaker
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta
+from qwen25_omni_neuron.engine.options import OPTIONS
+from qwen25_omni_neuron.errors import InputError
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A keyword without an underscore may be a plain word, and one in quotes or in a path is the user's own text.
+_KEYWORDS = [name for name in (*OPTIONS, "max_model_len", "max_num_seqs") if "_" in name]
+_KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_KEYWORDS)})(?=[,.]?(\s|$))")
 
 
-def show(events: Iterable[Event], text: TextIO | None, speaker: Speaker | None) -> Reply:
-    for event in events:
-        if isinstance(event, TextDelta) and text:
-            # A model's text must not drive the terminal.
-            text.write(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", event.text) if text.isatty() else event.text)
-            text.flush()
-        elif isinstance(event, AudioChunk) and speaker:
-            speaker.write(event.audio)
-    assert isinstance(event, Reply)
-    if speaker and event.audio is not None:
-        speaker.write(event.audio[:0])  # an empty speech is still a valid file
-    if text:
-        print(file=text, flush=True)
-    for warning in event.warnings:
-        click.echo(f"Warning: {warning}", file=sys.stderr)
-    return event
+def flag_of(keyword: str) -> str:
+    """Returns the flag for a keyword of the Python API, such as --top-k for top_k."""
+    return "--" + keyword.replace("_", "-")
+
+
+def with_flags(message: object) -> str:
+    """Returns an error's or a warning's text, with each option that it mentions written as a flag."""
+    return _KEYWORD.sub(lambda match: flag_of(match[1]), str(message))
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    """Prints each warning to standard error."""
+    for warning in warnings:
+        click.echo(f"Warning: {with_flags(warning)}", err=True)
+
+
+def print_report(report: Any, as_json: bool) -> None:
+    """Prints a report of `diagnostics`, as text or as one JSON object."""
+    click.echo(json.dumps(report.as_json()) if as_json else report)
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a path that cannot be written. Call it before the model runs, so that no result is lost."""
+    writable = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not path.parent.is_dir() or not writable:
+        raise InputError(
+            f"Cannot write {path}. Name a file in a folder that exists and is writable.", code="cannot_write"
+        )

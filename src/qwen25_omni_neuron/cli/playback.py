@@ -1,21 +1,24 @@
-"""Writes speech as 16-bit mono WAV, to a file or a pipe, as it arrives."""
+"""Writes a reply as it arrives: its text to the terminal, and its speech to a WAV file or a pipe."""
 
+import re
 import struct
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TextIO
 
-from qwen25_omni_neuron.cli.paths import check_writable
+from qwen25_omni_neuron.cli.output import check_writable, print_warnings
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.outputs import Samples, as_pcm16
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, Samples, TextDelta, as_pcm16
 from qwen25_omni_neuron.errors import InputError
 
 UNKNOWN_LENGTH = 0x7FFFFFF0  # players read such a header to the end of the pipe
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Speaker:
-    """`path` is a file, or "-" for standard output. A file is not touched until there is speech for it."""
+class WavWriter:
+    """Writes 16-bit mono WAV to a file, or for "-" to standard output. No file is touched before `write`."""
 
     def __init__(self, path: str) -> None:
         self.piped = path == "-"
@@ -29,6 +32,7 @@ class Speaker:
             check_writable(self._path)
 
     def write(self, samples: Samples) -> None:
+        """Appends the samples and flushes them, so that a player gets them at once."""
         data = as_pcm16(samples).tobytes()
         try:
             if self._file is None:
@@ -52,10 +56,26 @@ class Speaker:
                 self._file.write(_header(self._bytes))
 
 
+def show(events: Iterable[Event], text: TextIO | None, wav: WavWriter | None) -> Reply:
+    """Writes a stream's text and speech as they arrive, then its warnings. Returns the whole reply."""
+    for event in events:
+        if isinstance(event, TextDelta) and text:
+            # A model's text must not drive the terminal.
+            text.write(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", event.text) if text.isatty() else event.text)
+            text.flush()
+        elif isinstance(event, AudioChunk) and wav:
+            wav.write(event.audio)
+    assert isinstance(event, Reply)
+    if wav and event.audio is not None:
+        wav.write(event.audio[:0])  # an empty speech is still a valid file
+    if text:
+        print(file=text, flush=True)
+    print_warnings(event.warnings)
+    return event
+
+
 def _header(data_bytes: int) -> bytes:
+    """The `wave` module cannot stream to a pipe: it seeks back to the header when it closes."""
     pcm_mono_16_bit = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
-    return b"RIFF%sWAVEfmt %sdata%s" % (
-        struct.pack("<I", 36 + data_bytes),
-        pcm_mono_16_bit,
-        struct.pack("<I", data_bytes),
-    )
+    total, data = struct.pack("<I", 36 + data_bytes), struct.pack("<I", data_bytes)
+    return b"RIFF%sWAVEfmt %sdata%s" % (total, pcm_mono_16_bit, data)

@@ -1,1 +1,1 @@
-"""One file for each command."""
+"""One module for each command. It holds a function of its own name, which `main` finds."""

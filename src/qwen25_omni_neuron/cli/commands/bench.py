@@ -1,25 +1,20 @@
 """`qwen25-omni bench`."""
 
-import json
 from functools import partial
 from typing import Any
 
 import click
 
 from qwen25_omni_neuron.cli.flags import json_flag, load_flags, take_load_options
+from qwen25_omni_neuron.cli.output import print_report
 
 
 @click.command()
 @click.argument("compiled")
-@click.option("--against", type=click.Choice(["transformers"]), help="Time it too, on this machine's CPU.")
-@click.option("--only", metavar="A,B", help="Of request, speech, decode and batch.  [default: all]")
-@click.option("--speech-seconds", type=float, default=9.12, show_default=True, help="The speech's length.")
-@click.option(
-    "--evaluations",
-    type=int,
-    metavar="N",
-    help="In the speech section, time only N DiT evaluations and scale them. It gives no SNR.",
-)
+@click.option("--against", type=click.Choice(["transformers"]), help="Also time transformers, on this CPU.")
+@click.option("--only", metavar="A,B", help="Run only these sections: request, speech, decode, batch.")
+@click.option("--speech-seconds", default=9.12, show_default=True, help="The length of the speech to time.")
+@click.option("--evaluations", type=int, help="Time only this many of the DiT's 36 steps, and scale up.")
 @load_flags
 @json_flag
 def bench(compiled: str, against: str | None, only: str | None, as_json: bool, **options: Any) -> None:
@@ -32,5 +27,4 @@ def bench(compiled: str, against: str | None, only: str | None, as_json: bool, *
     open_model = partial(Model, compiled, progress, **take_load_options(options))
     sections = None if only is None else tuple(name.strip() for name in only.split(","))
     plan = Plan(only=sections, against_transformers=against is not None, **options)
-    report = bench_model(open_model, plan, progress)
-    click.echo(json.dumps(report.as_json()) if as_json else report)
+    print_report(bench_model(open_model, plan, progress), as_json)

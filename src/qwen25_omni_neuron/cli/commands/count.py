@@ -7,29 +7,30 @@ from typing import Any
 import click
 
 from qwen25_omni_neuron.cli.conversation import conversation_flags, take_messages
-from qwen25_omni_neuron.cli.flags import json_flag
+from qwen25_omni_neuron.cli.flags import combined, json_flag, request_flag, weights_flag
+from qwen25_omni_neuron.cli.output import print_warnings
+from qwen25_omni_neuron.engine.options import Options
 
 
 @click.command()
 @click.argument("model")
 @conversation_flags
-@click.option("--weights", metavar="DIR", help="A compiled folder's moved checkpoint, or a fine-tune.")
-@click.option("--voice", help="With any voice, the system prompt that speech needs is counted.")
-@click.option("--max-new-tokens", type=click.IntRange(min=1), help="The room to leave for the reply.")
-@click.option("--use-audio-in-video", is_flag=True, help="Count each video's sound track.")
+@weights_flag
+@combined(*map(request_flag, ("voice", "max_new_tokens", "use_audio_in_video")))
 @json_flag
 def count(model: str, weights: str | None, voice: str | None, as_json: bool, **options: Any) -> None:
     """Count a prompt's tokens, without loading weights.
 
     MODEL is a compiled folder, or else a checkpoint or a hub name, which gets the default settings.
+    Give the flags that you would give `run`: a voice adds a system prompt, and the reply needs room.
     """
     messages = take_messages(options)
+    Options(**options)  # refuses a value out of range
 
     from qwen25_omni_neuron.engine.counting import open_prompts
 
     counted = open_prompts(model, weights).count(messages, speaking=voice is not None, **options)
-    for warning in counted.warnings:
-        click.echo(f"Warning: {warning}", err=True)
+    print_warnings(counted.warnings)
     if as_json:
         print(json.dumps(asdict(counted)))
         return

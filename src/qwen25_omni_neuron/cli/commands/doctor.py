@@ -1,10 +1,9 @@
 """`qwen25-omni doctor`."""
 
-import json
-
 import click
 
 from qwen25_omni_neuron.cli.flags import json_flag
+from qwen25_omni_neuron.cli.output import print_report
 
 
 @click.command()
@@ -14,5 +13,5 @@ def doctor(as_json: bool) -> None:
     from qwen25_omni_neuron.diagnostics.doctor import examine
 
     report = examine()
-    click.echo(json.dumps(report.as_json()) if as_json else report)
+    print_report(report, as_json)
     click.get_current_context().exit(1 if report.problems else 0)

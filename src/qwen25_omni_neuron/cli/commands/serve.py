@@ -1,12 +1,11 @@
 """`qwen25-omni serve`."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import Command, load_flags, service_flags, take_load_options
+from qwen25_omni_neuron.cli.flags import Decorator, load_flags, parsed_by, service_flags, take_load_options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 
@@ -14,23 +13,21 @@ POSITIVE = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, min_open=True)
 
 
-def _setting(flag: str, kind: Any, meaning: str) -> Callable[[Command], Command]:
+def _setting(flag: str, kind: Any, meaning: str) -> Decorator:
     default = getattr(ServerConfig, flag.removeprefix("--").replace("-", "_"))
     return click.option(flag, type=kind, default=default, show_default=True, help=meaning)
 
 
-def _replicas(_context: click.Context, _flag: click.Parameter, value: str | None) -> int | str | None:
-    if value is None or value == "auto":
-        return value
-    if not value.isdecimal() or int(value) < 1:
-        raise click.BadParameter("write auto, or 1 or more")
-    return int(value)
+def _replicas(value: str) -> int | str:
+    if value != "auto" and int(value) < 1:
+        raise ValueError(value)
+    return value if value == "auto" else int(value)
 
 
 @click.command()
 @click.argument("compiled")
 @_setting("--host", str, "The address to listen on.")
-@_setting("--port", click.IntRange(0, 65535), "0 picks a free one.")
+@_setting("--port", click.IntRange(0, 65535), "The port to listen on. 0 picks a free one.")
 @click.option(
     "--api-key", envvar="QWEN25_OMNI_API_KEY", show_envvar=True, help="The key that clients must send."
 )
@@ -42,26 +39,26 @@ def _replicas(_context: click.Context, _flag: click.Parameter, value: str | None
     help="Let requests name files in this folder. Repeatable.",
 )
 @service_flags
-@_setting("--max-body-mib", POSITIVE, "A larger request gets 413.")
-@_setting("--max-queue", click.IntRange(min=0), "With more requests waiting, the next gets 429.")
-@_setting("--max-wait-seconds", SECONDS, "A request that waits longer gets 429.")
-@_setting("--max-voices", POSITIVE, "Spoken replies at once.  [default: max_num_seqs]")
-@_setting("--decode-workers", POSITIVE, "Requests whose media is decoded at once.")
-@_setting("--decode-seconds", SECONDS, "For the media of one request.")
-@_setting("--decode-mib", POSITIVE, "Memory for the media of one request.")
+@_setting("--max-body-mib", POSITIVE, "Refuse a request that is larger than this, with status 413.")
+@_setting("--max-queue", click.IntRange(min=0), "Let this many requests wait. More get status 429.")
+@_setting("--max-wait-seconds", SECONDS, "Refuse a request that has waited this long, with status 429.")
+@_setting("--max-voices", POSITIVE, "The most spoken replies at once.  [default: as many as can run]")
+@_setting("--decode-workers", POSITIVE, "Decode the media of this many requests at once.")
+@_setting("--decode-seconds", SECONDS, "The time allowed for reading one request's media.")
+@_setting("--decode-mib", POSITIVE, "The memory allowed for decoding one request's media.")
 @_setting("--stall-seconds", SECONDS, "A client that stops reading for this long is dropped.")
-@_setting("--drain-seconds", SECONDS, "For running replies, after SIGTERM.")
-@_setting("--hang-seconds", SECONDS, "A longer graph call counts as a hung engine.")
+@_setting("--drain-seconds", SECONDS, "After SIGTERM, give running replies this long to finish.")
+@_setting("--hang-seconds", SECONDS, "Treat the engine as hung if one model call takes this long.")
 @click.option(
     "--replicas",
     metavar="N|auto",
-    callback=_replicas,
-    help="Engines to run on Ray Serve. auto fills the chips.",
+    callback=parsed_by(_replicas, "write auto, or 1 or more"),
+    help="Run this many copies of the model on Ray Serve. auto fills the chips.",
 )
 @click.option("--ray-address", metavar="ADDRESS", help="Join this Ray cluster.  [default: start a local Ray]")
 @load_flags
 def serve(replicas: int | str | None, ray_address: str | None, **options: Any) -> None:
-    """Serve the model in the folder COMPILED with OpenAI's API, and a page to talk to it."""
+    """Serve the model in the folder COMPILED over HTTP. It offers OpenAI's API, and a page to talk to it."""
     load_options = take_load_options(options)
     config = ServerConfig(load_options=load_options, **options)
     if replicas is None and ray_address is None:

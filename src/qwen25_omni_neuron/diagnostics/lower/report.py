@@ -9,11 +9,13 @@ from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph, lower
 from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.catalog import graph_spec
-from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, device_memory
-from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, check_fits, device_memory
+from qwen25_omni_neuron.components.settings import Settings, make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection.device import Work
 from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, project
+from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Progress
 
 _ROW = "{:<10}{:<20}{:>10}{:>12}{:>10}{:>9}{:>13}{:>12}"
@@ -64,6 +66,7 @@ class GraphReport:
 
 @dataclass(frozen=True)
 class LoweringReport:
+    config: ModelConfig
     settings: Settings
     graphs: list[GraphReport]
     memory: DeviceMemory
@@ -74,6 +77,13 @@ class LoweringReport:
         return [
             f"{graph.component} {graph.bucket}: {each}" for graph in self.graphs for each in graph.violations
         ]
+
+    def check(self) -> None:
+        """Raises an error if the build cannot fit on the device, or if a graph has a violation."""
+        check_fits(self.config, self.settings)
+        if self.violations:
+            cure = "Fix the graph, or run its component on the host with --place."
+            raise EngineError(f"{self.violations[0]} {cure}", code="graph_violation")
 
     def as_json(self) -> dict[str, Any]:
         sums = {
@@ -102,6 +112,13 @@ class LoweringReport:
         )
 
 
+def lower_model(model: str, revision: str | None = None, **settings: Any) -> LoweringReport:
+    """Reports on a checkpoint folder or a hub name. A setting of None or "auto" gets Trainium's default."""
+    config = open_checkpoint(model, revision, weights=False).config
+    given = {name: value for name, value in settings.items() if value not in (None, "auto")}
+    return lowering_report(config, make_settings(config, backend="neuron", **given), Progress())
+
+
 def lowering_report(config: ModelConfig, settings: Settings, progress: Progress) -> LoweringReport:
     memory = device_memory(config, settings)
     specs = {name: graph_spec(name, config, settings) for name in memory.components}
@@ -114,7 +131,7 @@ def lowering_report(config: ModelConfig, settings: Settings, progress: Progress)
             reports.append(graph_report(specs[graph.component], graph))
             advance()
     works = {(each.component, each.bucket): each.work for each in reports}
-    return LoweringReport(settings, reports, memory, project(works, config, settings))
+    return LoweringReport(config, settings, reports, memory, project(works, config, settings))
 
 
 def graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:

@@ -1,9 +1,11 @@
 """What `verify` found: a table for the terminal, and JSON for a bug ticket."""
 
+import json
 import math
 import platform
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron import __version__
@@ -11,6 +13,7 @@ from qwen25_omni_neuron.backends.cpu.host import cpu_name
 from qwen25_omni_neuron.backends.neuron.sdk import FIRST_REAL_VERSIONS, devices, installed_version
 from qwen25_omni_neuron.diagnostics.verify.measures import Check
 from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.errors import EngineError, InputError
 
 PACKAGES = ("torch", "torch-xla", "transformers", *FIRST_REAL_VERSIONS)
 HEADINGS = ("component", "case", "measure", "error", "reference bf16", "NxDI", "limit", "result")
@@ -53,6 +56,19 @@ class Report:
         }
         failure = self.first_failure
         return {"passed": failure is None, "first_failure": failure, **self.build, "components": components}
+
+    def save_and_check(self, path: Path) -> None:
+        """Writes the report as JSON, then raises an error if a component differed or crashed."""
+        try:
+            path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.", code="cannot_write") from error
+        if self.first_failure:
+            raise EngineError(
+                f"The first component that differs from transformers is {self.first_failure}. "
+                f"Attach {path} to a bug ticket.",
+                code="verification_failed",
+            )
 
     def __str__(self) -> str:
         rows = [HEADINGS, *(row for result in self.results for row in _rows(result))]
