@@ -1,4 +1,4 @@
-"""Draws each ratio beside its target, from the JSON of one or more runs of `bench`.
+"""Draws each speed-up as a bar, from the JSON of one or more runs of `bench`.
 
 qwen25-omni bench COMPILED --against transformers --json > bench.json
 python perf_test/chart.py bench.json
@@ -19,31 +19,21 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
 
 
 def bar(row: dict[str, Any], y: int, scale: float) -> list[str]:
-    ratio, target = row["ratio"], row["ratio_target"]
-    goals = [f"target {target:g}x"] if target else []
-    if row["share"] and row["share_target"]:
-        goals.append(f"{row['share']:.0%} of CPU limit")
-    parts = [
-        text(LEFT - 12, y + 14, row["work"], 'text-anchor="end"'),
-        f'<rect x="{LEFT}" y="{y}" width="{ratio * scale:.1f}" height="{BAR}" rx="2" fill="{BLUE}"/>',
-    ]
-    if target:
-        parts.append(
-            f'<path d="M{LEFT + target * scale:.1f} {y - 4}v{BAR + 8}" stroke="{INK}" stroke-width="2"/>'
-        )
-    end = LEFT + max(ratio, target or 0) * scale + 8
+    width = row["ratio"] * scale
+    share = f"{row['share']:.0%} of CPU limit" if row["share"] else ""
     return [
-        *parts,
-        text(end, y + 14, f"{ratio:.2f}x", 'font-weight="600"'),
-        text(end + 52, y + 14, ", ".join(goals), f'fill="{GREY}" font-size="11"'),
+        text(LEFT - 12, y + 14, row["work"], 'text-anchor="end"'),
+        f'<rect x="{LEFT}" y="{y}" width="{width:.1f}" height="{BAR}" rx="2" fill="{BLUE}"/>',
+        text(LEFT + width + 8, y + 14, f"{row['ratio']:.2f}x", 'font-weight="600"'),
+        text(LEFT + width + 60, y + 14, share, f'fill="{GREY}" font-size="11"'),
     ]
 
 
 def chart(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
-    scale = (WIDTH - LEFT - RIGHT) / max(max(row["ratio"], row["ratio_target"] or 1) for row in rows)
+    scale = (WIDTH - LEFT - RIGHT) / max(1, *(row["ratio"] for row in rows))
     height = TOP + PITCH * len(rows) + 30
     title = "Times as fast as transformers, on the CPU"
-    legend = "Black marks are targets. The dashed line is 1x. Four requests are set against one of ours."
+    legend = "The dashed line is 1x. Four requests are set against one of ours."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img" '
         f'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}">',

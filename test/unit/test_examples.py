@@ -75,6 +75,16 @@ def test_speech(ask, folder):
     np.testing.assert_allclose(samples / 32767, reply.audio, atol=1 / 32767)
 
 
+def test_concurrent_requests(standin, folder, capsys):
+    names = run("concurrent_requests", standin, folder / "compiled", "Why?", "Where do ducks sleep?")
+    short, long = names["results"]
+    assert short.usage.prompt_tokens < long.usage.prompt_tokens
+    assert [each.usage.prompt_tokens for each in names["replies"]] == [
+        each.usage.prompt_tokens for each in (short, long)
+    ]
+    assert capsys.readouterr().out == "".join(f"{each.text}\n" for each in (short, long, *names["replies"]))
+
+
 def test_examples_use_the_public_surface_only():
     nodes = [node for path in EXAMPLES.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}

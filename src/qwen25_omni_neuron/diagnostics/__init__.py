@@ -1,1 +1,1 @@
-"""Stand-in checkpoints, and checks of a build or a machine."""
+"""The checks and measurements behind `doctor`, `lower`, `verify` and `bench`."""

@@ -13,7 +13,9 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
+from qwen25_omni_neuron.checkpoint.voices import Voice
 
+# The Thinker is loaded without its two encoders.
 PREFIXES = {
     "vision": "thinker.visual.",
     "audio": "thinker.audio_tower.",
@@ -27,7 +29,7 @@ _PRODUCTS = (F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.scaled_dot_prod
 
 @contextmanager
 def load_reference(source: Checkpoint, name: str) -> Iterator[Any]:
-    """One of `PREFIXES` in float32, freed on leaving. The Thinker comes without its two encoders."""
+    """Loads transformers' module for one component in float32, and frees it on leaving the block."""
     with quiet_transformers(), _parameters_on_meta():
         module = _build(source, name).eval().requires_grad_(False)
     tensors = source.tensors()
@@ -46,11 +48,23 @@ def load_reference(source: Checkpoint, name: str) -> Iterator[Any]:
 
 @contextmanager
 def in_bfloat16(module: nn.Module) -> Iterator[None]:
-    """Rounds the module's weights for good, so that no second copy is needed. Run it inside the block."""
+    """Makes the module compute in bfloat16 inside the block. To save memory, its weights stay rounded."""
     for parameter in module.parameters():
         parameter.data = parameter.data.bfloat16()
     with _WideProducts():
         yield
+
+
+def seeded(seed: int) -> torch.Generator:
+    """Returns a new generator, so that both sides of a comparison can draw the same values."""
+    return torch.Generator().manual_seed(seed)
+
+
+def reference_mel(dit: Any, codes: Tensor, voice: Voice) -> Tensor:
+    """Solves the reference DiT's mel, from the noise that `seeded(0)` draws."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return dit.sample(voice.embedding, voice.reference_mel, codes)[0].T
 
 
 class _WideProducts(TorchFunctionMode):

@@ -18,11 +18,12 @@ _STAGING = ".standin-unfinished"
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes `value` as indented JSON."""
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
-    """Holds one shard at a time. A shard ends with the tensor that takes it to `shard_bytes`."""
+    """Writes the tensors as safetensors shards of about `shard_bytes`, with only one in memory at a time."""
     shards: list[list[str]] = []
     total_bytes = 0
     remaining = iter(tensors)

@@ -43,4 +43,5 @@ CHATML = """\
 
 
 def with_media(text_template: str) -> str:
+    """Returns a template that replaces each media item with its markers, then applies `text_template`."""
     return _MEDIA_TO_MARKERS + text_template

@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import Qwen2TokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from qwen25_omni_neuron.standin.sizes import Config
+from qwen25_omni_neuron.standin.config import Config
 
 # The processor finds each marker under this attribute of the tokenizer.
 MEDIA_MARKERS = {
@@ -45,6 +45,7 @@ _SPEECH_ROWS = max(VOICE_OFFSETS.values()) + 1
 
 
 def small_tokenizer() -> Any:
+    """Builds a tokenizer of single bytes, a few common words and Qwen's markers."""
     splitter = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated"),
@@ -70,7 +71,7 @@ def _merging(words: list[str]) -> Any:
 
 
 def omni_tokenizer(backend: Tokenizer, **named_tokens: str | None) -> Any:
-    """`backend` with the media markers, in the class that Qwen's processor insists on."""
+    """Adds the media markers to `backend`, and wraps it in the class that Qwen's processor requires."""
     backend.add_special_tokens(list(MEDIA_MARKERS.values()))
     return Qwen2TokenizerFast(
         tokenizer_object=backend,

@@ -1,4 +1,4 @@
-"""Random weights under which a fault shows. transformers' own leave attention almost uniform."""
+"""Random weights that make faults visible. transformers' own leave attention almost uniform."""
 
 import copy
 import math
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import Qwen2_5OmniConfig, Qwen2_5OmniForConditionalGeneration
 
 from qwen25_omni_neuron.checkpoint.config import DitConfig
-from qwen25_omni_neuron.standin.sizes import Config
-from qwen25_omni_neuron.standin.vocabulary import VOICE_OFFSETS
+from qwen25_omni_neuron.standin.config import Config
+from qwen25_omni_neuron.standin.tokenizer import VOICE_OFFSETS
 
 SPEECH_CODES = 8192
 _LARGE = 4_000_000  # values; more than any tensor of a tiny stand-in
@@ -34,11 +34,14 @@ def empty_model(config: Config) -> Any:
 
 @dataclass(frozen=True)
 class RandomWeights:
+    """Draws a stand-in's tensors and voices, the same for the same seed."""
+
     model: Any
     seed: int
     text_tokens: int  # the ids from here on are markers, the end of a turn among them
 
     def make(self, name: str, shape: torch.Size) -> Tensor:
+        """Returns the tensor of this name, in the dtype that the real checkpoint stores it in."""
         if name.endswith("inv_freq"):
             return (10_000 ** -(torch.arange(shape[0]) / shape[0])).bfloat16().float()
         dtype = torch.float32 if name.startswith("token2wav.") else torch.bfloat16
@@ -51,6 +54,7 @@ class RandomWeights:
         return tensor
 
     def voices(self, dit: DitConfig, text_pad_id: int) -> dict[str, dict[str, Any]]:
+        """Returns the contents of `spk_dict.pt`."""
         return {
             voice: {
                 "bos_token": text_pad_id + offset,

@@ -12,14 +12,12 @@ from qwen25_omni_neuron.checkpoint.config import parse_config
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
-from qwen25_omni_neuron.standin.chat_model import plan_around
-from qwen25_omni_neuron.standin.depth import cut_depth
+from qwen25_omni_neuron.standin.config import LAYOUTS, cut_depth, processor_settings
 from qwen25_omni_neuron.standin.files import earlier_files, replacing, write_json, write_shards
-from qwen25_omni_neuron.standin.plan import Plan, plan_like, tiny_plan
-from qwen25_omni_neuron.standin.processor import processor_settings
-from qwen25_omni_neuron.standin.sizes import LAYOUTS
+from qwen25_omni_neuron.standin.plan import Plan, plan_like, plan_with_thinker, tiny_plan
 from qwen25_omni_neuron.standin.template import with_media
 from qwen25_omni_neuron.standin.weights import RandomWeights, empty_model
+from qwen25_omni_neuron.validation import check_choice, check_whole
 
 _SHARD_BYTES = 500_000_000
 _SILENT = Progress(False)
@@ -50,7 +48,7 @@ def write_standin(
                 plan = plan_like(like, progress)
             elif thinker is not None:
                 progress.say(f"Loading {thinker} ...")
-                plan = plan_around(str(thinker), layout)
+                plan = plan_with_thinker(str(thinker), layout)
             else:
                 plan = tiny_plan(layout)
             if layers is not None:
@@ -64,16 +62,14 @@ def write_standin(
 
 
 def _check_options(like: object, layers: object, thinker: object, layout: str, seed: object) -> None:
-    if layout not in tuple(LAYOUTS):
-        raise InputError(f"There is no layout {layout!r}. Choose {' or '.join(LAYOUTS)}.")
-    if layers is not None and (type(layers) is not int or layers < 1):
-        raise InputError(f"layers is {layers!r}. Give a whole number, 1 or more.")
+    check_choice("layout", layout, LAYOUTS)
+    check_whole("layers", 1 if layers is None else layers, 1)
     if type(seed) is not int:
         raise InputError(f"seed is {seed!r}. Give a whole number.")
     if like is not None and (thinker is not None or layout != "7b"):
-        raise InputError("like sets every size, so it cannot go with thinker or layout. Give only one.")
+        raise InputError("like sets every size, the Thinker's too. Give only one source.", option="like")
     if thinker is not None and layers is not None:
-        raise InputError("layers would cut the trained Thinker and spoil its replies. Leave one of them out.")
+        raise InputError("layers would cut the trained Thinker and spoil it. Leave it out.", option="layers")
 
 
 def _write(folder: Path, plan: Plan, seed: int, progress: Progress) -> None:

@@ -70,7 +70,9 @@ def test_json_and_the_wav_hold_what_python_gets(command, compiled, omni, tmp_pat
     assert set(printed) == {field.name for field in fields(Reply)} - {"audio"}
     assert (printed["token_ids"], printed["codes"]) == (expected.token_ids, expected.codes)
     assert printed["usage"]["total_tokens"] == expected.usage.total_tokens
-    assert f"Warning: {expected.warnings[0]}" in result.err  # about the unused sound track
+    assert (
+        f"Warning: {expected.warnings[0]}".replace("use_audio_in_video", "--use-audio-in-video") in result.err
+    )
     with wave.open("out.wav") as wav:
         assert wav.getparams()[:4] == (1, 2, 24000, 5 * 480)
         samples = np.frombuffer(wav.readframes(wav.getnframes()), "<i2")
@@ -84,8 +86,13 @@ def test_json_and_the_wav_hold_what_python_gets(command, compiled, omni, tmp_pat
         (["--image", "absent.png"], ["absent.png"]),
         (["--audio", "notes.txt"], ["notes.txt"]),
         (["--prompt", "Hi", "--speak", "a.wav", "--voice", "Nobody"], ["Nobody", "Chelsie", "Ethan"]),
-        (["--prompt", "7" * 1100], ["The prompt has 1,1", "max_model_len is 1,024"]),
-        (["--prompt", "Hi", "--top-p", 2], ["top_p", "0 to 1"]),
+        (
+            ["--prompt", "7" * 1100],
+            ["The prompt has 1,1", "--max-model-len is 1,024", "larger --max-model-len."],
+        ),
+        (["--prompt", "Hi", "--top-p", 2], ["Error: --top-p must", "0 to 1"]),
+        (["--prompt", "Hi", "--temperature", -1], ["Error: --temperature must"]),
+        (["--prompt", "Hi", "--max-new-tokens", 2000], ["lower --max-new-tokens to", "--max-model-len is"]),
         (
             ["--prompt", "Hi", "--max-new-tokens", 2, "--max-speech-tokens", 2, "--voice", "Ethan"],
             ["--speak"],
@@ -117,6 +124,21 @@ def test_a_missing_or_wrong_folder_gets_one_message(command, standin, tmp_path):
     assert "qwen25-omni compile" in the_error(command("run", "absent", "--prompt", "Hi"))
     assert "not a compiled folder" in the_error(command("run", standin, "--prompt", "Hi"), status=3)
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("compile MODEL out --tp 0", "Error: --tensor-parallel-size must"),
+        ("compile MODEL out --place dit=gpu", "Unknown backend 'gpu'"),
+        ("count MODEL --prompt Hi --max-new-tokens 0", "Error: --max-new-tokens must"),
+        ("bench MODEL --speech-seconds 0", "Error: --speech-seconds must"),
+        ("standin out --layers 0", "Error: --layers must"),
+        ("compile data/top_k/max_model_len out", "data/top_k/max_model_len"),
+    ],
+)
+def test_an_error_names_the_flag_and_leaves_the_users_text_alone(command, standin, arguments, words):
+    assert words in the_error(command(*(standin if word == "MODEL" else word for word in arguments.split())))
 
 
 def test_help_does_not_import_torch():

@@ -12,8 +12,10 @@ import torch
 from click.testing import CliRunner
 
 from qwen25_omni_neuron.cli.main import cli
-from qwen25_omni_neuron.diagnostics.bench import Plan, bench_model, decode, machine, requests, token2wav, work
+from qwen25_omni_neuron.diagnostics.bench import decode, machine, requests, token2wav
+from qwen25_omni_neuron.diagnostics.bench.plan import Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Row
+from qwen25_omni_neuron.diagnostics.bench.sections import bench_model
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
@@ -89,6 +91,7 @@ def test_a_scaled_run_says_so_and_gives_no_snr(compiled):
     text = bench(compiled, "--only", "speech", "--evaluations", "1", "--against", "transformers")
     assert "scaled to 36 and 9" in text
     assert "dB" not in text
+    assert "target" not in text.lower()
     assert "decode" not in text
 
 
@@ -99,7 +102,7 @@ def test_both_sides_decode_the_same_rows(model, name):
         for rows in [(0, 32), (32, 33), (33, 34)]:
             torch.testing.assert_close(ours(*rows), theirs(*rows), atol=1e-3, rtol=1e-3)
         linears = [each.weight.numel() for each in module.modules() if isinstance(each, torch.nn.Linear)]
-    assert work.decode_weights(model.config.of(name)) == sum(linears)
+    assert decode.decode_weights(model.config.of(name)) == sum(linears)
 
 
 @pytest.mark.parametrize("frames", [10, 48, 70])
@@ -113,7 +116,7 @@ def test_useful_flops_follow_the_references_layers(model, frames):
             visible = (gap >= -layer.look_backward_block) & (gap <= layer.look_ahead_block)
             products += frames * sum(weight.numel() for weight in weights if weight.ndim == 2)
             products += 2 * int(visible.sum()) * layer.attn.inner_dim
-    assert work.dit_flops(config, frames) == 2 * 2 * products
+    assert token2wav.dit_flops(config, frames) == 2 * 2 * products
 
 
 def test_ours_is_freed_before_the_reference_is_loaded(compiled, monkeypatch):

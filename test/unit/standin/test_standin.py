@@ -26,7 +26,7 @@ from qwen25_omni_neuron.checkpoint.tensors import TensorFiles
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.standin import write_standin
-from qwen25_omni_neuron.standin.depth import cut_depth
+from qwen25_omni_neuron.standin.config import cut_depth
 from qwen25_omni_neuron.standin.plan import plan_like, tiny_plan
 from qwen25_omni_neuron.standin.template import CHATML, with_media
 from qwen25_omni_neuron.standin.weights import empty_model
@@ -224,8 +224,8 @@ def test_an_unsuitable_chat_model_is_refused(tmp_path, config, cause):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"layout": "9b"}, "7b or 3b"),
-        ({"layers": 0}, "1 or more"),
+        ({"layout": "9b"}, "Choose from 7b, 3b"),
+        ({"layers": 0}, "at least 1"),
         ({"seed": "x"}, "whole number"),
         ({"like": "absent"}, "no checkpoint folder"),
         ({"like": "a", "thinker": "b"}, "only one"),

@@ -19,7 +19,8 @@ from qwen25_omni_neuron.cli.output import print_report
 @json_flag
 def bench(compiled: str, against: str | None, only: str | None, as_json: bool, **options: Any) -> None:
     """Time the model in the folder COMPILED. Loading and warming up are not counted."""
-    from qwen25_omni_neuron.diagnostics.bench import Plan, bench_model
+    from qwen25_omni_neuron.diagnostics.bench.plan import Plan
+    from qwen25_omni_neuron.diagnostics.bench.sections import bench_model
     from qwen25_omni_neuron.engine.model import Model
     from qwen25_omni_neuron.progress import Progress
 

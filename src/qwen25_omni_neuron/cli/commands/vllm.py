@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -32,14 +33,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on.")
-def vllm(
-    model: str,
-    arguments: tuple[str, ...],
-    revision: str | None,
-    prepare_only: Path | None,
-    cache_dir: Path | None,
-    **options: int | str | None,
-) -> None:
+def vllm(model: str, prepare_only: Path | None, cache_dir: Path | None, **options: Any) -> None:
     """Serve text alone through vllm-neuron.
 
     MODEL is a checkpoint folder or a hub name. Flags after `--` go to vLLM, and win over ours.
@@ -47,6 +41,7 @@ def vllm(
     """
     from qwen25_omni_neuron.vllm_plugin.launch import Launch
 
+    revision, arguments = options.pop("revision"), options.pop("arguments")
     settings = {flag_of(name): [str(value)] for name, value in options.items() if value is not None}
     launch = Launch(model, revision, settings, arguments)
     if prepare_only is None:

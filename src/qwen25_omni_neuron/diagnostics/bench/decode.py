@@ -1,4 +1,4 @@
-"""One decode step of the Thinker and of the Talker, without sampling. No model can stop this early."""
+"""Times one decode step of the Thinker and of the Talker. Nothing is sampled, so neither can stop early."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from qwen25_omni_neuron.checkpoint.config import DecoderConfig, TalkerConfig
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.diagnostics.bench.machine import memory_bandwidth, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
-from qwen25_omni_neuron.diagnostics.bench.work import decode_weights
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.engine.model import Model
 
@@ -30,6 +30,7 @@ Feed = Callable[[int, int], Tensor]
 
 
 def measure_decode(bench: Bench, report: Report) -> None:
+    """Adds a row for the decode step of each language model in the build."""
     with closing(bench.open_model()) as model:
         settings = model.settings
     names = [name for name in ("thinker", "talker") if name in settings.components]
@@ -39,7 +40,9 @@ def measure_decode(bench: Bench, report: Report) -> None:
     report.notes.append(f"Decode is the median of {STEPS} steps, with both sides in {settings.dtype}.")
     if bandwidth:
         report.machine["memory_bytes_a_second"] = bandwidth
-        report.notes.append(f"Its share is of this CPU's best memory bandwidth, {bandwidth / 1e9:.1f} GB/s.")
+        report.notes.append(
+            f"It is set against this CPU's best memory bandwidth, {bandwidth / 1e9:.1f} GB/s."
+        )
 
 
 def _row(bench: Bench, name: str, bandwidth: float | None) -> Row:
@@ -61,7 +64,16 @@ def _row(bench: Bench, name: str, bandwidth: float | None) -> Row:
     )
 
 
+def decode_weights(config: DecoderConfig) -> int:
+    """Counts the matrix entries that each decode step must read."""
+    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    layers = config.num_hidden_layers * (attention + 3 * config.intermediate_size)
+    projection = config.embedding_size if isinstance(config, TalkerConfig) else 0
+    return config.hidden_size * (layers + config.vocab_size + projection)
+
+
 def our_feed(model: Model, name: str) -> Feed:
+    """Returns a function that runs rows of a fixed input through our Thinker or Talker."""
     runner, (ids, states) = model.runner(name), _inputs(model, name)
 
     def feed(start: int, end: int) -> Tensor:
@@ -77,6 +89,7 @@ def our_feed(model: Model, name: str) -> Feed:
 
 
 def their_feed(model: Model, name: str, module: Any) -> Feed:
+    """Returns the same function for transformers' `module`, which it casts to the build's dtype."""
     for parameter in module.parameters():  # not the buffers: transformers keeps rotary tables in float32
         parameter.data = parameter.data.to(model.settings.dtype_of(name))
     cache, (ids, states) = DynamicCache(), _inputs(model, name)

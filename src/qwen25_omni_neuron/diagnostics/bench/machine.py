@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    """Runs `work`, and returns its result and the seconds that it took."""
     started = time.perf_counter()
     result = work()
     return result, time.perf_counter() - started

@@ -17,6 +17,8 @@ EVALUATIONS = {"high": 36, "fast": 9}  # of the DiT, by `speech_quality`
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Which sections to run and how, checked when it is made."""
+
     only: tuple[str, ...] | None = None  # None is all that the build can run
     against_transformers: bool = False
     speech_seconds: float = 9.12  # 38 whole blocks
@@ -31,12 +33,13 @@ class Plan:
 
     @property
     def codes(self) -> int:
+        """The number of speech codes that fill `speech_seconds`."""
         return round(self.speech_seconds * CODES_A_SECOND)
 
 
 @dataclass(frozen=True)
 class Bench:
-    """What each section is handed."""
+    """What each section needs: the plan, a way to open the model, and where to report progress."""
 
     plan: Plan
     open_model: Callable[[], Model]
@@ -44,7 +47,7 @@ class Bench:
 
     @contextmanager
     def model(self) -> Iterator[Model]:
-        """A model with nothing loaded. Two Thinkers may not fit, so all that came before is freed first."""
+        """Opens the model with nothing loaded. Two Thinkers may not fit, so earlier ones are freed first."""
         collect()
         with closing(self.open_model()) as model:
             yield model

@@ -1,14 +1,19 @@
-"""The figures, their targets, and the two ways to print them."""
+"""What `bench` measured, as a table and as JSON."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from qwen25_omni_neuron.diagnostics.table import table
+
 STAGES = ("inputs", "thinker", "talker", "dit", "vocoder")
+_TITLES = ("Work", "Ours", "Baseline", "Speed-up", "Of the CPU's limit", "SNR")
+_HEADING = """{cpu}, threads: {threads}
+{model} on {backend}, TP={tensor_parallel_size}, {dtype}, Token2Wav in {speech_dtype}"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """None stands for a figure that was not measured, or a target that does not apply."""
+    """One timed piece of work. None is a figure that was not measured. Only the JSON shows the targets."""
 
     work: str
     seconds: float
@@ -21,30 +26,26 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
+        """How many times as fast as the baseline we are."""
         return None if self.baseline_seconds is None else self.baseline_seconds / self.seconds
 
     @property
     def met(self) -> bool | None:
-        """Either speed target will do, and the SNR must hold too. None where the figures cannot tell."""
+        """Whether either speed target is met, and the SNR's too. None where the figures cannot tell."""
         speeds = _verdicts((self.ratio, self.ratio_target), (self.share, self.share_target))
         fast = True if True in speeds else False if set(speeds) == {False} else None
         needs = [fast, *_verdicts((self.snr_db, self.snr_target))]
         return False if False in needs else None if None in needs else True
 
-    def cells(self) -> list[str]:
-        return [
-            self.work,
-            _duration(self.seconds),
-            _duration(self.baseline_seconds),
-            _figure("{:.2f}x", self.ratio, self.ratio_target),
-            _figure("{:.0%}", self.share, self.share_target),
-            _figure("{:.1f} dB", self.snr_db, self.snr_target),
-            {True: "met", False: "MISSED", None: "-"}[self.met],
-        ]
+    def _cells(self) -> list[str]:
+        figures = map(_figure, ("{:.2f}x", "{:.0%}", "{:.1f} dB"), (self.ratio, self.share, self.snr_db))
+        return [self.work, _duration(self.seconds), _duration(self.baseline_seconds), *figures]
 
 
 @dataclass(kw_only=True)
 class Report:
+    """The machine, the build, and what each section measured on them."""
+
     machine: dict[str, Any]
     settings: dict[str, Any]
     request: dict[str, Any] | None = None
@@ -52,33 +53,22 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
+        """The object that --json prints."""
         rows = [{**asdict(row), "ratio": row.ratio, "met": row.met} for row in self.rows]
         return {**asdict(self), "rows": rows}
 
     def __str__(self) -> str:
-        heading = [
-            "{cpu}, threads: {threads}".format(**self.machine),
-            "{model} on {backend}, TP={tensor_parallel_size}, {dtype}, Token2Wav in {speech_dtype}".format(
-                **self.settings
-            ),
-        ]
-        parts = [heading, _request_lines(self.request) if self.request else [], self._table(), self.notes]
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
-
-    def _table(self) -> list[str]:
-        if not self.rows:
-            return []
-        titles = ["Work", "Ours", "Baseline", "Ratio (target)", "Share (target)", "SNR (target)", "Target"]
-        table = [titles, *(row.cells() for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        heading = _HEADING.format(**self.machine, **self.settings)
+        request = _request_lines(self.request) if self.request else []
+        rows = table([_TITLES, *map(Row._cells, self.rows)]) if self.rows else ""
+        return "\n\n".join(filter(None, [heading, "\n".join(request), rows, "\n".join(self.notes)]))
 
 
 def _request_lines(request: dict[str, Any]) -> list[str]:
     timings = request["timings"]
     figures = {
         **{name: _duration(timings.get(name)) for name in (*STAGES, "first_token", "first_audio", "total")},
-        "real-time factor": _figure("{:.2f}", request["real_time_factor"], None),
+        "real-time factor": _figure("{:.2f}", request["real_time_factor"]),
         "peak host memory": f"{request['peak_memory_bytes'] / 1e9:.2f} GB",
     }
     title = (
@@ -101,7 +91,5 @@ def _duration(seconds: float | None) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
 
 
-def _figure(form: str, value: float | None, target: float | None) -> str:
-    if value is None:
-        return "-"
-    return form.format(value) + ("" if target is None else f" ({form.format(target)})")
+def _figure(form: str, value: float | None) -> str:
+    return "-" if value is None else form.format(value)

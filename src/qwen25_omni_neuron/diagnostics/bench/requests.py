@@ -23,6 +23,7 @@ BATCH_TARGET = 3.0
 
 
 def measure_request(bench: Bench, report: Report) -> None:
+    """Times each stage of one streamed request, which is spoken if the build can speak."""
     with bench.model() as model, Omni(model) as omni:
         speaks = set(SPEECH_COMPONENTS) <= set(model.settings.components)
         voice = next(iter(model.voices)) if speaks else None
@@ -52,6 +53,8 @@ def measure_request(bench: Bench, report: Report) -> None:
 
 
 def measure_batch(bench: Bench, report: Report) -> None:
+    """Adds a row that compares the tokens a second of four requests at once with those of one."""
+
     def seconds_a_token(omni: Omni, questions: Sequence[str]) -> float:
         replies, seconds = timed(lambda: _ask(omni, questions, max_new_tokens=BATCH_TOKENS))
         return seconds / sum(len(reply.token_ids) for reply in replies)
@@ -69,7 +72,7 @@ def measure_batch(bench: Bench, report: Report) -> None:
         f"the time for a token, in replies of up to {BATCH_TOKENS}, prefill included."
     )
     if model.settings.max_num_seqs < len(QUESTIONS):
-        report.notes.append(f"max_num_seqs is {model.settings.max_num_seqs}, so some of the four waited.")
+        report.notes.append(f"--max-num-seqs is {model.settings.max_num_seqs}, so some of the four waited.")
 
 
 def _ask(omni: Omni, questions: Sequence[str], **options: Any) -> list[Reply]:

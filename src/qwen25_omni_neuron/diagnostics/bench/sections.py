@@ -11,7 +11,7 @@ from qwen25_omni_neuron.diagnostics.bench.decode import measure_decode
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench, Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Report
 from qwen25_omni_neuron.diagnostics.bench.requests import measure_batch, measure_request
-from qwen25_omni_neuron.diagnostics.bench.speech import measure_speech
+from qwen25_omni_neuron.diagnostics.bench.token2wav import measure_speech
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 
@@ -26,6 +26,7 @@ REPORTED_SETTINGS = ("backend", "place", "tensor_parallel_size", "max_num_seqs",
 
 
 def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress) -> Report:
+    """Runs the plan's sections, and notes those that the build lacks a component for."""
     bench = Bench(plan, open_model, progress)
     with closing(open_model()) as model:
         model.require(*(MEASURES[name][1] for name in plan.only or ()))

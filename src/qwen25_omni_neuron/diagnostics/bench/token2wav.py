@@ -1,4 +1,4 @@
-"""Runs and times Token2Wav, ours and the reference's, from the same codes, voice and noise."""
+"""Times Token2Wav, and its DiT and vocoder alone. Both sides get the same codes, voice and noise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,36 +8,136 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.cpu.host import has_bfloat16
+from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.calls import Steps, complete
 from qwen25_omni_neuron.components.dit import solver
-from qwen25_omni_neuron.diagnostics.bench.machine import timed
-from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS
-from qwen25_omni_neuron.diagnostics.reference import load_reference
+from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
+from qwen25_omni_neuron.diagnostics.bench.plan import CODES_A_SECOND, EVALUATIONS, Bench, Plan
+from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.reference import load_reference, reference_mel, seeded
 from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.errors import EngineError
 
-SEED = 0
+# Only the JSON has these, by `speech_dtype`. All but `snr` and `dit` are ratios to transformers in float32.
+TARGETS = {
+    "float32": {"high": 3.2, "snr": 60.0, "fast": 9.0, "dit": 0.85, "vocoder": 2.5},
+    "bfloat16": {"high": 9.0, "fast": 25.0, "dit": 0.85, "vocoder": 4.0},
+}
+
 WARM_UP_FRAMES = 128
 
 
 @dataclass(frozen=True)
 class Timing:
+    """The seconds that the DiT and the vocoder took for one speech, and its waveform."""
+
     dit_seconds: float
     vocoder_seconds: float
     waveform: Tensor | None = None  # None where the DiT's time is scaled from a few evaluations
 
     @property
     def seconds(self) -> float:
+        """The time of both together."""
         return self.dit_seconds + self.vocoder_seconds
 
 
+def measure_speech(bench: Bench, report: Report) -> None:
+    """Adds the rows for Token2Wav at each quality, and for its DiT and its vocoder alone."""
+    plan, theirs = bench.plan, None
+    bench.progress.say("Timing Token2Wav ...")
+    with bench.model() as model:
+        ours = our_timings(model, plan.codes, plan.evaluations)
+    if plan.against_transformers:
+        bench.progress.say("Timing Token2Wav in transformers, which takes minutes at the real size ...")
+        theirs = their_timing(model, plan.codes, plan.evaluations)
+    report.notes += _notes(plan)
+    targets = TARGETS[model.settings.speech_dtype]
+    if model.settings.speech_dtype == "bfloat16" and not has_bfloat16():
+        targets = {}
+        report.notes.append("This CPU lacks bfloat16 instructions, so bfloat16 is emulated and slow.")
+    share = _dit_share(model, plan, ours["high"], report)
+    report.rows += [
+        *(_whole_row(quality, timing, theirs, targets) for quality, timing in ours.items()),
+        Row(
+            work="DiT alone",
+            seconds=ours["high"].dit_seconds,
+            baseline_seconds=theirs.dit_seconds if theirs else None,
+            share=share,
+            share_target=targets.get("dit") if share else None,
+        ),
+        Row(
+            work="BigVGAN alone",
+            seconds=ours["high"].vocoder_seconds,
+            baseline_seconds=theirs.vocoder_seconds if theirs else None,
+            ratio_target=targets.get("vocoder"),
+        ),
+    ]
+
+
+def _snr_db(actual: Tensor | None, expected: Tensor | None) -> float | None:
+    if actual is None or expected is None:
+        return None
+    if not actual.isfinite().all():
+        raise EngineError("The speech is not finite. Run `qwen25-omni verify` to find the faulty component.")
+    powers = torch.stack([expected, actual - expected]).double().square().sum(1)
+    signal, noise = powers.clamp(min=1e-30).log10()  # JSON has no infinity
+    return float(10 * (signal - noise))
+
+
+def dit_flops(config: DitConfig, frames: int) -> int:
+    """Counts the FLOPs that one evaluation needs, for both guidance halves, without padding."""
+    inner = config.num_attention_heads * config.head_dim
+    weights = config.hidden_size * (4 * inner + 2 * config.ff_mult * config.hidden_size)
+    blocks = [min(config.block_size, frames - start) for start in range(0, frames, config.block_size)]
+    within = sum(size * size for size in blocks)
+    across = config.block_size * sum(blocks[1:])
+    looks = len(config.look_ahead_layers) + len(config.look_backward_layers)
+    pairs = config.num_hidden_layers * within + looks * across
+    return 2 * (2 * frames * config.num_hidden_layers * weights + 4 * pairs * inner)
+
+
+def _whole_row(quality: str, ours: Timing, theirs: Timing | None, targets: dict[str, float]) -> Row:
+    return Row(
+        work=f"Token2Wav, {quality}",
+        seconds=ours.seconds,
+        baseline_seconds=theirs.seconds if theirs else None,
+        ratio_target=targets.get(quality),
+        snr_db=_snr_db(ours.waveform, theirs.waveform) if theirs else None,
+        snr_target=targets.get("snr") if quality == "high" else None,
+    )
+
+
+def _dit_share(model: Model, plan: Plan, ours: Timing, report: Report) -> float | None:
+    if model.settings.backend_of("dit") != "cpu":
+        return None
+    config = model.source("dit").config.of("dit")
+    rate = report.machine["matmul_flops_a_second"] = matmul_rate(model.settings.dtype_of("dit"))
+    report.notes.append(
+        f"The DiT's useful FLOPs are set against this CPU's best matmul rate, {rate / 1e9:.0f} GFLOP/s."
+    )
+    return EVALUATIONS["high"] * dit_flops(config, plan.codes * config.repeats) / ours.dit_seconds / rate
+
+
+def _notes(plan: Plan) -> list[str]:
+    notes = [f"Token2Wav turned random codes into {plan.codes / CODES_A_SECOND:.2f} s of speech."]
+    if plan.against_transformers:
+        notes.append("Its baseline at both qualities is transformers in float32, with 36 evaluations.")
+    if plan.evaluations:
+        notes.append(
+            f"The DiT's times are scaled to 36 and 9 evaluations from {plan.evaluations}, so there is no SNR."
+        )
+    return notes
+
+
 def our_timings(model: Model, count: int, evaluations: int | None) -> dict[str, Timing]:
-    """By `speech_quality`."""
+    """Times our Token2Wav on `count` codes, for each `speech_quality`."""
     if evaluations:
         mel, each = time_evaluations(model, count, evaluations)
         _, vocoder_seconds = time_vocoder(model, mel)
         return {quality: Timing(each * needed, vocoder_seconds) for quality, needed in EVALUATIONS.items()}
-    _our_mel(model, count, partial(_evaluate, 1))
+    _our_mel(model, count, partial(_evaluate, 1))  # warms up
     timings = {}
     for quality in EVALUATIONS:
         mel, dit_seconds = timed(partial(_our_mel, model, count, solver.SOLVERS[quality]))
@@ -47,13 +147,15 @@ def our_timings(model: Model, count: int, evaluations: int | None) -> dict[str, 
 
 
 def time_evaluations(model: Model, count: int, evaluations: int) -> tuple[Tensor, float]:
-    """The noise, which has a mel's shape, and the seconds of one evaluation on `count` codes."""
-    _our_mel(model, count, partial(_evaluate, 1))
+    """Returns noise in the shape of a mel, and the seconds of one DiT evaluation on `count` codes."""
+    _our_mel(model, count, partial(_evaluate, 1))  # warms up
     noise, seconds = timed(partial(_our_mel, model, count, partial(_evaluate, evaluations)))
     return noise, seconds / evaluations
 
 
 def time_vocoder(model: Model, mel: Tensor) -> tuple[Tensor, float]:
+    """Returns our vocoder's waveform for `mel`, and the seconds that it took."""
+
     def vocode(frames: Tensor) -> Tensor:
         stream = model.runner("vocoder").stream()
         return torch.cat([stream.push(frames), stream.finish()])
@@ -63,6 +165,7 @@ def time_vocoder(model: Model, mel: Tensor) -> tuple[Tensor, float]:
 
 @torch.no_grad()
 def their_timing(model: Model, count: int, evaluations: int | None) -> Timing:
+    """Times transformers' Token2Wav on the same codes, in float32."""
     with load_reference(model.source("dit"), "dit") as dit:
         mel, dit_seconds = _their_mel(dit, *_inputs(model, count), evaluations)
     with load_reference(model.source("vocoder"), "vocoder") as bigvgan:
@@ -71,25 +174,23 @@ def their_timing(model: Model, count: int, evaluations: int | None) -> Timing:
 
 
 def _their_mel(dit: Any, codes: Tensor, voice: Voice, evaluations: int | None) -> tuple[Tensor, float]:
-    noise = torch.randn(len(codes) * dit.repeats, dit.mel_dim, generator=_seeded())
+    noise = torch.randn(len(codes) * dit.repeats, dit.mel_dim, generator=seeded(0))
     speaker = voice.embedding[:, None].repeat(1, len(noise), 1)
     evaluate = partial(dit, noise[None], voice.reference_mel, speaker, codes[None], torch.tensor(0.5))
     evaluate()
     if evaluations:
         return noise, sum(timed(evaluate)[1] for _ in range(evaluations)) / evaluations * EVALUATIONS["high"]
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(SEED)
-        return timed(lambda: dit.sample(voice.embedding, voice.reference_mel, codes[None])[0].T)
+    return timed(partial(reference_mel, dit, codes[None], voice))
 
 
 @torch.no_grad()
 def _our_mel(model: Model, count: int, solve: solver.Solver) -> Tensor:
     codes, voice = _inputs(model, count)
-    return complete(model.runner("dit").mel(codes.tolist(), voice, _seeded(), solve))
+    return complete(model.runner("dit").mel(codes.tolist(), voice, seeded(0), solve))
 
 
 def _evaluate(evaluations: int, velocity: solver.Velocity, state: Tensor) -> Steps[Tensor]:
-    """In a solver's place: it does the evaluations and stays where it began."""
+    """Stands in for a solver: makes this many evaluations, and returns the state unchanged."""
     for index in range(evaluations):
         yield from velocity(index % solver.TIMES, state)
     return state
@@ -101,9 +202,5 @@ def _warm_and_time(vocode: Callable[[Tensor], Tensor], mel: Tensor) -> tuple[Ten
 
 
 def _inputs(model: Model, count: int) -> tuple[Tensor, Voice]:
-    codes = torch.randint(model.source("dit").config.of("dit").num_codes, (count,), generator=_seeded())
+    codes = torch.randint(model.source("dit").config.of("dit").num_codes, (count,), generator=seeded(0))
     return codes, next(iter(model.voices.values()))
-
-
-def _seeded() -> torch.Generator:
-    return torch.Generator().manual_seed(SEED)

@@ -16,4 +16,5 @@ CHECKS = (
 
 
 def examine() -> Report:
+    """Runs every check."""
     return Report([finding for check in CHECKS for finding in check()])

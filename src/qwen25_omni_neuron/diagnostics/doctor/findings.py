@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from qwen25_omni_neuron.diagnostics.table import table
+
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, with the cure if something is wrong."""
+
     check: str
     status: Literal["ok", "warning", "problem"]  # a problem stops a run, and a warning may
     detail: str
@@ -18,20 +22,22 @@ Findings = Iterator[Finding]
 
 @dataclass(frozen=True)
 class Report:
+    """All that `doctor` found."""
+
     findings: list[Finding]
 
     @property
     def problems(self) -> int:
+        """How many findings would stop a run."""
         return sum(finding.status == "problem" for finding in self.findings)
 
     def as_json(self) -> dict[str, Any]:
+        """The object that --json prints."""
         return {"ok": not self.problems, "findings": [asdict(finding) for finding in self.findings]}
 
     def __str__(self) -> str:
-        width = max(len(finding.check) for finding in self.findings)
-        lines = []
+        rows = []
         for finding in self.findings:
-            lines.append(f"{finding.status:<8} {finding.check:<{width}}  {finding.detail}")
-            if finding.cure:
-                lines.append(f"{'':<8} {'':<{width}}  -> {finding.cure}")
-        return "\n".join([*lines, f"\n{self.problems or 'No'} problem{'' if self.problems == 1 else 's'}."])
+            rows.append([finding.status, finding.check, finding.detail])
+            rows += [["", "", f"-> {finding.cure}"]] if finding.cure else []
+        return f"{table(rows)}\n\n{self.problems or 'No'} problem{'' if self.problems == 1 else 's'}."

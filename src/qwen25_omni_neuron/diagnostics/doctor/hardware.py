@@ -17,13 +17,14 @@ TRAINIUM2_BYTES = 96 << 30
 
 
 @dataclass(frozen=True)
-class Chip:
+class _Chip:
     number: int
     memory: int | None
     users: list[str]
 
 
 def devices() -> Findings:
+    """Checks that there are Neuron devices, and that this user can open them."""
     found = sdk.devices()
     if not found:
         cure = (
@@ -39,6 +40,7 @@ def devices() -> Findings:
 
 
 def driver() -> Findings:
+    """Checks that the kernel module is loaded, and new enough."""
     cure = f"On the host, install aws-neuronx-dkms {DRIVER_VERSION}, and reboot."
     if version := probes.read("sys/module/neuron/version"):
         yield system_version("driver", version, DRIVER_VERSION, cure)
@@ -49,6 +51,7 @@ def driver() -> Findings:
 
 
 def cores() -> Findings:
+    """Checks that the chips are Trainium2, and that the one a run would take is free."""
     if not sdk.devices():
         return
     if probes.find("neuron-ls") is None:
@@ -63,7 +66,7 @@ def cores() -> Findings:
         yield _free_cores(chips)
 
 
-def _free_cores(chips: list[Chip]) -> Finding:
+def _free_cores(chips: list[_Chip]) -> Finding:
     free = [chip.number for chip in chips if not chip.users]
     detail = f"{len(free) * CORES_IN_A_CHIP} of {len(chips) * CORES_IN_A_CHIP} are on free chips."
     for chip in chips:
@@ -88,7 +91,7 @@ def _chosen_chips() -> set[int]:
         return set()
 
 
-def _chips(answer: str | None) -> list[Chip]:
+def _chips(answer: str | None) -> list[_Chip]:
     """AWS documents a list of devices. A list inside an object will do too."""
     try:
         listed = json.loads(answer or "")
@@ -99,7 +102,7 @@ def _chips(answer: str | None) -> list[Chip]:
         return []
 
 
-def _chip(entry: dict[str, Any]) -> Chip:
+def _chip(entry: dict[str, Any]) -> _Chip:
     memory = entry.get("memory_size")
     users = [f"process {process['pid']}" for process in entry["neuron_processes"] or []]
-    return Chip(int(entry["neuron_device"]), memory if isinstance(memory, int) else None, users)
+    return _Chip(int(entry["neuron_device"]), memory if isinstance(memory, int) else None, users)

@@ -18,6 +18,7 @@ DISK = (1, 30)  # anything at all; and the weights, which may be there already
 
 
 def environment() -> Findings:
+    """Checks the Neuron and XLA environment variables."""
     settings = {name: value for name, value in sorted(os.environ.items()) if name.startswith("NEURON_RT_")}
     settings |= {
         name: os.environ[name]
@@ -47,6 +48,7 @@ def _fault(name: str, value: str) -> Finding | None:
 
 
 def memory() -> Findings:
+    """Checks the free memory, within the container's limit if there is one."""
     free = psutil.virtual_memory().available
     if (limit := probes.read("sys/fs/cgroup/memory.max") or "").isdigit():
         free = min(free, int(limit))
@@ -54,6 +56,7 @@ def memory() -> Findings:
 
 
 def disk() -> Findings:
+    """Checks the free space in this folder and in the hub's cache."""
     cache = Path(constants.HF_HUB_CACHE).absolute()
     for check, folder, cure in (
         ("disk for graphs", Path.cwd(), "Make room, or compile into a folder on another disk."),

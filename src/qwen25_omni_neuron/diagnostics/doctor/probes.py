@@ -10,6 +10,7 @@ TIMEOUT_SECONDS = 30
 
 
 def read(path: str) -> str | None:
+    """Returns the text of a system file, or None if it cannot be read."""
     try:
         return (ROOT / path).read_text().strip()
     except OSError:
@@ -17,6 +18,7 @@ def read(path: str) -> str | None:
 
 
 def find(program: str) -> str | None:
+    """Returns a program's path, from PATH or from the Neuron tools' folder."""
     return shutil.which(program) or shutil.which(program, path=ROOT / "opt/aws/neuron/bin")
 
 

@@ -21,6 +21,7 @@ PYTHON_PACKAGES = {
 
 
 def system_packages() -> Findings:
+    """Checks that the Neuron runtime's system packages are installed."""
     for package, wanted in SYSTEM_PACKAGES.items():
         cure = f"Install {package} {wanted} as in AWS's Neuron setup guide."
         if not (probes.find("dpkg-query") or probes.find("rpm")):
@@ -41,6 +42,7 @@ def _system_package(package: str) -> str | None:
 
 
 def system_version(check: str, version: str, wanted: str, cure: str) -> Finding:
+    """Judges a version that was found: one older than `wanted` gets a warning."""
     number = re.match(r"\d+(\.\d+)*", version)
     if number and Version(number[0]) >= Version(wanted):
         return Finding(check, "ok", version.strip())
@@ -48,6 +50,7 @@ def system_version(check: str, version: str, wanted: str, cure: str) -> Finding:
 
 
 def sdk_packages() -> Findings:
+    """Checks the version of each Python package of the SDK."""
     if sdk.is_native():  # the cure is a new environment, so the rest of this one does not matter
         yield Finding("torch-neuronx", "problem", sdk.NATIVE, sdk.NATIVE_CURE)
     else:

@@ -13,27 +13,19 @@ from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.catalog import graph_spec
 from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, check_fits, device_memory
 from qwen25_omni_neuron.components.settings import Settings, make_settings
-from qwen25_omni_neuron.diagnostics.lower.projection.device import Work
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
 from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, project
+from qwen25_omni_neuron.diagnostics.table import table
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Progress
 
-_ROW = "{:<10}{:<20}{:>10}{:>12}{:>10}{:>9}{:>13}{:>12}"
-_HEADINGS = (
-    "component",
-    "bucket",
-    "GFLOPs",
-    "weights MB",
-    "cache MB",
-    "host MB",
-    "all-reduces",
-    "violations",
-)
+_HEADINGS = ("GFLOPs", "weights MB", "cache MB", "host MB", "all-reduces", "violations")
+_MEMORY_SUMS = ("weights", "kv_cache", "working", "total", "fits")
 
 
 @dataclass(frozen=True)
 class GraphReport:
-    """One call, on one rank."""
+    """The cost of one call of a graph on one core, and the rules of the compiler that it breaks."""
 
     component: str
     bucket: str
@@ -47,25 +39,23 @@ class GraphReport:
 
     @property
     def work(self) -> Work:
+        """The counts from which its time is projected."""
         wide = self.flops_by_dtype.get("f32", 0)
         counts, sizes = self.collectives.values(), self.collective_bytes.values()
         return Work(self.bytes, self.flops - wide, wide, sum(counts), sum(sizes))
 
-    def row(self) -> str:
+    def _cells(self) -> list[str]:
         moved = self.traffic
         sizes = (moved.weights, moved.cache_read + moved.cache_written, moved.inputs + moved.outputs)
-        return _ROW.format(
-            self.component,
-            self.bucket,
-            f"{self.flops / 1e9:.1f}",
-            *(f"{size / 1e6:.1f}" for size in sizes),
-            self.collectives["all_reduce"],
-            len(self.violations),
-        )
+        figures = [f"{each:.1f}" for each in (self.flops / 1e9, *(size / 1e6 for size in sizes))]
+        counts = self.collectives["all_reduce"], len(self.violations)
+        return [f"{self.component:<10}{self.bucket}", *figures, *map(str, counts)]
 
 
 @dataclass(frozen=True)
 class LoweringReport:
+    """What `lower` found: each graph, the memory that the build needs, and its projected speed."""
+
     config: ModelConfig
     settings: Settings
     graphs: list[GraphReport]
@@ -74,9 +64,8 @@ class LoweringReport:
 
     @property
     def violations(self) -> list[str]:
-        return [
-            f"{graph.component} {graph.bucket}: {each}" for graph in self.graphs for each in graph.violations
-        ]
+        """A sentence for each broken rule, led by its graph's name."""
+        return [f"{each.component} {each.bucket}: {text}" for each in self.graphs for text in each.violations]
 
     def check(self) -> None:
         """Raises an error if the build cannot fit on the device, or if a graph has a violation."""
@@ -86,9 +75,8 @@ class LoweringReport:
             raise EngineError(f"{self.violations[0]} {cure}", code="graph_violation")
 
     def as_json(self) -> dict[str, Any]:
-        sums = {
-            name: getattr(self.memory, name) for name in ("weights", "kv_cache", "working", "total", "fits")
-        }
+        """The object that --json prints."""
+        sums = {name: getattr(self.memory, name) for name in _MEMORY_SUMS}
         return {
             "settings": asdict(self.settings),
             "graphs": [asdict(graph) for graph in self.graphs],
@@ -97,19 +85,12 @@ class LoweringReport:
         }
 
     def __str__(self) -> str:
-        return "\n".join(
-            [
-                _ROW.format(*_HEADINGS),
-                *(graph.row() for graph in self.graphs),
-                "",
-                *self.violations,
-                f"Graphs: {len(self.graphs)}. Violations: {len(self.violations)}. "
-                f"Each row is one call on one core, at TP={self.settings.tensor_parallel_size}.",
-                f"Memory: {self.memory}.",
-                "",
-                str(self.projection),
-            ]
+        graphs = table([["component bucket", *_HEADINGS], *map(GraphReport._cells, self.graphs)], str.rjust)
+        summary = (
+            f"Graphs: {len(self.graphs)}. Violations: {len(self.violations)}. Each row is one call on one "
+            f"core, at TP={self.settings.tensor_parallel_size}.\nMemory: {self.memory}."
         )
+        return "\n".join([graphs, "", *self.violations, summary, "", str(self.projection)])
 
 
 def lower_model(model: str, revision: str | None = None, **settings: Any) -> LoweringReport:
@@ -120,6 +101,7 @@ def lower_model(model: str, revision: str | None = None, **settings: Any) -> Low
 
 
 def lowering_report(config: ModelConfig, settings: Settings, progress: Progress) -> LoweringReport:
+    """Lowers every graph of a build to HLO, the Neuron compiler's input, and checks and costs it."""
     memory = device_memory(config, settings)
     specs = {name: graph_spec(name, config, settings) for name in memory.components}
     total, reports = sum(len(spec.buckets) for spec in specs.values()), []
@@ -128,13 +110,13 @@ def lowering_report(config: ModelConfig, settings: Settings, progress: Progress)
         closing(lower(list(specs.values()))) as graphs,
     ):
         for graph in graphs:
-            reports.append(graph_report(specs[graph.component], graph))
+            reports.append(_graph_report(specs[graph.component], graph))
             advance()
     works = {(each.component, each.bucket): each.work for each in reports}
     return LoweringReport(config, settings, reports, memory, project(works, config, settings))
 
 
-def graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:
+def _graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:
     flops, traffic = cost.matmul_flops(graph), cost.traffic(graph)
     return GraphReport(
         component=graph.component,

@@ -16,6 +16,8 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 from qwen25_omni_neuron.progress import Progress
 
+Errors = dict[tuple[str, str], float]  # by output and measure
+
 # In the pipeline's order. Each is given the reference's outputs so far, and never ours.
 CASES: dict[str, Callable[[Model, Outputs], list[Case]]] = {
     "vision": vision_cases,
@@ -29,6 +31,7 @@ CASES: dict[str, Callable[[Model, Outputs], list[Case]]] = {
 
 @torch.no_grad()
 def verify_model(model: Model, progress: Progress) -> Report:
+    """Compares every compiled component with transformers, and reports each error beside its limit."""
     earlier: Outputs = {}
     results = []
     for name, make_cases in CASES.items():
@@ -45,11 +48,11 @@ def verify_model(model: Model, progress: Progress) -> Report:
 
 def _run_reference(
     model: Model, name: str, cases: list[Case], progress: Progress
-) -> tuple[list[Outputs], dict[tuple[str, str], float]]:
+) -> tuple[list[Outputs], Errors]:
     """The float32 outputs and, for a bfloat16 build, the reference's own worst errors in bfloat16."""
     narrow = model.settings.dtype_of(name) == torch.bfloat16
     expected = []
-    noise: dict[tuple[str, str], float] = defaultdict(float)
+    noise: Errors = defaultdict(float)
     with (
         progress.task(f"Running the reference {name}", len(cases) * (1 + narrow), "cases") as advance,
         load_reference(model.source(name), name) as module,
@@ -67,12 +70,7 @@ def _run_reference(
 
 
 def _run_build(
-    model: Model,
-    name: str,
-    cases: list[Case],
-    expected: list[Outputs],
-    noise: dict[tuple[str, str], float],
-    progress: Progress,
+    model: Model, name: str, cases: list[Case], expected: list[Outputs], noise: Errors, progress: Progress
 ) -> Result:
     result, waiting = Result(name), [case.name for case in cases]
     try:
@@ -96,7 +94,7 @@ def _run_build(
     return result
 
 
-def _errors(actual: Outputs, expected: Outputs) -> dict[tuple[str, str], float]:
+def _errors(actual: Outputs, expected: Outputs) -> Errors:
     return {
         (output, measure): error
         for output in expected

@@ -1,4 +1,4 @@
-"""Cases for the vision and audio encoders. Each nearly fills its bucket, and ends raggedly."""
+"""Cases for the vision and audio encoders. Each nearly fills its bucket, and ends in a partial window."""
 
 import math
 from typing import Any
@@ -9,12 +9,14 @@ from qwen25_omni_neuron.checkpoint.config import AudioConfig, VisionConfig
 from qwen25_omni_neuron.components.audio import graph as audio_graph
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.vision import graph as vision_graph
-from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned, seeded
+from qwen25_omni_neuron.diagnostics.reference import seeded
+from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 
 
 def vision_cases(model: Model, _earlier: Outputs) -> list[Case]:
+    """Makes an image for each of the vision encoder's buckets, and one video."""
     config, buckets = model.config.vision, model.settings.buckets.vision
     images = [_pictures(config, bucket, pairs=1, pairs_in_a_call=1) for bucket in buckets]
     return [*images, _pictures(config, buckets[0], pairs=3, pairs_in_a_call=2)]
@@ -36,6 +38,7 @@ def _pictures(config: VisionConfig, bucket: int, pairs: int, pairs_in_a_call: in
 
 
 def audio_cases(model: Model, _earlier: Outputs) -> list[Case]:
+    """Makes a sound for each of the audio encoder's buckets."""
     return [_sound(model.config.audio, bucket) for bucket in model.settings.buckets.audio]
 
 

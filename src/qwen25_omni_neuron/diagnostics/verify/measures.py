@@ -7,7 +7,7 @@ from torch import Tensor
 
 # Below what one rounding to bfloat16 costs (1.7e-3), so that a silent cast shows.
 FLOAT32_LIMIT = 1e-3
-# A sound bfloat16 run is another draw of the reference's own rounding noise, so its ratio is near 1.
+# A correct bfloat16 build errs about as much as the reference does in bfloat16. This is the margin.
 BFLOAT16_FACTOR = 3
 NXDI_ATOL = 1e-5
 NXDI_RTOL = {"top 5": 0.01, "top 50": 0.02, "top 1000": 0.03, "all": 0.05}
@@ -16,6 +16,8 @@ _TOP = {"top 5": 5, "top 50": 50, "top 1000": 1000, "all": None}
 
 @dataclass(frozen=True)
 class Check:
+    """One measure of the error in one output of one case."""
+
     case: str
     output: str
     measure: str
@@ -24,18 +26,22 @@ class Check:
 
     @property
     def nxdi_limit(self) -> float | None:
+        """The tolerance that AWS's NxDI library sets, if this is one of its measures."""
         return NXDI_RTOL.get(self.measure)
 
     @property
     def limit(self) -> float:
+        """The largest error that passes: the fixed limit, or a multiple of the reference's own error."""
         return max(self.nxdi_limit or FLOAT32_LIMIT, BFLOAT16_FACTOR * (self.reference_error or 0))
 
     @property
     def passed(self) -> bool:
+        """Whether the error is within the limit."""
         return self.error <= self.limit  # false for NaN
 
 
 def errors(output: str, actual: Tensor, expected: Tensor) -> dict[str, float]:
+    """Returns each measure of how far `actual` is from `expected`. Logits get NxDI's measures too."""
     actual, expected = actual.double(), expected.double()
     if output != "logits":
         return _distances(actual, expected)

@@ -11,6 +11,7 @@ from typing import Any
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.backends.cpu.host import cpu_name
 from qwen25_omni_neuron.backends.neuron.sdk import FIRST_REAL_VERSIONS, devices, installed_version
+from qwen25_omni_neuron.diagnostics.table import table
 from qwen25_omni_neuron.diagnostics.verify.measures import Check
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError, InputError
@@ -21,6 +22,8 @@ HEADINGS = ("component", "case", "measure", "error", "reference bf16", "NxDI", "
 
 @dataclass
 class Result:
+    """The checks of one component."""
+
     component: str
     checks: list[Check] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
@@ -28,6 +31,7 @@ class Result:
 
     @property
     def status(self) -> str:
+        """One of "passed", "differs", "crashed" and "skipped"."""
         if self.crash:
             return "crashed"
         if not self.checks:
@@ -37,14 +41,18 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
+    """A description of the build, and each component's result."""
+
     build: dict[str, Any]
     results: list[Result]
 
     @property
     def first_failure(self) -> str | None:
+        """The earliest component in the pipeline that differs or crashed, if any."""
         return next((each.component for each in self.results if each.status in ("differs", "crashed")), None)
 
     def as_json(self) -> dict[str, Any]:
+        """The object that --json prints and the report file holds."""
         components = {
             each.component: {
                 "status": each.status,
@@ -72,14 +80,12 @@ class Report:
 
     def __str__(self) -> str:
         rows = [HEADINGS, *(row for result in self.results for row in _rows(result))]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         notes = [f"Note: {each.component} {caveat}." for each in self.results for caveat in each.caveats]
-        return "\n".join(table + notes)
+        return "\n".join([table(rows), *notes])
 
 
 def describe_build(model: Model) -> dict[str, Any]:
-    """No path and no checkpoint name, since either may be private."""
+    """Describes the software, the machine and the settings. Paths and names may be private, and stay out."""
     versions = {package: installed_version(package) for package in PACKAGES}
     return {
         "versions": {"qwen25-omni-neuron": __version__, "python": platform.python_version(), **versions},

@@ -9,7 +9,8 @@ from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.components.dit.graph import bucket_name
-from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned, seeded
+from qwen25_omni_neuron.diagnostics.reference import reference_mel, seeded
+from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
 
 GUIDANCE = 0.5  # the default of the reference's `sample`
@@ -17,6 +18,7 @@ SOLVED_CODES = 41  # three blocks and a part, and more than one window of the vo
 
 
 def dit_cases(model: Model, _earlier: Outputs) -> list[Case]:
+    """Makes a case for each of the DiT's buckets, and one for the whole solver."""
     config, voices = model.source("dit").config.of("dit"), list(model.voices.values())
     evaluations = [
         _evaluation(config, bucket, voices[index % len(voices)], time=(5 + 11 * index) % solver.TIMES)
@@ -26,7 +28,7 @@ def dit_cases(model: Model, _earlier: Outputs) -> list[Case]:
 
 
 def _evaluation(config: DitConfig, bucket: int, voice: Voice, time: int) -> Case:
-    """A fault shows far more in one velocity than in a mel. Half a block more makes a second tile."""
+    """Compares one velocity, where a fault shows far more than in a mel. The input spans two tiles."""
     count = (2 * bucket + 1) * config.block_size // config.repeats // 2
     codes = torch.randint(config.num_codes, (1, count), generator=seeded(bucket))
     state = torch.randn(count * config.repeats, config.mel_dim, generator=seeded(bucket))
@@ -46,18 +48,14 @@ def _evaluation(config: DitConfig, bucket: int, voice: Voice, time: int) -> Case
 def _solved(config: DitConfig, voice: Voice) -> Case:
     codes = torch.randint(config.num_codes, (1, SOLVED_CODES), generator=seeded(0))
 
-    def reference(dit: Any) -> Outputs:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return {"mel": dit.sample(voice.embedding, voice.reference_mel, codes)[0].T}
-
     def ours(runner: Any) -> Outputs:
         return {"mel": complete(runner.mel(codes[0].tolist(), voice, seeded(0), solver.runge_kutta))}
 
-    return Case("solver", reference, ours)
+    return Case("solver", lambda dit: {"mel": reference_mel(dit, codes, voice)}, ours)
 
 
 def vocoder_cases(_model: Model, earlier: Outputs) -> list[Case]:
+    """Makes the vocoder's one case, from the reference DiT's mel."""
     mel = earlier["mel"]
 
     def ours(vocoder: Any) -> Outputs:

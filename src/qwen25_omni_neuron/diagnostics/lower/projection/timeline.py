@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from qwen25_omni_neuron.components.calls import Call, Runner
-from qwen25_omni_neuron.diagnostics.lower.projection.host import VOCODER_LAG_FRAMES
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import VOCODER_LAG_FRAMES
 from qwen25_omni_neuron.diagnostics.lower.projection.workload import FRAMES_A_SECOND, Piece, PlannedCall
 from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick
 from qwen25_omni_neuron.engine.stages.token2wav import FRAMES_IN_A_CALL, PREVIEWED_FRAMES
@@ -12,7 +12,7 @@ from qwen25_omni_neuron.engine.stages.token2wav import FRAMES_IN_A_CALL, PREVIEW
 
 @dataclass
 class Timeline:
-    """All in seconds. The listener plays each chunk as soon as it can, with no buffer."""
+    """When a reply's audio arrives, in seconds. The listener plays each chunk at once, with no buffer."""
 
     busy: dict[str, float]  # each stage's own time
     before_audio: dict[str, float] = field(default_factory=dict)  # the part of it that the first audio awaits
@@ -20,15 +20,17 @@ class Timeline:
 
     @property
     def first_audio(self) -> float:
+        """When the first chunk arrives."""
         return self.chunks[0][0]
 
     @property
     def end(self) -> float:
+        """When the last chunk arrives."""
         return self.chunks[-1][0]
 
     @property
     def silence(self) -> float:
-        """The gaps after the first audio. A player that waits this much longer has none."""
+        """The sum of the gaps in playback. A player that buffers for this long has none."""
         played, worst = 0.0, 0.0
         for arrival, length in self.chunks:
             worst = max(worst, arrival - self.first_audio - played)

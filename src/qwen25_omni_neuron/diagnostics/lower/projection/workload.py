@@ -1,4 +1,4 @@
-"""The calls that one spoken reply makes, and what each costs at one end of the range."""
+"""The graph calls that one spoken reply makes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,6 +40,7 @@ class PlannedCall:
 
 
 def pieces(dit: DitConfig, sizes: tuple[int, ...], streamed: bool) -> list[Piece]:
+    """Splits the speech into the pieces that the engine would solve, in order."""
     look_ahead, block, start, result = len(dit.look_ahead_layers), dit.block_size, 0, []
     while streamed:
         tile = stream_tile(start, sizes, look_ahead)
@@ -55,7 +56,7 @@ def pieces(dit: DitConfig, sizes: tuple[int, ...], streamed: bool) -> list[Piece
 def stage_calls(
     seconds: Mapping[GraphName, float], buckets: Buckets, dit: DitConfig, quality: str, streamed: bool
 ) -> dict[str, list[PlannedCall]]:
-    """In the order of the pipeline."""
+    """Lists each stage's calls, timed from `seconds`. The stages are in the pipeline's order."""
     codes = FRAMES // dit.repeats
     prefill, step = _decoder(
         seconds, "thinker", buckets.thinker_prefill, buckets.thinker_decode, REPLY_TOKENS
