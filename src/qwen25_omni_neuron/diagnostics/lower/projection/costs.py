@@ -77,8 +77,9 @@ def fits(prefill_lengths: tuple[int, ...]) -> np.ndarray:
     """Returns the factors of `Work.terms`: a row for each choice of Talker timing, prefill and assumption."""
     rows = []
     for talker, length, assumption in product(TALKER_STEPS, prefill_lengths, _ASSUMPTIONS):
-        works, seconds = zip(THINKER_STEP, talker, THINKER_PREFILLS[length], DIT_EVALUATION, strict=True)
-        rows.append(np.linalg.solve([*(work.terms for work in works), assumption], [*seconds, 0]))
+        timings = (THINKER_STEP, talker, THINKER_PREFILLS[length], DIT_EVALUATION)
+        terms, seconds = [work.terms for work, _ in timings], [time for _, time in timings]
+        rows.append(np.linalg.solve(np.array([*terms, assumption]), np.array([*seconds, 0])))
     return np.array(rows)
 
 
