@@ -2,6 +2,7 @@
 
 import pkgutil
 from importlib import import_module
+from types import UnionType
 
 import pytest
 from transformers import Qwen2_5OmniConfig
@@ -17,7 +18,8 @@ RANKS = 4
 
 def test_the_public_names_and_every_component_import():
     for name in qwen25_omni_neuron.__all__:
-        assert getattr(qwen25_omni_neuron, name).__name__ == name
+        value = getattr(qwen25_omni_neuron, name)
+        assert isinstance(value, UnionType) or value.__name__ == name  # a union of types has no name
     components = import_module("qwen25_omni_neuron.components")
     found = pkgutil.walk_packages(components.__path__, f"{components.__name__}.")
     imported = {import_module(module.name).__name__ for module in found}

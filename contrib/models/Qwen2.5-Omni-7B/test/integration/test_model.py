@@ -25,7 +25,7 @@ def model(compiled):
 @pytest.fixture(scope="module")
 def report(model):
     """What `qwen25-omni verify` finds, on the graphs that already hold the chip."""
-    return verify_model(model._model, Progress()).as_json()
+    return verify_model(model.engine.model, Progress()).as_json()
 
 
 @pytest.fixture(scope="module")
