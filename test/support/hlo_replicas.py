@@ -7,12 +7,13 @@ from unittest import mock
 
 import torch
 
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.backends.channel import start_worker
 from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.backends.lowering.violations import violations
+from qwen25_omni_neuron.backends.neuron.backend import NeuronBackend
 from qwen25_omni_neuron.backends.protocol import checked_weights
 from qwen25_omni_neuron.checkpoint.sharding import Shard
-from qwen25_omni_neuron.compilation import backends
 
 RANKS = 4
 _keys = itertools.count()
@@ -68,7 +69,7 @@ class HloBackend:
     def __init__(self, channel):
         self.channel, self.graphs, self._waiting, self._lowered = channel, {}, [], {}
 
-    def toolchain(self, spec, *, compiling):
+    def toolchain(self, spec, built):
         return {}
 
     def compile(self, spec, folder, workdir, advance):
@@ -93,5 +94,7 @@ def hlo_for_neuron():
     """Within it, whatever is compiled or loaded for `neuron` goes to the `HloBackend` that it yields."""
     with replicas() as channel:
         backend = HloBackend(channel)
-        with mock.patch.object(backends, "NeuronBackend", lambda *_: backend):
+        # The defaults stay those of the real back end.
+        replacement = type("Replacement", (NeuronBackend,), {"__new__": lambda *_: backend})
+        with mock.patch.dict(BACKENDS, neuron=replacement):
             yield backend

@@ -12,7 +12,7 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 from support.builds import SMALL
 
 # "traced" keeps the primitives that Trainium compiles. "tuned" swaps in those of the cpu back end.
-PRIMITIVES = {"traced": lambda module: module, "tuned": tuned}
+PRIMITIVES = {"traced": lambda module, uniform_rows: module, "tuned": tuned}
 
 
 def small_settings(config, **changes):

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.errors import CompiledModelError
 from qwen25_omni_neuron.layers.collectives import Collectives
-from qwen25_omni_neuron.progress import Advance
+from qwen25_omni_neuron.progress import Advance, Progress
 
 NamedTensors = Iterator[tuple[str, Tensor]]
+Chips = int | str | Sequence[int]  # one chip's id, or several, as `--chips` takes them
 RankWeights = Callable[[Shard], NamedTensors]  # picklable; yields each parameter by its dotted path
 
 
@@ -21,6 +22,9 @@ RankWeights = Callable[[Shard], NamedTensors]  # picklable; yields each paramete
 class TensorSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+Inputs = tuple[TensorSpec, ...]
 
 
 def tensor_spec(dtype: torch.dtype, *shape: int) -> TensorSpec:
@@ -34,8 +38,9 @@ class GraphSpec:
     component: str
     tensor_parallel_size: int
     module: Callable[[Collectives], nn.Module]  # picklable
-    buckets: Mapping[str, tuple[TensorSpec, ...]]
+    buckets: Mapping[str, Inputs]
     layout_bucket: str | None = None  # the graph whose speed the weights should be laid out for
+    uniform_rows: bool = False  # all rows of a call belong to one request, and are alike in magnitude
 
     def build(self, collectives: Collectives | None = None) -> nn.Module:
         """One rank's module on the `meta` device. Without `collectives` it only tells shapes."""
@@ -79,9 +84,23 @@ class BucketsFailedError(CompiledModelError):
 
 class Backend(Protocol):
     stores_graphs: bool  # or else it runs the module of this release, whichever one compiled the folder
+    on_neuron: bool  # its ranks are NeuronCores, whose memory a build must fit
+    limits_graph_size: bool  # its compiler may refuse a very large graph
+    default_ranks: int
 
-    def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
-        """The versions and flags that shape what `compile` writes."""
+    def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
+        """Takes each component's own compiler flags. It starts and imports nothing yet."""
+
+    @staticmethod
+    def suits_machine() -> bool:
+        """Whether it can be the default here."""
+
+    @staticmethod
+    def default_dtype(parameters: int) -> str:
+        """What `--dtype auto` means here, for a checkpoint with this many parameters."""
+
+    def toolchain(self, spec: GraphSpec, built: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The versions and flags that shape its files. `built` is the stored recipe, or None to compile."""
 
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
         """Writes all that `load` needs into `folder`, and advances once for each bucket.
@@ -90,6 +109,7 @@ class Backend(Protocol):
         """
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
-        """Advances once for each of one rank's parameters."""
+        """Loads the graphs with their weights, and advances once for each of one rank's parameters."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees what `load` took, such as processes."""

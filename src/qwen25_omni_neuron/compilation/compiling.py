@@ -3,14 +3,14 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron.backends.protocol import BucketsFailedError
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.compilation.backends import backends_by_component
-from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, backends_by_component, graph_spec
 from qwen25_omni_neuron.compilation.folder import MANIFEST, UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.compilation.manifest import Manifest
 from qwen25_omni_neuron.compilation.planning import (
@@ -20,7 +20,7 @@ from qwen25_omni_neuron.compilation.planning import (
     plan,
 )
 from qwen25_omni_neuron.components.buckets import format_sizes
-from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 from qwen25_omni_neuron.progress import Progress
 
@@ -51,20 +51,8 @@ def compile_model(
     A setting left at None keeps the value that `output` was last compiled with, or else takes its default.
     Only what is missing or stale is built, so an interrupted compile resumes.
     """
-    chosen = {
-        "backend": backend,
-        "tensor_parallel_size": tensor_parallel_size,
-        "max_model_len": max_model_len,
-        "max_num_seqs": max_num_seqs,
-        "dtype": dtype,
-        "speech_dtype": speech_dtype,
-        "components": components,
-        "place": place,
-        "buckets": buckets,
-        "compiler_flags": compiler_flags,
-        "weight_layout": weight_layout,
-    }
-    given = {name: value for name, value in chosen.items() if value is not None}
+    arguments = locals()  # each field of Settings is an argument of the same name
+    given = {each.name: arguments[each.name] for each in fields(Settings) if arguments[each.name] is not None}
     report, folder = Progress(progress), CompiledFolder(output)
 
     def prepare(report: Progress) -> tuple[ModelConfig, Settings, Manifest, set[str]]:
@@ -107,16 +95,17 @@ def _build(
     loadable: set[str],
     report: Progress,
 ) -> None:
-    folder.begin(manifest)
+    folder.write(UNFINISHED, manifest)  # the previous build stays whole and loadable
     backends = backends_by_component(settings, report)
     done = [name for name in backends if folder.damage(name, manifest.components[name]) is None]
     for name in done:
         report.say(f"The {name} graphs are up to date.")
-    for name in [name for name in CATALOG if name in backends and name not in done]:
+    todo = [name for name in backends if name not in done]
+    for name in sorted(todo, key=lambda name: CATALOG[name].compile_last):
         # What is finished can be used at once, unless that would take away part of an earlier build.
         usable = done if done and loadable <= set(done) else []
         if usable:
-            folder.publish(manifest.limited_to(usable))
+            folder.write(MANIFEST, manifest.limited_to(usable))
         spec, label = graph_spec(name, config, settings), f"Compiling {name} for {settings.backend_of(name)}"
         with (
             report.task(label, len(spec.buckets), "graphs") as advance,

@@ -107,15 +107,8 @@ class CompiledFolder:
         finally:
             lock.release()
 
-    def begin(self, manifest: Manifest) -> None:
-        """Records what is being built. The previous build stays whole and loadable."""
-        self._write(UNFINISHED, manifest)
-
-    def publish(self, manifest: Manifest) -> None:
-        """Makes the finished part of a build loadable, while the rest is still to come."""
-        self._write(MANIFEST, manifest)
-
-    def _write(self, name: str, manifest: Manifest) -> None:
+    def write(self, name: str, manifest: Manifest) -> None:
+        """Writes MANIFEST or UNFINISHED in one step, so that no reader sees half of it."""
         temporary = self.path / f"{UNFINISHED}.partial"
         temporary.write_text(manifest.to_json())
         _sync(temporary)

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
+from itertools import product
 from typing import Any
 
-from qwen25_omni_neuron.backends.cpu import host
-from qwen25_omni_neuron.backends.neuron import sdk
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin
-from qwen25_omni_neuron.compilation.backends import backends_by_component
-from qwen25_omni_neuron.compilation.catalog import check_tensors, graph_spec, recipe
+from qwen25_omni_neuron.compilation.catalog import backends_by_component, recipe
 from qwen25_omni_neuron.compilation.manifest import Manifest, as_json, differences
 from qwen25_omni_neuron.compilation.memory import check_fits
-from qwen25_omni_neuron.components.buckets import VISION_BUCKETS
+from qwen25_omni_neuron.components.catalog import CATALOG
 from qwen25_omni_neuron.components.settings import DTYPES, Settings, by_component, make_settings
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
@@ -23,16 +22,19 @@ from qwen25_omni_neuron.validation import check_choice
 def plan(
     checkpoint: Checkpoint, given: dict[str, Any], previous: Manifest | None, progress: Progress
 ) -> tuple[Settings, Manifest]:
-    """Refuses, before any graph is built, all that can be known to fail."""
+    """Works out the settings and the manifest. What is sure to fail is refused before any graph is built."""
     options = _inherited(previous.settings, given, progress) if previous else dict(given)
     if "backend" not in options:
-        options["backend"] = "neuron" if sdk.devices() else "cpu"
-        if options["backend"] == "cpu":
-            progress.say(
-                "Compiling for the cpu back end, because this machine has no Neuron device (/dev/neuron*)."
-            )
+        options["backend"] = next(name for name, backend in BACKENDS.items() if backend.suits_machine())
+        if not BACKENDS[options["backend"]].on_neuron:
+            reason = "this machine has no Neuron device (/dev/neuron*)"
+            progress.say(f"Compiling for the {options['backend']} back end, because {reason}.")
     config, shapes = checkpoint.config, checkpoint.tensors().shapes()
-    options["dtype"] = _dtype(options, sum(map(math.prod, shapes.shapes.values())))
+    check_choice("backend", options["backend"], BACKENDS)
+    check_choice("dtype", options.setdefault("dtype", "auto"), ("auto", *DTYPES))
+    if options["dtype"] == "auto":
+        parameters = sum(map(math.prod, shapes.shapes.values()))
+        options["dtype"] = BACKENDS[options["backend"]].default_dtype(parameters)
     settings = make_settings(config, **options)
     for name in settings.components:
         if config.of(name) is None:
@@ -41,21 +43,18 @@ def plan(
                 "model and load it with --weights, or compile with --components thinker,vision,audio.",
                 code="wrong_checkpoint",
             )
-        check_tensors(name, config, settings, shapes)
+        CATALOG[name].check_tensors(config, shapes)
     check_fits(config, settings)
     backends = backends_by_component(settings, progress)
     return settings, Manifest(
         Origin(checkpoint.name, None if checkpoint.commit else str(checkpoint.folder), checkpoint.commit),
         as_json(asdict(settings)),
-        {
-            name: recipe(name, config, settings, backends[name], compiling=True)
-            for name in settings.components
-        },
+        {name: recipe(name, config, settings, backend) for name, backend in backends.items()},
     )
 
 
 def check_replaceable(finished: Manifest, planned: Manifest) -> None:
-    """A build can take hours, and one made elsewhere may be impossible to make again here."""
+    """Refuses to replace a build of another back end or SDK, which may be impossible to make again here."""
 
     def toolchain(manifest: Manifest) -> dict[str, Any]:
         recipes = manifest.components.values()
@@ -73,7 +72,7 @@ def check_replaceable(finished: Manifest, planned: Manifest) -> None:
 
 
 def loadable_components(finished: Manifest | None, planned: Manifest) -> set[str]:
-    """What the folder offers now: nothing, where an upgrade of the package or the SDK has left it stale."""
+    """The components that the folder can load now. An upgrade of the package or the SDK may leave none."""
     if finished is None:
         return set()
     for name, built in finished.components.items():
@@ -87,13 +86,12 @@ def loadable_components(finished: Manifest | None, planned: Manifest) -> set[str
 def buckets_without(
     failed: Collection[str], name: str, config: ModelConfig, settings: Settings
 ) -> dict[str, list[Any]] | None:
-    """The kinds of bucket to give anew so as to leave out the `failed` graphs, or None if one is needed."""
+    """Returns the `--buckets` that leave out the `failed` graphs, or None if the build needs one of them."""
 
     def is_a_failed_graph(kind: str, size: Any) -> bool:
         others = tuple(other for other in getattr(settings.buckets, kind) if other != size)
-        # Without the layout, since that needs a decode bucket and there may now be none.
-        fewer = replace(settings, buckets=replace(settings.buckets, **{kind: others}), weight_layout=False)
-        return not set(failed) <= graph_spec(name, config, fewer).buckets.keys()
+        fewer = replace(settings, buckets=replace(settings.buckets, **{kind: others}))
+        return not set(failed) <= set(map(CATALOG[name].bucket_name, CATALOG[name].sizes(fewer)))
 
     before = asdict(settings.buckets)
     after = {kind: [size for size in before[kind] if not is_a_failed_graph(kind, size)] for kind in before}
@@ -108,34 +106,23 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
     def changed(*names: str) -> bool:
         return any(given.get(name, previous[name]) != previous[name] for name in names)
 
-    kept = dict(previous)
-    if changed("backend"):
+    kept = {**previous, "buckets": dict(previous["buckets"])}
+    new_backend, new_cache = changed("backend"), changed("max_model_len", "max_num_seqs")
+    if new_backend:
         progress.say("The back end changes, so tp, dtype, place and compiler flags return to their defaults.")
         for name in ("tensor_parallel_size", "dtype", "place", "compiler_flags"):
             del kept[name]
-        if tuple(kept["buckets"].get("vision", ())) in VISION_BUCKETS.values():
-            kept["buckets"] = {kind: sizes for kind, sizes in kept["buckets"].items() if kind != "vision"}
-    if changed("max_model_len", "max_num_seqs"):
+    if new_cache:
         progress.say("The cache changes, so the Thinker's and the Talker's buckets return to their defaults.")
-        kept["buckets"] = {
-            kind: sizes
-            for kind, sizes in kept["buckets"].items()
-            if not kind.startswith(("thinker", "talker"))
-        }
+    for component, backend in product(CATALOG.values(), BACKENDS.values()):
+        # Any limits will do here: they shape only the buckets of a cache, which are not compared.
+        for kind, default in component.default_buckets(backend, max_model_len=2, max_num_seqs=1).items():
+            was_default = kept["buckets"].get(kind) == as_json(default)
+            if new_cache if component.has_cache else (new_backend and was_default):
+                kept["buckets"].pop(kind, None)
     options = {**kept, **given}
     for name in ("place", "compiler_flags"):
         options[name] = {**kept.get(name, {}), **by_component(name, given.get(name))}
     if isinstance(given.get("buckets"), Mapping):
         options["buckets"] = {**kept["buckets"], **given["buckets"]}
     return options
-
-
-def _dtype(options: dict[str, Any], parameters: int) -> str:
-    dtype = options.get("dtype", "auto")
-    check_choice("dtype", dtype, ("auto", *DTYPES))
-    if dtype != "auto":
-        return dtype
-    float32_fits = 4 * parameters < 0.7 * host.memory_bytes()
-    return (
-        "float32" if options["backend"] == "cpu" and not host.has_bfloat16() and float32_fits else "bfloat16"
-    )

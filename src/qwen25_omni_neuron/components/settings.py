@@ -1,50 +1,20 @@
-"""The choices that shape a build."""
+"""Checks the choices that shape a build, and fills in their defaults."""
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
-from qwen25_omni_neuron.components.buckets import Buckets, choose_buckets
+from qwen25_omni_neuron.components.buckets import choose_buckets
+from qwen25_omni_neuron.components.catalog import CATALOG
+from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
-BACKENDS = ("neuron", "cpu")
 DTYPES = ("float32", "bfloat16")
-SPEECH_COMPONENTS = ("talker", "dit")
-COMPONENTS = ("thinker", "vision", "audio", *SPEECH_COMPONENTS)
-
-
-@dataclass(frozen=True)
-class Settings:
-    backend: str
-    tensor_parallel_size: int
-    max_model_len: int
-    max_num_seqs: int
-    dtype: str
-    speech_dtype: str
-    components: tuple[str, ...]
-    place: Mapping[str, str]  # components that run elsewhere than on `backend`
-    buckets: Buckets
-    compiler_flags: Mapping[str, str]  # for each component, beside the defaults
-    weight_layout: bool  # whether the compiler rearranges a decoder's weights for its decode graph
-
-    @property
-    def uses_neuron(self) -> bool:
-        return "neuron" in (self.backend, *self.place.values())
-
-    def backend_of(self, component: str) -> str:
-        return self.place.get(component, self.backend)
-
-    def ranks_of(self, component: str) -> int:
-        beside_neuron = self.uses_neuron and self.backend_of(component) == "cpu"
-        return 1 if beside_neuron else self.tensor_parallel_size
-
-    def dtype_of(self, component: str) -> torch.dtype:
-        return getattr(torch, self.speech_dtype if component in ("dit", "vocoder") else self.dtype)
+COMPONENTS = tuple(CATALOG)
+SPEECH_COMPONENTS = tuple(name for name in CATALOG if CATALOG[name].for_speech)
 
 
 def make_settings(
@@ -63,12 +33,11 @@ def make_settings(
     weight_layout: bool = True,
 ) -> Settings:
     """Checks each choice, and fills in those that follow from the model or from other choices."""
-    check_choice("backend", backend, BACKENDS)
     place = by_component("place", place)
-    for where in place.values():
+    for where in (backend, *place.values()):
         check_choice("backend", where, BACKENDS)
     if tensor_parallel_size is None:
-        tensor_parallel_size = 4 if "neuron" in (backend, *place.values()) else 1
+        tensor_parallel_size = max(BACKENDS[name].default_ranks for name in (backend, *place.values()))
     longest = config.prompt.max_position_embeddings
     max_model_len = min(8192, longest) if max_model_len is None else max_model_len
     check_whole("tensor_parallel_size", tensor_parallel_size, 1, 64)
@@ -77,8 +46,11 @@ def make_settings(
     check_choice("dtype", dtype, DTYPES)
     check_choice("speech_dtype", speech_dtype, DTYPES)
     check_choice("weight_layout", weight_layout, (True, False))
-    vision_backend = place.get("vision", backend)
-    return Settings(
+    defaults: dict[str, Any] = {}
+    for name, component in CATALOG.items():
+        runs_on = BACKENDS[place.get(name, backend)]
+        defaults |= component.default_buckets(runs_on, int(max_model_len), int(max_num_seqs))
+    settings = Settings(
         backend=backend,
         tensor_parallel_size=int(tensor_parallel_size),
         max_model_len=int(max_model_len),
@@ -87,14 +59,18 @@ def make_settings(
         speech_dtype=speech_dtype,
         components=_components(components, config),
         place={component: where for component, where in place.items() if where != backend},
-        buckets=choose_buckets(buckets or {}, config, int(max_model_len), int(max_num_seqs), vision_backend),
+        buckets=choose_buckets(defaults, buckets or {}),
         compiler_flags=_compiler_flags(compiler_flags),
         weight_layout=bool(weight_layout),
     )
+    for name, component in CATALOG.items():
+        if problem := component.bucket_problem(config.of(name), settings):
+            raise InputError(problem, code="invalid_setting")
+    return settings
 
 
 def by_component(option: str, value: Any) -> dict[str, str]:
-    """A setting with a string for each component. One string stands for all of them."""
+    """Reads a setting that has a string for each component. One string stands for all of them."""
     if isinstance(value, str):
         return dict.fromkeys(COMPONENTS, value)
     value = {} if value is None else value

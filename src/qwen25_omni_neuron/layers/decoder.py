@@ -1,5 +1,6 @@
 """The Qwen2 decoder that the Thinker and the Talker share."""
 
+import torch
 from torch import Tensor, nn
 
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
@@ -38,15 +39,17 @@ class DecoderLayer(nn.Module):
 class Decoder(nn.Module):
     """Prefill and decode are the same computation. Only the shapes of the inputs differ."""
 
-    def __init__(self, config: DecoderConfig, cache: CacheSize, collectives: Collectives) -> None:
+    def __init__(
+        self, config: DecoderConfig, dtype: torch.dtype, cache: CacheSize, collectives: Collectives
+    ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
             DecoderLayer(config, cache, collectives) for _ in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.head = Linear(config.hidden_size, collectives.shard.split(config.vocab_size).width, bias=False)
-        self.vocab_size = config.vocab_size
-        self.collectives = collectives
+        self.vocab_size, self.collectives = config.vocab_size, collectives
+        self.to(dtype)
 
     def decode(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, access: CacheAccess, last_rows: Tensor

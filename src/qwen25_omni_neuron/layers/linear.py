@@ -35,8 +35,6 @@ class Linear(nn.Module):
         self.weight = weight(outputs, inputs)
         self.bias = weight(outputs) if bias else None
         self.activation = activation
-        # Set where all rows are one request's and alike in size, so that rounding may pass between them.
-        self.rows_may_mix = False
 
     def forward(self, x: Tensor) -> Tensor:
         return activate(F.linear(x.to(self.weight.dtype), self.weight, self.bias), self.activation)

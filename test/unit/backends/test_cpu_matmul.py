@@ -1,5 +1,7 @@
 """The cpu back end's own matmul, against PyTorch in float64."""
 
+from typing import get_args
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,15 +13,14 @@ from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
-from qwen25_omni_neuron.layers.linear import ACTIVATIONS, Linear
+from qwen25_omni_neuron.layers.linear import Activation, Linear
 
 pytestmark = pytest.mark.skipif(not prefers_own_matmul(), reason="the kernel serves AVX2 CPUs only")
 
 
-def random_linear(inputs=384, outputs=448, bias=True, activation="none", mix=False):
+def random_linear(inputs=384, outputs=448, bias=True, activation="none"):
     torch.manual_seed(0)
     linear = Linear(inputs, outputs, bias=bias, activation=activation)
-    linear.rows_may_mix = mix
     for parameter in linear.parameters():
         parameter.normal_(std=inputs**-0.5)
     return linear
@@ -31,16 +32,16 @@ def random_linear(inputs=384, outputs=448, bias=True, activation="none", mix=Fal
     inputs=st.sampled_from([16, 64, 80, 320]),
     outputs=st.sampled_from([16, 48, 64, 192]),
     bias=st.booleans(),
-    activation=st.sampled_from(list(ACTIVATIONS)),
+    activation=st.sampled_from(get_args(Activation)),
     mix=st.booleans(),
 )
 @example(rows=97, inputs=320, outputs=192, bias=True, activation="none", mix=True)
 @example(rows=385, inputs=64, outputs=64, bias=False, activation="none", mix=True)
 @example(rows=771, inputs=2048, outputs=192, bias=True, activation="gelu_tanh", mix=True)
 def test_any_shape(rows, inputs, outputs, bias, activation, mix):
-    plain = random_linear(inputs, outputs, bias, activation, mix)
+    plain = random_linear(inputs, outputs, bias, activation)
     x = torch.randn(inputs, rows).T[None]
-    ours, expected = PanelLinear(plain)(x), plain.double()(x)
+    ours, expected = PanelLinear(plain, uniform_rows=mix)(x), plain.double()(x)
     assert ours.shape == expected.shape
     assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 1e-5
 
@@ -69,7 +70,7 @@ def test_a_huge_row_spares_the_others():
 
 
 def test_threads_change_nothing(monkeypatch):
-    linear, x = PanelLinear(random_linear(mix=True)), torch.randn(400, 384)
+    linear, x = PanelLinear(random_linear(), uniform_rows=True), torch.randn(400, 384)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     alone = linear(x)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -8,7 +8,8 @@ import pytest
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
-from qwen25_omni_neuron.compilation.catalog import CATALOG, UNUSED_TENSORS, check_tensors, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.components.audio.weights import UNUSED_TENSORS
 from qwen25_omni_neuron.components.settings import make_settings
 from support.shared import real_checkpoint
 
@@ -26,10 +27,9 @@ def test_each_tensor_is_used_or_has_a_reason_not_to_be(size, count):
     config, tensors = released(size)
     settings = make_settings(config)
     for name in settings.components:
-        check_tensors(name, config, settings, tensors)
+        CATALOG[name].check_tensors(config, tensors)
     assert len(tensors.shapes) == count
-    assert set(tensors.shapes) - tensors.used == set(UNUSED_TENSORS)
-    assert all(UNUSED_TENSORS.values())
+    assert set(tensors.shapes) - tensors.used == UNUSED_TENSORS
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])

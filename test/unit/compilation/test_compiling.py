@@ -9,7 +9,6 @@ import re
 import shutil
 import signal
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -218,7 +217,7 @@ def test_only_what_a_setting_shapes_is_rebuilt_and_the_rest_is_inherited(
 
 
 def test_new_graph_versions_and_damaged_files_are_rebuilt(standin, finished, built, monkeypatch):
-    monkeypatch.setitem(CATALOG, "dit", replace(CATALOG["dit"], graph_version=999))
+    monkeypatch.setattr(CATALOG["dit"], "graph_version", 999)
     next(finished.glob("graphs/audio-*/graphs.json")).write_text("")
     assert built(standin, finished) == ["audio", "dit"]
 

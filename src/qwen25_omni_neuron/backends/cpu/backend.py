@@ -1,26 +1,39 @@
 """The `cpu` back end: TP=1 in this process, and more as rank processes over gloo on loopback."""
 
 import json
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.cpu import host
 from qwen25_omni_neuron.backends.cpu.loading import load_rank
 from qwen25_omni_neuron.backends.cpu.ranks import RankGroup
-from qwen25_omni_neuron.backends.protocol import Graph, GraphSpec, RankWeights
+from qwen25_omni_neuron.backends.protocol import Chips, Graph, GraphSpec, RankWeights
 from qwen25_omni_neuron.layers.collectives import Collectives
-from qwen25_omni_neuron.progress import Advance
+from qwen25_omni_neuron.progress import Advance, Progress
 
 
 class CpuBackend:
-    stores_graphs = False
+    stores_graphs = on_neuron = limits_graph_size = False
+    default_ranks = 1
 
-    def __init__(self) -> None:
+    def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         self._ranks: RankGroup | None = None
 
-    def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
+    @staticmethod
+    def suits_machine() -> bool:
+        return True
+
+    @staticmethod
+    def default_dtype(parameters: int) -> str:
+        float32_fits = 4 * parameters < 0.7 * host.memory_bytes()
+        return "float32" if float32_fits and not host.has_bfloat16() else "bfloat16"
+
+    def toolchain(self, spec: GraphSpec, built: Mapping[str, Any] | None) -> dict[str, Any]:
         return {}
 
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
@@ -37,7 +50,7 @@ class CpuBackend:
         if self._ranks is None:
             self._ranks = RankGroup(spec.tensor_parallel_size)
         self._ranks.request("load", spec.component, (spec, weights), advance)
-        return _ShardedGraph(spec, self._ranks)
+        return partial(_call_ranks, spec, self._ranks)
 
     def close(self) -> None:
         if self._ranks is not None:
@@ -54,10 +67,6 @@ class LocalGraph:
             return self.module(*inputs)
 
 
-class _ShardedGraph:
-    def __init__(self, spec: GraphSpec, ranks: RankGroup) -> None:
-        self.spec, self.ranks = spec, ranks
-
-    def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        self.spec.check_call(bucket, inputs)
-        return self.ranks.request("call", self.spec.component, inputs)
+def _call_ranks(spec: GraphSpec, ranks: RankGroup, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+    spec.check_call(bucket, inputs)
+    return ranks.request("call", spec.component, inputs)

@@ -18,18 +18,18 @@ def load_rank(
     rank: int,
     collectives: Collectives,
     advance: Advance = ignore,
-    swap: Callable[[nn.Module], nn.Module] = tuned,
+    swap: Callable[[nn.Module, bool], nn.Module] = tuned,
 ) -> nn.Module:
     module = spec.build(collectives)
     for path in [path for path, child in module.named_modules() if not list(child.parameters())]:
-        module.set_submodule(path, swap(module.get_submodule(path)))
+        module.set_submodule(path, swap(module.get_submodule(path), spec.uniform_rows))
     for name, tensor in checked_weights(module, weights(Shard(rank, collectives.size))):
         path, _, leaf = name.rpartition(".")
         owner = module.get_submodule(path)
         setattr(owner, leaf, nn.Parameter(tensor, requires_grad=False))
         # Swapped as soon as it is whole, so that no more than one layer is in memory twice.
         if path and not any(parameter.is_meta for parameter in owner.parameters()):
-            module.set_submodule(path, swap(owner))
+            module.set_submodule(path, swap(owner, spec.uniform_rows))
         del tensor, owner
         advance()
     for child in module.modules():

@@ -16,8 +16,8 @@ from qwen25_omni_neuron.layers.linear import Activation, Linear, activate
 
 PANEL = 16
 SMALLEST_WEIGHT = 1 << 17  # below this many values, the call costs more than the product
-ROWS_FOR_LEVEL = (96, 384)  # from these on, one and two levels of Strassen's rule repay their sums
-MOST_MIXED_INPUTS = 2048  # beyond it the sums outgrow the cache
+ROWS_FOR_LEVEL = (96, 384)  # the rows from which one and two levels of Strassen's rule save time
+MOST_STRASSEN_INPUTS = 2048  # beyond it the sums outgrow the cache
 
 
 @cache
@@ -30,7 +30,10 @@ def _kernel() -> Any:
 
 
 class PanelLinear(nn.Module):
-    """Unless rows may mix, a row's result is the same, to the bit, in any batch of up to five."""
+    """A `Linear` whose weight is packed in panels. A row's result has the same bits in any batch up to five.
+
+    With `uniform_rows`, long inputs use Strassen's rule, which lets rounding errors pass between rows.
+    """
 
     @staticmethod
     def suits(plain: Linear) -> bool:
@@ -43,7 +46,7 @@ class PanelLinear(nn.Module):
             and _kernel() is not None
         )
 
-    def __init__(self, plain: Linear) -> None:
+    def __init__(self, plain: Linear, uniform_rows: bool = False) -> None:
         super().__init__()
         self.outputs, self.inputs = plain.weight.shape
         self.panels = _on_huge_pages(plain.weight.data.unflatten(0, (-1, PANEL)).transpose(1, 2))
@@ -51,8 +54,8 @@ class PanelLinear(nn.Module):
         self.fuses_gelu = plain.activation == "gelu_tanh"
         self.activation: Activation = "none" if self.fuses_gelu else plain.activation
         divides = all(size % (PANEL << len(ROWS_FOR_LEVEL)) == 0 for size in plain.weight.shape)
-        mixes = plain.rows_may_mix and divides and self.inputs <= MOST_MIXED_INPUTS
-        self.rows_for_level = ROWS_FOR_LEVEL if mixes else ()
+        strassen = uniform_rows and divides and self.inputs <= MOST_STRASSEN_INPUTS
+        self.rows_for_level = ROWS_FOR_LEVEL if strassen else ()
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.inputs:  # the kernel would read past its end

@@ -12,11 +12,11 @@ from qwen25_omni_neuron.layers.linear import Linear, activate
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary, rotate
 
 
-def tuned(module: nn.Module) -> nn.Module:
-    """The replacement for a primitive whose weights are loaded, or `module` itself."""
+def tuned(module: nn.Module, uniform_rows: bool = False) -> nn.Module:
+    """Returns the faster form of a loaded primitive, or `module` itself. `uniform_rows` is the spec's."""
     if isinstance(module, Linear):
         if PanelLinear.suits(module):
-            return PanelLinear(module)
+            return PanelLinear(module, uniform_rows)
         if prefers_onednn(module.weight.dtype):
             return PackedLinear(module)
         if module.weight.dtype == torch.bfloat16 and not has_bfloat16():

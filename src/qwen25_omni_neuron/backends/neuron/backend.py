@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.neuron import compiler, sdk
-from qwen25_omni_neuron.backends.neuron.cores import Chips, claim_cores
+from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, Chips, claim_cores
 from qwen25_omni_neuron.backends.protocol import (
     BucketsFailedError,
     Graph,
@@ -34,13 +34,24 @@ _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has b
 
 
 class NeuronBackend:
-    stores_graphs = True
+    stores_graphs = on_neuron = limits_graph_size = True
+    default_ranks = CORES_IN_A_CHIP
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         self._extra_flags, self._chips, self._progress = extra_flags, chips, progress
 
-    def toolchain(self, spec: GraphSpec, *, compiling: bool) -> dict[str, Any]:
-        versions = {f"sdk.{name}": version for name, version in sdk.versions(compiling=compiling).items()}
+    @staticmethod
+    def suits_machine() -> bool:
+        return bool(sdk.devices())
+
+    @staticmethod
+    def default_dtype(parameters: int) -> str:
+        return "bfloat16"
+
+    def toolchain(self, spec: GraphSpec, built: Mapping[str, Any] | None) -> dict[str, Any]:
+        versions = {f"sdk.{name}": version for name, version in sdk.versions(compiling=built is None).items()}
+        if built and (key := f"sdk.{sdk.COMPILER}") in built:
+            versions.setdefault(key, built[key])  # a host that only runs may have no compiler
         return versions | {"flags": self._flags(spec), "flags.layout_bucket": spec.layout_bucket}
 
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:

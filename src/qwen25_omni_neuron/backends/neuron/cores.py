@@ -3,15 +3,15 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
 from functools import partial
 
+from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.errors import InputError
 
+CORE_BYTES = 24 * 10**9  # the memory of a logical core of Trainium2 at LNC=2
 CORES_IN_A_CHIP = 4  # logical cores, at LNC=2
 FIRST_PORT = 62182  # plus the first core, as in vllm-neuron, so that the two never collide
 
-Chips = int | str | Sequence[int]
 _invalid = partial(InputError, code="invalid_option")
 
 

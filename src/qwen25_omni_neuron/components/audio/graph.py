@@ -1,14 +1,10 @@
 """The audio encoder's graph: a batch of independent 200-frame chunks in; 50 embeddings for each out."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import AudioConfig
-from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
@@ -73,19 +69,3 @@ def _pairs(frames: Tensor) -> Tensor:
 
 def bucket_name(chunks: int) -> str:
     return f"chunks_{chunks}"
-
-
-def spec(config: AudioConfig, settings: Settings) -> GraphSpec:
-    dtype = settings.dtype_of("audio")
-    return GraphSpec(
-        "audio",
-        settings.ranks_of("audio"),
-        partial(AudioEncoder, config, dtype),
-        {
-            bucket_name(chunks): (
-                tensor_spec(dtype, chunks, config.chunk_frames, config.num_mel_bins),
-                tensor_spec(torch.int32, chunks, config.chunk_frames),
-            )
-            for chunks in settings.buckets.audio
-        },
-    )

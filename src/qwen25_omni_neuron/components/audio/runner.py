@@ -11,7 +11,7 @@ from qwen25_omni_neuron.checkpoint.config import AudioConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.audio.graph import bucket_name
 from qwen25_omni_neuron.components.calls import Call, Runner, Steps
-from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.inputs.types import Sound
 
 

@@ -12,21 +12,16 @@ from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.audio.graph import KERNEL
 from qwen25_omni_neuron.components.conversion import Converter
 
-UNUSED = {
-    "thinker.audio_tower.audio_bos_eos_token.weight": (
-        "The reference never reads it: the markers around a clip use the Thinker's own embeddings."
-    ),
-}
+# The reference never reads these: the markers around a clip use the Thinker's own embeddings.
+UNUSED_TENSORS = {"thinker.audio_tower.audio_bos_eos_token.weight"}
 
 
 def rank_weights(config: AudioConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
     tower = Converter(tensors, "thinker.audio_tower.")
     width, heads = config.d_model, shard.split(config.encoder_attention_heads, config.head_dim)
     for name, channels in (("conv1", config.num_mel_bins), ("conv2", width)):
-        yield (
-            f"{name}.weight",
-            tower.read(f"{name}.weight", width, channels, KERNEL).transpose(1, 2).flatten(1),
-        )
+        kernel = tower.read(f"{name}.weight", width, channels, KERNEL)
+        yield f"{name}.weight", kernel.transpose(1, 2).flatten(1)
         yield f"{name}.bias", tower.read(f"{name}.bias", width)
     yield "positions", _sinusoids(config.n_window, width)
     yield from tower.whole("norm", "ln_post", width, bias=True)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
+from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.calls import Runner
-from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
+from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, cache_size, decoder_buckets
+from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.layers import rotary
-from qwen25_omni_neuron.layers.kv_cache import CacheSize
 
 CALL_COST_IN_TOKENS = 64  # a call reads all the weights, however short its chunk
 _NO_HIDDEN = torch.empty(0)
@@ -42,19 +43,13 @@ class RunOutput:
 class DecoderRunner(Runner):
     """Runs prompt chunks one at a time, and decode steps in batches. Its items are `Run`s."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        config: DecoderConfig,
-        buckets: Sequence[DecoderBucket],
-        cache: CacheSize,
-        dtype: torch.dtype,
-    ) -> None:
-        self.graph, self.buckets, self.cache, self.dtype = graph, buckets, cache, dtype
-        self.max_batch = max(bucket.batch for bucket in buckets)
-        self._cache_ranges = {
-            bucket: torch.arange(bucket.attended_rows, dtype=torch.int32) for bucket in buckets
-        }
+    name: str  # of the component
+
+    def __init__(self, graph: Graph, config: DecoderConfig, settings: Settings, tensors: Tensors) -> None:
+        self.graph, self.config, self.dtype = graph, config, settings.dtype_of(self.name)
+        self.buckets, self.cache = decoder_buckets(self.name, settings), cache_size(self.name, settings)
+        self.max_batch = max(bucket.batch for bucket in self.buckets)
+        self._ranges = {each: torch.arange(each.attended_rows, dtype=torch.int32) for each in self.buckets}
         self._frequencies = rotary.frequencies(config.head_dim, config.rope_theta)
         self._axis_of_frequency = np.arange(3).repeat(config.mrope_section)
 
@@ -85,7 +80,7 @@ class DecoderRunner(Runner):
         ]
 
     def _shared_inputs(self, runs: Sequence[Run], bucket: DecoderBucket) -> tuple[Tensor, ...]:
-        # In NumPy, whose small writes are the cheaper. The device waits while this runs.
+        # The device waits while this runs, and small writes are quicker in NumPy than in PyTorch.
         positions = np.zeros((bucket.batch, bucket.tokens, 3), np.float32)
         indexes = np.full((bucket.batch, bucket.tokens), self.cache.capacity, np.int32)
         slots, last_rows = np.zeros(bucket.batch, np.int32), np.zeros(bucket.batch, np.int32)
@@ -96,7 +91,7 @@ class DecoderRunner(Runner):
             slots[row], last_rows[row] = run.slot, row * bucket.tokens + count - 1
         angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1)) * self._frequencies
         places = map(torch.from_numpy, (slots, indexes, last_rows))
-        return *rotary.tables(angles, self.dtype), *places, self._cache_ranges[bucket]
+        return *rotary.tables(angles, self.dtype), *places, self._ranges[bucket]
 
     def _bucket_for(self, runs: Sequence[Run]) -> DecoderBucket:
         # A device checks no index, so a wrong one would silently write into another request's slot.

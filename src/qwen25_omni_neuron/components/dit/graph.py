@@ -5,16 +5,12 @@ tile needs only its "edges", the inputs that the block before it gave to the loo
 but its last block come out exact.
 """
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.components.dit.solver import TIMES
-from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
@@ -43,8 +39,6 @@ class DitLayer(nn.Module):
         self.attention = Attention()
         self.out = RowLinear(heads.width, width, collectives, bias=True).to(dtype)
         self.mlp = MLP(width, config.ff_mult * width, width, collectives, "gelu_tanh").to(dtype)
-        for linear in (self.qkv, self.out.part, self.mlp.up, self.mlp.down.part):
-            linear.rows_may_mix = True
 
     def forward(
         self, hidden: Tensor, edge: Tensor | None, time: Tensor, cos: Tensor, sin: Tensor, present: Tensor
@@ -131,26 +125,3 @@ def edges_shape(config: DitConfig) -> tuple[int, ...]:
 
 def bucket_name(blocks: int) -> str:
     return f"blocks_{blocks}"
-
-
-def spec(config: DitConfig, settings: Settings) -> GraphSpec:
-    size = config.block_size
-    return GraphSpec(
-        "dit",
-        settings.ranks_of("dit"),
-        partial(Dit, config, settings.dtype_of("dit")),
-        {
-            bucket_name(blocks): (
-                tensor_spec(torch.float32, blocks * size, config.mel_dim),
-                tensor_spec(torch.int32, blocks * size // config.repeats),
-                tensor_spec(torch.float32, 2, config.hidden_size),
-                tensor_spec(torch.int32, 1),
-                tensor_spec(torch.float32, 1 + blocks, size, config.head_dim),
-                tensor_spec(torch.float32, 1 + blocks, size, config.head_dim),
-                tensor_spec(torch.int32, 1 + blocks, size),
-                tensor_spec(torch.float32, *edges_shape(config)),
-                tensor_spec(torch.int32, 1),
-            )
-            for blocks in settings.buckets.dit
-        },
-    )

@@ -17,7 +17,7 @@ from qwen25_omni_neuron.components.dit.solver import Solver
 from qwen25_omni_neuron.components.dit.speaker import SpeakerEncoder
 from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
 from qwen25_omni_neuron.components.dit.weights import host_weights
-from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.layers import rotary
 
 

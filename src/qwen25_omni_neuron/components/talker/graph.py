@@ -1,16 +1,10 @@
 """The Talker's graph: a code and a Thinker state for each row in; the last logits out."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.components.buckets import TALKER_EXTRA_ROWS
-from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
-from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize
@@ -22,9 +16,9 @@ NO_CODE = -1  # the prompt's rows have a state alone
 
 class Talker(Decoder):
     def __init__(
-        self, config: TalkerConfig, cache: CacheSize, dtype: torch.dtype, collectives: Collectives
+        self, config: TalkerConfig, dtype: torch.dtype, cache: CacheSize, collectives: Collectives
     ) -> None:
-        super().__init__(config, cache, collectives)
+        super().__init__(config, dtype, cache, collectives)
         self.code_table = weight(config.vocab_size, config.hidden_size)
         self.state_projection = Linear(config.embedding_size, config.hidden_size, bias=True)
         self.to(dtype)
@@ -45,29 +39,3 @@ class Talker(Decoder):
         hidden = self.state_projection(states) + code_rows
         logits, _ = self.decode(hidden, cos, sin, CacheAccess.causal(slots, indexes, cache_range), last_rows)
         return (logits,)
-
-
-def cache_size(settings: Settings) -> CacheSize:
-    return CacheSize(settings.max_num_seqs, settings.max_model_len + TALKER_EXTRA_ROWS)
-
-
-def buckets(settings: Settings) -> list[DecoderBucket]:
-    return decoder_buckets(settings.buckets.talker_prefill, settings.buckets.talker_decode)
-
-
-def spec(config: TalkerConfig, settings: Settings) -> GraphSpec:
-    dtype = settings.dtype_of("talker")
-    return GraphSpec(
-        "talker",
-        settings.ranks_of("talker"),
-        partial(Talker, config, cache_size(settings), dtype),
-        {
-            bucket.name: (
-                tensor_spec(torch.int32, bucket.batch, bucket.tokens),
-                tensor_spec(dtype, bucket.batch, bucket.tokens, config.embedding_size),
-                *bucket.shared_inputs(config.head_dim, dtype),
-            )
-            for bucket in buckets(settings)
-        },
-        layout_bucket=buckets(settings)[0].name if settings.weight_layout else None,
-    )

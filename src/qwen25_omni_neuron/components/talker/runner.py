@@ -3,18 +3,14 @@
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner
-from qwen25_omni_neuron.components.settings import Settings
-from qwen25_omni_neuron.components.talker.graph import NO_CODE, buckets, cache_size
+from qwen25_omni_neuron.components.talker.graph import NO_CODE
 
 
 class TalkerRunner(DecoderRunner):
-    def __init__(self, graph: Graph, config: TalkerConfig, settings: Settings, tensors: Tensors) -> None:
-        super().__init__(graph, config, buckets(settings), cache_size(settings), settings.dtype_of("talker"))
-        self.config = config
+    name = "talker"
+    config: TalkerConfig
 
     def opening(
         self, prompt_states: Tensor, prompt_positions: Tensor, voice: Tensor, first_state: Tensor

@@ -1,5 +1,7 @@
 """The Thinker's tensors."""
 
+from torch import Tensor
+
 from qwen25_omni_neuron.backends.protocol import NamedTensors
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
@@ -12,9 +14,6 @@ def rank_weights(config: DecoderConfig, tensors: Tensors, shard: Shard) -> Named
     return decoder_weights(config, Converter(tensors, "thinker."), "lm_head", shard)
 
 
-def host_weights(config: DecoderConfig, tensors: Tensors) -> NamedTensors:
-    """The embedding table stays on the host, in its stored dtype: a call needs only a few rows."""
-    yield (
-        "embeddings",
-        tensors.read("thinker.model.embed_tokens.weight", config.vocab_size, config.hidden_size).clone(),
-    )
+def embedding_table(config: DecoderConfig, tensors: Tensors) -> Tensor:
+    """Reads the embeddings. They stay on the host, in their stored dtype: a call needs only a few rows."""
+    return tensors.read("thinker.model.embed_tokens.weight", config.vocab_size, config.hidden_size).clone()

@@ -1,13 +1,9 @@
 """The vision encoder's graph: patches in window order in; one embedding for each 2 x 2 group out."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
-from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
-from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.layers.attention import Attention
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, RowLinear
@@ -70,21 +66,3 @@ class VisionEncoder(nn.Module):
 
 def bucket_name(patches: int) -> str:
     return f"patches_{patches}"
-
-
-def spec(config: VisionConfig, settings: Settings) -> GraphSpec:
-    dtype = settings.dtype_of("vision")
-    return GraphSpec(
-        "vision",
-        settings.ranks_of("vision"),
-        partial(VisionEncoder, config, dtype),
-        {
-            bucket_name(patches): (
-                tensor_spec(dtype, patches, config.patch_values),
-                tensor_spec(torch.float32, patches, config.head_dim),
-                tensor_spec(torch.float32, patches, config.head_dim),
-                tensor_spec(torch.int32, patches),
-            )
-            for patches in settings.buckets.vision
-        },
-    )

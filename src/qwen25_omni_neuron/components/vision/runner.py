@@ -11,7 +11,7 @@ from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.calls import Call, Runner, Steps
-from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.vision.graph import bucket_name
 from qwen25_omni_neuron.inputs.types import Pictures
 from qwen25_omni_neuron.layers import rotary

@@ -1,0 +1,65 @@
+"""What the Thinker's and the Talker's entries in the catalog share."""
+
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+
+import torch
+
+from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, Inputs, tensor_spec
+from qwen25_omni_neuron.checkpoint.config import DecoderConfig
+from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.components.buckets import SHORT_CACHE, ByKind
+from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, cache_size, decoder_buckets
+from qwen25_omni_neuron.components.protocol import Component, Settings
+
+
+class DecoderComponent(Component):
+    """A decoder with a KV cache. Its two kinds of bucket are NAME_prefill and NAME_decode."""
+
+    has_cache, bucket_name = True, attrgetter("name")
+    extra_rows = 0  # what a slot of its cache holds beyond max_model_len
+
+    def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
+        capacity = max_model_len + self.extra_rows
+        short = min(SHORT_CACHE, capacity)
+        prefill = [(min(128, short), short), (min(512, short), short), (min(512, capacity), capacity)]
+        decode = [(batch, length) for batch in (1, max_num_seqs) for length in (short, capacity)]
+        return {f"{self.name}_prefill": prefill, f"{self.name}_decode": decode}
+
+    def bucket_problem(self, config: DecoderConfig | None, settings: Settings) -> str | None:
+        prefill, decode = (getattr(settings.buckets, f"{self.name}_{kind}") for kind in ("prefill", "decode"))
+        slots, capacity = settings.max_num_seqs, settings.max_model_len + self.extra_rows
+        if max(length for _, length in prefill) != capacity or min(prefill)[0] < 2:
+            return (
+                f"The {self.name}_prefill buckets need chunks of at least 2 tokens, and a longest cache "
+                f"length of exactly {capacity}, which follows from max_model_len."
+            )
+        widest, its_length = max(decode)
+        if its_length != capacity or widest > slots or any(length > capacity for _, length in decode):
+            return (
+                f"The {self.name}_decode buckets may not exceed {slots}x{capacity}, which follows from "
+                f"max_num_seqs and max_model_len, and the largest batch must have cache length {capacity}."
+            )
+        return None
+
+    def sizes(self, settings: Settings) -> list[DecoderBucket]:
+        return decoder_buckets(self.name, settings)
+
+    def inputs(self, config: DecoderConfig, bucket: DecoderBucket, dtype: torch.dtype) -> Inputs:
+        """The inputs that both decoders end with. Each puts its own before them."""
+        cos = sin = tensor_spec(dtype, bucket.batch, bucket.tokens, config.head_dim)
+        slots = last_rows = tensor_spec(torch.int32, bucket.batch)
+        indexes = tensor_spec(torch.int32, bucket.batch, bucket.tokens)
+        return cos, sin, slots, indexes, last_rows, tensor_spec(torch.int32, bucket.attended_rows)
+
+    def layer_values(self, config: DecoderConfig, bucket: DecoderBucket, shard: Shard) -> int:
+        scores = shard.split(config.num_attention_heads).width * (bucket.attended_rows + bucket.tokens)
+        widest = max(config.hidden_size, shard.split(2 * config.intermediate_size).width)
+        return bucket.batch * bucket.tokens * (scores + widest)
+
+    def spec(self, config: DecoderConfig, settings: Settings) -> GraphSpec:
+        spec = super().spec(config, settings)
+        module = partial(self.module, config, settings.dtype_of(self.name), cache_size(self.name, settings))
+        layout_bucket = self.sizes(settings)[0].name if settings.weight_layout else None
+        return replace(spec, module=module, layout_bucket=layout_bucket)

@@ -1,0 +1,95 @@
+"""What a component is given, and what it tells the rest of the package about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, Inputs, NamedTensors
+from qwen25_omni_neuron.checkpoint.config import ModelConfig
+from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
+from qwen25_omni_neuron.components.buckets import Buckets, ByKind
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The checked choices that shape a build. `make_settings` makes them, and the manifest stores them."""
+
+    backend: str
+    tensor_parallel_size: int
+    max_model_len: int
+    max_num_seqs: int
+    dtype: str
+    speech_dtype: str
+    components: tuple[str, ...]
+    place: Mapping[str, str]  # components that run elsewhere than on `backend`
+    buckets: Buckets
+    compiler_flags: Mapping[str, str]  # for each component, beside the defaults
+    weight_layout: bool  # whether the compiler rearranges a decoder's weights for its decode graph
+
+    @property
+    def uses_neuron(self) -> bool:
+        """Whether any of the build's back ends runs on NeuronCores."""
+        return any(BACKENDS[name].on_neuron for name in (self.backend, *self.place.values()))
+
+    def backend_of(self, component: str) -> str:
+        """The name of the back end that runs a component."""
+        return self.place.get(component, self.backend)
+
+    def ranks_of(self, component: str) -> int:
+        """How many ranks share a component. One that stays on the host of a Neuron build has one."""
+        beside_neuron = self.uses_neuron and not BACKENDS[self.backend_of(component)].on_neuron
+        return 1 if beside_neuron else self.tensor_parallel_size
+
+    def dtype_of(self, component: str) -> torch.dtype:
+        """The precision of a component, or of the vocoder."""
+        return getattr(torch, self.speech_dtype if component in ("dit", "vocoder") else self.dtype)
+
+
+class Component(ABC):
+    """One compiled part of the model. Unless its type says otherwise, `config` is the part's own record."""
+
+    name: str
+    graph_version: int  # raised whenever its graphs change, which makes stored ones stale
+    module: Callable[..., torch.nn.Module]  # takes (config, dtype, collectives), unless `spec` adds more
+    rank_weights: Callable[..., NamedTensors]  # takes (config, tensors, shard)
+    runner: Callable[..., Any]  # takes (graph, config, settings, tensors)
+    bucket_name: Callable[..., str]  # takes one of `sizes`
+    for_speech = False  # only a spoken reply needs it
+    has_cache = False  # its graphs and buckets follow max_model_len and max_num_seqs
+    compile_last = False  # so that its failure holds up no other component
+
+    @abstractmethod
+    def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
+        """The default sizes of each of its kinds of bucket."""
+
+    @abstractmethod
+    def inputs(self, config: Any, size: Any, dtype: torch.dtype) -> Inputs:
+        """The arguments of the module's `forward` in one bucket."""
+
+    @abstractmethod
+    def layer_values(self, config: Any, size: Any, shard: Shard) -> int:
+        """Estimates working memory: the values in one layer's attention scores and widest activation."""
+
+    def bucket_problem(self, config: Any, settings: Settings) -> str | None:
+        """Says why its chosen buckets cannot be used, or returns None if they can."""
+        return None
+
+    def sizes(self, settings: Settings) -> Sequence[Any]:
+        """The size of each of its graphs."""
+        return getattr(settings.buckets, self.name)
+
+    def spec(self, config: Any, settings: Settings) -> GraphSpec:
+        """Describes its graphs, and the options for compiling them, to a back end."""
+        dtype, ranks = settings.dtype_of(self.name), settings.ranks_of(self.name)
+        buckets = {self.bucket_name(size): self.inputs(config, size, dtype) for size in self.sizes(settings)}
+        return GraphSpec(self.name, ranks, partial(self.module, config, dtype), buckets)
+
+    def check_tensors(self, config: ModelConfig, shapes: TensorShapes) -> None:
+        """Converts its weights on shapes alone, so that a wrong checkpoint is refused at once."""
+        list(self.rank_weights(config.of(self.name), shapes, Shard()))
