@@ -10,7 +10,8 @@ from transformers import Qwen2_5OmniConfig
 import qwen25_omni_neuron
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.checkpoint.sharding import PADDING, Shard
-from qwen25_omni_neuron.compilation.catalog import CATALOG, UNUSED_TENSORS, check_tensors, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.components.audio.weights import UNUSED_TENSORS
 from qwen25_omni_neuron.components.settings import make_settings
 
 RANKS = 4
@@ -54,10 +55,10 @@ def test_each_query_head_is_on_one_rank_beside_its_kv_head(checkpoint, name):
 
 
 def test_every_tensor_is_converted(checkpoint):
-    tensors, settings = checkpoint.tensors().shapes(), make_settings(checkpoint.config)
+    tensors = checkpoint.tensors().shapes()
     for name in CATALOG:
-        check_tensors(name, checkpoint.config, settings, tensors)
-    assert set(tensors.shapes) - tensors.used == set(UNUSED_TENSORS)
+        CATALOG[name].check_tensors(checkpoint.config, tensors)
+    assert set(tensors.shapes) - tensors.used == UNUSED_TENSORS
 
 
 @pytest.mark.parametrize("name", CATALOG)

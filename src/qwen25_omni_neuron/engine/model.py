@@ -20,8 +20,7 @@ from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import Stamp, file_stamp, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE, Voice, read_voices
-from qwen25_omni_neuron.compilation.backends import backends_by_component
-from qwen25_omni_neuron.compilation.catalog import CATALOG, changes_since, graph_spec
+from qwen25_omni_neuron.compilation.catalog import CATALOG, backends_by_component, changes_since, graph_spec
 from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder

@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -38,7 +37,7 @@ def held_vision(tmp_path, monkeypatch):
     """The vision encoder's load makes the file `reached`, and waits for the file `released`."""
     component = CATALOG["vision"]
     weights = partial(held_weights, tmp_path, component.rank_weights)
-    monkeypatch.setitem(CATALOG, "vision", replace(component, rank_weights=weights))
+    monkeypatch.setattr(component, "rank_weights", weights)
     yield tmp_path / "reached", tmp_path / "released"
     (tmp_path / "released").touch()
 

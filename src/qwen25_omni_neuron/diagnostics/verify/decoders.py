@@ -11,11 +11,9 @@ from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.components.buckets import SHORT_CACHE
-from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
+from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
 from qwen25_omni_neuron.components.decoder.runner import Run
-from qwen25_omni_neuron.components.talker import graph as talker_graph
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
-from qwen25_omni_neuron.components.thinker import graph as thinker_graph
 from qwen25_omni_neuron.diagnostics.reference import seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
@@ -118,7 +116,7 @@ class Speech(Sequence):
 def thinker_cases(model: Model, _earlier: Outputs) -> list[Case]:
     """Makes a case for each of the Thinker's buckets."""
     sentences = model.prompts.tokenizer(list(SENTENCES)).input_ids
-    return _cases(thinker_graph.buckets(model.settings), partial(Text, sentences=sentences))
+    return _cases(decoder_buckets("thinker", model.settings), partial(Text, sentences=sentences))
 
 
 def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
@@ -127,7 +125,7 @@ def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
     talker, codes = config.of("talker"), config.of("dit").num_codes
     states = earlier.get("states", torch.randn(SHORT, talker.embedding_size, generator=seeded(0)))
     speech = partial(Speech, states=states, config=talker, codes=codes)
-    return _cases(talker_graph.buckets(model.settings), speech)
+    return _cases(decoder_buckets("talker", model.settings), speech)
 
 
 def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence]) -> list[Case]:
