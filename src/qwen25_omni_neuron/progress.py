@@ -18,26 +18,29 @@ def ignore() -> None:
 
 @dataclass(frozen=True)
 class Progress:
+    """Tells the user what is happening, unless it is turned off."""
+
     enabled: bool = True
 
     def say(self, message: str) -> None:
+        """Prints a line without breaking a bar that is being drawn."""
         if self.enabled:
             tqdm.write(message, file=sys.stderr)
 
     def warn(self, message: str) -> None:
-        """Shown even where progress is off."""
+        """Prints a warning, even where progress is off."""
         tqdm.write(f"Warning: {message}", file=sys.stderr)
 
     @contextmanager
     def task(self, label: str, total: int, unit: str) -> Iterator[Advance]:
-        """Yields a function to call once for each of the `total` units."""
+        """Yields a function to call once for each of the `total` units. Name the `unit` in the plural."""
         if not self.enabled:
             yield ignore
         elif sys.stderr.isatty():
             with tqdm(desc=label, total=total, unit=f" {unit}", file=sys.stderr) as bar:
                 yield bar.update
         else:
-            self.say(f"{label} ({total} {unit}) ...")
+            self.say(f"{label} ({total} {unit.removesuffix('s') if total == 1 else unit}) ...")
             started = last_line = time.monotonic()
             done = 0
 

@@ -14,20 +14,25 @@ from torch import Tensor
 
 
 class Channel:
+    """One end of a two-way connection to another process."""
+
     def __init__(self, descriptor: int) -> None:
         self.connection = Connection(descriptor)
 
     def send(self, message: object) -> None:
+        """Sends any picklable object, tensors included."""
         self.send_encoded(encode(message))
 
     def send_encoded(self, data: bytes) -> None:
+        """Sends what `encode` returned, so that a message for many ranks is pickled once."""
         self.connection.send_bytes(data)
 
     def receive(self) -> Any:
-        """Raises `EOFError` or `OSError` once the other process is gone."""
+        """Waits for a message. Raises `EOFError` or `OSError` once the other process is gone."""
         return pickle.loads(self.connection.recv_bytes())
 
     def close(self) -> None:
+        """Closes this end, which makes the other end's `receive` raise."""
         self.connection.close()
 
 
@@ -54,6 +59,7 @@ def start_worker(
 
 
 def encode(message: object) -> bytes:
+    """Pickles a message for `Channel.send_encoded`."""
     buffer = io.BytesIO()
     _TensorPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
     return buffer.getvalue()

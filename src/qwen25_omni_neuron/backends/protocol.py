@@ -20,6 +20,8 @@ RankWeights = Callable[[Shard], NamedTensors]  # picklable; yields each paramete
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The shape and dtype of one input."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -28,6 +30,7 @@ Inputs = tuple[TensorSpec, ...]
 
 
 def tensor_spec(dtype: torch.dtype, *shape: int) -> TensorSpec:
+    """Makes a `TensorSpec` from a dtype and separate sizes."""
     return TensorSpec(shape, dtype)
 
 
@@ -49,14 +52,14 @@ class GraphSpec:
         return module.requires_grad_(False).eval()
 
     def check_call(self, bucket: str, inputs: Sequence[Tensor]) -> None:
-        """A compiled graph takes exactly what it was traced with, so every back end does."""
+        """Refuses inputs whose shapes or dtypes are not the bucket's, as a compiled graph would."""
         given = tuple(TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in inputs)
         if given != self.buckets[bucket]:
             raise TypeError(f"{self.component} {bucket} takes {self.buckets[bucket]}, not {given}")
 
 
 def checked_weights(module: nn.Module, weights: NamedTensors) -> NamedTensors:
-    """Each weight as a fresh, dense tensor of its parameter's dtype. They must match one to one."""
+    """Yields a dense copy of each weight in its parameter's dtype, and refuses any mismatch."""
     wanted = {name: (parameter.shape, parameter.dtype) for name, parameter in module.named_parameters()}
     for name, tensor in weights:
         shape, dtype = wanted.pop(name)
@@ -68,6 +71,8 @@ def checked_weights(module: nn.Module, weights: NamedTensors) -> NamedTensors:
 
 
 class Graph(Protocol):
+    """A component's loaded graphs."""
+
     def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Runs one bucket on all ranks and returns rank 0's outputs."""
 
@@ -83,6 +88,8 @@ class BucketsFailedError(CompiledModelError):
 
 
 class Backend(Protocol):
+    """Compiles and runs graphs. Its class attributes and static methods give a build's defaults."""
+
     stores_graphs: bool  # or else it runs the module of this release, whichever one compiled the folder
     on_neuron: bool  # its ranks are NeuronCores, whose memory a build must fit
     limits_graph_size: bool  # its compiler may refuse a very large graph

@@ -1,1 +1,1 @@
-"""What is on disk: Hugging Face checkpoints and compiled folders."""
+"""Reads Hugging Face checkpoints: the config, the tensors, LoRA adapters and the voices."""

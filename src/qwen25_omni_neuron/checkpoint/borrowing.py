@@ -4,15 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from qwen25_omni_neuron.checkpoint import tensors
 from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint, Origin, open_origin
-from qwen25_omni_neuron.checkpoint.tensors import (
-    INDEX_FILE,
-    SINGLE_FILE,
-    TensorFiles,
-    read_header,
-    read_index,
-    read_tensor,
-)
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
@@ -36,7 +29,7 @@ def voices_folder(checkpoint: Checkpoint, origin: Origin) -> Path:
 
 def with_dit_frequencies(checkpoint: Checkpoint, origin: Origin, progress: Progress) -> Checkpoint:
     """The checkpoint, with the origin's rotary frequencies for the DiT if it stores none itself."""
-    if DIT_FREQUENCIES in TensorFiles(checkpoint.folder).shapes().shapes:
+    if DIT_FREQUENCIES in tensors.TensorFiles(checkpoint.folder).shapes().shapes:
         return checkpoint
     try:
         return replace(checkpoint, dit_frequencies=_stored_frequencies(open_origin(origin, weights=False)))
@@ -50,12 +43,12 @@ def with_dit_frequencies(checkpoint: Checkpoint, origin: Origin, progress: Progr
 
 def _stored_frequencies(original: Checkpoint) -> tuple[float, ...] | None:
     # Only the shard that holds them is fetched, since this host may need no other.
-    original.fetch(SINGLE_FILE, INDEX_FILE)
-    file = original.folder / SINGLE_FILE
-    shard = file if file.exists() else read_index(original.folder).get(DIT_FREQUENCIES)
+    original.fetch(tensors.SINGLE_FILE, tensors.INDEX_FILE)
+    file = original.folder / tensors.SINGLE_FILE
+    shard = file if file.exists() else tensors.read_index(original.folder).get(DIT_FREQUENCIES)
     if shard is None:
         return None
     original.fetch(os.path.relpath(shard, original.folder))
-    return (
-        tuple(read_tensor(shard, DIT_FREQUENCIES).tolist()) if DIT_FREQUENCIES in read_header(shard) else None
-    )
+    if DIT_FREQUENCIES not in tensors.read_header(shard):
+        return None
+    return tuple(tensors.read_tensor(shard, DIT_FREQUENCIES).tolist())

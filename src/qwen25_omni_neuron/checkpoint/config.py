@@ -17,6 +17,8 @@ FIXED_ROPE_THETA = 10_000  # of the vision encoder and the DiT
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """The sizes of a Qwen2 decoder, such as the Thinker."""
+
     hidden_size: int
     intermediate_size: int
     num_hidden_layers: int
@@ -31,6 +33,8 @@ class DecoderConfig:
 
 @dataclass(frozen=True)
 class TalkerConfig(DecoderConfig):
+    """The Talker's sizes, and the ids of its special tokens and codes."""
+
     embedding_size: int  # the Thinker's width
     tts_text_end_token_id: int
     tts_text_pad_token_id: int
@@ -42,6 +46,8 @@ class TalkerConfig(DecoderConfig):
 
 @dataclass(frozen=True)
 class VisionConfig:
+    """The vision encoder's sizes."""
+
     depth: int
     hidden_size: int
     intermediate_size: int
@@ -56,10 +62,12 @@ class VisionConfig:
 
     @property
     def head_dim(self) -> int:
+        """The width of one attention head."""
         return self.hidden_size // self.num_heads
 
     @property
     def patch_values(self) -> int:
+        """The numbers in one flattened patch."""
         return self.in_channels * self.temporal_patch_size * self.patch_size**2
 
     @property
@@ -75,6 +83,8 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class AudioConfig:
+    """The audio encoder's sizes."""
+
     encoder_layers: int
     d_model: int
     encoder_ffn_dim: int
@@ -85,15 +95,19 @@ class AudioConfig:
 
     @property
     def head_dim(self) -> int:
+        """The width of one attention head."""
         return self.d_model // self.encoder_attention_heads
 
     @property
     def chunk_frames(self) -> int:
+        """The mel frames in one chunk."""
         return 2 * self.n_window
 
 
 @dataclass(frozen=True)
 class DitConfig:
+    """The DiT's sizes. Those that begin with `enc_` are of its speaker encoder."""
+
     num_hidden_layers: int
     hidden_size: int
     ff_mult: int
@@ -117,11 +131,14 @@ class DitConfig:
 
     @property
     def num_codes(self) -> int:
+        """How many speech codes the DiT knows."""
         return self.num_embeds + 1
 
 
 @dataclass(frozen=True)
 class VocoderConfig:
+    """BigVGAN's sizes."""
+
     mel_dim: int
     upsample_initial_channel: int
     upsample_rates: tuple[int, ...]
@@ -145,6 +162,8 @@ class PromptConfig:
 
 @dataclass(frozen=True)
 class SpeechConfig:
+    """The parts that only speech needs."""
+
     talker: TalkerConfig
     dit: DitConfig
     vocoder: VocoderConfig
@@ -152,6 +171,8 @@ class SpeechConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The whole model's config, with a record for each part."""
+
     thinker: DecoderConfig
     vision: VisionConfig
     audio: AudioConfig

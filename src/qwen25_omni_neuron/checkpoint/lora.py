@@ -38,7 +38,7 @@ class _Update:
 
 
 class Adapter:
-    """Holds no tensor and no open file, so it can be pickled to a rank."""
+    """An adapter's folder. It holds no tensor and no open file, so it can be pickled to a rank."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser().resolve()
@@ -71,6 +71,7 @@ class Adapter:
                 _check_shapes(self._file, update.shapes(_base_shape(self._file, name, base)), base)
 
     def apply(self, name: str, weight: Tensor) -> Tensor:
+        """Returns the checkpoint's tensor `name` with the adapter's changes merged in."""
         if name in self._replacements:
             file, key = self._replacements[name]
             weight = file.read(key)
@@ -144,6 +145,7 @@ class AdaptedTensors:
     adapter: Adapter
 
     def shapes(self) -> TensorShapes:
+        """The base's shapes, which an adapter never changes."""
         return self.base.shapes()
 
     def read(self, name: str, *shape: int) -> Tensor:

@@ -44,13 +44,16 @@ class LoraConfig:
     layers_pattern: str | list[str] | None = None
 
     def rank(self, module: str) -> int:
+        """The rank of a module's update."""
         return _first_match(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
+        """The factor that a module's update is multiplied by."""
         rank, alpha = self.rank(module), _first_match(self.alpha_pattern, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self, module: str) -> bool:
+        """Whether peft would have adapted this module."""
         if _is_among(self.exclude_modules, module):
             return False
         if isinstance(self.target_modules, str):
@@ -69,6 +72,7 @@ class LoraConfig:
 
 
 def read_lora_config(folder: Path) -> LoraConfig:
+    """Reads an adapter's config, and refuses one that cannot be merged here."""
     path = folder / CONFIG_FILE
     if not path.is_file():
         raise InputError(

@@ -42,6 +42,7 @@ class AdapterFile:
         self.shapes = {key: self._checked_shape(key) for key in keys}
 
     def read(self, key: str) -> Tensor:
+        """Reads one tensor, unless the file has changed since it was opened."""
         # Components load late, and a trainer may have saved over the file since the first did.
         if file_stamp(self.path) != self._stamp:
             raise EngineError(
@@ -54,6 +55,7 @@ class AdapterFile:
             raise self.damaged(str(error)) from error
 
     def damaged(self, problem: str) -> InputError:
+        """Makes the error for a problem with this file."""
         return InputError(
             f"{self.path} cannot be used: {problem}. Download or save the adapter again.",
             code="damaged_adapter",

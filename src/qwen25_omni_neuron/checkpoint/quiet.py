@@ -8,7 +8,7 @@ from transformers.utils import logging
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """The released configs draw warnings (about `mrope_section`, for one) that nobody can act on."""
+    """Hides transformers' warnings. Qwen's configs draw some, as on `mrope_section`, that nobody can fix."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:

@@ -1,4 +1,4 @@
-"""The one rule that deals heads, MLP widths and vocabularies out to ranks.
+"""Divides heads, MLP widths and vocabularies among the ranks.
 
 A `Split` lists which units of a dimension a rank owns. Where the units do not divide, the rank is
 padded with units of zeros, which add nothing to any sum.
@@ -14,16 +14,20 @@ PADDING = -1
 
 @dataclass(frozen=True)
 class Split:
+    """One rank's part of a dimension, in units such as heads."""
+
     total: int  # units in the whole dimension
     units: tuple[int, ...]  # this rank's, or PADDING
     unit_size: int = 1
 
     @property
     def whole_width(self) -> int:
+        """The length of the dimension in the checkpoint."""
         return self.total * self.unit_size
 
     @property
     def width(self) -> int:
+        """The length of the dimension on this rank, padding included."""
         return len(self.units) * self.unit_size
 
     def take(self, whole: Tensor, dim: int = 0) -> Tensor:
@@ -47,14 +51,14 @@ class Shard:
     size: int = 1
 
     def split(self, total: int, unit_size: int = 1) -> Split:
-        """Equal consecutive runs, padded at the very end."""
+        """This rank's part of `total` units. Ranks get equal runs, and the last ones are padded."""
         return Split(total, _run(total, self.rank, self.size), unit_size)
 
     def split_heads(self, heads: int, kv_heads: int, head_dim: int) -> tuple[Split, Split]:
         """The query and KV heads of this rank. A query head stays with its KV head.
 
         With fewer KV heads than ranks, each is copied to as many ranks as there is room for, and
-        its queries are dealt among the copies.
+        its queries are divided among the copies.
         """
         group = heads // kv_heads
         copies = max(1, self.size // kv_heads)

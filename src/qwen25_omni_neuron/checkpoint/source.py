@@ -1,7 +1,10 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,6 @@ from qwen25_omni_neuron.checkpoint.config import (
     in_version_4_form,
     parse_config,
 )
-from qwen25_omni_neuron.checkpoint.hub import download, is_hub_name
 from qwen25_omni_neuron.checkpoint.lora import AdaptedTensors, Adapter
 from qwen25_omni_neuron.checkpoint.lora_config import CONFIG_FILE as ADAPTER_CONFIG
 from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, TensorFiles, weight_files
@@ -36,6 +38,8 @@ PROCESSOR_FILES = [
     "processor_config.json",
 ]
 DIT_FREQUENCIES = "token2wav.code2wav_dit_model.rotary_embed.inv_freq"  # transformers 5 does not save it
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LOG_IN = "set HF_TOKEN to a token of that account, or run `hf auth login`"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder on this machine, with its parsed config."""
+
     name: str  # as the user gave it
     folder: Path
     commit: str | None  # on the hub
@@ -58,6 +64,7 @@ class Checkpoint:
     dit_frequencies: tuple[float, ...] | None = None  # used if the files have none; else those are computed
 
     def tensors(self) -> TensorFiles | AdaptedTensors:
+        """Opens the weights, with the adapter merged in if there is one."""
         defaults = {}
         if self.config.speech:
             size = self.config.speech.dit.head_dim
@@ -73,18 +80,18 @@ class Checkpoint:
     def fetch(self, *files: str) -> None:
         """Downloads those of `files` that the hub has. A local folder is left as it is."""
         if self.commit is not None:
-            download(self.name, self.commit, files)
+            _download(self.name, self.commit, files)
 
 
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True
 ) -> Checkpoint:
-    """Without `weights`, only the config, the tokenizer and the processor's settings are fetched."""
+    """Opens a folder or a hub name. Without `weights`, the weights and the voices are not downloaded."""
     name = os.fspath(model)
-    on_hub = isinstance(model, str) and is_hub_name(name) and (bool(revision) or not Path(name).exists())
+    on_hub = isinstance(model, str) and _HUB_NAME.fullmatch(name) and (revision or not Path(name).exists())
     if on_hub:
         # The config comes first, so that a wrong name costs no large download.
-        folder = download(name, revision, [CONFIG_FILE])
+        folder = _download(name, revision, [CONFIG_FILE])
     else:
         folder = Path(name).expanduser().resolve()
         if not folder.is_dir():
@@ -116,6 +123,31 @@ def open_origin(origin: Origin, *, weights: bool = True) -> Checkpoint:
     return open_checkpoint(
         origin.name if origin.path is None else Path(origin.path), origin.commit, weights=weights
     )
+
+
+def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
+    """Fetches those of `files` that the repository has, and returns the folder, named for its commit."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
+
+    # Exact names, because a wildcard also matches inside folders such as a Trainer's checkpoint-500/.
+    patterns = [glob.escape(file) for file in files]
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated, and the hub refused access to it. "
+            f"Ask for access on its page on the hub, then {_LOG_IN}.",
+            code="checkpoint_unavailable",
+        ) from error
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().split("\n")[0]
+        raise InputError(
+            f"{name} is not a folder here, and the hub did not deliver it ({reason}) "
+            "Check the name, the revision, the connection and the free disk space, or give a folder. "
+            f"If only some account has access to it, {_LOG_IN}.",
+            code="checkpoint_unavailable",
+        ) from error
 
 
 def _read_config(folder: Path, name: str) -> Any:

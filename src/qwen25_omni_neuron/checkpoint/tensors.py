@@ -27,6 +27,8 @@ def released_name(name: str) -> str:
 
 
 class Tensors(Protocol):
+    """A source of tensors, by their names in the whole model."""
+
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor `name`, which must have `shape`, in its stored dtype.
 
@@ -48,13 +50,6 @@ class TensorShapes:
         return torch.empty(shape, device="meta")
 
 
-@dataclass(frozen=True)
-class _Entry:
-    file: Path
-    key: str
-    shape: Shape
-
-
 class TensorFiles:
     """The safetensors files of one folder. It holds no open file, so it can be pickled to a rank."""
 
@@ -66,22 +61,23 @@ class TensorFiles:
         `defaults` gives the values of vectors that the files may lack.
         """
         self._origin = str(folder)
-        self._entries: dict[str, _Entry] = {}
-        for file in weight_files(folder):
-            for key, shape in read_header(file).items():
-                self._entries[released_name(prefix + key.removeprefix(prefix))] = _Entry(file, key, shape)
         self._defaults = dict(defaults or {})
         self._shapes: dict[str, Shape] = {name: (len(values),) for name, values in self._defaults.items()}
-        self._shapes |= {name: entry.shape for name, entry in self._entries.items()}
+        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key there
+        for file in weight_files(folder):
+            for key, shape in read_header(file).items():
+                name = released_name(prefix + key.removeprefix(prefix))
+                self._places[name], self._shapes[name] = (file, key), shape
 
     def shapes(self) -> TensorShapes:
+        """Returns a reader of the same tensors that loads nothing."""
         return TensorShapes(self._origin, self._shapes)
 
     def read(self, name: str, *shape: int) -> Tensor:
         _check(self._origin, name, self._shapes.get(name), shape)
-        if (entry := self._entries.get(name)) is None:
+        if name not in self._places:
             return torch.tensor(self._defaults[name], dtype=torch.float32)
-        return read_tensor(entry.file, entry.key)
+        return read_tensor(*self._places[name])
 
 
 def file_stamp(path: Path) -> Stamp | None:
@@ -94,6 +90,7 @@ def file_stamp(path: Path) -> Stamp | None:
 
 
 def read_tensor(path: Path, key: str) -> Tensor:
+    """Maps one tensor of a safetensors file into memory."""
     # One mapping for each tensor: its pages leave memory with the tensor, not with the shard.
     try:
         with safe_open(path, framework="pt") as file:
@@ -113,6 +110,7 @@ def _check(origin: str, name: str, stored: Shape | None, wanted: Shape) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Lists a checkpoint's safetensors files."""
     # The single file wins over an index, as it does in transformers.
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
@@ -135,6 +133,7 @@ def read_index(folder: Path) -> dict[str, Path]:
 
 
 def read_header(path: Path) -> dict[str, Shape]:
+    """Reads the shape of each tensor in a safetensors file."""
     if not path.exists():
         raise InputError(f"The weight file {path} is missing. Download it again.", code="missing_file")
     try:

@@ -14,6 +14,8 @@ VOICES_FILE = "spk_dict.pt"
 
 @dataclass(frozen=True, eq=False)
 class Voice:
+    """What the Talker and the DiT need in order to speak as one speaker."""
+
     name: str
     token_id: int  # a row of the Thinker's embeddings, which tells the Talker who speaks
     embedding: Tensor  # [1, 192]
@@ -21,6 +23,7 @@ class Voice:
 
 
 def read_voices(folder: Path, config: DitConfig) -> dict[str, Voice]:
+    """Reads a checkpoint's voices, by name."""
     path = folder / VOICES_FILE
     if not path.exists():
         raise InputError(

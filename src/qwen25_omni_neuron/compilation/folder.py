@@ -24,6 +24,8 @@ LOCK = ".qwen25-omni.lock"
 
 
 class CompiledFolder:
+    """Reads and writes the manifests and the graphs in one folder."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
 
@@ -49,6 +51,7 @@ class CompiledFolder:
         )
 
     def read(self, name: str) -> Manifest | None:
+        """Reads MANIFEST or UNFINISHED, or returns None if that file is not there."""
         try:
             return Manifest.from_json((self.path / name).read_bytes(), str(self.path / name))
         except FileNotFoundError:
@@ -63,6 +66,7 @@ class CompiledFolder:
         return shlex.join(["qwen25-omni", "compile", origin.path or origin.name, str(self.path)])
 
     def graphs(self, component: str, recipe: Recipe) -> Path:
+        """The folder for a component's graphs that were built to this recipe."""
         return self.path / "graphs" / f"{component}-{fingerprint(recipe)}"
 
     def damage(self, component: str, recipe: Recipe) -> str | None:
@@ -93,7 +97,7 @@ class CompiledFolder:
 
     @contextmanager
     def claimed(self, progress: Progress) -> Iterator[None]:
-        """One compile at a time. The lock ends with its process, however that ends."""
+        """Locks the folder against other compiles. The lock ends with its process, however that ends."""
         self._check_ours()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / LOCK)
@@ -136,7 +140,7 @@ class CompiledFolder:
             shutil.rmtree(partial, ignore_errors=True)
 
     def finish(self, manifest: Manifest) -> None:
-        """Graphs of a component that this build leaves out are kept, so that adding it back is free."""
+        """Makes the build current and deletes stale graphs. Those of a left-out component are kept."""
         (self.path / UNFINISHED).replace(self.path / MANIFEST)
         shutil.rmtree(self.path / LOGS, ignore_errors=True)
         stale = set(self.path.glob("graphs/*.partial"))

@@ -19,11 +19,14 @@ Recipe = dict[str, Any]
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a folder was compiled from, with which settings, and each component's recipe."""
+
     checkpoint: Origin
     settings: dict[str, Any]  # with every default filled in, so that a new release's defaults change nothing
     components: dict[str, Recipe]
 
     def to_json(self) -> str:
+        """The text of the manifest's file."""
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
 
     def limited_to(self, components: Collection[str]) -> "Manifest":
@@ -33,6 +36,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, data: bytes, origin: str) -> "Manifest":
+        """Reads a manifest of this or an earlier release. `origin` names the file in errors."""
         try:
             raw = json.loads(data)
             if raw["format_version"] > FORMAT_VERSION:
@@ -59,10 +63,12 @@ def as_json(value: Any) -> Any:
 
 
 def fingerprint(recipe: Recipe) -> str:
+    """A short hash of a recipe, which names the folder of its graphs."""
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def differences(built: Recipe, wanted: Recipe) -> list[str]:
+    """Describes each value that differs between two recipes."""
     return [
         f"{key} was {built.get(key, 'absent')} and is now {wanted.get(key, 'absent')}"
         for key in {**built, **wanted}

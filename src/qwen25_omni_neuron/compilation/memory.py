@@ -17,6 +17,8 @@ LIVE_COPIES = 3  # of a layer's scores and widest activation, each in float32
 
 @dataclass(frozen=True)
 class ComponentMemory:
+    """The bytes that one component needs on each core."""
+
     weights: int
     kv_cache: int
     working: int  # of its largest bucket
@@ -50,6 +52,7 @@ class DeviceMemory:
 
 
 def device_memory(config: ModelConfig, settings: Settings) -> DeviceMemory:
+    """Adds up the memory of the components that run on NeuronCores."""
     on_device = [name for name in settings.components if BACKENDS[settings.backend_of(name)].on_neuron]
     parts = {name: _component_memory(name, config, settings) for name in on_device}
     return DeviceMemory(
@@ -61,6 +64,7 @@ def device_memory(config: ModelConfig, settings: Settings) -> DeviceMemory:
 
 
 def check_fits(config: ModelConfig, settings: Settings) -> None:
+    """Refuses settings that need more memory than a core has."""
     memory = device_memory(config, settings)
     if not memory.fits:
         raise InputError(

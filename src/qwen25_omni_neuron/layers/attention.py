@@ -24,7 +24,7 @@ def visible_keys(present: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """A primitive: a back end may swap it for a faster one with the same result."""
+    """Masked multi-head attention. A back end may swap it for a faster one with the same result."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
         """From [batch, length, heads, head size] to [batch, length, heads * head size].
@@ -35,4 +35,5 @@ class Attention(nn.Module):
         return self.attend(query, key, value, visible[:, None]).transpose(1, 2).flatten(2)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+        """The attention itself, on [batch, heads, length, head size]."""
         return masked_scores(query, key, visible).softmax(-1).to(value.dtype) @ value

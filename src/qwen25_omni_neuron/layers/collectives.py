@@ -14,6 +14,8 @@ def _alone(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Collectives:
+    """The two operations that join the ranks' results. The defaults are for a single rank."""
+
     size: int = 1
     all_reduce: Callable[[Tensor], Tensor] = _alone  # sums over ranks; may overwrite its input
     all_gather: Callable[[Tensor], Tensor] = _alone  # joins the last dimension in rank order

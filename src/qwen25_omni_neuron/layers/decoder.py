@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention, CacheSize
-from qwen25_omni_neuron.layers.linear import Linear, RowLinear
-from qwen25_omni_neuron.layers.mlp import GatedMLP
+from qwen25_omni_neuron.layers.linear import GatedMLP, Linear, RowLinear
 from qwen25_omni_neuron.layers.norm import RMSNorm
 from qwen25_omni_neuron.layers.rotary import rotate
 
 
 class DecoderLayer(nn.Module):
+    """One Qwen2 layer: attention over the KV cache, then a gated MLP."""
+
     def __init__(self, config: DecoderConfig, cache: CacheSize, collectives: Collectives) -> None:
         super().__init__()
         width, self.head_dim = config.hidden_size, config.head_dim
@@ -37,7 +38,7 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Prefill and decode are the same computation. Only the shapes of the inputs differ."""
+    """The layers and the output head. Prefill and decode differ only in the shapes of their inputs."""
 
     def __init__(
         self, config: DecoderConfig, dtype: torch.dtype, cache: CacheSize, collectives: Collectives

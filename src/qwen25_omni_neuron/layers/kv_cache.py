@@ -17,6 +17,8 @@ def whole_tiles(rows: int) -> int:
 
 @dataclass(frozen=True)
 class CacheSize:
+    """How many requests a KV cache holds, and how many tokens of each."""
+
     slots: int
     capacity: int  # tokens in a slot. Index `capacity` is the spare, where padding is written.
 
@@ -37,13 +39,14 @@ class CacheAccess:
 
     @classmethod
     def causal(cls, slots: Tensor, indexes: Tensor, cache_range: Tensor) -> "CacheAccess":
+        """Lets each token see itself and the earlier tokens of its slot."""
         # By index and not by position: 3-D positions repeat and go backwards.
         sees_cached = cache_range[None, None, :] < indexes[:, :1, None]
         return cls(slots.long(), indexes.long(), sees_cached, indexes[:, None, :] <= indexes[:, :, None])
 
 
 class CachedAttention(nn.Module):
-    """A primitive: a back end may swap it for a faster one with the same result."""
+    """Attention that keeps its keys and values. A back end may swap it for one with the same result."""
 
     keys: Tensor
     values: Tensor

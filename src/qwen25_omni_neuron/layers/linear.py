@@ -1,4 +1,4 @@
-"""Linear layers. One split by output needs no class of its own: it is a narrower `Linear`."""
+"""Linear layers and feed-forward blocks. A layer split across ranks by output is a narrower `Linear`."""
 
 from typing import Literal
 
@@ -28,7 +28,7 @@ def weight(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    """A primitive: a back end may swap it for a faster one with the same result."""
+    """A linear layer and its activation. A back end may swap it for a faster one with the same result."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool, activation: Activation = "none") -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Linear(nn.Module):
 
 
 class RowLinear(nn.Module):
-    """Split by input. The ranks' partial sums are reduced in float32, and the bias is added once."""
+    """A linear layer split by input. The ranks' sums are added in float32, and the bias is added once."""
 
     def __init__(self, inputs: int, outputs: int, collectives: Collectives, *, bias: bool) -> None:
         super().__init__()
@@ -55,3 +55,32 @@ class RowLinear(nn.Module):
         if self.bias is not None:
             total = total + self.bias.float()
         return total.to(part.dtype)
+
+
+class GatedMLP(nn.Module):
+    """Qwen2's feed-forward block (SwiGLU), split across ranks by its inner width."""
+
+    def __init__(self, width: int, inner: int, collectives: Collectives, *, bias: bool) -> None:
+        super().__init__()
+        inner = collectives.shard.split(inner).width
+        self.gate_up = Linear(width, 2 * inner, bias=bias)
+        self.down = RowLinear(inner, width, collectives, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+class MLP(nn.Module):
+    """Two linear layers with an activation between, split across ranks by the inner width."""
+
+    def __init__(
+        self, inputs: int, inner: int, outputs: int, collectives: Collectives, activation: Activation
+    ) -> None:
+        super().__init__()
+        inner = collectives.shard.split(inner).width
+        self.up = Linear(inputs, inner, bias=True, activation=activation)
+        self.down = RowLinear(inner, outputs, collectives, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x))

@@ -7,6 +7,8 @@ from qwen25_omni_neuron.layers.linear import weight
 
 
 class RMSNorm(nn.Module):
+    """Divides each row by its root mean square in float32, then applies the weight."""
+
     def __init__(self, width: int, eps: float = 1e-6) -> None:
         super().__init__()
         self.weight = weight(width)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 
 def frequencies(width: int, base: float) -> Tensor:
+    """The angle by which each pair of values turns from one position to the next."""
     return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
 
 
@@ -23,8 +24,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class FirstHeadRotary(nn.Module):
-    """A primitive: a back end may swap it for one that overwrites `x`."""
+    """Rotates only head 0 of [..., heads, head size]. A back end may swap it, so do not reuse `x`."""
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Turns only head 0 of [..., heads, head size]."""
         return torch.cat([rotate(x[..., :1, :], cos, sin), x[..., 1:, :]], dim=-2)

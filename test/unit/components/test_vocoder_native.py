@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.components.vocoder import native
-from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
+from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake, Window
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
-from qwen25_omni_neuron.components.vocoder.window import Window
 from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
 from support.measures import snr_db
 

@@ -18,6 +18,8 @@ from qwen25_omni_neuron.progress import Advance, Progress
 
 
 class CpuBackend:
+    """Runs the graphs as plain PyTorch modules. It ignores compiler flags and chips."""
+
     stores_graphs = on_neuron = limits_graph_size = False
     default_ranks = 1
 
@@ -58,6 +60,8 @@ class CpuBackend:
 
 
 class LocalGraph:
+    """A `Graph` with one rank, which runs in this process."""
+
     def __init__(self, spec: GraphSpec, module: torch.nn.Module) -> None:
         self.spec, self.module = spec, module
 

@@ -16,7 +16,7 @@ _FLAGS = ("-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
 
 @cache
 def build_library(source: Path, speeds_up: str, *flags: str) -> ctypes.CDLL | None:
-    """None, after a warning, where it cannot be built."""
+    """Builds and loads a C file. If it cannot, it warns that `speeds_up` will be slower and returns None."""
     try:
         return _load(source, [*shlex.split(os.environ.get("CC") or "cc"), *flags, *_FLAGS])
     except (OSError, ValueError, subprocess.CalledProcessError) as error:

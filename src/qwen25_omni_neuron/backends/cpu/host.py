@@ -20,19 +20,20 @@ def _cpu_info() -> dict[str, str]:
 
 
 def cpu_name() -> str:
+    """The processor's model name, for reports."""
     return _cpu_info().get("model name") or platform.processor() or platform.machine()
 
 
 def has_bfloat16() -> bool:
-    """Without these instructions, bfloat16 arithmetic is emulated and far slower than float32."""
+    """Whether the CPU has bfloat16 instructions. Emulating them is far slower than float32."""
     flags = (_cpu_info().get("flags") or _cpu_info().get("Features", "")).split()
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
 def prefers_onednn(dtype: torch.dtype) -> bool:
-    """MKL, PyTorch's default for float32, takes a slow path on AMD's CPUs and is the faster on Intel's.
+    """Whether oneDNN beats MKL, PyTorch's default, which takes a slow path on AMD's CPUs.
 
-    A rule, and not a race at load, so that one machine always rounds the same way.
+    It is a fixed rule and not a measurement, so that one machine always rounds the same way.
     """
     if not torch.backends.mkldnn.is_available():
         return False
@@ -42,7 +43,7 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
 
 
 def prefers_own_matmul() -> bool:
-    """matmul.c is written for AVX2. With wider vectors the libraries are the faster."""
+    """Whether matmul.c beats the libraries here. It does with AVX2, and not with wider vectors."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 

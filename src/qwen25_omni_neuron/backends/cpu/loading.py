@@ -20,6 +20,7 @@ def load_rank(
     advance: Advance = ignore,
     swap: Callable[[nn.Module, bool], nn.Module] = tuned,
 ) -> nn.Module:
+    """Returns one rank's module with its weights loaded, and each primitive passed through `swap`."""
     module = spec.build(collectives)
     for path in [path for path, child in module.named_modules() if not list(child.parameters())]:
         module.set_submodule(path, swap(module.get_submodule(path), spec.uniform_rows))

@@ -37,6 +37,7 @@ class PanelLinear(nn.Module):
 
     @staticmethod
     def suits(plain: Linear) -> bool:
+        """Whether the kernel can run this layer, and is the fastest way to on this CPU."""
         weight = plain.weight
         return (
             weight.dtype == torch.float32

@@ -71,11 +71,15 @@ class WideningLinear(nn.Module):
 
 
 class FusedAttention(Attention):
+    """`Attention` on PyTorch's fused kernel."""
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
         return _fused_attention(query, key, value, visible)
 
 
 class InPlaceFirstHeadRotary(nn.Module):
+    """`FirstHeadRotary` without a copy of the other heads."""
+
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x[..., :1, :] = rotate(x[..., :1, :], cos, sin)
         return x

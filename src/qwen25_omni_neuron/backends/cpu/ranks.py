@@ -35,9 +35,9 @@ class RankGroup:
             environment,
             [store],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,  # gloo greets there, and standard output is for results
+            stdout=subprocess.DEVNULL,  # gloo prints there, and standard output is for results
         )
-        self._lines = {
+        self._channels = {
             "call": (threading.Lock(), channels[:size]),
             "load": (threading.Lock(), channels[size:]),
         }
@@ -45,7 +45,7 @@ class RankGroup:
 
     def request(self, action: str, component: str, arguments: object, advance: Advance = ignore) -> Any:
         """Has every rank do the same, and returns rank 0's result."""
-        message, (lock, channels) = encode((component, arguments)), self._lines[action]
+        message, (lock, channels) = encode((component, arguments)), self._channels[action]
         with lock:
             if not self._end.alive:
                 raise EngineError("The cpu ranks have stopped. Load the model again.", code="rank_died")
@@ -68,6 +68,7 @@ class RankGroup:
         return result
 
     def close(self) -> None:
+        """Ends the processes. It is safe to call twice."""
         self._end()
 
     def _collect(self, channels: list[Channel], advance: Advance) -> Any:

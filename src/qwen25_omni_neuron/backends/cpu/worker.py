@@ -26,6 +26,7 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 
 
 def main() -> None:
+    """Forks the ranks, and ends them all when one of them ends."""
     store, descriptors = Path(sys.argv[1]), [int(argument) for argument in sys.argv[2:]]
     if sys.platform == "linux":
         # With more ranks than cores, a woken thread would preempt the one that holds the lock it needs.

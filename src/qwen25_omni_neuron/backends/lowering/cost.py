@@ -22,11 +22,12 @@ class Traffic:
 
     @property
     def total(self) -> int:
+        """All of these bytes together."""
         return sum(astuple(self))
 
 
 def matmul_flops(graph: LoweredGraph) -> dict[str, int]:
-    """By the operands' dtype, which sets the device's speed. A multiply-add counts as two."""
+    """Counts matmul operations by dtype, which sets the device's speed. A multiply-add counts as two."""
     flops: Counter[str] = Counter()
     for dot in graph.find("dot"):
         (left,) = graph.instructions[dot.operands[0]].results
@@ -36,11 +37,12 @@ def matmul_flops(graph: LoweredGraph) -> dict[str, int]:
 
 
 def collective_counts(graph: LoweredGraph) -> dict[str, int]:
+    """Counts the all-reduces and the all-gathers."""
     return {name: len(graph.find(opcode)) for opcode, name in COLLECTIVES.items()}
 
 
 def collective_bytes(graph: LoweredGraph) -> dict[str, int]:
-    """The size of their results."""
+    """Adds up the size of the results of each kind of collective."""
     return {
         name: sum(each.results[0].bytes for each in graph.find(opcode))
         for opcode, name in COLLECTIVES.items()
@@ -48,6 +50,7 @@ def collective_bytes(graph: LoweredGraph) -> dict[str, int]:
 
 
 def traffic(graph: LoweredGraph) -> Traffic:
+    """Counts the bytes that one call moves."""
     read, written = _parameter_traffic(graph.instructions)
     sizes = {each.parameter_number: each.results[0].bytes for each in graph.find("parameter")}
     states = {graph.tensors[name] for name in graph.states}

@@ -12,22 +12,28 @@ _ARRAY = re.compile(r"(\w+)\[([^\]]*)\]")
 
 @dataclass(frozen=True)
 class Array:
+    """The dtype and shape of one result."""
+
     dtype: str  # HLO's name, such as bf16
     shape: tuple[int, ...]  # upper bounds, where it is dynamic
     dynamic: bool = False
 
     @property
     def values(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def bytes(self) -> int:
+        """The size in memory."""
         bits = re.search(r"\d+", self.dtype)
         return self.values * (int(bits[0]) // 8 if bits else 1)
 
 
 @dataclass(frozen=True)
 class Instruction:
+    """One line of an HLO computation."""
+
     name: str
     results: tuple[Array, ...]  # several for a tuple
     opcode: str
@@ -35,12 +41,13 @@ class Instruction:
     rest: str  # all that follows the opcode's opening bracket
 
     def numbers(self, attribute: str) -> list[int]:
-        """Those of an attribute such as `dimensions={1,0}`."""
+        """The numbers in an attribute such as `dimensions={1,0}`."""
         found = re.search(rf"\b{attribute}=\{{([\d,]*)\}}", self.rest)
         return _numbers(found[1]) if found else []
 
     @property
     def parameter_number(self) -> int:
+        """Which parameter this is. Only a `parameter` instruction has one."""
         return int(self.rest.partition(")")[0])
 
 
@@ -53,6 +60,7 @@ def entry_instructions(text: str) -> dict[str, Instruction]:
 
 
 def results(instructions: dict[str, Instruction]) -> tuple[Array, ...]:
+    """The arrays that the computation returns."""
     return next(reversed(instructions.values())).results
 
 

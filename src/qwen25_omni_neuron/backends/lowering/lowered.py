@@ -32,18 +32,20 @@ class LoweredGraph:
     constants: dict[int, Tensor]  # the other parameters: Python scalars and the collectives' token
     states: dict[str, TensorSpec]  # the buffers that were assigned anew, and what they became
     written_in_place: tuple[str, ...]
-    splits_by_list: bool  # a call that leaves no sign in the HLO but wrong data
+    splits_by_list: bool  # `split` got a list of sizes, which gives wrong data and leaves no sign in the HLO
 
     @cached_property
     def instructions(self) -> dict[str, Instruction]:
+        """The main computation's instructions, by name."""
         return entry_instructions(self.text)
 
     def find(self, opcode: str) -> list[Instruction]:
+        """The instructions with this opcode."""
         return [each for each in self.instructions.values() if each.opcode == opcode]
 
 
 def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
-    """Every bucket of each spec, in order. It needs no weights."""
+    """Yields the HLO of every bucket of each spec, in order. It needs no weights."""
     if importlib.util.find_spec("torch_xla") is None:
         raise InputError(
             "Lowering needs torch-xla. Install this package with its `lower` extra: pip install '.[lower]'.",
@@ -59,13 +61,8 @@ def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
         "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),  # torch-xla links to libpython
     }
     with tempfile.TemporaryFile() as log:
-        process, (channel,) = start_worker(
-            "qwen25_omni_neuron.backends.lowering.worker",
-            1,
-            environment,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-        )
+        worker = "qwen25_omni_neuron.backends.lowering.worker"
+        process, (channel,) = start_worker(worker, 1, environment, stdout=log, stderr=subprocess.STDOUT)
         try:
             for spec in specs:
                 for bucket in spec.buckets:
@@ -75,10 +72,10 @@ def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
                     except (EOFError, OSError):
                         process.wait()
                         log.seek(0)
-                        last_words = log.read().decode(errors="replace").strip().split("\n")[-1]
+                        last_line = log.read().decode(errors="replace").strip().split("\n")[-1]
                         raise EngineError(
                             f"torch-xla could not lower {spec.component} {bucket} "
-                            f"(exit status {process.returncode}): {last_words}",
+                            f"(exit status {process.returncode}): {last_line}",
                             code="lowering_failed",
                         ) from None
                     yield graph

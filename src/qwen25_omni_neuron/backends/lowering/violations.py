@@ -30,7 +30,7 @@ REFUSED_OPERATIONS = {
 
 
 def violations(spec: GraphSpec, graph: LoweredGraph) -> list[str]:
-    """One sentence for each kind of fault. It is empty for a sound graph."""
+    """Returns a sentence for each kind of fault in a graph, and none for a sound one."""
     module = spec.build()
     found = [
         *_in_operations(graph),

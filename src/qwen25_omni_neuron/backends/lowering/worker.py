@@ -26,6 +26,7 @@ XLA = torch_xla._XLAC
 
 
 def trace(spec: GraphSpec, bucket: str) -> LoweredGraph:
+    """Runs one bucket on placeholder tensors, and returns the HLO that torch-xla recorded."""
     # A leftover token would pull the previous graph into this one.
     XLA._set_all_reduce_token(XLA._xla_get_default_device(), None)
     module = spec.build(_collectives(spec.tensor_parallel_size))

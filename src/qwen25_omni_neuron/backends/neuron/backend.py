@@ -34,6 +34,8 @@ _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has b
 
 
 class NeuronBackend:
+    """Traces, compiles and runs the graphs on Trainium, with NeuronX Distributed (NxD)."""
+
     stores_graphs = on_neuron = limits_graph_size = True
     default_ranks = CORES_IN_A_CHIP
 

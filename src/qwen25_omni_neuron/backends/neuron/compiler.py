@@ -19,7 +19,7 @@ WORKER_BYTES = 24 << 30  # an allowance: the compiler's real need has not been m
 NEFF, LOG = "*/graph.neff", "log-neuron-cc.txt"
 NARROWING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
-# Those of NxDI's Qwen2, by name. NxD itself adds neither the target nor the LNC.
+# The flags of AWS's own Qwen2 model in NxDI, by name. NxD itself adds neither the target nor the LNC.
 FLAGS = {
     "--target": " trn2",
     "--enable-saturate-infinity": "",
@@ -52,13 +52,14 @@ def check_environment() -> None:
 
 
 def workers(graphs: int) -> int:
+    """How many graphs to compile at once, given this host's cores and free memory."""
     free = min(psutil.virtual_memory().available, memory_bytes())
     return max(1, min(graphs, os.cpu_count() or 1, free // WORKER_BYTES))
 
 
 @contextmanager
 def watching(spec: GraphSpec, workdir: Path, advance: Advance) -> Iterator[None]:
-    """NxD compiles all graphs in one call, so progress is read from the files that appear."""
+    """Advances as each graph's file appears. NxD compiles them all in one call that reports nothing."""
     done = threading.Event()
 
     def watch() -> None:
@@ -84,21 +85,18 @@ def _buckets_with(pattern: str, spec: GraphSpec, workdir: Path) -> set[str]:
 
 
 def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = "") -> BucketsFailedError:
-    """Without `bucket`, the graphs to blame are those that the compiler began and did not finish."""
+    """Explains a failed compile. Without `bucket`, it blames the graphs that were begun and not finished."""
     unfinished = _buckets_with("*", spec, workdir) - _buckets_with(NEFF, spec, workdir)
     failed = [bucket] if bucket else sorted(unfinished)
     logs = [log for name in failed for log in workdir.glob(f"{name}/*/{LOG}")]
     while error.__cause__:  # NxD wraps the reason twice
         error = error.__cause__
-    # That error would quote the whole command line.
-    reason = (
-        f"neuronx-cc exited with status {error.returncode}"
-        if isinstance(error, CalledProcessError)
-        else error
-    )
+    reason = str(error).rstrip(".")
+    if isinstance(error, CalledProcessError):  # its own message would quote the whole command line
+        reason = f"neuronx-cc exited with status {error.returncode}"
     graphs = f"graph {', '.join(failed)}" if failed else "graphs"
     return BucketsFailedError(
-        f"The {spec.component} {graphs} did not compile: {str(reason).rstrip('.')}."
+        f"The {spec.component} {graphs} did not compile: {reason}."
         + (f" Its log is {', '.join(map(str, logs))}." if logs else ""),
         failed,
     )

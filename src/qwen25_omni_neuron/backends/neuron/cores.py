@@ -16,7 +16,7 @@ _invalid = partial(InputError, code="invalid_option")
 
 
 def parse_ids(text: str) -> list[int]:
-    """From the form "0", "2-3" or "2,3"."""
+    """Reads a list of ids such as "0", "2-3" or "2,3"."""
     ids: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part)
@@ -27,7 +27,7 @@ def parse_ids(text: str) -> list[int]:
 
 
 def claim_cores(world_size: int, chips: Chips | None) -> str | None:
-    """Sets what the user has not set. Returns a warning where that overrules `chips`."""
+    """Sets the runtime's variables that the user has not set. Returns a warning if `chips` is overruled."""
     needed = -(-world_size // CORES_IN_A_CHIP)
     chosen = range(needed) if chips is None else chips
     ids = parse_ids(",".join(map(str, chosen)) if isinstance(chosen, list | tuple | range) else str(chosen))

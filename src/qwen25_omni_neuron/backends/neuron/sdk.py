@@ -29,10 +29,12 @@ ISLPY_CURE = f"Run `pip install islpy=={ISLPY_VERSION}`."
 
 
 def devices() -> list[Path]:
+    """The Neuron device files of this machine."""
     return sorted(Path("/dev").glob("neuron[0-9]*"))
 
 
 def installed_version(package: str) -> str | None:
+    """A package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -87,6 +89,7 @@ def put_scripts_on_path() -> None:
 
 
 def import_nxd() -> Any:
+    """Prepares the environment, then imports and returns `neuronx_distributed`."""
     put_scripts_on_path()
     if not devices():  # NxD would ask the machine which chip it has
         os.environ.setdefault("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2")

@@ -7,14 +7,15 @@ from torch import Tensor, nn
 from qwen25_omni_neuron.checkpoint.config import AudioConfig
 from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
-from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
-from qwen25_omni_neuron.layers.mlp import MLP
+from qwen25_omni_neuron.layers.linear import MLP, Linear, RowLinear, weight
 
 VERSION = 2
 KERNEL = 3
 
 
 class AudioLayer(nn.Module):
+    """One transformer layer. A frame attends within its own chunk."""
+
     def __init__(self, config: AudioConfig, collectives: Collectives) -> None:
         super().__init__()
         width, self.head_dim = config.d_model, config.head_dim
@@ -35,6 +36,8 @@ class AudioLayer(nn.Module):
 
 
 class AudioEncoder(nn.Module):
+    """Two convolutions, the transformer layers, and a projection to the Thinker's width."""
+
     def __init__(self, config: AudioConfig, dtype: torch.dtype, collectives: Collectives) -> None:
         super().__init__()
         width = config.d_model
@@ -68,4 +71,5 @@ def _pairs(frames: Tensor) -> Tensor:
 
 
 def bucket_name(chunks: int) -> str:
+    """The name of the graph for this many chunks."""
     return f"chunks_{chunks}"

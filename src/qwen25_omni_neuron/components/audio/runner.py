@@ -1,4 +1,4 @@
-"""The audio encoder's host side: cut a clip into chunks, and deal them into calls."""
+"""The audio encoder's host side: cut a clip into chunks, and group them into calls."""
 
 from collections.abc import Sequence
 from itertools import accumulate

@@ -17,6 +17,7 @@ UNUSED_TENSORS = {"thinker.audio_tower.audio_bos_eos_token.weight"}
 
 
 def rank_weights(config: AudioConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
+    """Yields one rank's parameters of `AudioEncoder`."""
     tower = Converter(tensors, "thinker.audio_tower.")
     width, heads = config.d_model, shard.split(config.encoder_attention_heads, config.head_dim)
     for name, channels in (("conv1", config.num_mel_bins), ("conv2", width)):

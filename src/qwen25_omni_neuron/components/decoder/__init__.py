@@ -1,1 +1,1 @@
-"""What the Thinker and the Talker share: bucket shapes, weight names and the host side."""
+"""What the Thinker and the Talker share: their buckets, their catalog entry and their host side."""

@@ -8,12 +8,15 @@ from qwen25_omni_neuron.layers.kv_cache import CacheSize, whole_tiles
 
 @dataclass(frozen=True, order=True)
 class DecoderBucket:
+    """The shape of one decoder graph: a decode step if `tokens` is 1, or else a prompt chunk."""
+
     batch: int
     tokens: int  # in each row of the batch
     cache_length: int
 
     @property
     def name(self) -> str:
+        """The name of its graph."""
         if self.tokens == 1:
             return f"decode_{self.batch}x{self.cache_length}"
         return f"prefill_{self.tokens}x{self.cache_length}"

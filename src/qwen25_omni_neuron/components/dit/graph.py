@@ -13,8 +13,7 @@ from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.components.dit.solver import TIMES
 from qwen25_omni_neuron.layers.attention import Attention, visible_keys
 from qwen25_omni_neuron.layers.collectives import Collectives
-from qwen25_omni_neuron.layers.linear import Linear, RowLinear, weight
-from qwen25_omni_neuron.layers.mlp import MLP
+from qwen25_omni_neuron.layers.linear import MLP, Linear, RowLinear, weight
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
 
 VERSION = 2
@@ -26,6 +25,8 @@ def _modulated(hidden: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 class DitLayer(nn.Module):
+    """One transformer layer, whose norms are scaled and shifted by the solver's time."""
+
     def __init__(self, config: DitConfig, index: int, dtype: torch.dtype, collectives: Collectives) -> None:
         super().__init__()
         width, self.head_dim = config.hidden_size, config.head_dim
@@ -72,6 +73,8 @@ class DitLayer(nn.Module):
 
 
 class Dit(nn.Module):
+    """Predicts the velocity that moves a noisy mel towards speech."""
+
     def __init__(self, config: DitConfig, dtype: torch.dtype, collectives: Collectives) -> None:
         super().__init__()
         self.block_size, self.repeats = config.block_size, config.repeats
@@ -97,10 +100,9 @@ class Dit(nn.Module):
         last_finished: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The guided velocity, and the edges that block `last_finished` leaves for the next tile."""
-        # The unguided half hears code 0 throughout.
-        code_rows = (
-            F.embedding(torch.stack([codes, torch.zeros_like(codes)]), self.code_table) + speaker[:, None]
-        )
+        # The unguided half gets code 0 throughout.
+        both_halves = torch.stack([codes, torch.zeros_like(codes)])
+        code_rows = F.embedding(both_halves, self.code_table) + speaker[:, None]
         hidden = self.state_projection(state).unflatten(0, (-1, self.repeats)) + code_rows[:, :, None]
         hidden = hidden.reshape(2, -1, self.block_size, hidden.shape[-1])
 
@@ -120,8 +122,10 @@ class Dit(nn.Module):
 
 
 def edges_shape(config: DitConfig) -> tuple[int, ...]:
+    """The shape of what one tile hands to the next: a block for each look-back layer and guidance half."""
     return len(config.look_backward_layers), 2, config.block_size, config.hidden_size
 
 
 def bucket_name(blocks: int) -> str:
+    """The name of the graph for this many blocks."""
     return f"blocks_{blocks}"

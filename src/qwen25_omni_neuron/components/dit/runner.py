@@ -52,7 +52,7 @@ class DitRunner(Runner):
     def mel(
         self, codes: Sequence[int], voice: Voice, noise: torch.Generator, solver: Solver
     ) -> Steps[Tensor]:
-        """The exact [frames, mels]: every tile takes part in each evaluation."""
+        """Solves for the whole speech's [frames, mels]. Every tile takes part in each evaluation."""
         noisy, tiles = self.draw_noise(len(codes), noise), self.prepare_whole(codes, voice)
 
         def velocity(time: int, state: Tensor) -> Steps[Tensor]:
@@ -61,7 +61,7 @@ class DitRunner(Runner):
         return (yield from solver(velocity, noisy)) if codes else noisy
 
     def draw_noise(self, codes: int, generator: torch.Generator) -> Tensor:
-        """PyTorch draws normals 16 at a time, so these continue the reference's one large draw."""
+        """Draws noise for codes. PyTorch draws 16 at a time, so pieces equal the reference's one draw."""
         return torch.randn(codes * self.config.repeats, self.config.mel_dim, generator=generator)
 
     def velocity(
@@ -79,9 +79,7 @@ class DitRunner(Runner):
         return torch.cat(parts), edges
 
     def run(self, items: Sequence[tuple[PreparedTile, int, Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-        return [self._call(*item) for item in items]
-
-    def _call(self, tile: PreparedTile, time: int, state: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+        ((tile, time, state, edges),) = items
         velocity, edges = self.graph(
             tile.bucket,
             F.pad(state, (0, 0, 0, tile.padding)),
@@ -94,13 +92,15 @@ class DitRunner(Runner):
             edges,
             tile.last_finished,
         )
-        return velocity[: len(state)], edges
+        return [(velocity[: len(state)], edges)]
 
     def prepare_whole(self, codes: Sequence[int], voice: Voice) -> list[PreparedTile]:
+        """Cuts a finished speech into tiles, and prepares each."""
         blocks = -(-len(codes) // self.codes_in_a_block)
         return [self.prepare(tile, codes, voice) for tile in whole_tiles(blocks, self.sizes, self.look_ahead)]
 
     def prepare(self, tile: Tile, codes: Sequence[int], voice: Voice) -> PreparedTile:
+        """Makes a tile's fixed inputs. `codes` begins at the start of the speech."""
         block, per_block = self.config.block_size, self.codes_in_a_block
         own = list(codes[tile.start * per_block : (tile.start + tile.size) * per_block])
         if not all(0 <= code < self.config.num_codes for code in own):
@@ -122,11 +122,10 @@ class DitRunner(Runner):
         )
 
     def _speaker(self, voice: Voice) -> Tensor:
-        """The voice's share of the input projection. The unguided half encodes zeros, which is not zero."""
+        """The voice's share of the input projection: a row for the voice, and an unguided one for zeros."""
         if voice.name not in self._speakers:
-            mel, embedding = (
-                torch.cat([x, torch.zeros_like(x)]) for x in (voice.reference_mel, voice.embedding)
-            )
+            mel = torch.cat([voice.reference_mel, torch.zeros_like(voice.reference_mel)])
+            embedding = torch.cat([voice.embedding, torch.zeros_like(voice.embedding)])
             features = torch.cat([SpeakerEncoder(self.config, self._weights)(mel), embedding], dim=1)
             self._speakers[voice.name] = F.linear(
                 features, self._weights["voice.weight"], self._weights["voice.bias"]

@@ -22,6 +22,7 @@ def _grid() -> Tensor:
 
 
 def times() -> Tensor:
+    """Every time at which a solver evaluates the DiT, from 0 (noise) to 1 (speech)."""
     grid = _grid()
     thirds = grid[:-1, None] + grid.diff()[:, None] * torch.tensor([0, 1 / 3, 2 / 3])
     return torch.cat([thirds.flatten(), grid[-1:]])

@@ -30,6 +30,8 @@ def speaker_layers(config: DitConfig) -> dict[str, tuple[int, int, int]]:
 
 
 class SpeakerEncoder:
+    """Sums up a voice's reference mel as one vector of features."""
+
     def __init__(self, config: DitConfig, weights: Mapping[str, Tensor]) -> None:
         self.config, self.weights = config, weights
 

@@ -17,6 +17,8 @@ from qwen25_omni_neuron.components.dit.tiling import Tile, stream_tile, whole_ti
 
 
 class MelStream:
+    """Turns one speech's codes into mel frames, a tile at a time."""
+
     def __init__(self, runner: DitRunner, voice: Voice, noise: torch.Generator, solver: Solver) -> None:
         self.finished_frames = 0
         self._runner, self._voice, self._generator, self._solver = runner, voice, noise, solver

@@ -8,6 +8,8 @@ CALL_COST_IN_BLOCKS = 2  # a call reads all the weights, however small its tile
 
 @dataclass(frozen=True)
 class Tile:
+    """Consecutive blocks that go through the DiT in one call."""
+
     start: int
     size: int  # its bucket
     finished: int  # the rest is look-ahead, which the next tile does again, or padding
@@ -35,9 +37,9 @@ def whole_tiles(blocks: int, sizes: Sequence[int], look_ahead: int, start: int =
 
 
 def stream_tile(start: int, sizes: Sequence[int], look_ahead: int) -> Tile:
-    """The next tile of a stream: the largest that adds no more speech than has gone before.
+    """A stream's next tile. Tiles start small and roughly double, so playback starts early.
 
-    So the first comes early, and each later one can be made while the speech before it plays.
+    None adds more speech than has gone before, so each can be made while the earlier speech plays.
     """
     size = max((size for size in sizes if size - look_ahead <= start), default=min(sizes))
     return Tile(start, size, size - look_ahead)

@@ -19,35 +19,30 @@ TIME_FEATURES = 256
 
 
 def rank_weights(config: DitConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
+    """Yields one rank's parameters of `Dit`."""
     dit = Converter(tensors, PREFIX)
     width, heads = config.hidden_size, shard.split(config.num_attention_heads, config.head_dim)
     of_state, _, of_code, _ = _input_projection(config, dit)
     yield "state_projection.weight", of_state
-    yield (
-        "code_table",
-        dit.read("text_embed.codec_embed.weight", config.num_codes, config.emb_dim).float() @ of_code.T,
-    )
+    codes = dit.read("text_embed.codec_embed.weight", config.num_codes, config.emb_dim)
+    yield "code_table", codes.float() @ of_code.T
     yield "owns_first_head", torch.tensor([float(heads.units[0] == 0)])
 
     time = _time_features(dit, width)
     for index in range(config.num_hidden_layers):
         layer = dit.within(f"layers.{index}", f"transformer_blocks.{index}")
-        yield (
-            f"layers.{index}.modulation",
-            _modulation(layer, "attn_norm.linear", time, is_scale=(0, 1, 0, 0, 1, 0)),
-        )
-        for name, fused in layer.columns(
-            "qkv", {f"attn.to_{name}": heads for name in "qkv"}, width, bias=True
-        ):
+        yield f"layers.{index}.modulation", _modulation(layer, "attn_norm", time, is_scale=(0, 1, 0, 0, 1, 0))
+        qkv = {f"attn.to_{name}": heads for name in "qkv"}
+        for name, fused in layer.columns("qkv", qkv, width, bias=True):
             yield name, _pairs_to_halves(fused, config.head_dim)
         yield from layer.rows("out", "attn.to_out.0", heads, width, bias=True)
         yield from layer.mlp("mlp", "ff.ff.0", "ff.ff.3", width, shard.split(config.ff_mult * width), width)
-    yield "modulation", _modulation(dit, "norm_out.linear", time, is_scale=(1, 0))
+    yield "modulation", _modulation(dit, "norm_out", time, is_scale=(1, 0))
     yield from dit.whole("projection", "proj_out", config.mel_dim, width, bias=True)
 
 
 def host_weights(config: DitConfig, tensors: Tensors) -> NamedTensors:
-    """What a voice needs, and the rotary frequencies, which the file holds rounded."""
+    """Yields the speaker encoder and the rotary frequencies. Those are read, as the file has them rounded."""
     dit = Converter(tensors, PREFIX)
     _, of_reference, _, of_embedding = _input_projection(config, dit)
     yield "voice.weight", torch.cat([of_reference, of_embedding], dim=1)
@@ -82,8 +77,8 @@ def _time_features(dit: Converter, width: int) -> Tensor:
 
 def _modulation(model: Converter, name: str, time: Tensor, is_scale: tuple[int, ...]) -> Tensor:
     """[times, parts, width]. A scale applies as 1 + scale, so the 1 is added here."""
-    parts = _linear(model, name, time, len(is_scale) * time.shape[-1]).unflatten(1, (len(is_scale), -1))
-    return parts + parts.new_tensor(is_scale)[:, None]
+    parts = _linear(model, f"{name}.linear", time, len(is_scale) * time.shape[-1])
+    return parts.unflatten(1, (len(is_scale), -1)) + parts.new_tensor(is_scale)[:, None]
 
 
 def _pairs_to_halves(qkv: Tensor, head_dim: int) -> Tensor:

@@ -15,6 +15,8 @@ NO_CODE = -1  # the prompt's rows have a state alone
 
 
 class Talker(Decoder):
+    """A decoder whose input is a code's embedding plus a projected Thinker state."""
+
     def __init__(
         self, config: TalkerConfig, dtype: torch.dtype, cache: CacheSize, collectives: Collectives
     ) -> None:

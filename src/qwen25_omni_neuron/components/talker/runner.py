@@ -9,6 +9,8 @@ from qwen25_omni_neuron.components.talker.graph import NO_CODE
 
 
 class TalkerRunner(DecoderRunner):
+    """Runs the Talker. The inputs of a `Run` are codes and Thinker states."""
+
     name = "talker"
     config: TalkerConfig
 

@@ -5,10 +5,10 @@ from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.conversion import Converter
-from qwen25_omni_neuron.components.decoder.weights import decoder_weights
 
 
 def rank_weights(config: TalkerConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
+    """Yields one rank's parameters of `Talker`."""
     talker = Converter(tensors, "talker.")
     shape = (config.hidden_size, config.embedding_size)
     # The reference projects the sum of a code's embedding and a state. The projection is linear, so the
@@ -19,4 +19,4 @@ def rank_weights(config: TalkerConfig, tensors: Tensors, shard: Shard) -> NamedT
         @ talker.read("thinker_to_talker_proj.weight", *shape).float().T,
     )
     yield from talker.whole("state_projection", "thinker_to_talker_proj", *shape, bias=True)
-    yield from decoder_weights(config, talker, "codec_head", shard)
+    yield from talker.decoder(config, "codec_head", shard)

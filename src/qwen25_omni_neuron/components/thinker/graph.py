@@ -9,6 +9,8 @@ VERSION = 2
 
 
 class Thinker(Decoder):
+    """A decoder that takes embeddings, so that the host can put media in place of tokens."""
+
     def forward(
         self,
         embeddings: Tensor,

@@ -14,6 +14,8 @@ from qwen25_omni_neuron.components.thinker.weights import embedding_table
 
 
 class ThinkerRunner(DecoderRunner):
+    """Runs the Thinker. The one input of a `Run` is its embeddings."""
+
     name = "thinker"
 
     def __init__(self, graph: Graph, config: DecoderConfig, settings: Settings, tensors: Tensors) -> None:
@@ -21,4 +23,5 @@ class ThinkerRunner(DecoderRunner):
         self.embeddings = embedding_table(config, tensors)
 
     def embed(self, token_ids: Tensor | Sequence[int]) -> Tensor:
+        """Looks up the tokens' embeddings, in the Thinker's dtype."""
         return self.embeddings[torch.as_tensor(token_ids)].to(self.dtype)

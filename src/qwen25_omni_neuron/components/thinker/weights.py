@@ -7,11 +7,11 @@ from qwen25_omni_neuron.checkpoint.config import DecoderConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.conversion import Converter
-from qwen25_omni_neuron.components.decoder.weights import decoder_weights
 
 
 def rank_weights(config: DecoderConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
-    return decoder_weights(config, Converter(tensors, "thinker."), "lm_head", shard)
+    """Yields one rank's parameters of `Thinker`."""
+    return Converter(tensors, "thinker.").decoder(config, "lm_head", shard)
 
 
 def embedding_table(config: DecoderConfig, tensors: Tensors) -> Tensor:

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
 from qwen25_omni_neuron.layers.attention import Attention
 from qwen25_omni_neuron.layers.collectives import Collectives
-from qwen25_omni_neuron.layers.linear import Linear, RowLinear
-from qwen25_omni_neuron.layers.mlp import MLP, GatedMLP
+from qwen25_omni_neuron.layers.linear import MLP, GatedMLP, Linear, RowLinear
 from qwen25_omni_neuron.layers.norm import RMSNorm
 from qwen25_omni_neuron.layers.rotary import rotate
 
@@ -16,6 +15,8 @@ QUERIES_AT_ONCE = 2048  # bounds the scores of a full-attention block, which gro
 
 
 class VisionBlock(nn.Module):
+    """One transformer block. A patch attends within its window, or else within its frame pair."""
+
     def __init__(self, config: VisionConfig, windowed: bool, collectives: Collectives) -> None:
         super().__init__()
         width, self.head_dim = config.hidden_size, config.head_dim
@@ -44,6 +45,8 @@ class VisionBlock(nn.Module):
 
 
 class VisionEncoder(nn.Module):
+    """The transformer blocks, and an MLP that merges each group of patches into one embedding."""
+
     def __init__(self, config: VisionConfig, dtype: torch.dtype, collectives: Collectives) -> None:
         super().__init__()
         self.group_width = config.hidden_size * config.spatial_merge_size**2
@@ -65,4 +68,5 @@ class VisionEncoder(nn.Module):
 
 
 def bucket_name(patches: int) -> str:
+    """The name of the graph for this many patches."""
     return f"patches_{patches}"

@@ -1,4 +1,4 @@
-"""The vision encoder's host side: window order, rotary tables, and frame pairs dealt into calls."""
+"""The vision encoder's host side: window order, rotary tables, and frame pairs grouped into calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class VisionRunner(Runner):
         self.buckets, self.dtype = settings.buckets.vision, settings.dtype_of("vision")
 
     def encode(self, pictures: Pictures) -> Steps[Tensor]:
-        """One embedding for each token, in the processor's order."""
+        """Returns one embedding for each token, in the processor's order."""
         pairs, rows, columns = pictures.grid
         layout = self._layout(rows, columns)
         # Pairs never see each other, and attention costs the square of a call, so small calls are cheaper.
@@ -53,19 +53,14 @@ class VisionRunner(Runner):
         starts = [0, *accumulate(len(patches) * layout.size for patches, layout in items)]
         bucket, group = self._bucket_for(starts.pop()), self.config.spatial_merge_size**2
         padded = torch.zeros(bucket, self.config.patch_values, dtype=self.dtype)
-        angles, segments = (
-            torch.zeros(bucket, self.config.head_dim // 2),
-            torch.zeros(bucket, dtype=torch.int32),
-        )
+        angles = torch.zeros(bucket, self.config.head_dim // 2)
+        segments = torch.zeros(bucket, dtype=torch.int32)
         rows = []
         for start, (patches, layout) in zip(starts, items, strict=True):
             firsts = start + layout.size * torch.arange(len(patches), dtype=torch.int32)[:, None]
             places = firsts + layout.places
-            padded[places], angles[places], segments[places] = (
-                patches.to(self.dtype),
-                layout.angles,
-                firsts + 1,
-            )
+            padded[places] = patches.to(self.dtype)
+            angles[places], segments[places] = layout.angles, firsts + 1
             rows.append(places.flatten()[::group] // group)
         (embeddings,) = self.graph(bucket_name(bucket), padded, *rotary.tables(angles), segments)
         return [embeddings[each] for each in rows]

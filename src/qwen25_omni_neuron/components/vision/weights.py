@@ -8,6 +8,7 @@ from qwen25_omni_neuron.components.conversion import Converter
 
 
 def rank_weights(config: VisionConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
+    """Yields one rank's parameters of `VisionEncoder`."""
     visual = Converter(tensors, "thinker.visual.")
     width, heads = config.hidden_size, shard.split(config.num_heads, config.head_dim)
     # A convolution whose stride is its kernel is a linear layer on the flattened patch.

@@ -4,14 +4,40 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qwen25_omni_neuron.components.vocoder.window import Window
-
 _NO_PADDING = [0, 0]
 _STRIDE = [1, 1]
 # oneDNN picks a weight layout from the output's length, and repacks on every call that wants another.
 # On AVX2, lengths that are multiples of four share one layout, so the rest are rounded up.
 _ROW_MULTIPLE = 4
 _USUAL_ROWS = 256
+
+
+class Window:
+    """A few rows kept from earlier, then the fresh ones. Joining them would copy the whole signal."""
+
+    def __init__(self, kept: Tensor, fresh: Tensor) -> None:
+        self.kept, self.fresh = kept, fresh
+        self._seam = kept.shape[0]
+        self._length = self._seam + fresh.shape[0]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def joined(self) -> Tensor:
+        """All the rows as one tensor."""
+        return torch.cat([self.kept, self.fresh]) if self._seam else self.fresh
+
+    def copy_from(self, row: int) -> Tensor:
+        """A copy of the rows from `row` on."""
+        if row >= self._seam:
+            return self.fresh[row - self._seam :].clone()
+        return torch.cat([self.kept[row:], self.fresh])
+
+    def add_to(self, total: Tensor) -> None:
+        """Adds as many of the first rows as `total` has."""
+        early, late = total.tensor_split([self._seam])
+        early += self.kept[: len(early)]
+        late += self.fresh[: len(late)]
 
 
 class Filter:
@@ -35,6 +61,7 @@ class Filter:
         return self.convolve(window.joined())
 
     def convolve(self, rows: Tensor) -> Tensor:
+        """Filters [time, channels] rows, without padding."""
         length = len(rows) - self.span
         if spare := -length % self._row_multiple:
             rows = functional.pad(rows, (0, 0, 0, spare))

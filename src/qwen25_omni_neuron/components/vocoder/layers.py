@@ -8,12 +8,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
+from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake, Window
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
-from qwen25_omni_neuron.components.vocoder.window import Window
 
 
 class Carry(NamedTuple):
+    """The rows that a layer keeps for the next piece."""
+
     rows: Tensor
     position: int = 0  # how many rows the layer has already used up
 
@@ -23,6 +24,8 @@ Memory = dict[object, Carry]
 
 
 class Layer(Protocol):
+    """One step of the vocoder, which can be fed a piece at a time."""
+
     def __call__(self, rows: Tensor, memory: Memory, last: bool) -> Tensor:
         """Takes the next [time, channels] rows, possibly none. `last` says that they end the signal."""
 
@@ -61,6 +64,8 @@ class _Sliding:
 
 
 class Convolution(_Sliding):
+    """A zero-padded convolution that keeps the signal's length."""
+
     def __init__(self, kernel: Filter | NativeFilter) -> None:
         super().__init__(kernel.span, kernel.span // 2, kernel.outputs)
         self._kernel = kernel
@@ -89,6 +94,8 @@ class Upsampling(_Sliding):
 
 
 class Activation(_Sliding):
+    """The Snake activation, on a signal that is padded with its edge rows."""
+
     def __init__(self, kernel: FilteredSnake | NativeSnake) -> None:
         super().__init__(2 * kernel.reach, kernel.reach, kernel.channels)
         self._kernel = kernel

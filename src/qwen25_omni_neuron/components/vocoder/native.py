@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from qwen25_omni_neuron.backends.cpu.compiler import build_library
-from qwen25_omni_neuron.components.vocoder.kernels import FilteredSnake
-from qwen25_omni_neuron.components.vocoder.window import Window
+from qwen25_omni_neuron.components.vocoder.kernels import FilteredSnake, Window
 from qwen25_omni_neuron.components.vocoder.winograd import transforms
 
 
 def native_library() -> CDLL | None:
+    """The built C kernels, or None where they cannot be built."""
     return build_library(Path(__file__).with_suffix(".c"), "Speech", "-O2")
 
 

@@ -3,57 +3,52 @@
 import torch
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
+from qwen25_omni_neuron.components.vocoder import layers
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
-from qwen25_omni_neuron.components.vocoder.layers import (
-    Activation,
-    Chain,
-    Convolution,
-    Layer,
-    Sum,
-    Upsampling,
-)
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake, native_library
 from qwen25_omni_neuron.components.vocoder.weights import Weights
 from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
 
 
-def build_network(config: VocoderConfig, weights: Weights) -> Layer:
-    """Empties `weights` as it packs them, so that the model is never in memory twice."""
-    return Chain(
-        Convolution(_filter(weights, "conv_pre")),
+def build_network(config: VocoderConfig, weights: Weights) -> layers.Layer:
+    """Builds BigVGAN. It empties `weights` as it packs them, so the model is never in memory twice."""
+    return layers.Chain(
+        layers.Convolution(_filter(weights, "conv_pre")),
         *(_stage(config, weights, stage) for stage in range(len(config.upsample_rates))),
         _activation(weights, "activation_post"),
-        Convolution(_filter(weights, "conv_post")),
+        layers.Convolution(_filter(weights, "conv_post")),
     )
 
 
-def _stage(config: VocoderConfig, weights: Weights, stage: int) -> Layer:
+def _stage(config: VocoderConfig, weights: Weights, stage: int) -> layers.Layer:
     rate, kernel = config.upsample_rates[stage], config.upsample_kernel_sizes[stage]
     blocks = enumerate(config.resblock_dilation_sizes, start=stage * len(config.resblock_dilation_sizes))
-    return Chain(
-        Upsampling(_filter(weights, f"ups.{stage}.0"), rate, crop=(kernel - rate) // 2),
-        Sum(*(_block(weights, f"resblocks.{block}", dilations) for block, dilations in blocks)),
+    return layers.Chain(
+        layers.Upsampling(_filter(weights, f"ups.{stage}.0"), rate, crop=(kernel - rate) // 2),
+        layers.Sum(*(_block(weights, f"resblocks.{block}", dilations) for block, dilations in blocks)),
     )
 
 
-def _block(weights: Weights, name: str, dilations: tuple[int, ...]) -> Layer:
-    return Chain(*(_residual(weights, name, unit, dilation) for unit, dilation in enumerate(dilations)))
+def _block(weights: Weights, name: str, dilations: tuple[int, ...]) -> layers.Layer:
+    return layers.Chain(
+        *(_residual(weights, name, unit, dilation) for unit, dilation in enumerate(dilations))
+    )
 
 
-def _residual(weights: Weights, name: str, unit: int, dilation: int) -> Layer:
-    change = Chain(
+def _residual(weights: Weights, name: str, unit: int, dilation: int) -> layers.Layer:
+    change = layers.Chain(
         _activation(weights, f"{name}.activations.{2 * unit}"),
-        Convolution(_filter(weights, f"{name}.convs1.{unit}", dilation)),
+        layers.Convolution(_filter(weights, f"{name}.convs1.{unit}", dilation)),
         _activation(weights, f"{name}.activations.{2 * unit + 1}"),
-        Convolution(_filter(weights, f"{name}.convs2.{unit}")),
+        layers.Convolution(_filter(weights, f"{name}.convs2.{unit}")),
     )
-    return Sum(Chain(), change)
+    return layers.Sum(layers.Chain(), change)
 
 
-def _activation(weights: Weights, name: str) -> Layer:
+def _activation(weights: Weights, name: str) -> layers.Layer:
     parts = [weights.pop(f"{name}.{part}") for part in ("up", "depth", "down")]
     library = native_library()
-    return Activation(NativeSnake(library, *parts) if library else FilteredSnake(*parts))
+    return layers.Activation(NativeSnake(library, *parts) if library else FilteredSnake(*parts))
 
 
 def _filter(weights: Weights, name: str, dilation: int = 1) -> Filter | NativeFilter:

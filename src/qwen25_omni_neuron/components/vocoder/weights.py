@@ -19,7 +19,7 @@ Weights = dict[str, Tensor]
 
 
 def host_weights(config: VocoderConfig, tensors: Tensors, dtype: torch.dtype) -> Weights:
-    """Only the wide convolutions take `dtype`. The rest cost little and stay in float32."""
+    """Reads BigVGAN's weights. Only the wide convolutions take `dtype`: the rest cost little in float32."""
     _check(config)
     width = config.upsample_initial_channel
     weights = _convolution(tensors, "conv_pre", (width, config.mel_dim, OUTER_KERNEL), torch.float32)

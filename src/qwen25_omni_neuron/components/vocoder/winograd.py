@@ -6,7 +6,6 @@ takes two or three matrix products for each output row, where the direct sum tak
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,12 +21,6 @@ _WIDEST = 512 * 512
 _GROWTH, _GROWTH_OF_WIDEST = 3, 2
 
 
-class Transforms(NamedTuple):
-    encode: Tensor  # [products, rows in]
-    spread: Tensor  # [products, taps]
-    decode: Tensor  # [rows out, products]
-
-
 def cheapest_points(outputs: int, inputs: int, taps: int) -> int | None:
     """The tile, in input rows, that takes the fewest multiplications. None where the direct sum does."""
 
@@ -41,14 +34,15 @@ def cheapest_points(outputs: int, inputs: int, taps: int) -> int | None:
 
 
 @cache
-def transforms(points: int, taps: int) -> Transforms:
+def transforms(points: int, taps: int) -> tuple[Tensor, ...]:
+    """Returns encode [products, rows in], spread [products, taps] and decode [rows out, products]."""
     rows = points - taps + 1
     spread, decode = _evaluation(points, taps), _evaluation(points, rows).T
     # Output row i must take tap j from input row i + j, which leaves one choice of `encode`.
     terms = np.einsum("ip,pj->ijp", decode, spread).reshape(rows * taps, -1)
     wanted = np.eye(points)[np.add.outer(range(rows), range(taps)).ravel()]
     encode = np.linalg.lstsq(terms, wanted, rcond=None)[0]
-    return Transforms(*(torch.from_numpy(m.astype(np.float32, order="C")) for m in (encode, spread, decode)))
+    return tuple(torch.from_numpy(m.astype(np.float32, order="C")) for m in (encode, spread, decode))
 
 
 def _products(points: int) -> int:
