@@ -1,5 +1,6 @@
 """The cpu back end's own matmul, against PyTorch in float64."""
 
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -7,13 +8,19 @@ import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 from qwen25_omni_neuron.backends.cpu import matmul
 from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
+from qwen25_omni_neuron.backends.cpu.loading import load_rank
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
+from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Activation, Linear
+from support.hlo_sizes import real_config
 
 pytestmark = pytest.mark.skipif(not prefers_own_matmul(), reason="the kernel serves AVX2 CPUs only")
 
@@ -67,6 +74,15 @@ def test_a_huge_row_spares_the_others():
     before = linear(x)
     x[0] *= 1e6
     assert torch.equal(linear(x)[1:], before[1:])
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_only_the_dit_lets_rounding_pass_between_rows(name):
+    config = real_config("7b")
+    spec = graph_spec(name, config, make_settings(config))
+    one_layer = replace(spec, module=lambda _: nn.Sequential(Linear(384, 448, bias=False)))
+    (linear,) = load_rank(one_layer, lambda _: iter([("0.weight", torch.ones(448, 384))]), 0, Collectives())
+    assert bool(linear.rows_for_level) == (name == "dit")
 
 
 def test_threads_change_nothing(monkeypatch):

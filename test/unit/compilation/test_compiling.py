@@ -168,15 +168,15 @@ def test_leftovers_of_a_stopped_compile_neither_block_nor_stay(standin, out):
 
 def test_a_second_compile_waits_for_the_first_and_builds_on_it(standin, out, built, monkeypatch):
     begun, waiting = FORK.Event(), FORK.Event()
-    begin, say = CompiledFolder.begin, Progress.say
+    write, say = CompiledFolder.write, Progress.say
 
-    def pause(folder, planned):
+    def pause(folder, *what):
         begun.set()
         assert waiting.wait(30)
-        begin(folder, planned)
+        write(folder, *what)
 
     def first():
-        CompiledFolder.begin = pause
+        CompiledFolder.write = pause
         compile_model(standin, out, **TWO)
 
     def listen(progress, message):
@@ -317,3 +317,8 @@ def test_a_bad_flag_is_named_and_writes_nothing(flag, value, message, standin, o
     assert command(standin, out, "--backend", "cpu", flag, value) == 2
     assert message in capsys.readouterr().err
     assert not out.exists()
+
+
+def test_progress_counts_one_graph_in_the_singular(standin, out, capsys):
+    compile_model(standin, out, **{**TWO, "buckets": {"audio": [3], "vision": [64, 256]}, "progress": True})
+    assert re.findall(r"\((\d graphs?)\)", capsys.readouterr().err) == ["1 graph", "2 graphs"]
