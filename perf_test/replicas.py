@@ -54,7 +54,8 @@ def processor_seconds(engines: set[int]) -> Counter[str]:
     seconds: Counter[str] = Counter(client=time.process_time())
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            kind = "replicas" if child.pid in engines else "decoders" if child.ppid() in engines else "ray"
+            is_worker = any(parent.pid in engines for parent in child.parents())
+            kind = "replicas" if child.pid in engines else "media workers" if is_worker else "ray"
             seconds[kind] += sum(child.cpu_times()[:2])
     return seconds
 

@@ -169,9 +169,9 @@ async def one_request(
 
 
 def resident_mib(process: subprocess.Popen) -> int:
-    """Of the server and its lasting workers. A decoder's short-lived forks are left out."""
+    """Of the server and all its workers. Pages that they share count once for each."""
     server = psutil.Process(process.pid)
-    return sum(each.memory_info().rss for each in [server, *server.children()]) >> 20
+    return sum(each.memory_info().rss for each in [server, *server.children(recursive=True)]) >> 20
 
 
 async def load(

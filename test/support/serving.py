@@ -1,10 +1,13 @@
 """A real server on loopback, in a thread of the test's process."""
 
+import asyncio
+import json
 import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import httpx
 import openai
 import uvicorn
 
@@ -20,9 +23,20 @@ MODEL = "omni"
 class Running:
     url: str
     service: Service | None = None  # None where the server is in other processes
+    loop: asyncio.AbstractEventLoop | None = None
 
     def client(self, api_key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+
+@contextmanager
+def unread_request(url, body):
+    """Sends a chat request and reads nothing. The client leaves when the block ends."""
+    data = json.dumps(body)
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as client:
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        client.sendall((head + data).encode())
+        yield
 
 
 @contextmanager
@@ -36,7 +50,9 @@ def running_server(compiled, **settings):
         thread.start()
         try:
             wait_until(lambda: http.started)
-            yield Running(f"http://127.0.0.1:{listener.getsockname()[1]}", service)
+            yield Running(
+                f"http://127.0.0.1:{listener.getsockname()[1]}", service, http.servers[0].get_loop()
+            )
         finally:
             http.should_exit = True
             thread.join()

@@ -15,10 +15,15 @@ from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import ChatBody, parse_chat
-from qwen25_omni_neuron.serving.http.errors import HttpError, error_response
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import Guard
-from qwen25_omni_neuron.serving.http.responses import EventStream, Later
-from qwen25_omni_neuron.serving.http.wire import json_response
+from qwen25_omni_neuron.serving.http.responses import (
+    EventStream,
+    cancel_on_disconnect,
+    error_response,
+    json_response,
+)
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.request import form_schema, read_form
 from qwen25_omni_neuron.serving.transcription.transcript import transcribe
@@ -36,35 +41,37 @@ PAGE_HEADERS = {
 }
 
 
-def create_app(service: Service) -> FastAPI:
+def guarded_app(config: ServerConfig, **settings: Any) -> FastAPI:
+    """Makes an app with no routes yet, which checks every caller and answers errors in OpenAI's shape."""
     # FastAPI's own docs pages load scripts from outside, so only the schema is served.
-    app = FastAPI(title="qwen25-omni", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, config=service.config)
+    app = FastAPI(title="qwen25-omni", version=__version__, docs_url=None, redoc_url=None, **settings)
+    app.add_middleware(Guard, config=config)
     for kind in (OmniError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _on_error)
+    return app
+
+
+def create_app(service: Service) -> FastAPI:
+    """Makes the app that answers every route from `service`."""
+    app = guarded_app(service.config)
 
     @app.post("/v1/chat/completions", openapi_extra=_body_schema())
     async def chat_completions(http: Request) -> Response:
         service.check_ready()
         request = await parse_chat(await _json_body(http), service.turns)
         completion = Completion(service, request)
-        if request.stream:
-            return EventStream(completion.chunks(), service.config.stall_seconds)
-
-        async def whole() -> Response:
-            return json_response(await completion.whole())
-
-        return Later(whole)
+        if not request.stream:
+            return json_response(await cancel_on_disconnect(http.receive, completion.whole()))
+        chunks = completion.chunks()
+        first = await cancel_on_disconnect(http.receive, anext(chunks))  # so far an error has its own status
+        return EventStream(first, chunks, service.config.stall_seconds)
 
     @app.post("/v1/audio/transcriptions", openapi_extra=form_schema())
     async def transcriptions(http: Request) -> Response:
         service.check_ready()
         file, fields = await read_form(http)
-
-        async def whole() -> Response:
-            return (await transcribe(service, file, fields)).as_response(fields.response_format)
-
-        return Later(whole)
+        transcript = await cancel_on_disconnect(http.receive, transcribe(service, file, fields))
+        return transcript.as_response(fields.response_format)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -131,11 +138,8 @@ def _body_schema() -> dict[str, Any]:
 
     def inlined(node: Any) -> Any:
         if isinstance(node, dict):
-            return (
-                inlined(parts[node["$ref"].split("/")[-1]])
-                if "$ref" in node
-                else {k: inlined(v) for k, v in node.items()}
-            )
+            node = parts[node["$ref"].split("/")[-1]] if "$ref" in node else node
+            return {key: inlined(value) for key, value in node.items()}
         return list(map(inlined, node)) if isinstance(node, list) else node
 
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}

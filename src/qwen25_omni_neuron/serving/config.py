@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
+    """The settings of a server. Most are flags of `serve`."""
+
     compiled: str
     load_options: dict[str, Any] = field(default_factory=dict)  # for `Omni.load`
     served_model_name: str | None = None  # None: as the model was named to `compile`

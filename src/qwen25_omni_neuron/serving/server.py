@@ -34,13 +34,20 @@ class _Uvicorn(uvicorn.Server):
 
 
 def warn_if_open(config: ServerConfig) -> None:
+    """Warns if other machines can use the server without a key."""
     if not config.api_key and not is_loopback(config.host):
         Progress().warn(
             f"Listening on {config.host} with no key, so anyone who can reach it can use it. Set --api-key."
         )
 
 
+def url_of(host: str, port: int) -> str:
+    """The address to show the user."""
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def serve(config: ServerConfig) -> None:
+    """Runs one server until a signal comes or its engine fails."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     warn_if_open(config)
     with listen(config) as listener:
@@ -50,7 +57,9 @@ def serve(config: ServerConfig) -> None:
         return
     if problem:
         print(f"Error: the engine has stopped: {problem}", file=sys.stderr, flush=True)
-    # A thread that hangs, or still loads, would spoil an orderly exit. The workers end with this process.
+    if service.loaded:
+        service.media_workers.close()
+    # A thread that hangs, or still loads, would spoil an orderly exit. The ranks end with this process.
     os._exit(1 if problem else 0)
 
 
@@ -64,6 +73,7 @@ def _close(service: Service) -> str | None:
 
 
 def listen(config: ServerConfig) -> socket.socket:
+    """Opens the server's socket."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
         return socket.create_server((config.host, config.port), family=family, backlog=2048)
@@ -93,9 +103,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
             await asyncio.sleep(TICK_SECONDS)
         loading.result()
         host, port = listener.getsockname()[:2]
-        Progress().say(
-            f"Serving {service.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}"
-        )
+        Progress().say(f"Serving {service.model_name} at {url_of(host, port)}")
         return await _watch(service, signals, http.server_state.tasks)
     finally:
         http.should_exit = True

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.api.async_omni import AsyncOmni
 from qwen25_omni_neuron.api.stream import AsyncStream
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Event, Reply
-from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
+from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt
@@ -19,17 +19,22 @@ from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.metrics import Metrics
-from qwen25_omni_neuron.serving.media_workers.pool import Decoders
+from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
+from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
 
 Result = TypeVar("Result")
+_NOT_READY = {"loading": "is still loading", "stopping": "is stopping", "failed": "has lost its engine"}
 
 
 class Service:
+    """A loaded model with its queue limits, media workers and metrics."""
+
     def __init__(self, config: ServerConfig, turns: SpokenTurns | None = None) -> None:
         self.config = config
         self.state = "loading"  # then "ready", and last "stopping" or "failed"
         self.turns, self.metrics = turns or SpokenTurns(), Metrics()
         self.access = Access(config.allowed_folders, config.allowed_hosts)
+        self._downloads = Downloads(self.access)
         self.loaded = False
         self.created = int(time.time())
         self._preparing = 0
@@ -37,7 +42,7 @@ class Service:
         self._aborted: asyncio.Future[HttpError] | None = None
 
     def load(self, *, preload: bool = True) -> None:
-        """Blocks for as long as the weights take."""
+        """Loads the model and starts the media workers. It blocks meanwhile."""
         self.omni = asyncio.run(
             AsyncOmni.load(self.config.compiled, preload=preload, **self.config.load_options)
         )
@@ -45,7 +50,7 @@ class Service:
         self.info = engine.info()
         self.model_name = self.config.served_model_name or self.info.name
         engine.max_voices = self.config.max_voices or self.info.slots
-        self.decoders = Decoders(engine.model.prompts.recipe, self.config)
+        self.media_workers = MediaWorkers(engine.model.prompts.recipe, self.config)
         self.metrics.waiting.set_function(lambda: self._preparing + engine.health().waiting)
         self.metrics.running.set_function(lambda: engine.health().running)
         self.loaded = True
@@ -53,27 +58,24 @@ class Service:
             self.state = "ready"
 
     def close(self) -> None:
-        self.decoders.close()
+        """Ends the media workers and the engine."""
+        self.media_workers.close()
         self.omni.engine.close()
 
     def check_ready(self) -> None:
+        """Refuses a request with 503 unless the server is ready."""
         if self.state != "ready":
-            reasons = {
-                "loading": "is still loading",
-                "stopping": "is stopping",
-                "failed": "has lost its engine",
-            }
-            raise HttpError(
-                503, f"server_{self.state}", f"The server {reasons[self.state]}. Try again shortly."
-            )
+            message = f"The server {_NOT_READY[self.state]}. Try again shortly."
+            raise HttpError(503, f"server_{self.state}", message)
 
     def check_model(self, name: str | None) -> None:
+        """Refuses a request for another model with 404."""
         if name not in (None, self.model_name):
             message = f"There is no model {str(name)[:200]!r} here. This server has {self.model_name!r}."
             raise HttpError(404, "model_not_found", message, "model")
 
     def check_engine(self) -> str | None:
-        """Call it now and then. Where the engine has died or hangs, it fails all requests and says why."""
+        """If the engine has died or hangs, fails all requests and returns why. Call it regularly."""
         health, limit = self.omni.engine.health(), self.config.hang_seconds
         problem = (
             f"one step has taken more than {limit:g} s." if health.busy_seconds > limit else health.problem
@@ -110,16 +112,14 @@ class Service:
     async def stream(
         self, messages: Any, options: Options, *, exact_speech: bool
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """Enters once the engine has admitted the request. Leaving, for whatever reason, stops the work."""
+        """Yields a request's events once the engine has admitted it. Leaving the block stops the work."""
         began = time.perf_counter()
         with self.preparing():
-            build = partial(
-                _build_prompt, messages, {**self.omni.prompt_options(options), "access": self.access}
-            )
-            if items_of(parse_messages(messages)):
-                prompt = await self.decode(build)
+            build = partial(_build_prompt, messages, self.omni.prompt_options(options))
+            if items := items_of(await asyncio.to_thread(parse_messages, messages, self.access)):
+                prompt = await self.decode(items, build)
             else:
-                prompt = await asyncio.to_thread(build, self.omni.engine.model.prompts)
+                prompt = await asyncio.to_thread(build, self.access, self.omni.engine.model.prompts)
             stream = self.omni.stream_prompt(prompt, options, exact_speech=exact_speech, began=began)
             await self._unless_aborted(stream.submit())
         self._streams.add(stream)
@@ -152,8 +152,14 @@ class Service:
                 self.metrics.observe(event)
             yield event
 
-    async def decode(self, job: Callable[[PromptBuilder], Result]) -> Result:
-        return await self._unless_aborted(self.decoders.run(job))
+    async def decode(self, items: list[Item], job: Callable[[Access, PromptBuilder], Result]) -> Result:
+        """Downloads the items' URLs, and then runs `job` in a media worker."""
+
+        async def download_and_run() -> Result:
+            async with self._downloads.fetched(items) as access:
+                return await self.media_workers.run(partial(job, access))
+
+        return await self._unless_aborted(download_and_run())
 
     async def _unless_aborted(self, work: Awaitable[Result]) -> Result:
         """A hung engine never returns, so this also waits for `abort`."""
@@ -173,5 +179,5 @@ class Service:
         return self._aborted
 
 
-def _build_prompt(messages: Any, options: dict[str, Any], builder: PromptBuilder) -> Prompt:
-    return builder.build(messages, **options)
+def _build_prompt(messages: Any, options: dict[str, Any], access: Access, builder: PromptBuilder) -> Prompt:
+    return builder.build(messages, **options, access=access)

@@ -18,16 +18,18 @@ from qwen25_omni_neuron.vllm_plugin.view import View
 
 
 def default_cache() -> Path:
+    """The cache's folder when --cache-dir is not given."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen25-omni-neuron" / "vllm"
 
 
 def view_folder(cache: Path, view: View) -> Path:
+    """Names a view's folder after its contents, so that changed weights get a new one."""
     links = {name: _stamp(target) for name, target in view.links.items()}
     return cache / "views" / fingerprint({"documents": view.documents, "links": links})
 
 
 def artifacts_folder(cache: Path, view: Path, settings: dict[str, Any]) -> Path:
-    """Artifacts hold the view's path, and with `save_sharded_checkpoint` its weights too."""
+    """Names the artifacts' folder after the settings and the view, whose path and weights they may hold."""
     return cache / "artifacts" / fingerprint({"view": str(view), **settings})
 
 
@@ -39,7 +41,7 @@ def _stamp(file: Path) -> list[str | int]:
 
 @contextmanager
 def claimed(artifacts: Path, say: Callable[[str], None]) -> Iterator[None]:
-    """Inside, `artifacts` is whole, or else empty and ours to fill. The claim outlives an exec."""
+    """Waits until `artifacts` is complete, or is empty and locked for us to fill. The lock survives exec."""
     artifacts.mkdir(parents=True, exist_ok=True)
     with artifacts.with_suffix(".lock").open("w") as lock:
         waiting = False
@@ -68,7 +70,7 @@ def _take(lock: int) -> bool:
 
 
 def is_whole(artifacts: Path) -> bool:
-    """NxDI writes these files in place, and none of them opens once it is cut short."""
+    """Whether a compile finished. NxDI writes its files in place, and none opens once it is cut short."""
     try:
         config = json.loads((artifacts / "neuron_config.json").read_bytes())["neuron_config"]
         zipfile.ZipFile(artifacts / "model.pt").close()

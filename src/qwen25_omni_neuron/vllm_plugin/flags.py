@@ -33,7 +33,7 @@ _invalid = partial(InputError, code="invalid_option")
 
 
 def combine(ours: Flags, arguments: Sequence[str]) -> Flags:
-    """The user's flags replace ours, but for `--additional-config`, which is merged key by key."""
+    """Lays the user's flags over ours. `--additional-config` is merged key by key."""
     flags = ours | NEEDED
     additional = json.loads(flags.pop(ADDITIONAL)[0])
     theirs: Flags = {}
@@ -51,11 +51,13 @@ def combine(ours: Flags, arguments: Sequence[str]) -> Flags:
     return flags | {ADDITIONAL: [json.dumps(additional, sort_keys=True)]} | theirs
 
 
-def shaping(flags: Flags) -> Flags:
+def compile_flags(flags: Flags) -> Flags:
+    """Selects the flags that may change the compiled artifacts."""
     return {name: values for name, values in flags.items() if not _SERVING_ONLY.fullmatch(name)}
 
 
-def spelled(flags: Flags) -> list[str]:
+def as_arguments(flags: Flags) -> list[str]:
+    """Writes flags as the words of a command line."""
     words = []
     for name, values in flags.items():
         dashed = len(values) == 1 and values[0].startswith("-")

@@ -16,7 +16,7 @@ from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.vllm_plugin import cache
-from qwen25_omni_neuron.vllm_plugin.flags import Flags, combine, shaping, spelled
+from qwen25_omni_neuron.vllm_plugin.flags import Flags, as_arguments, combine, compile_flags
 from qwen25_omni_neuron.vllm_plugin.view import View
 
 DEFAULT_LENGTH = 8192
@@ -42,6 +42,8 @@ COMPILER_VARIABLES = (
 
 @dataclass(frozen=True)
 class Launch:
+    """One use of the `vllm` command, which either prints vLLM's command or runs it."""
+
     model: str
     revision: str | None
     settings: Flags  # from our own options
@@ -58,13 +60,18 @@ class Launch:
         return " ".join([path, *assignments, shlex.join(_command(folder, flags))])
 
     def start(self, cache_dir: Path | None, say: Callable[[str], None]) -> None:
-        """Becomes the server, so that signals reach it."""
+        """Replaces this process with vLLM's server, so that signals reach it."""
         versions = _check_installation(say)
         view, flags = self._plan()
         root = (cache_dir or cache.default_cache()).expanduser().resolve()
         folder = cache.view_folder(root, view)
         variables = {name: os.environ.get(name) for name in COMPILER_VARIABLES}
-        settings = {"flags": shaping(flags), "versions": versions, "variables": variables, "chip": _chip()}
+        settings = {
+            "flags": compile_flags(flags),
+            "versions": versions,
+            "variables": variables,
+            "chip": _chip(),
+        }
         artifacts = cache.artifacts_folder(root, folder, settings)
         if os.environ.get(ARTIFACTS):
             say(f"Warning: {ARTIFACTS} is ignored, as what is there would load unchecked. Use --cache-dir.")
@@ -85,7 +92,7 @@ class Launch:
 
 
 def _command(view: Path, flags: Flags) -> list[str]:
-    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(view), *spelled(flags)]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(view), *as_arguments(flags)]
 
 
 def _environment() -> dict[str, str]:

@@ -9,6 +9,8 @@ DECODER_PARTS = ("embed_tokens.", "layers.", "norm.", "lm_head.")
 
 
 class OmniThinkerForCausalLM(NeuronQwen2ForCausalLM):
+    """NxDI's Qwen2 model, with its weights taken from a Qwen2.5-Omni checkpoint."""
+
     @staticmethod
     def convert_hf_to_neuron_state_dict(
         state_dict: dict[str, torch.Tensor], config: Any

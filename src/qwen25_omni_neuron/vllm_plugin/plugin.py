@@ -4,7 +4,7 @@ ARCHITECTURE = "OmniThinkerForCausalLM"
 
 
 def register() -> None:
-    """vLLM only asks this class what the model can do: text in, text out. The worker builds the model."""
+    """Tells vLLM that the architecture takes and gives text, as Qwen2 does. The worker builds the model."""
     from vllm import ModelRegistry
 
     if ARCHITECTURE not in ModelRegistry.get_supported_archs():

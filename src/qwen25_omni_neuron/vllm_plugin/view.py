@@ -1,7 +1,6 @@
 """A view: a folder in which the Thinker of a checkpoint looks like a plain Qwen2 text model."""
 
 import json
-import shutil
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,18 +11,21 @@ from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, weigh
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
 from qwen25_omni_neuron.inputs.prompt.tokenizer import tokenizer_config
+from qwen25_omni_neuron.vllm_plugin.plugin import ARCHITECTURE
 
-ARCHITECTURE = "OmniThinkerForCausalLM"
 MARKER = ".qwen25-omni-view"
 
 
 @dataclass(frozen=True)
 class View:
+    """The files of a view: settings that we write, and links to the checkpoint's own files."""
+
     documents: dict[str, dict[str, Any]]  # written as JSON
     links: dict[str, Path]
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "View":
+        """Plans the view of a checkpoint, and writes nothing."""
         folder, thinker = checkpoint.folder, checkpoint.config.thinker
         # Damaged weights are found now, not after the compile.
         checkpoint.tensors().shapes().read("thinker.lm_head.weight", thinker.vocab_size, thinker.hidden_size)
@@ -43,7 +45,7 @@ class View:
         return cls(documents, {name: folder / name for name in names})
 
     def write(self, folder: Path) -> None:
-        """Into a new or empty folder, or over an earlier view."""
+        """Writes the view into a new or empty folder, or over an earlier view."""
         if folder.is_file() or (any(folder.glob("*")) and not (folder / MARKER).exists()):
             raise InputError(
                 f"{folder} holds something that is not a view. Choose a new or empty folder.",
@@ -55,16 +57,14 @@ class View:
             if entry.is_symlink() and entry.name not in self.links:
                 entry.unlink(missing_ok=True)
         # Each file is swapped in whole, since another start may be reading this view.
-        partial = Path(tempfile.mkdtemp(suffix=".partial", dir=folder))
-        try:
+        with tempfile.TemporaryDirectory(".partial", dir=folder, ignore_cleanup_errors=True) as drafts:
+            partial = Path(drafts)
             for name, target in self.links.items():
                 (partial / name).symlink_to(target)
             for name, document in self.documents.items():
                 (partial / name).write_text(json.dumps(document, indent=2) + "\n")
             for entry in list(partial.iterdir()):
                 entry.replace(folder / entry.name)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from qwen25_omni_neuron.vllm_plugin.plugin import ARCHITECTURE
 
 
 class OmniThinkerWorker(NeuronWorker):
+    """vllm-neuron's worker, with the Thinker registered and our `Runner` in place of its own."""
+
     def get_neuronx_distributed_model_runner(self, vllm_config: Any, device: torch.device) -> "Runner":
         return Runner(vllm_config=vllm_config, device=device)
 

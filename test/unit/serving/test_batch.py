@@ -9,6 +9,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.batch.input import IdSet, lines_to_run
 from qwen25_omni_neuron.serving.batch.output import open_output
 from support.builds import user
+from support.files import web_server
 from support.media import write_wav
 
 
@@ -61,6 +62,21 @@ def test_bad_lines_are_recorded_and_a_rerun_does_only_what_is_left(compiled, omn
     assert results(tmp_path) == second
 
 
+def test_a_batch_downloads_recordings_and_names_options_as_they_were_written(compiled, tmp_path):
+    with web_server() as site:
+        site.routes["/clip"] = write_wav(tmp_path / "clip.wav").read_bytes()
+        lines = [
+            line("clip", "/v1/audio/transcriptions", file_url=f"{site.url}/clip"),
+            line("long", messages=user("Hi"), max_completion_tokens=5000),
+        ]
+        (tmp_path / "in").write_bytes(b"\n".join(lines))
+        assert run(compiled, tmp_path, "--allow-host", site.host) == 2
+    bodies = {result["custom_id"]: result["response"]["body"] for result in results(tmp_path)}
+    assert bodies["clip"]["usage"]["input_token_details"]["audio_tokens"] == 25 and site.seen == ["/clip"]
+    assert bodies["long"]["error"]["param"] == "max_completion_tokens"
+    assert "lower max_completion_tokens to" in bodies["long"]["error"]["message"]
+
+
 def test_shards_share_out_every_line_once():
     file = io.BytesIO(b"\n".join([*(line(f"q{index % 50}") for index in range(60)), b"{"]))
     shards = [list(lines_to_run(file, (k, 3), IdSet())) for k in (1, 2, 3)]
@@ -80,7 +96,7 @@ def test_a_file_that_holds_no_results_is_left_alone(tmp_path, content):
     (tmp_path / "out").write_bytes(content)
     with pytest.raises(InputError, match="not a batch result"), open_output(tmp_path / "out", IdSet()):
         pass
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
+    assert [path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".lock"] == [content]
 
 
 def test_two_runs_cannot_share_an_output(tmp_path, capsys):

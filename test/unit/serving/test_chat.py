@@ -19,7 +19,9 @@ import pytest
 from openai.resources.chat import Completions
 
 from qwen25_omni_neuron import AudioChunk
+from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.engine.outputs import as_pcm16
+from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from support.builds import user
 from support.media import write_picture, write_video, write_wav
 from support.serving import MODEL
@@ -298,6 +300,47 @@ def test_bodies_that_are_no_json_object(http, body):
     response = http.post("/v1/chat/completions", content=body)
     assert response.status_code == 400
     assert "JSON" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"max_tokens": 5000}, "max_tokens"),
+        ({"max_completion_tokens": 5000}, "max_completion_tokens"),
+        ({"audio": {"voice": "alloy"}}, "audio.voice"),
+        ({"voice": "alloy"}, "voice"),
+        ({"speaker": "alloy"}, "speaker"),
+        ({"audio": {"format": "ogg"}}, "audio.format"),
+        ({"top_p": 2}, "top_p"),
+        ({"stop": ["a"] * 100_000}, "stop"),
+    ],
+)
+def test_an_error_names_the_option_as_the_client_wrote_it(http, fields, param, stream):
+    error = post(http, stream=stream, **fields).json()["error"]
+    assert error["param"] == param and f" {param} " in f" {error['message']}"
+    assert "max_new_tokens" not in error["message"]
+
+
+def test_an_error_from_a_media_worker_names_the_option_too(http, tmp_path):
+    messages = user({"image_url": data_url(write_picture(tmp_path / "a.png"))})
+    error = post(http, messages=messages, max_tokens=5000).json()["error"]
+    assert error["param"] == "max_tokens" and "lower max_tokens to" in error["message"]
+
+
+def test_the_schema_has_every_option_with_its_help(http):
+    body = http.get("/openapi.json").json()["paths"]["/v1/chat/completions"]["post"]["requestBody"]
+    fields = body["content"]["application/json"]["schema"]["properties"]
+    for name, option in OPTIONS.items():
+        assert fields["max_tokens" if name == "max_new_tokens" else name]["description"] == option.help
+    assert "max_new_tokens" not in fields
+
+
+def test_every_spoken_reply_under_its_own_system_prompt_is_warned(ask):
+    messages = [{"role": "system", "content": "Be brief."}, *HELLO]
+    for _ in range(2):
+        assert SPEECH_WARNING in ask(messages, **speech(max_speech_tokens=2)).warnings
+        assert SPEECH_WARNING in list(ask(messages, stream=True, **speech(max_speech_tokens=2)))[-1].warnings
 
 
 def test_options_that_ask_for_nothing(ask):

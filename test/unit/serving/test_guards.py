@@ -5,12 +5,13 @@ import logging
 import re
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest.mock import patch
 
 import httpx
 import pytest
+from cachetools import TTLCache
 
 from qwen25_omni_neuron.serving.chat import turns
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -150,14 +151,16 @@ def test_a_full_queue_says_when_to_come_back(strict, http):
 
 
 def test_spoken_turns_expire_and_are_bounded(monkeypatch):
-    async def scenario():
-        kept = turns.SpokenTurns()
-        for name, seconds in (("oldest", 60), ("kept", 60), ("expired", -1)):
-            await kept.put(name, name, int(time.time()) + seconds)
-        return [await kept.get(name) for name in ("oldest", "kept", "expired")]
-
+    now, names = 0, ("first", "second", "third")
     monkeypatch.setattr(turns, "MAX_TURNS", 2)
-    assert asyncio.run(scenario()) == [None, "kept", None]
+    monkeypatch.setattr(turns, "TTLCache", partial(TTLCache, timer=lambda: now))
+    kept = turns.SpokenTurns()
+    for name in names:
+        now += 10
+        asyncio.run(kept.put(name, name))
+    assert [asyncio.run(kept.get(name)) for name in names] == [None, "second", "third"]
+    now += turns.LIFETIME_SECONDS - 5
+    assert [asyncio.run(kept.get(name)) for name in names] == [None, None, "third"]
 
 
 def test_logs_hold_no_prompts_or_keys(strict, http, caplog, capfd):
@@ -165,7 +168,7 @@ def test_logs_hold_no_prompts_or_keys(strict, http, caplog, capfd):
     assert http.post(CHAT, json=body()).status_code == 200
     assert http.post(CHAT, json=body(voice=SECRET)).status_code == 400
     assert http.post(CHAT, json=body(), headers={"Authorization": f"Bearer {KEY}x"}).status_code == 401
-    for owner, name in ((strict.service, "check_model"), (strict.service.omni, "_start")):
+    for owner, name in ((strict.service, "check_model"), (strict.service.omni, "stream_prompt")):
         with patch.object(owner, name, side_effect=RuntimeError(SECRET)):
             response = http.post(CHAT, json=body())
         assert outcome(response) == (500, "internal_error")

@@ -17,10 +17,12 @@ import pytest
 
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.serving import server as serving
+from qwen25_omni_neuron.serving import service as service_module
+from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.http import responses
 from qwen25_omni_neuron.serving.service import Service
 from support.builds import user
+from support.serving import running_server, unread_request
 from support.spying import graph_calls, is_idle, wait_until
 
 ROUTE = "/v1/chat/completions"
@@ -68,15 +70,6 @@ def last_error(response):
 
 
 @contextmanager
-def unread_request(url, body):
-    data = json.dumps(body)
-    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as client:
-        head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-        client.sendall((head + data).encode())
-        yield
-
-
-@contextmanager
 def held_engine(service):
     """No reply can end, so only the server can free a slot. Yields the calls, and the first one's event."""
     reached, released = threading.Event(), threading.Event()
@@ -113,15 +106,87 @@ def test_a_client_that_leaves_the_queue_frees_its_place(server, stream):
     assert post(server.url, SHORT).status_code == 200
 
 
-def test_a_client_that_stops_reading_frees_its_slot(server, monkeypatch):
-    service, sent = server.service, []
-    monkeypatch.setattr(service, "config", replace(service.config, stall_seconds=0.2))
-    # More than the kernel's buffers hold.
-    monkeypatch.setattr(responses, "server_event", lambda event: sent.append(event) or bytes(64 << 20))
+@pytest.fixture
+def large_chunks(monkeypatch):
+    """Makes each stream's first chunk more than the kernel's buffers hold. Lists the chunks that are made."""
+    made, chunk = [], Completion._chunk
+
+    def padded(self, delta, *rest):
+        made.append(delta)
+        return chunk(self, delta, *rest) | ({"padding": " " * (16 << 20)} if "role" in delta else {})
+
+    monkeypatch.setattr(Completion, "_chunk", padded)
+    return made
+
+
+def configure(monkeypatch, service, **settings):
+    monkeypatch.setattr(service, "config", replace(service.config, **settings))
+
+
+def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, large_chunks):
+    service = server.service
+    configure(monkeypatch, service, stall_seconds=0.2)
     with unread_request(server.url, {**LONG, "stream": True}):
-        wait_until(lambda: sent)
-        wait_until(lambda: service.demand == 0 and is_idle(service.omni))
-    assert len(sent) == 2
+        wait_until(lambda: large_chunks)
+        wait_until(lambda: not service._streams and is_idle(service.omni))
+    assert len(large_chunks) == 2
+
+
+def test_slow_readers_hold_no_slot(server, monkeypatch, large_chunks):
+    service, slots = server.service, server.service.info.slots
+    configure(monkeypatch, service, stall_seconds=600, max_queue=0)
+    with ExitStack() as readers:
+        for _ in range(slots):
+            readers.enter_context(unread_request(server.url, {**SHORT, "stream": True}))
+        wait_until(lambda: len(large_chunks) == 2 * slots and is_idle(service.omni))
+        assert post(server.url, SHORT).status_code == 200
+        assert len(service._streams) == slots, "the slow readers are still being served"
+    wait_until(lambda: not service._streams)
+
+
+@pytest.mark.parametrize("max_voices", [1, None], ids=["for a voice", "for a slot"])
+def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voices):
+    spoken = {**SHORT, "voice": "Ethan", "max_speech_tokens": 27, "speech_quality": "fast"}
+    with (
+        patch.object(service_module, "MediaWorkers"),
+        running_server(compiled, max_voices=max_voices) as server,
+    ):
+        service, engine = server.service, server.service.omni.engine
+        admitted, released = max_voices or service.info.slots, threading.Event()
+        # The vocoder has a thread of its own, so the engine goes on admitting while the voices are held.
+        held = graph_calls(
+            service.omni, "vocoder" if max_voices else "thinker", before=lambda *_: released.wait()
+        )
+        with held, ThreadPoolExecutor() as clients:
+            try:
+                running = [clients.submit(post, server.url, spoken) for _ in range(admitted)]
+                wait_until(lambda: engine.health().running + engine.health().waiting == admitted)
+                wait_until(lambda: len(service._streams) == admitted and engine.health().running)
+                if max_voices:  # text passes the voices that wait
+                    assert post(server.url, SHORT).status_code == 200
+                configure(monkeypatch, service, max_wait_seconds=0.2)
+                refused = [post(server.url, {**spoken, "stream": stream}) for stream in (False, True)]
+            finally:
+                released.set()
+        for response in refused:
+            assert (response.status_code, last_error(response)["code"]) == (429, "queue_timeout")
+            assert int(response.headers["Retry-After"]) > 0
+        assert {each.result().status_code for each in running} == {200}
+
+
+def test_the_server_answers_while_a_long_text_is_checked(server, monkeypatch):
+    reached, released, parse = threading.Event(), threading.Event(), service_module.parse_messages
+    monkeypatch.setattr(
+        service_module, "parse_messages", lambda *given: (reached.set(), released.wait(), parse(*given))[-1]
+    )
+    with ThreadPoolExecutor() as clients:
+        try:
+            long = clients.submit(post, server.url, {"messages": user("a b " * 2000)})
+            wait_until(reached.is_set)
+            assert httpx.get(f"{server.url}/health", timeout=60).status_code == 200
+        finally:
+            released.set()
+    assert last_error(long.result())["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(
@@ -180,7 +245,7 @@ def serve_until_it_exits(compiled, step, **settings):
     config = ServerConfig(compiled=str(compiled), load_options={"progress": False}, **settings)
     service, listener = Service(config), socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with patch("qwen25_omni_neuron.serving.service.Decoders"):  # slow to start, and text needs none
+    with patch("qwen25_omni_neuron.serving.service.MediaWorkers"):  # slow to start, and text needs none
         service.load(preload=False)
     released, clients = threading.Event(), ThreadPoolExecutor()
 

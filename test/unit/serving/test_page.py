@@ -178,7 +178,7 @@ def test_hold_to_talk_by_mouse_and_by_keyboard(page):
 
 
 def test_the_chosen_voice_speaks_and_the_time_to_first_audio_shows(page, server):
-    assert page.locator("option").all_text_contents() == [*server.service.voices, "Text only"]
+    assert page.locator("option").all_text_contents() == [*server.service.info.voices, "Text only"]
     page.get_by_label("Voice").select_option("Ethan")
     say(page, "Speak")
     assert reply(page)

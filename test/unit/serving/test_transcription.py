@@ -90,7 +90,9 @@ def test_the_limit_of_a_conversation_does_not_apply(omni, tmp_path):
     item = recording.Item("audio", wav(tmp_path, 40), {}, "file")
     (tmp_path / "raw").touch()
     with patch.object(limits, "MAX_AUDIO_SECONDS", 35):
-        pieces = recording._decode(item, parse_fields({}), tmp_path / "raw", omni.engine.model.prompts)
+        pieces = recording._decode(
+            item, parse_fields({}), tmp_path / "raw", item.access, omni.engine.model.prompts
+        )
     assert pieces[-1].end == 40
 
 
@@ -129,6 +131,20 @@ def test_bad_requests_are_refused(server, tmp_path, fields, status, code):
         server.client().audio.transcriptions.create(**{"model": MODEL, "file": wav(tmp_path, 1), **fields})
     assert (caught.value.status_code, caught.value.code) == (status, code)
     assert server.service.demand == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("temperature", -1), ("seed", 2**64), ("prompt", "~1" * 2000)],
+    ids=["temperature", "seed", "prompt"],
+)
+def test_an_error_names_its_field(server, tmp_path, name, value):
+    files = {"file": wav(tmp_path, 1).read_bytes()}
+    response = httpx.post(
+        f"{server.url}/v1/audio/transcriptions", data={name: value}, files=files, timeout=600
+    )
+    error = response.json()["error"]
+    assert error["param"] == name and name in error["message"]
 
 
 def test_only_an_upload_is_a_file(server, tmp_path):

@@ -15,6 +15,8 @@ _IN_MEMORY = 4 * 2**20  # a larger copy goes to a file with no name
 
 
 class Copy:
+    """Bytes kept in memory or in a temporary file, for any number of readers."""
+
     def __init__(self, item: Named, chunks: Iterable[bytes], limit: int) -> None:
         self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._lock = threading.Lock()
@@ -30,10 +32,11 @@ class Copy:
             raise
 
     def open(self) -> BinaryIO:
-        """A reader with a position of its own."""
+        """Returns a reader with a position of its own."""
         return io.BufferedReader(_Reader(self))
 
     def read_at(self, position: int, count: int) -> bytes:
+        """Reads up to `count` bytes from `position`. Any thread may call it."""
         with self._lock:
             self._file.seek(position)
             return self._file.read(count)
@@ -69,13 +72,14 @@ class _Slot:
 _SLOTS: weakref.WeakKeyDictionary[Any, _Slot] = weakref.WeakKeyDictionary()
 
 
-def slot_of(owner: Any) -> _Slot:
-    return _SLOTS.setdefault(owner, _Slot())
+def lock_of(owner: Any) -> threading.Lock:
+    """The lock to hold while moving the position of a caller's file, which other threads may share."""
+    return _SLOTS.setdefault(owner, _Slot()).lock
 
 
 def open_once(owner: Any, make: Callable[[], Copy]) -> BinaryIO:
     """Opens a copy that is made at the first call and lasts as long as its owner."""
-    slot = slot_of(owner)
+    slot = _SLOTS.setdefault(owner, _Slot())
     with slot.lock:
         slot.copy = slot.copy or make()
         return slot.copy.open()

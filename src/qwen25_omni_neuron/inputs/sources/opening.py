@@ -7,9 +7,9 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -23,8 +23,8 @@ from packaging.version import Version
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.refusals import check_bytes, past_limit, reason_of, undecodable, unusable
-from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy, open_once, slot_of
-from qwen25_omni_neuron.inputs.sources.download import download
+from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy, lock_of, open_once
+from qwen25_omni_neuron.inputs.sources.download import Download
 
 if TYPE_CHECKING:  # an Item holds an Access
     from qwen25_omni_neuron.inputs.messages.parsing import Item
@@ -51,13 +51,16 @@ class Access:
 
     folders: tuple[str | Path, ...] | None = None
     hosts: tuple[str, ...] | None = None  # each "name", for any port, or "name:port"
+    downloaded: Mapping[str, Path] = field(default_factory=dict)  # URLs that have been fetched already
 
     def allows_file(self, path: str | Path) -> bool:
+        """Whether the file is in an allowed folder, once links are resolved."""
         if self.folders is None:
             return True
         return any(_real(path).is_relative_to(_real(folder)) for folder in self.folders)
 
     def allows_url(self, url: str) -> bool:
+        """Whether the URL's host and port are allowed."""
         if self.hosts is None:
             return True
         parts = urlsplit(url)
@@ -67,7 +70,7 @@ class Access:
 
 
 def open_file(item: Item) -> BinaryIO:
-    """A new seekable reader at the first byte. It has no name, which would sway FFmpeg's guess."""
+    """Opens an item as a seekable file at its first byte. It has no name, which would sway FFmpeg's guess."""
     try:
         file = _open(item)
     except InputError:
@@ -90,6 +93,7 @@ def open_file(item: Item) -> BinaryIO:
 
 @contextmanager
 def open_container(item: Item) -> Iterator[InputContainer]:
+    """Opens an item with FFmpeg, and turns its errors inside the block into `InputError`."""
     # FFmpeg gets an open file and no protocol, so that nothing in it leads elsewhere.
     reading = {"protocol_whitelist": "none", "format_whitelist": _CONTAINERS}
     decoding = {"max_pixels": str(limits.MAX_PIXELS)}
@@ -114,18 +118,27 @@ def open_container(item: Item) -> Iterator[InputContainer]:
             raise undecodable(item, reason_of(error)) from error
 
 
+def download_of(item: Item) -> Download | None:
+    """Prepares the download of an item whose source is an http or https URL."""
+    if isinstance(item.source, str) and item.source[:8].lower().startswith(("http://", "https://")):
+        return Download(item, item.source, _copy_limit(item), partial(_check_url, item))
+    return None
+
+
 def moving_pictures(container: InputContainer) -> list[av.VideoStream]:
-    """A song's cover is a video stream too."""
+    """Lists the video streams, without the covers that songs carry as such."""
     return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
 
 
 def check_pixels(item: Item, width: int, height: int) -> None:
+    """Refuses an image or a frame that has too many pixels."""
     if width * height > limits.MAX_PIXELS:
         cause = f"is {width:,} x {height:,} pixels, past the limit of {limits.MAX_PIXELS:,}"
         raise past_limit(item, cause, "Scale it down")
 
 
 def check_seconds(item: Item, seconds: float) -> None:
+    """Refuses a clip or a video that is too long."""
     if seconds > limits.MAX_SECONDS:
         cause = f"is longer than the limit of {limits.MAX_SECONDS:,} s"
         raise past_limit(item, cause, "Split it into shorter files")
@@ -154,8 +167,10 @@ def _open_address(item: Item, address: str) -> BinaryIO:
         return _open_path(item, _path_in(item, address))
     if scheme == "data":
         return open_once(item, lambda: Copy(item, [_data_in(item, address)], _copy_limit(item)))
-    if scheme in ("http", "https"):
-        return open_once(item, lambda: download(item, address, _copy_limit(item), partial(_check_url, item)))
+    if address in item.access.downloaded:
+        return os.fdopen(os.open(item.access.downloaded[address], os.O_RDONLY), "rb")
+    if download := download_of(item):
+        return open_once(item, download.copy)
     raise unusable(item, f"is a {scheme}: URL, which is not supported", "Give an http, https or data URL")
 
 
@@ -213,7 +228,7 @@ def _open_stream(item: Item, stream: Any) -> BinaryIO:
 
 
 def _copy_from_start(item: Item, stream: Any) -> Copy:
-    with slot_of(stream).lock:
+    with lock_of(stream):
         position = stream.tell()
         stream.seek(0)
         try:

@@ -14,25 +14,28 @@ from typing import Any, BinaryIO
 
 
 class IdSet:
-    """On disk, so that memory does not grow with the batch."""
+    """A set of custom ids, kept on disk so that memory does not grow with the batch."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")
         self._database.execute("CREATE TABLE ids (id TEXT PRIMARY KEY) WITHOUT ROWID")
 
     def add(self, custom_id: str) -> bool:
-        """Whether it is new."""
+        """Adds an id, and returns whether it is new."""
         return self._database.execute("INSERT OR IGNORE INTO ids VALUES (?)", [ascii(custom_id)]).rowcount > 0
 
     def __contains__(self, custom_id: str) -> bool:
         return bool(self._database.execute("SELECT 1 FROM ids WHERE id = ?", [ascii(custom_id)]).fetchone())
 
     def close(self) -> None:
+        """Deletes the set."""
         self._database.close()
 
 
 @dataclass(frozen=True)
 class Line:
+    """One line of the input: a request, or why it is not one."""
+
     number: int
     custom_id: str | None = None  # None where there is a `problem`
     request: Any = None
@@ -41,7 +44,7 @@ class Line:
 
 @contextmanager
 def open_input(path: Path) -> Iterator[BinaryIO]:
-    """It is read twice, first to count it, so a pipe is copied."""
+    """Opens the input so that it can be read twice, first to count it. A pipe is copied."""
     with path.open("rb") as file:
         if file.seekable():
             yield file
@@ -52,7 +55,7 @@ def open_input(path: Path) -> Iterator[BinaryIO]:
 
 
 def lines_to_run(file: BinaryIO, shard: tuple[int, int], succeeded: IdSet) -> Iterator[Line]:
-    """A line's shard follows from its custom_id, so that it survives edits to the file."""
+    """Yields the shard's lines that have not succeeded. Shards go by custom_id, so edits move no line."""
     file.seek(0)
     with closing(IdSet()) as seen:
         for number, raw in enumerate(file, 1):

@@ -1,6 +1,5 @@
 """A batch's results, which are also the record that a rerun resumes from."""
 
-import fcntl
 import json
 import shutil
 import uuid
@@ -8,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.batch.input import IdSet, Line
@@ -17,28 +18,30 @@ _OPENING = b'{"id": "batch_req_'
 
 @contextmanager
 def open_output(path: Path, succeeded: IdSet) -> Iterator[BinaryIO]:
-    """Keeps the results that succeeded, and adds their ids. A kill at any moment loses none of them."""
+    """Locks the output, keeps only its successes, and adds their ids to `succeeded`. A kill loses none."""
     if path.exists() and not path.is_file():
         raise _refusal(f"{path} is not a regular file, which a rerun needs")
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
-    with path.open("a+b") as old:
-        _lock(old, path)
-        with draft.open("wb") as new:
-            try:
-                _lock(new, path)
-                old.seek(0)
-                new.writelines(_successes(old, path, succeeded))
-                new.flush()
-                shutil.copymode(path, draft)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-            yield new
+    try:
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise _refusal(f"Another run is writing {path}") from None
+    with lock, path.open("a+b") as old, draft.open("wb") as new:
+        try:
+            old.seek(0)
+            new.writelines(_successes(old, path, succeeded))
+            new.flush()
+            shutil.copymode(path, draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        yield new
 
 
 def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
+    """Appends one line's result, and flushes it."""
     name = uuid.uuid4().hex
     error = None
     if status != 200:
@@ -66,13 +69,6 @@ def _successes(file: BinaryIO, path: Path, succeeded: IdSet) -> Iterator[bytes]:
             raise _refusal(f"Line {number} of {path} is not a batch result, and would be lost") from None
         if not failed and succeeded.add(custom_id):
             yield text.rstrip() + b"\n"
-
-
-def _lock(file: BinaryIO, path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise _refusal(f"Another run is writing {path}") from None
 
 
 def _refusal(cause: str) -> InputError:

@@ -29,7 +29,7 @@ TICK_SECONDS = 0.5
 
 
 def run_batch(config: ServerConfig, source: Path, output: Path, shard: tuple[int, int] = (1, 1)) -> int:
-    """Returns how many lines failed."""
+    """Runs the lines of `source` that have no success in `output` yet. Returns how many failed."""
     progress = Progress()
     with ExitStack() as held:
         succeeded = held.enter_context(closing(IdSet()))
@@ -69,6 +69,7 @@ class _Run:
                 print(
                     f"Error: the engine has stopped: {problem} Rerun to resume.", file=sys.stderr, flush=True
                 )
+                self._service.media_workers.close()
                 os._exit(1)  # a hung thread would block an orderly exit, and every result is flushed
             if work.done():
                 work.result()

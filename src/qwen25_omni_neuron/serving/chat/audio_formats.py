@@ -55,7 +55,7 @@ class _Compressor:
 
 
 def encode_whole(name: str, samples: Samples) -> str:
-    """A complete file, in base64."""
+    """Encodes speech as a complete file, in base64."""
     file = io.BytesIO()
     if name == "pcm16":
         file.write(as_pcm16(samples).tobytes())
@@ -71,13 +71,14 @@ def encode_whole(name: str, samples: Samples) -> str:
 
 
 class StreamEncoder:
-    """Streamed `wav` is headerless PCM, as Qwen's clients expect."""
+    """Encodes speech piece by piece. Streamed `wav` is headerless PCM, as Qwen's clients expect."""
 
     def __init__(self, name: str) -> None:
         self._pipe = _Pipe()
         self._compressor = _Compressor(name, self._pipe) if name in _COMPRESSED else None
 
     def push(self, samples: Samples) -> str:
+        """Adds samples, and returns in base64 the bytes that are ready."""
         if self._compressor:
             self._compressor.write(samples)
         else:
@@ -86,6 +87,7 @@ class StreamEncoder:
         return self._take(len(self._pipe.data) // 6 * 6)
 
     def finish(self) -> str:
+        """Returns the remaining bytes, in base64."""
         if self._compressor:
             self._compressor.close()
         return self._take(len(self._pipe.data))

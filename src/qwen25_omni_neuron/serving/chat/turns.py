@@ -1,25 +1,21 @@
 """Earlier spoken turns, which a follow-up may name by `audio.id` alone."""
 
-import time
-from collections import OrderedDict
+from cachetools import TTLCache
 
 LIFETIME_SECONDS = 3600
 MAX_TURNS = 10_000
 
 
 class SpokenTurns:
-    """Its methods are coroutines, so that replicas can share one in another process."""
+    """Transcripts by audio id. The methods are coroutines, so that replicas can share one remotely."""
 
     def __init__(self) -> None:
-        self._turns: OrderedDict[str, tuple[int, str]] = OrderedDict()
+        self._transcripts: TTLCache[str, str] = TTLCache(MAX_TURNS, LIFETIME_SECONDS)
 
-    async def put(self, audio_id: str, transcript: str, expires_at: int) -> None:
-        self._turns[audio_id] = (expires_at, transcript)
-        while self._turns and (
-            len(self._turns) > MAX_TURNS or next(iter(self._turns.values()))[0] < time.time()
-        ):
-            self._turns.popitem(last=False)
+    async def put(self, audio_id: str, transcript: str) -> None:
+        """Remembers a finished turn."""
+        self._transcripts[audio_id] = transcript
 
     async def get(self, audio_id: str) -> str | None:
-        expires_at, transcript = self._turns.get(audio_id, (0, None))
-        return transcript if expires_at >= time.time() else None
+        """Returns None for an id that is unknown or has expired."""
+        return self._transcripts.get(audio_id)

@@ -2,26 +2,55 @@
 
 import logging
 import traceback
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from fastapi.responses import Response
+from pydantic import BaseModel, ValidationError
 
 from qwen25_omni_neuron.errors import CompiledModelError, InputError, OmniError
-from qwen25_omni_neuron.serving.http.wire import json_response
 
-RETRY_SECONDS = 2
-
+Body = TypeVar("Body", bound=BaseModel)
 log = logging.getLogger("qwen25_omni_neuron")
 
 
 class HttpError(OmniError):
+    """An error with its own HTTP status. `param` names the field at fault."""
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message, code=code)
-        self.status, self.param = status, param
+        super().__init__(message, code=code, option=param)
+        self.status = status
+
+
+def unsupported(name: str, cure: str = "Leave it out") -> HttpError:
+    """Refuses an option that this server lacks."""
+    name = name[:100]
+    return HttpError(400, "unsupported_option", f"This server does not support {name!r}. {cure}.", name)
+
+
+def validated(model: type[Body], raw: Any) -> Body:
+    """Checks a body against a pydantic model, and refuses it by its first bad field."""
+    try:
+        return model.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        # After a field that has several types, pydantic names the first that it tried.
+        param = ".".join(str(key) for key in first["loc"] if key not in ("str", "bool"))[:100] or None
+        raise HttpError(400, "invalid_option", f"{param or 'The body'}: {first['msg']}.", param) from None
+
+
+@contextmanager
+def spelled_as(spellings: Mapping[str, str]) -> Iterator[None]:
+    """Makes an error raised inside name its option as the client wrote it."""
+    try:
+        yield
+    except OmniError as error:
+        error.respell(spellings)
+        raise
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. Clients retry a 5xx, so only what a retry could cure gets one."""
+    """Returns an error's status and body. Clients retry a 5xx, so only what a retry could cure gets one."""
     if not isinstance(error, OmniError):
         # The message could quote a prompt, so the log gets the type and the place alone.
         frames = "".join(traceback.format_tb(error.__traceback__))
@@ -40,11 +69,4 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed with %s (%s)", type(error).__name__, error.code)
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    param = getattr(error, "param", None)
-    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": error.code}}
-
-
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
-    headers = {"Retry-After": str(RETRY_SECONDS)} if status in (429, 503) else {}
-    return json_response(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else headers)
+    return status, {"error": {"message": str(error), "type": kind, "param": error.option, "code": error.code}}

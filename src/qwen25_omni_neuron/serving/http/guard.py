@@ -9,15 +9,19 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.http.errors import HttpError, error_response
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.responses import error_response
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach `host`."""
     address = _address(host)
     return address.is_loopback if address else host == "localhost"
 
 
 class Guard:
+    """ASGI middleware that checks the caller, limits the body, and answers errors that no route handled."""
+
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
         self._app, self._config = app, config
 

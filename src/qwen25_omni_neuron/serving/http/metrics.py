@@ -9,6 +9,8 @@ FACTORS = (0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 20)
 
 
 class Metrics:
+    """One server's Prometheus metrics, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.waiting = Gauge(
@@ -23,6 +25,7 @@ class Metrics:
         self._factor = self._histogram("real_time_factor", "Seconds taken for each second of speech", FACTORS)
 
     def observe(self, reply: Reply) -> None:
+        """Records a finished reply's tokens and timings."""
         self._tokens.labels("prompt").inc(reply.usage.prompt_tokens)
         self._tokens.labels("text").inc(len(reply.token_ids))
         self._tokens.labels("speech").inc(len(reply.codes))

@@ -1,88 +1,71 @@
-"""Responses that do their work while they watch the client, and stop it when the client goes."""
+"""Responses in JSON and in server-sent events, and the work behind them stopped when the client goes."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
-from qwen25_omni_neuron.serving.http.errors import describe, error_response
-from qwen25_omni_neuron.serving.http.wire import server_event
+from qwen25_omni_neuron.serving.http.errors import describe
+
+RETRY_SECONDS = 2
+Result = TypeVar("Result")
 
 
-class Watched(Response):
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Sends JSON escaped to ASCII, since an error may quote text that is not valid Unicode."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    """Sends an error in OpenAI's shape, with the headers that its status calls for."""
+    status, body = describe(error)
+    headers = {"Retry-After": str(RETRY_SECONDS)} if status in (429, 503) else {}
+    return json_response(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else headers)
+
+
+async def cancel_on_disconnect(receive: Receive, work: Awaitable[Result]) -> Result:
+    """Awaits `work`. If the client leaves first, cancels it and raises `ClientDisconnect`."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        working.cancel()
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(watch())
+    try:
+        return await working
+    except asyncio.CancelledError:
+        if watching.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watching.cancel()
+
+
+class EventStream(EventSourceResponse):
+    """Streams `first`, then `rest`, then `[DONE]`. An error is sent as the last event instead."""
+
+    def __init__(self, first: Any, rest: AsyncGenerator[Any], stall_seconds: float) -> None:
+        self._first, self._rest = first, rest
+        headers = {"Cache-Control": "no-cache"}
+        super().__init__(self._data(), headers=headers, ping=0, sep="\n", send_timeout=stall_seconds)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.ensure_future(self.respond(scope, receive, send))
-        watch = asyncio.ensure_future(_until_gone(receive))
+        async with aclosing(self._rest):
+            with suppress(SendTimeoutError):  # a client that stops reading is dropped
+                await super().__call__(scope, receive, send)
+
+    async def _data(self) -> AsyncIterator[str]:
+        yield json.dumps(self._first)
         try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watch.cancel()
-            work.cancel()
-            with suppress(asyncio.CancelledError, ConnectionError):
-                await work
-
-    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raise NotImplementedError
-
-
-class Later(Watched):
-    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
-        super().__init__()
-        self._make = make
-
-    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = await self._make()
+            async for event in self._rest:
+                yield json.dumps(event)
+            yield "[DONE]"
         except Exception as error:
-            response = error_response(error)
-        await response(scope, receive, send)
-
-
-class EventStream(Watched):
-    """An error before the first event gets its own status. A later one is the stream's last event."""
-
-    def __init__(self, events: AsyncGenerator[Any], stall_seconds: float) -> None:
-        super().__init__()
-        self._events, self._stall_seconds = events, stall_seconds
-
-    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            try:
-                # Python 3.11's `wait_for` can swallow the cancellation that a leaving client causes.
-                async with asyncio.timeout(self._stall_seconds):
-                    await send(message)
-            except TimeoutError:
-                raise ConnectionAbortedError("the client has stopped reading") from None
-
-        async with aclosing(self._events) as events:
-            try:
-                event = await anext(events)
-            except Exception as error:
-                await error_response(error)(scope, receive, send)
-                return
-            headers = [
-                (b"content-type", b"text/event-stream"),
-                (b"cache-control", b"no-cache"),
-                (b"x-accel-buffering", b"no"),
-            ]
-            await send_in_time({"type": "http.response.start", "status": 200, "headers": headers})
-            while event is not None:
-                await send_in_time(
-                    {"type": "http.response.body", "body": server_event(event), "more_body": True}
-                )
-                try:
-                    event = await anext(events, None)
-                except Exception as error:
-                    await send_in_time(
-                        {"type": "http.response.body", "body": server_event(describe(error)[1])}
-                    )
-                    return
-        await send_in_time({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-
-async def _until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+            yield json.dumps(describe(error)[1])

@@ -1,1 +1,1 @@
-"""The processes that decode clients' media."""
+"""Reads clients' media away from the server's event loop: threads download it, and processes decode it."""

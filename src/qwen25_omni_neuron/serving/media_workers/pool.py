@@ -1,104 +1,77 @@
-"""Decodes media in a process for each request, so that a decoder's crash or hang costs that request alone."""
+"""Decodes media in other processes, so that a file that crashes or hangs its decoder costs one request."""
 
 import asyncio
-import os
+import multiprocessing
 import pickle
-import signal
-import socket
-import subprocess
-import time
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
-from qwen25_omni_neuron.backends.channel import encode, start_worker
+from pebble import ProcessExpired, ProcessPool
+
+from qwen25_omni_neuron.backends.channel import encode
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.media_workers import worker
 
 Result = TypeVar("Result")
 
-START_SECONDS = 120  # for the warm process to import its libraries
+START_SECONDS = 120  # for a new worker to become ready
 
 
-class Decoders:
-    """One warm process has the libraries loaded, and forks for each job."""
+class MediaWorkers:
+    """A pool of processes, each with a `PromptBuilder`. A worker whose job is cancelled is replaced."""
 
     def __init__(self, recipe: PromptRecipe, config: ServerConfig) -> None:
         self._recipe, self._config = recipe, config
         self._turns = asyncio.Semaphore(config.decode_workers)
+        self._restarting = threading.Lock()
         self._start()
 
     async def run(self, job: Callable[[PromptBuilder], Result]) -> Result:
-        """`job` must pickle, and so must its result."""
+        """Calls `job` in a worker. The job and its result must pickle."""
+        seconds, mib = self._config.decode_seconds, self._config.decode_mib
         async with self._turns:
+            pool, pickled = await asyncio.to_thread(lambda: (self._working_pool(), _pickled(job)))
             try:
-                # The job's own timer should come first. This one also covers a warm process that is stuck.
-                async with asyncio.timeout(self._config.decode_seconds + START_SECONDS):
-                    data = await self._exchange(encode(job))
-                result: Result | Exception = await asyncio.to_thread(pickle.loads, data)
-            except RecursionError:
-                raise InputError("The messages are nested too deeply. Remove the extra levels.") from None
-            except (EOFError, OSError, pickle.UnpicklingError):
+                async with asyncio.timeout(seconds + START_SECONDS) as wait_for_pool:
+                    running = pool.schedule(worker.run, (pickled, seconds, mib << 20), timeout=seconds)
+                    result = await asyncio.wrap_future(running)
+            except (ProcessExpired, TimeoutError, worker.JobError) as error:
+                if wait_for_pool.expired():  # the pool is stuck, so the next job starts another
+                    pool.stop()
+                    raise
                 raise InputError(
-                    f"The media's decoder crashed, or passed its limits of {self._config.decode_seconds:g} s "
-                    f"and {self._config.decode_mib:,} MiB. Send a smaller file, or convert it to a common "
-                    "format.",
+                    f"The media's decoder crashed, or passed its limits of {seconds:g} s and {mib:,} MiB. "
+                    "Send a smaller file, or convert it to a common format.",
                     code="decoder_failed",
-                ) from None
-        if isinstance(result, Exception):
-            raise result
-        return result
+                ) from error
+        return await asyncio.to_thread(pickle.loads, result)
 
     def close(self) -> None:
-        self._socket.close()
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-
-    async def _exchange(self, job: bytes) -> bytes:
-        connection, process, began = self._connect(), self._process, time.monotonic()
-        reader, writer = await asyncio.open_connection(sock=connection)
-        pid = None
-        try:
-            pid = int.from_bytes(await reader.readexactly(4))
-            writer.write(job)
-            writer.write_eof()
-            return await reader.read()
-        except asyncio.CancelledError:
-            if pid is not None:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            elif process is self._process and time.monotonic() - began >= START_SECONDS:
-                self.close()  # it is stuck, and the next job starts another
-            raise
-        finally:
-            writer.transport.abort()
+        """Ends the workers, even in the middle of a job."""
+        self._pool.stop()
+        self._pool.join()
 
     def _start(self) -> None:
-        # One thread, because a process with more cannot safely fork.
-        environment = {
-            **os.environ,
-            "OMP_NUM_THREADS": "1",
-            "OPENBLAS_NUM_THREADS": "1",
-            "TOKENIZERS_PARALLELISM": "false",
-        }
-        self._process, (channel,) = start_worker(
-            "qwen25_omni_neuron.serving.media_workers.worker",
-            1,
-            environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-        )
-        channel.send((self._recipe, self._config.decode_seconds, self._config.decode_mib << 20))
-        self._socket = socket.socket(fileno=os.dup(channel.connection.fileno()))
-        channel.close()
+        # Workers are forked from a process that has the libraries loaded, so a new one is soon ready.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(worker.PRELOADED)
+        self._pool = ProcessPool(self._config.decode_workers, 0, worker.start, [self._recipe], context)
+        self._pool.schedule(int)  # a pool starts its workers with its first job
 
-    def _connect(self) -> socket.socket:
-        if self._process.poll() is not None:
-            self.close()
-            self._start()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._socket, [b"j"], [theirs.fileno()])
-        return ours
+    def _working_pool(self) -> ProcessPool:
+        """A pool breaks when a worker dies outside a job."""
+        with self._restarting:
+            if not self._pool.active:
+                self.close()
+                self._start()
+            return self._pool
+
+
+def _pickled(job: object) -> bytes:
+    try:
+        return encode(job)
+    except RecursionError:
+        raise InputError("The messages are nested too deeply. Remove the extra levels.") from None

@@ -1,74 +1,50 @@
-"""The warm process behind `Decoders`: `python -m ...decoder_worker DESCRIPTOR`."""
+"""What runs inside each process of `MediaWorkers`."""
 
 import gc
-import io
 import os
 import pickle
 import resource
 import signal
-import socket
-import sys
-from contextlib import suppress
-from importlib import import_module
+import traceback
 
-import numpy as np
 import psutil
-from PIL import Image
+import torch
 
-from qwen25_omni_neuron.backends.channel import Channel, encode
+from qwen25_omni_neuron.backends.channel import encode
 from qwen25_omni_neuron.errors import OmniError
-from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
+
+PRELOADED = ["qwen25_omni_neuron.serving.app"]  # it imports the module of every job
+_builder: PromptBuilder
 
 
-def main() -> None:
-    channel = Channel(int(sys.argv[1]))
-    recipe, seconds, memory = channel.receive()
-    builder = recipe.builder()
-    _warm_up(builder)
-    jobs = socket.socket(fileno=os.dup(channel.connection.fileno()))
-    channel.close()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
-    while descriptors := socket.recv_fds(jobs, 1, 1)[1]:
-        if os.fork() == 0:
-            try:
-                jobs.close()
-                _work(socket.socket(fileno=descriptors[0]), builder, seconds, memory)
-            finally:
-                os._exit(0)
-        os.close(descriptors[0])
-    os.killpg(0, signal.SIGKILL)  # the server is gone
+class JobError(Exception):
+    """A job raised something other than an `OmniError`. It holds that error's type and frames."""
 
 
-def _warm_up(builder: PromptBuilder) -> None:
-    """Does once the imports and first uses that every fork would otherwise repeat."""
-    import_module(
-        "qwen25_omni_neuron.serving.transcription.recording"
-    )  # with the service, the homes of all jobs
-    picture = io.BytesIO()
-    Image.new("RGB", (56, 56)).save(picture, "PNG")
-    items = [
-        {"type": "image", "image": picture.getvalue()},
-        {"type": "audio", "audio": np.zeros(1600, np.float32)},
-    ]
-    with suppress(OmniError):  # the context may be too small even for this
-        builder.build([{"role": "user", "content": items}])
-    gc.freeze()  # or the collector copies every page of a fork
-
-
-def _work(server: socket.socket, builder: PromptBuilder, seconds: float, memory: int) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a library's own child would lose its exit status
-    # The kernel enforces both limits, so they hold inside a C library too.
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    limit = psutil.Process().memory_info().data + memory
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+def start(recipe: PromptRecipe) -> None:
+    """Prepares a new worker, which computes on one thread."""
+    global _builder
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a Python handler cannot stop a hang in a C library
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    server.sendall(os.getpid().to_bytes(4))
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(1)
+    _builder = recipe.builder()
+    gc.freeze()  # or the collector would copy every page that is shared with the other workers
+
+
+def run(job: bytes, seconds: float, memory: int) -> bytes:
+    """Runs a pickled job with at most `memory` more bytes, and returns its pickled result."""
+    usual = resource.getrlimit(resource.RLIMIT_DATA)
     try:
-        result = pickle.loads(server.makefile("rb").read())(builder)
-    except OmniError as error:
-        result = error
-    server.sendall(encode(result))
-
-
-if __name__ == "__main__":
-    main()
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + memory, usual[1]))
+        signal.setitimer(signal.ITIMER_REAL, 2 * seconds)  # ends a hang even if the server has been killed
+        return encode(pickle.loads(job)(_builder))
+    except OmniError:
+        raise
+    except BaseException as error:  # which may not pickle, and whose message may quote a prompt
+        raise JobError(type(error).__name__, traceback.format_tb(error.__traceback__)) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        resource.setrlimit(resource.RLIMIT_DATA, usual)
+        gc.collect()  # an idle worker keeps nothing of a request

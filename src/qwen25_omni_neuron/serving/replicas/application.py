@@ -10,17 +10,17 @@ from ray import serve
 from qwen25_omni_neuron.compilation.folder import CompiledFolder
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.replicas.board import REPORT_SECONDS, Board
 from qwen25_omni_neuron.serving.replicas.cores import cores_for, count_replicas
 from qwen25_omni_neuron.serving.replicas.front import Front
 from qwen25_omni_neuron.serving.replicas.replica import Replica
+from qwen25_omni_neuron.serving.replicas.shared_state import REPORT_SECONDS, SharedState
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
 UNLIMITED = 100_000  # requests in one deployment, so that the limit that a client meets is the server's own
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """`args` has `compiled`, and may have `replicas`, `threads` and the other fields of `ServerConfig`."""
+    """Makes the application. `args` has the fields of `ServerConfig`, `replicas` and `threads`."""
     settings = {"api_key": os.environ.get("QWEN25_OMNI_API_KEY"), **args}
     replicas, threads = settings.pop("replicas", 1), settings.pop("threads", None)
     for name in settings:
@@ -37,7 +37,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def application(config: ServerConfig, replicas: int | str, threads: int | None = None) -> serve.Application:
-    """`threads` is for each replica. Without it, the replicas on a host share its threads equally."""
+    """Wires the deployments. `threads` is for each replica; by default a host's are shared equally."""
     if threads is not None:
         check_whole("threads", threads, 1, 4096)
     cores = cores_of(config)
@@ -48,18 +48,18 @@ def application(config: ServerConfig, replicas: int | str, threads: int | None =
         "logging_config": {"enable_access_log": False},
         "ray_actor_options": {"num_cpus": 0},
     }
-    board = serve.deployment(Board, **common).bind()
+    shared = serve.deployment(SharedState, **common).bind()
     engines = serve.deployment(Replica, **common).options(
         num_replicas=count,
         health_check_period_s=REPORT_SECONDS,
         ray_actor_options={"num_cpus": 0, "resources": {"neuron_cores": cores} if cores else {}},
     )
     front = serve.deployment(serve.ingress()(Front), **common)
-    return front.bind(config, engines.bind(config, board, cores, count, threads), board)
+    return front.bind(config, engines.bind(config, shared, cores, count, threads), shared)
 
 
 def cores_of(config: ServerConfig) -> int:
-    """The NeuronCores of one replica: none for a `cpu` build."""
+    """Counts the NeuronCores of one replica: none for a `cpu` build."""
     if config.load_options.get("chips") is not None:
         raise InputError("Ray chooses each replica's chips. Leave out --chips.", code="invalid_option")
     settings = CompiledFolder(config.compiled).manifest().settings

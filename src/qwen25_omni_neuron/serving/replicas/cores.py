@@ -7,11 +7,12 @@ from qwen25_omni_neuron.errors import EngineError, InputError
 
 
 def cores_for(tensor_parallel_size: int) -> int:
+    """Rounds a replica's ranks up to the cores of whole chips."""
     return -(-tensor_parallel_size // CORES_IN_A_CHIP) * CORES_IN_A_CHIP
 
 
 def count_replicas(replicas: int | str, cores: int, resources: Mapping[str, float]) -> int:
-    """`cores` is for one replica, and `resources` is the cluster's."""
+    """Resolves `auto` or a number. `cores` is for one replica, and `resources` is the cluster's."""
     if replicas != "auto":
         if not str(replicas).isdecimal() or int(replicas) < 1:
             raise InputError(f"replicas must be auto, or 1 or more, not {replicas!r}.", code="invalid_option")
@@ -28,13 +29,13 @@ def count_replicas(replicas: int | str, cores: int, resources: Mapping[str, floa
 
 
 def share_of_threads(node: Mapping[str, float], cores: int, replicas: int) -> int:
-    """`node` has the resources of the replica's host."""
+    """Divides a host's CPUs among its replicas. `node` has the host's resources."""
     neighbours = min(replicas, int(node["neuron_cores"]) // cores) if cores else replicas
     return max(1, int(node.get("CPU", 1)) // neighbours)
 
 
 def own_chips(environment: MutableMapping[str, str], count: int) -> None:
-    """Call it before the SDK is imported."""
+    """Checks that Ray gave whole chips, and points the runtime at them. Call it before importing the SDK."""
     given = environment.get("NEURON_RT_VISIBLE_CORES", "")
     cores = parse_ids(given) if given else []
     if not cores or cores[0] % CORES_IN_A_CHIP or cores != list(range(cores[0], cores[0] + count)):

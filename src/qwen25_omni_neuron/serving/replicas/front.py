@@ -1,5 +1,7 @@
-"""The ingress. Ray picks the replica; this only words a replica's death, and answers for all of them."""
+"""The Ray Serve ingress, which every request passes. Ray picks the replica."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -7,68 +9,57 @@ from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from sse_starlette import ServerSentEvent
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from qwen25_omni_neuron.serving.app import guarded_app
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.http.errors import HttpError, describe, error_response
-from qwen25_omni_neuron.serving.http.guard import Guard
-from qwen25_omni_neuron.serving.http.responses import Watched
-from qwen25_omni_neuron.serving.http.wire import json_response, server_event
-from qwen25_omni_neuron.serving.replicas.board import MergedMetrics, ask
+from qwen25_omni_neuron.serving.http.errors import HttpError, describe
+from qwen25_omni_neuron.serving.http.responses import cancel_on_disconnect, error_response, json_response
+from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
 
-_FORWARDED = (
-    "type",
-    "http_version",
-    "method",
-    "scheme",
-    "path",
-    "raw_path",
-    "root_path",
-    "query_string",
-    "headers",
-)
+_REQUEST_LINE = ("method", "scheme", "root_path", "path", "raw_path", "query_string", "http_version")
 
 
 class Front:
-    def __init__(self, config: ServerConfig, replicas: Any, board: Any) -> None:
-        self._config, self._replicas, self._board = config, replicas.options(stream=True), board
+    """Answers `/health` and `/metrics` for all replicas, and forwards every other request to one."""
+
+    def __init__(self, config: ServerConfig, replicas: Any, shared: Any) -> None:
+        self._config, self._replicas, self._shared = config, replicas.options(stream=True), shared
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = FastAPI(openapi_url=None)
-        app.add_middleware(Guard, config=self._config)
+        app = guarded_app(self._config, openapi_url=None)
 
         @app.get("/health")
         async def health() -> Response:
-            ready = bool(await ask(self._board.reports.remote()))
+            ready = bool(await ask(self._shared.reports.remote()))
             return json_response({"status": "ready" if ready else "loading"}, 200 if ready else 503)
 
         @app.get("/metrics")
         async def metrics() -> Response:
-            merged: Any = MergedMetrics(await ask(self._board.reports.remote()) or {})
+            merged: Any = MergedMetrics(await ask(self._shared.reports.remote()) or {})
             return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
 
         @app.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
         async def forward(http: Request) -> Response:
-            try:
-                return _Forwarded(self._replicas, await http.body())
-            except HttpError as error:
-                return error_response(error)
-            except ClientDisconnect:
-                return Response(status_code=400)
+            return _Forwarded(self._replicas, await http.body())
 
         return app
 
 
-class _Forwarded(Watched):
+class _Forwarded(Response):
     def __init__(self, replicas: Any, body: bytes) -> None:
         super().__init__()
         self._replicas, self._request_body = replicas, body
 
-    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        messages = self._replicas.answer.remote(
-            {key: scope[key] for key in _FORWARDED if key in scope}, self._request_body
-        )
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect, ConnectionError):
+            await cancel_on_disconnect(receive, self._relay(scope, receive, send))
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = {key: scope[key] for key in ("type", "headers", *_REQUEST_LINE) if key in scope}
+        messages = self._replicas.answer.remote(request, self._request_body)
         start, streaming, complete = None, False, False
         try:
             async for message in messages:
@@ -86,7 +77,8 @@ class _Forwarded(Watched):
                 503, "replica_died", "The replica that had this request has stopped. Send it again."
             )
             if streaming:
-                await send({"type": "http.response.body", "body": server_event(describe(error)[1])})
+                event = ServerSentEvent(json.dumps(describe(error)[1]), sep="\n")
+                await send({"type": "http.response.body", "body": event.encode()})
             else:
                 await error_response(error)(scope, receive, send)
         finally:

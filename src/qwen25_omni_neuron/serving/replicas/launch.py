@@ -18,13 +18,14 @@ from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.replicas.application import application, cores_of
 from qwen25_omni_neuron.serving.replicas.cores import count_replicas
-from qwen25_omni_neuron.serving.server import listen, warn_if_open
+from qwen25_omni_neuron.serving.server import listen, url_of, warn_if_open
 
 NAME = "qwen25-omni"
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 
 
 def serve_replicas(config: ServerConfig, replicas: int | str, address: str | None) -> None:
+    """Serves on the Ray cluster at `address`, or on a local one, until a signal comes."""
     cores = cores_of(config)
     warn_if_open(config)
     if not address:
@@ -38,8 +39,7 @@ def serve_replicas(config: ServerConfig, replicas: int | str, address: str | Non
         serve.start(http_options={"host": config.host, "port": config.port})
         try:
             _deploy(app)
-            host = f"[{config.host}]" if ":" in config.host else config.host
-            Progress().say(f"Serving {count} replica(s) at http://{host}:{config.port}")
+            Progress().say(f"Serving {count} replica(s) at {url_of(config.host, config.port)}")
             while True:
                 time.sleep(1)
         finally:
@@ -75,17 +75,7 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _local_ray() -> Iterator[None]:
-    with _home_with_bootstrap():
-        try:
-            ray.init(address="local", include_dashboard=False)
-            yield
-        finally:
-            ray.shutdown()
-
-
-@contextmanager
-def _home_with_bootstrap() -> Iterator[None]:
-    """Unless the home folder has this file, Ray asks three clouds' metadata addresses where it runs.
+    """Starts Ray here. Without `BOOTSTRAP` in its home, Ray contacts three clouds' metadata addresses.
 
     So Ray gets a home that has it, with links to all else, such as the hub's cache.
     """
@@ -97,6 +87,8 @@ def _home_with_bootstrap() -> Iterator[None]:
                 Path(folder, entry.name).symlink_to(entry)
         os.environ["HOME"] = folder
         try:
+            ray.init(address="local", include_dashboard=False)
             yield
         finally:
+            ray.shutdown()
             os.environ["HOME"] = str(home)

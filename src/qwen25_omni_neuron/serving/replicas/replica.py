@@ -14,20 +14,22 @@ from starlette.types import Message, Scope
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.replicas.board import RemoteTurns
 from qwen25_omni_neuron.serving.replicas.cores import own_chips, share_of_threads
+from qwen25_omni_neuron.serving.replicas.shared_state import RemoteTurns
 from qwen25_omni_neuron.serving.service import Service
 
 
 class Replica:
+    """The Ray Serve deployment that holds one loaded model."""
+
     def __init__(
-        self, config: ServerConfig, board: Any, cores: int, replicas: int, threads: int | None
+        self, config: ServerConfig, shared: Any, cores: int, replicas: int, threads: int | None
     ) -> None:
         if cores:
             own_chips(os.environ, cores)
         torch.set_num_threads(threads or share_of_threads(_node_resources(), cores, replicas))
-        self._name, self._board = f"{socket.gethostname()}:{os.getpid()}", board
-        self._service = Service(config, RemoteTurns(board))
+        self._name, self._shared = f"{socket.gethostname()}:{os.getpid()}", shared
+        self._service = Service(config, RemoteTurns(shared))
         self._service.load()
         self._app = create_app(self._service)
 
@@ -48,7 +50,7 @@ class Replica:
         """Ray calls it every few seconds, and replaces a replica where it raises."""
         if problem := self._service.check_engine():
             raise EngineError(f"The engine has stopped: {problem}")
-        self._board.report.remote(self._name, generate_latest(self._service.metrics.registry).decode())
+        self._shared.report.remote(self._name, generate_latest(self._service.metrics.registry).decode())
 
 
 def _node_resources() -> dict[str, float]:

@@ -14,40 +14,44 @@ from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 
 REPORT_SECONDS = 2
 SILENT_SECONDS = 5 * REPORT_SECONDS  # after this a replica counts as gone
-BOARD_SECONDS = 10
+ANSWER_SECONDS = 10
 
 
-class Board(SpokenTurns):
+class SharedState(SpokenTurns):
+    """The one Ray Serve deployment that keeps all replicas' spoken turns and metrics."""
+
     def __init__(self) -> None:
         super().__init__()
         self._reports: dict[str, tuple[float, str]] = {}
 
     async def report(self, replica: str, metrics: str) -> None:
+        """Stores a replica's metrics, in Prometheus's text format."""
         self._reports[replica] = (time.monotonic(), metrics)
 
     async def reports(self) -> dict[str, str]:
+        """Returns the metrics of each replica that has reported lately."""
         recent = time.monotonic() - SILENT_SECONDS
         self._reports = {replica: report for replica, report in self._reports.items() if report[0] > recent}
         return {replica: metrics for replica, (_, metrics) in self._reports.items()}
 
 
 class RemoteTurns(SpokenTurns):
-    """Without the board, as in a shutdown, a reply still ends, and a follow-up is told to send the text."""
+    """The turns in `SharedState`. If that is gone, replies still end, and follow-ups must send the text."""
 
-    def __init__(self, board: Any) -> None:
-        self._board = board
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
 
-    async def put(self, audio_id: str, transcript: str, expires_at: int) -> None:
-        await ask(self._board.put.remote(audio_id, transcript, expires_at))
+    async def put(self, audio_id: str, transcript: str) -> None:
+        await ask(self._shared.put.remote(audio_id, transcript))
 
     async def get(self, audio_id: str) -> str | None:
-        return await ask(self._board.get.remote(audio_id))
+        return await ask(self._shared.get.remote(audio_id))
 
 
 async def ask(call: Any) -> Any:
-    """The board's answer, or None where it is gone."""
+    """Awaits a call to `SharedState`. Returns None if that is gone."""
     with suppress(TimeoutError, RayError):
-        async with asyncio.timeout(BOARD_SECONDS):
+        async with asyncio.timeout(ANSWER_SECONDS):
             return await call
     return None
 

@@ -11,7 +11,7 @@ _PAUSE_FRAMES = 30  # longer than the silence inside a word
 
 
 def split_at_pauses(blocks: Iterable[np.ndarray], longest: int) -> Iterator[np.ndarray]:
-    """Pieces of at most `longest` samples. Where there are several, each has at least a quarter of that."""
+    """Yields pieces of at most `longest` samples. Of several, each has at least a quarter of that."""
     held: list[np.ndarray] = []
     count = 0
     for block in blocks:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, read_blocks
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.refusals import reason_of, unusable
+from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
 from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
@@ -28,28 +29,36 @@ _SAMPLE_BYTES = 4
 
 @dataclass(frozen=True)
 class Piece:
+    """A stretch of a recording that the model transcribes in one request."""
+
     first: int  # sample
     count: int
 
     @property
     def start(self) -> float:
+        """Where it starts, in seconds."""
         return self.first / SAMPLE_RATE
 
     @property
     def end(self) -> float:
+        """Where it ends, in seconds."""
         return (self.first + self.count) / SAMPLE_RATE
 
     @property
     def max_tokens(self) -> int:
+        """The most tokens that its transcript may have."""
         return math.ceil(self.count * TEXT_TOKENS / SAMPLE_RATE) + SPARE_TOKENS
 
 
 @dataclass(frozen=True)
 class Recording:
+    """Decoded sound in an open temporary file, and the pieces that it is split into."""
+
     pieces: list[Piece]
     descriptor: int
 
     def samples(self, piece: Piece) -> np.ndarray:
+        """Reads one piece's sound."""
         data = os.pread(self.descriptor, piece.count * _SAMPLE_BYTES, piece.first * _SAMPLE_BYTES)
         return np.frombuffer(data, np.float32)
 
@@ -58,9 +67,10 @@ class Recording:
 async def decoded(
     service: Service, source: bytes | str, fields: TranscriptionFields
 ) -> AsyncIterator[Recording]:
+    """Decodes and splits a recording in a media worker. Its file is deleted when the block ends."""
     item = Item("audio", source, {}, "`file`", service.access)
     with service.preparing(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
-        pieces = await service.decode(partial(_decode, item, fields, Path(file.name)))
+        pieces = await service.decode([item], partial(_decode, item, fields, Path(file.name)))
         descriptor = os.dup(file.fileno())  # the name goes now, so that a kill leaves nothing behind
     try:
         yield Recording(pieces, descriptor)
@@ -68,11 +78,13 @@ async def decoded(
         os.close(descriptor)
 
 
-def _decode(item: Item, fields: TranscriptionFields, path: Path, builder: PromptBuilder) -> list[Piece]:
+def _decode(
+    item: Item, fields: TranscriptionFields, path: Path, access: Access, builder: PromptBuilder
+) -> list[Piece]:
     longest, pieces = _longest_piece(fields, builder), []
     try:
         with path.open("r+b") as file:
-            for samples in split_at_pauses(read_blocks(item), longest):
+            for samples in split_at_pauses(read_blocks(replace(item, access=access)), longest):
                 pieces.append(Piece(file.tell() // _SAMPLE_BYTES, len(samples)))
                 file.write(samples.astype(np.float32).tobytes())
     except OSError as error:
@@ -84,7 +96,7 @@ def _decode(item: Item, fields: TranscriptionFields, path: Path, builder: Prompt
 
 
 def _longest_piece(fields: TranscriptionFields, builder: PromptBuilder) -> int:
-    """In samples. The context must hold the instruction, the sound and its transcript."""
+    """The most samples whose sound, instruction and transcript fit the context."""
     count = builder.count(fields.messages(np.zeros(SAMPLE_RATE, np.float32)))
     text = count.prompt_tokens - SOUND_TOKENS
     seconds = (count.max_model_len - text - SPARE_TOKENS) // (SOUND_TOKENS + TEXT_TOKENS)
@@ -93,5 +105,6 @@ def _longest_piece(fields: TranscriptionFields, builder: PromptBuilder) -> int:
             f"The instruction and the prompt take {text:,} of {count.max_model_len:,} tokens, which leaves "
             "no room for sound. Shorten the prompt, or compile with a larger max_model_len.",
             code="context_length_exceeded",
+            option="prompt",
         )
     return min(seconds, LONGEST_SECONDS) * SAMPLE_RATE

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 import numpy as np
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.engine.options import OPTIONS
+from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported, validated
 
 # The wording is that of Qwen's cookbook, universal_audio_understanding.ipynb.
 SYSTEM_PROMPT = "You are a speech recognition model."
@@ -35,18 +36,19 @@ _LANGUAGES = {
 
 
 class TranscriptionFields(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    """The fields beside the file."""
 
     model: str | None = None
     language: str = Field("", max_length=64)
     prompt: str = Field("", max_length=100_000)
     response_format: Literal["json", "text"] = "json"
-    temperature: float = Field(0, ge=0, allow_inf_nan=False)
-    seed: int | None = None
+    temperature: float | None = Field(None, description=OPTIONS["temperature"].help)
+    seed: int | None = Field(None, description=OPTIONS["seed"].help)
     stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
 
     def messages(self, samples: np.ndarray) -> list[dict[str, Any]]:
+        """Makes the conversation that asks for the transcript of `samples`."""
         language = _LANGUAGES.get(self.language.lower().partition("-")[0], self.language)
         text = _INSTRUCTION.format(f"{language} " if language else "")
         if language == "Chinese":
@@ -58,23 +60,17 @@ class TranscriptionFields(BaseModel):
 
 
 def parse_fields(raw: dict[str, Any]) -> TranscriptionFields:
-    try:
-        fields = TranscriptionFields.model_validate({k: v for k, v in raw.items() if v not in (None, "")})
-    except ValidationError as error:
-        first = error.errors()[0]
-        param = ".".join(map(str, first["loc"]))[:100]
-        if first["type"] == "extra_forbidden":
-            message = f"This server does not support {param!r}. Leave it out."
-            raise HttpError(400, "unsupported_option", message, param) from None
-        raise HttpError(400, "invalid_option", f"{param or 'The body'}: {first['msg']}.", param) from None
-    if fields.stream:
-        raise HttpError(
-            400, "unsupported_option", "A transcript is not streamed. Leave stream out.", "stream"
-        )
+    """Checks the fields of a transcription. An empty one counts as absent."""
+    given = {name: value for name, value in raw.items() if value not in (None, "")}
+    fields = validated(TranscriptionFields, given)
+    for name in given:
+        if name not in TranscriptionFields.model_fields or (name == "stream" and fields.stream):
+            raise unsupported(name)
     return fields
 
 
 async def read_form(http: Request) -> tuple[bytes, TranscriptionFields]:
+    """Reads the uploaded recording and its fields from a multipart body."""
     try:
         async with http.form(max_files=1, max_fields=32) as form:
             raw = dict(form)
@@ -89,6 +85,7 @@ async def read_form(http: Request) -> tuple[bytes, TranscriptionFields]:
 
 
 def form_schema() -> dict[str, Any]:
+    """Describes the form for the OpenAPI schema."""
     schema = TranscriptionFields.model_json_schema()
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     content = {"multipart/form-data": {"schema": {**schema, "required": ["file"]}}}

@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse, Response
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.http.wire import json_response
+from qwen25_omni_neuron.serving.http.responses import json_response
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.recording import Piece, Recording, decoded
 from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
@@ -23,10 +23,13 @@ _UNSPACED = re.compile("[\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2
 
 @dataclass(frozen=True)
 class Transcript:
+    """The model's reply to each piece of a recording."""
+
     replies: dict[Piece, Reply]  # in the recording's order
 
     @property
     def text(self) -> str:
+        """The pieces' texts, joined with spaces unless their script has none."""
         joined = ""
         for text in filter(None, (reply.text.strip() for reply in self.replies.values())):
             joined += text if not joined or _UNSPACED.match(joined[-1] + text[0]) else f" {text}"
@@ -34,9 +37,11 @@ class Transcript:
 
     @property
     def cut(self) -> list[Piece]:
+        """The pieces in which the model reached its limit of tokens."""
         return [piece for piece, reply in self.replies.items() if reply.finish_reason == "length"]
 
     def as_json(self) -> dict[str, Any]:
+        """Returns OpenAI's body, with `cut` and `warnings` if any piece was cut."""
         usages = [reply.usage for reply in self.replies.values()]
         read = sum(usage.prompt_tokens for usage in usages)
         heard = sum(usage.prompt_tokens_details.audio_tokens for usage in usages)
@@ -58,6 +63,7 @@ class Transcript:
         return body
 
     def as_response(self, response_format: str) -> Response:
+        """Returns the response in the format `json` or `text`."""
         headers = {CUT_HEADER: self._cut_share()} if self.cut else {}
         if response_format == "text":
             return PlainTextResponse(self.text, headers=headers)
@@ -68,6 +74,7 @@ class Transcript:
 
 
 async def transcribe(service: Service, source: bytes | str, fields: TranscriptionFields) -> Transcript:
+    """Transcribes an upload, a path or a URL."""
     service.check_model(fields.model)
     options = Options(temperature=fields.temperature, seed=fields.seed)
     async with decoded(service, source, fields) as recording:
@@ -75,7 +82,7 @@ async def transcribe(service: Service, source: bytes | str, fields: Transcriptio
 
 
 class _Lanes:
-    """One lane waits its turn like any request. The others take only idle slots, so they fill no queue."""
+    """Runs pieces side by side. One lane queues like any request, and the others take only idle slots."""
 
     def __init__(
         self, service: Service, recording: Recording, fields: TranscriptionFields, options: Options
@@ -88,15 +95,15 @@ class _Lanes:
         try:
             async with asyncio.TaskGroup() as lanes:
                 for _ in range(min(self._service.info.slots, len(self._left)) - 1):
-                    lanes.create_task(self._lane(waits_its_turn=False))
-                await self._lane(waits_its_turn=True)
+                    lanes.create_task(self._lane(queues=False))
+                await self._lane(queues=True)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return Transcript({piece: self._replies[piece] for piece in self._recording.pieces})
 
-    async def _lane(self, waits_its_turn: bool) -> None:
+    async def _lane(self, queues: bool) -> None:
         while self._left:
-            if waits_its_turn or self._service.demand < self._service.info.slots:
+            if queues or self._service.demand < self._service.info.slots:
                 piece = self._left.popleft()
                 self._replies[piece] = await self._reply(piece)
             else:

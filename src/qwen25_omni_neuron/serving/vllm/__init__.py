@@ -1,0 +1,1 @@
+"""An earlier path of the vLLM worker, which saved commands still name."""
