@@ -153,10 +153,10 @@ def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voice
     ):
         service, engine = server.service, server.service.omni.engine
         admitted, released = max_voices or service.info.slots, threading.Event()
-        # The vocoder has a thread of its own, so the engine goes on admitting while the voices are held.
-        held = graph_calls(
-            service.omni, "vocoder" if max_voices else "thinker", before=lambda *_: released.wait()
-        )
+        # The vocoder has a thread of its own, so the engine goes on admitting while a voice is held there.
+        runner = engine.model.runner("vocoder" if max_voices else "thinker")
+        run = runner.run
+        held = patch.object(runner, "run", lambda *given: (released.wait(), run(*given))[-1])
         with held, ThreadPoolExecutor() as clients:
             try:
                 running = [clients.submit(post, server.url, spoken) for _ in range(admitted)]

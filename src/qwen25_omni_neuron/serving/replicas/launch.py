@@ -75,7 +75,17 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _local_ray() -> Iterator[None]:
-    """Starts Ray here. Without `BOOTSTRAP` in its home, Ray contacts three clouds' metadata addresses.
+    with _home_with_bootstrap():
+        try:
+            ray.init(address="local", include_dashboard=False)
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _home_with_bootstrap() -> Iterator[None]:
+    """Without `BOOTSTRAP` in its home folder, Ray asks three clouds' metadata addresses where it runs.
 
     So Ray gets a home that has it, with links to all else, such as the hub's cache.
     """
@@ -87,8 +97,6 @@ def _local_ray() -> Iterator[None]:
                 Path(folder, entry.name).symlink_to(entry)
         os.environ["HOME"] = folder
         try:
-            ray.init(address="local", include_dashboard=False)
             yield
         finally:
-            ray.shutdown()
             os.environ["HOME"] = str(home)
