@@ -42,7 +42,7 @@ class Service:
         self._aborted: asyncio.Future[HttpError] | None = None
 
     def load(self, *, preload: bool = True) -> None:
-        """Loads the model and starts the media workers. It blocks meanwhile."""
+        """Loads the model and starts the media workers. It blocks, so call it outside any event loop."""
         self.omni = asyncio.run(
             AsyncOmni.load(self.config.compiled, preload=preload, **self.config.load_options)
         )

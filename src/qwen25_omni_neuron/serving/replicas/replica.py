@@ -11,6 +11,7 @@ import torch
 from prometheus_client import generate_latest
 from starlette.types import Message, Scope
 
+from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -30,7 +31,7 @@ class Replica:
         torch.set_num_threads(threads or share_of_threads(_node_resources(), cores, replicas))
         self._name, self._shared = f"{socket.gethostname()}:{os.getpid()}", shared
         self._service = Service(config, RemoteTurns(shared))
-        self._service.load()
+        in_background(self._service.load).result()  # Ray's event loop is running on this thread
         self._app = create_app(self._service)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
