@@ -13,8 +13,8 @@ import pytest
 import soundfile
 
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from qwen25_omni_neuron.inputs.sources.opening import Access
 from support.media import picture
 
 

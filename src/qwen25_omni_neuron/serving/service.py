@@ -11,9 +11,9 @@ from qwen25_omni_neuron.api.async_omni import AsyncOmni
 from qwen25_omni_neuron.api.stream import AsyncStream
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Event, Reply
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
-from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.config import ServerConfig

@@ -11,9 +11,10 @@ from urllib.parse import quote_from_bytes
 import numpy as np
 import pytest
 
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.audio.reading import read_audio
 from qwen25_omni_neuron.inputs.image.reading import read_image
-from qwen25_omni_neuron.inputs.sources.opening import Access, open_file
+from qwen25_omni_neuron.inputs.sources.opening import open_file
 from support.files import image_bytes, item, pcm_bytes, refusal, web_server
 from support.media import picture, sound, write_wav
 

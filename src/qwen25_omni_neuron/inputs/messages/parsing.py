@@ -6,17 +6,15 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.dialects import unpack
 from qwen25_omni_neuron.inputs.messages.types import AudioOptions, ImageOptions, VideoOptions
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality
-
-if TYPE_CHECKING:
-    from qwen25_omni_neuron.inputs.sources.opening import Access
 
 ROLES = {"system": "system", "user": "user", "assistant": "assistant", "developer": "system"}
 OPTIONS = {
@@ -30,12 +28,6 @@ MAX_CHARACTERS = 2**22  # the largest context, filled with the longest token
 _CONTENT_ELSEWHERE = ("tool_calls", "function_call", "images", "audio")  # keys of other APIs' messages
 
 
-def _any_access() -> "Access":
-    from qwen25_omni_neuron.inputs.sources.opening import Access  # which imports this module
-
-    return Access()
-
-
 @dataclass(frozen=True, eq=False)
 class Item:
     """An image, a clip or a video, not yet read."""
@@ -44,7 +36,7 @@ class Item:
     source: Any
     options: Mapping[str, float]
     place: str  # such as "messages[0].content[1]"
-    access: "Access" = field(default_factory=_any_access)
+    access: Access = field(default_factory=Access)
     embedded: bool = False  # the source is the encoder's output
 
     @property
@@ -70,7 +62,7 @@ class Message:
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
-def parse_messages(messages: Any, access: "Access | None" = None) -> list[Message]:
+def parse_messages(messages: Any, access: Access | None = None) -> list[Message]:
     """Checks a conversation's form and size. It reads no media."""
     if not isinstance(messages, list | tuple) or not messages:
         raise malformed("messages must be a list such as [{'role': 'user', 'content': 'Hello'}].")
@@ -89,7 +81,7 @@ def items_of(messages: list[Message]) -> list[Item]:
     return [part for message in messages for part in message.parts if isinstance(part, Item)]
 
 
-def parse_part(part: Any, place: str, access: "Access | None" = None) -> str | Item:
+def parse_part(part: Any, place: str, access: Access | None = None) -> str | Item:
     """Checks one content part, and returns its text or its item. Errors call it `place`."""
     if not isinstance(part, Mapping):
         raise malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
@@ -101,10 +93,10 @@ def parse_part(part: Any, place: str, access: "Access | None" = None) -> str | I
     if kind == "text":
         return _text(source, place)
     modality: Any = kind.removesuffix("_embeds")
-    return Item(modality, source, options, place, access or _any_access(), embedded=modality != kind)
+    return Item(modality, source, options, place, access or Access(), embedded=modality != kind)
 
 
-def _message(message: Any, place: str, access: "Access | None") -> Message:
+def _message(message: Any, place: str, access: Access | None) -> Message:
     if not isinstance(message, Mapping):
         raise malformed(f"{place} must be a dict with 'role' and 'content', not {type(message).__name__}.")
     role, content = message.get("role"), message.get("content")

@@ -12,6 +12,7 @@ from torch import Tensor
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.image.sizes import Sizer
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of, parse_messages, parse_part
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
@@ -21,7 +22,6 @@ from qwen25_omni_neuron.inputs.prompt.layout import Layout
 from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, measure_embedding
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
 from qwen25_omni_neuron.inputs.refusals import malformed
-from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
 SPEECH_SYSTEM_PROMPT = (

@@ -1,18 +1,15 @@
 """Opens an item's bytes, wherever they are."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import av
@@ -22,12 +19,11 @@ from packaging.version import Version
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.access import real_path
+from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import check_bytes, past_limit, reason_of, undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy, lock_of, open_once
 from qwen25_omni_neuron.inputs.sources.download import Download
-
-if TYPE_CHECKING:  # an Item holds an Access
-    from qwen25_omni_neuron.inputs.messages.parsing import Item
 
 _IN_MEMORY = {
     "image": "a PIL image or an array",
@@ -43,30 +39,6 @@ _CONTAINERS = (
 # Before version 19, which needs Python 3.12, PyAV refuses a tag that is not UTF-8 unless it is given this
 # option. Version 19 accepts such tags, and refuses the option.
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
-
-
-@dataclass(frozen=True)
-class Access:
-    """Where items may be read from. None allows everything, and an empty tuple nothing."""
-
-    folders: tuple[str | Path, ...] | None = None
-    hosts: tuple[str, ...] | None = None  # each "name", for any port, or "name:port"
-    downloaded: Mapping[str, Path] = field(default_factory=dict)  # URLs that have been fetched already
-
-    def allows_file(self, path: str | Path) -> bool:
-        """Whether the file is in an allowed folder, once links are resolved."""
-        if self.folders is None:
-            return True
-        return any(_real(path).is_relative_to(_real(folder)) for folder in self.folders)
-
-    def allows_url(self, url: str) -> bool:
-        """Whether the URL's host and port are allowed."""
-        if self.hosts is None:
-            return True
-        parts = urlsplit(url)
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        allowed = (urlsplit(f"//{host}") for host in self.hosts)
-        return any(host.hostname == parts.hostname and host.port in (None, port) for host in allowed)
 
 
 def open_file(item: Item) -> BinaryIO:
@@ -180,17 +152,13 @@ def _open_path(item: Item, path: str) -> BinaryIO:
         cure = "Send it as a data: URL, or have its folder allowed"
         raise unusable(item, "is not in a folder that may be read", cure, "media_not_allowed")
     unrestricted = item.access.folders is None
-    target = Path(path).expanduser() if unrestricted else _real(path)
+    target = Path(path).expanduser() if unrestricted else real_path(path)
     mode = target.stat().st_mode
     if stat.S_ISREG(mode):
         return os.fdopen(os.open(target, os.O_RDONLY), "rb")
     if stat.S_ISFIFO(mode) and unrestricted:  # a server would wait for a writer for ever
         return open_once(item, partial(_copy_pipe, item, target))
     raise unusable(item, f"is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}", "Give a file")
-
-
-def _real(path: str | Path) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for unknown users)
 
 
 def _path_in(item: Item, url: str) -> str:

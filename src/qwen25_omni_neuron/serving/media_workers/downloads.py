@@ -8,9 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.sources.download import Download
-from qwen25_omni_neuron.inputs.sources.opening import Access, download_of
+from qwen25_omni_neuron.inputs.sources.opening import download_of
 
 MAX_DOWNLOADING = 16  # requests at once. Each fetches its URLs one after another.
 

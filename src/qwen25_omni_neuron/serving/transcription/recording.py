@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from qwen25_omni_neuron.errors import InputError, OmniError
+from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, read_blocks
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.refusals import reason_of, unusable
-from qwen25_omni_neuron.inputs.sources.opening import Access
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
 from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
