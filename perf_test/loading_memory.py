@@ -8,7 +8,7 @@ import sys
 
 import psutil
 
-from qwen25_omni_neuron.compilation.catalog import graph_spec
+from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 

@@ -10,7 +10,7 @@ from transformers import Qwen2_5OmniConfig
 import qwen25_omni_neuron
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.checkpoint.sharding import PADDING, Shard
-from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.audio.weights import UNUSED_TENSORS
 from qwen25_omni_neuron.components.settings import make_settings
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.checkpoint.config import parse_config
-from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.settings import make_settings
 from support.hlo_sizes import decoder, whole_model
 

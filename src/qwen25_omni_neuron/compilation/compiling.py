@@ -10,7 +10,6 @@ from typing import Any
 from qwen25_omni_neuron.backends.protocol import BucketsFailedError
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.compilation.catalog import CATALOG, backends_by_component, graph_spec
 from qwen25_omni_neuron.compilation.folder import MANIFEST, UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.compilation.manifest import Manifest
 from qwen25_omni_neuron.compilation.planning import (
@@ -19,6 +18,7 @@ from qwen25_omni_neuron.compilation.planning import (
     loadable_components,
     plan,
 )
+from qwen25_omni_neuron.compilation.recipes import CATALOG, backends_by_component, graph_spec
 from qwen25_omni_neuron.components.buckets import format_sizes
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.errors import CompiledModelError, InputError

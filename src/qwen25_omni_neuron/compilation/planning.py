@@ -9,9 +9,9 @@ from typing import Any
 from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin
-from qwen25_omni_neuron.compilation.catalog import backends_by_component, recipe
 from qwen25_omni_neuron.compilation.manifest import Manifest, as_json, differences
 from qwen25_omni_neuron.compilation.memory import check_fits
+from qwen25_omni_neuron.compilation.recipes import backends_by_component, recipe
 from qwen25_omni_neuron.components.catalog import CATALOG
 from qwen25_omni_neuron.components.settings import DTYPES, Settings, by_component, make_settings
 from qwen25_omni_neuron.errors import InputError

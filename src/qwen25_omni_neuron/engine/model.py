@@ -20,11 +20,11 @@ from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import Stamp, file_stamp, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE, Voice, read_voices
-from qwen25_omni_neuron.compilation.catalog import CATALOG, backends_by_component, changes_since, graph_spec
 from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
+from qwen25_omni_neuron.compilation.recipes import CATALOG, backends_by_component, changes_since, graph_spec
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS, Settings, make_settings
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
-from qwen25_omni_neuron.engine.fingerprints import fingerprint
+from qwen25_omni_neuron.engine.weights import fingerprint
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.progress import Advance, Progress, ignore

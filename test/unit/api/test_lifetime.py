@@ -15,7 +15,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from qwen25_omni_neuron import EngineError, Omni
-from qwen25_omni_neuron.compilation.catalog import CATALOG
+from qwen25_omni_neuron.compilation.recipes import CATALOG
 from support.builds import user
 from support.media import picture
 from support.spying import held_weights, wait_until

@@ -9,7 +9,7 @@ import torch
 from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.voices import read_voices
-from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.settings import COMPONENTS

@@ -8,7 +8,7 @@ import pytest
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
-from qwen25_omni_neuron.compilation.catalog import CATALOG, graph_spec
+from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.audio.weights import UNUSED_TENSORS
 from qwen25_omni_neuron.components.settings import make_settings
 from support.shared import real_checkpoint

@@ -17,8 +17,8 @@ from qwen25_omni_neuron import compile_model
 from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.cli.main import main
-from qwen25_omni_neuron.compilation.catalog import CATALOG
 from qwen25_omni_neuron.compilation.folder import LOCK, CompiledFolder
+from qwen25_omni_neuron.compilation.recipes import CATALOG
 from qwen25_omni_neuron.components.settings import COMPONENTS
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import CompiledModelError, InputError

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.compilation.catalog import CATALOG
+from qwen25_omni_neuron.compilation.recipes import CATALOG
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.components.talker.graph import NO_CODE

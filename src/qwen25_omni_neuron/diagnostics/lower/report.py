@@ -10,8 +10,8 @@ from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.compilation.catalog import graph_spec
 from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, check_fits, device_memory
+from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import Settings, make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
 from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, project
