@@ -15,12 +15,12 @@ from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.types import Prompt
-from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.metrics import Metrics
 from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
+from qwen25_omni_neuron.serving.turns import SpokenTurns
 
 Result = TypeVar("Result")
 _NOT_READY = {"loading": "is still loading", "stopping": "is stopping", "failed": "has lost its engine"}

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from cachetools import TTLCache
 
-from qwen25_omni_neuron.serving.chat import turns
+from qwen25_omni_neuron.serving import turns
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.server import warn_if_open
 from support.builds import user

@@ -10,9 +10,9 @@ from typing import Any
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
 from qwen25_omni_neuron.serving.chat.audio_formats import StreamEncoder, encode_whole
 from qwen25_omni_neuron.serving.chat.request import ChatRequest
-from qwen25_omni_neuron.serving.chat.turns import LIFETIME_SECONDS
 from qwen25_omni_neuron.serving.http.errors import spelled_as
 from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.turns import LIFETIME_SECONDS
 
 Json = dict[str, Any]
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from qwen25_omni_neuron.engine.options import OPTIONS, Options, RequestOptions
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
-from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
+from qwen25_omni_neuron.serving.turns import SpokenTurns
 from qwen25_omni_neuron.validation import check_choice
 
 DEFAULT_VOICE = "Chelsie"

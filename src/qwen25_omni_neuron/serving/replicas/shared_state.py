@@ -10,7 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 
-from qwen25_omni_neuron.serving.chat.turns import SpokenTurns
+from qwen25_omni_neuron.serving.turns import SpokenTurns
 
 REPORT_SECONDS = 2
 SILENT_SECONDS = 5 * REPORT_SECONDS  # after this a replica counts as gone
