@@ -25,7 +25,7 @@ def measure(compiled: str, stage: str, speech_seconds: float) -> tuple[float, in
     """Seconds, the bytes held once loaded, and the most held after that."""
     with closing(Model(compiled, Progress(False))) as model:
         model.runner(stage)
-        config, codes = model.source("dit").config.of("dit"), round(speech_seconds * CODES_A_SECOND)
+        config, codes = model.weights.source("dit").config.of("dit"), round(speech_seconds * CODES_A_SECOND)
         process, done = psutil.Process(), threading.Event()
         held = [process.memory_info().rss]
 

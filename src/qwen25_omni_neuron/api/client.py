@@ -31,7 +31,7 @@ class Client:
         """Returns the keywords of `PromptBuilder.build`. Refuses an unknown voice before media is read."""
         self.engine.check_open()
         if options.voice is not None:
-            self.engine.model.voice(options.voice)
+            self.engine.model.weights.voice(options.voice)
         return {
             "use_audio_in_video": options.use_audio_in_video,
             "speaking": options.voice is not None,

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack, cast
 
 from qwen25_omni_neuron.api.client import Client
 from qwen25_omni_neuron.api.stream import Stream
-from qwen25_omni_neuron.backends.neuron.cores import Chips
+from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options, RequestOptions

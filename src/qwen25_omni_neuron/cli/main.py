@@ -46,7 +46,5 @@ def _describe(error: Exception) -> str:
     if not isinstance(error, OmniError):
         return f"{error!r}. Set QWEN25_OMNI_DEBUG=1 for the traceback."
     flags = [each for command in cli.commands.values() for each in command.params if each.opts[0][0] == "-"]
-    # Click has checked the flags with choices, so a "backend" that is refused later came from --place.
-    unchecked = [flag for flag in flags if not isinstance(flag.type, click.Choice)]
-    error.respell({str(flag.name): max(flag.opts, key=len) for flag in unchecked})
+    error.respell({str(flag.name): max(flag.opts, key=len) for flag in flags})
     return with_flags(error)

@@ -34,8 +34,9 @@ def make_settings(
 ) -> Settings:
     """Checks each choice, and fills in those that follow from the model or from other choices."""
     place = by_component("place", place)
-    for where in (backend, *place.values()):
-        check_choice("backend", where, BACKENDS)
+    check_choice("backend", backend, BACKENDS)
+    for where in place.values():
+        check_choice("back end", where, BACKENDS)
     if tensor_parallel_size is None:
         tensor_parallel_size = max(BACKENDS[name].default_ranks for name in (backend, *place.values()))
     longest = config.prompt.max_position_embeddings

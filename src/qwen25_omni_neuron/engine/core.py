@@ -86,7 +86,7 @@ class Engine:
         model, voices = self.model, []
         if set(SPEECH_COMPONENTS) <= set(model.settings.components):
             with suppress(InputError):  # a request for speech will be told why
-                voices = list(model.voices)
+                voices = list(model.weights.voices)
         return Info(
             model.manifest.checkpoint.name, model.settings.max_model_len, model.settings.max_num_seqs, voices
         )

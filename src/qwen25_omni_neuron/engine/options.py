@@ -54,7 +54,8 @@ class RequestOptions(TypedDict, total=False):
     temperature: Annotated[float | None, Option("How random the text is. 0 is greedy.", float, 0.0)]
     top_k: Annotated[int | None, Option("Sample from this many likeliest tokens. 0 allows all.", int, 0)]
     top_p: Annotated[
-        float | None, Option("Sample from the likeliest tokens that have this share.", float, 1.0, most=1)
+        float | None,
+        Option("Sample from the likeliest tokens whose probabilities add up to this.", float, 1.0, most=1),
     ]
     repetition_penalty: Annotated[
         float | None, Option("Above 1, tokens already seen become less likely.", float, 1.0, 0.01, 100)

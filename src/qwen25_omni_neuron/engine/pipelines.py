@@ -39,7 +39,7 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
         Stage("thinker", think(request, model, prompt, options, generators.text, embeddings, states), True),
     ]
     if options.voice is not None:
-        voice, mel = model.voice(options.voice), Channel[MelPiece]()
+        voice, mel = model.weights.voice(options.voice), Channel[MelPiece]()
         request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
         request.stages += [
             Stage("talker", talk(request, model, prompt, options, generators.codes, states, codes), True),
@@ -59,7 +59,7 @@ def encode(request: Request, model: Model, item: Measured) -> None:
         Embedding,
         modality=item.extent.modality,
         tensors=tensors,
-        fingerprints={encoder: model.fingerprint(encoder) for encoder in encodings},
+        fingerprints={encoder: model.weights.fingerprint(encoder) for encoder in encodings},
         grid=item.extent.grid,
         seconds_per_pair=item.extent.seconds_per_pair,
         warnings=item.warnings,

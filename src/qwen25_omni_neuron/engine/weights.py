@@ -1,11 +1,27 @@
-"""Tells whether an embedding came from the loaded encoder. Saved files need this never to change."""
+"""A model's weights: which checkpoint holds each part, its voices, and its encoders' fingerprints."""
 
 import hashlib
 import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 
-from qwen25_omni_neuron.checkpoint.source import Checkpoint
+from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
+from qwen25_omni_neuron.checkpoint.lora import Adapter
+from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread_weights
+from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin, open_checkpoint, open_origin
+from qwen25_omni_neuron.checkpoint.tensors import Stamp, file_stamp, weight_files
+from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE, Voice, read_voices
+from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
+from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.validation import check_choice
 
 _PREFIXES = {"vision": "thinker.visual.", "audio": "thinker.audio_tower."}
 _UNREAD = "thinker.audio_tower.audio_bos_eos_token.weight"
@@ -16,8 +32,114 @@ _SETTINGS = {
 }
 
 
+class Weights:
+    """The checkpoint that a model runs on, with any adapter. Its files must stay as they were when opened."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        weights: str | os.PathLike[str] | None,
+        lora: str | os.PathLike[str] | None,
+        progress: Progress,
+    ) -> None:
+        """Opens `weights`, or else `origin`, which is the checkpoint that was compiled."""
+        adapter = None if lora is None else Adapter(lora)
+        checkpoint = open_origin(origin) if weights is None else open_checkpoint(weights)
+        self.checkpoint = replace(checkpoint, adapter=adapter)
+        self._origin, self._progress = origin, progress
+        self._stamps: dict[Path, Stamp | None] = {}
+        self._fingerprints: dict[str, str] = {}
+        self._hashing = threading.Lock()
+
+    def check(self) -> None:
+        """Refuses damaged files and an adapter that does not fit, and begins to watch the files."""
+        checkpoint, adapter = self.checkpoint, self.checkpoint.adapter
+        self._watch(checkpoint)
+        checkpoint.tensors()  # finds a half-downloaded shard now, and not at the first speech
+        if adapter is None and (checkpoint.folder / WEIGHTS_FILE).exists():
+            self._progress.warn(
+                f"{checkpoint.name} also holds an adapter, which is not applied. "
+                "Unless it is already merged into these weights, give the folder as --lora too."
+            )
+        if adapter is not None:
+            refuse_unread_weights(adapter.folder, weight_files(checkpoint.folder))
+            for part in adapter.parts:
+                adapter.check(part, self.source(part).tensors().shapes())
+
+    def source(self, name: str) -> Checkpoint:
+        """The checkpoint that holds a component's weights, or the vocoder's."""
+        return self._speech_checkpoint if name in (*SPEECH_COMPONENTS, "vocoder") else self.checkpoint
+
+    @cached_property
+    def voices(self) -> dict[str, Voice]:
+        """The checkpoint's voices, by name."""
+        with self.unchanged():
+            source = self.source("dit")
+            return read_voices(voices_folder(source, self._origin), source.config.of("dit"))
+
+    def voice(self, name: str) -> Voice:
+        """Finds a voice by its name, in any case."""
+        name = next((known for known in self.voices if known.lower() == str(name).lower()), name)
+        check_choice("voice", name, self.voices, code="unknown_voice")
+        return self.voices[name]
+
+    def fingerprint(self, encoder: str) -> str:
+        """Returns what marks the embeddings of this encoder. The first call reads its weights."""
+        with self._hashing:
+            if encoder not in self._fingerprints:
+                with self.unchanged():
+                    self._fingerprints[encoder] = fingerprint(self.source(encoder), encoder)
+            return self._fingerprints[encoder]
+
+    def origin_is_gone(self) -> bool:
+        """Whether the checkpoint that was compiled is a folder that no longer exists."""
+        path = self._origin.path
+        return path is not None and not Path(path).is_dir()
+
+    @cached_property
+    def _speech_checkpoint(self) -> Checkpoint:
+        """A fine-tune of the Thinker alone speaks with the parts of the model that was compiled."""
+        # transformers' `disable_talker` drops the speech tensors and leaves them in the config.
+        tensors = self.checkpoint.tensors().shapes().shapes
+        if self.checkpoint.config.speech and any(name.startswith("talker.") for name in tensors):
+            return with_dit_frequencies(self.checkpoint, self._origin, self._progress)
+        if self.origin_is_gone():
+            raise InputError(
+                f"{self.checkpoint.name} holds the Thinker alone, and the speech parts were at "
+                f"{self._origin.path}, which is gone. Ask for text alone, or run "
+                "`qwen25-omni compile` on this folder with the whole model's new place.",
+                code="speech_unavailable",
+            )
+        source = open_origin(self._origin)
+        if source.config.speech is None:
+            raise InputError(
+                f"{source.name} holds the Thinker alone, so it cannot speak. Ask for text alone, "
+                "or compile the whole model and load that with this one as its --weights.",
+                code="speech_unavailable",
+            )
+        self._watch(source)
+        return replace(source, adapter=self.checkpoint.adapter)
+
+    def _watch(self, checkpoint: Checkpoint) -> None:
+        for file in [*weight_files(checkpoint.folder), *checkpoint.folder.glob(VOICES_FILE)]:
+            self._stamps.setdefault(file, file_stamp(file))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Surrounds a late read. What it returned or raised counts for nothing if the files have changed."""
+        try:
+            yield
+        finally:
+            for file, stamp in list(self._stamps.items()):
+                if file_stamp(file) != stamp:
+                    raise EngineError(
+                        f"{file} has been replaced or removed since the model was loaded. Load it again.",
+                        code="weights_replaced",
+                    )
+
+
 def fingerprint(source: Checkpoint, encoder: str) -> str:
-    """Returns a digest of an encoder's weights and settings."""
+    """Returns a digest of an encoder's weights and settings. Saved embeddings need it never to change."""
     config, tensors, prefix = source.config.of(encoder), source.tensors(), _PREFIXES[encoder]
     digest = hashlib.sha256(json.dumps([getattr(config, name) for name in _SETTINGS[encoder]]).encode())
     for name, shape in sorted(tensors.shapes().shapes.items()):

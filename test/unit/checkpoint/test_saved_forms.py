@@ -35,7 +35,7 @@ SECTIONS = {
 
 
 def frequencies(model):
-    return model.source("dit").tensors().read(FREQUENCIES, 8)
+    return model.weights.source("dit").tensors().read(FREQUENCIES, 8)
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -57,9 +57,9 @@ def test_verify_has_a_reference_and_cases_for_a_save(copy, compiled, reference):
     ids = torch.arange(20)[None]
     with closing(Model(compiled, Progress(False), weights=copy)) as model:
         assert thinker_cases(model, {})
-        with load_reference(model.source("thinker"), "thinker") as thinker:
+        with load_reference(model.weights.source("thinker"), "thinker") as thinker:
             logits = thinker.lm_head(thinker.model(ids).last_hidden_state)
-        with load_reference(model.source("dit"), "dit") as dit:
+        with load_reference(model.weights.source("dit"), "dit") as dit:
             assert torch.equal(dit.rotary_embed.inv_freq, reference.model.state_dict()[FREQUENCIES])
     torch.testing.assert_close(logits, reference.model.thinker(ids).logits)
 
@@ -102,7 +102,7 @@ def test_a_fine_tunes_own_voices_win(copy, compiled):
     voices = torch.load(copy / "spk_dict.pt")
     torch.save({"Mine": voices["Ethan"]}, copy / "spk_dict.pt")
     with closing(Model(compiled, Progress(False), weights=copy)) as model:
-        assert list(model.voices) == ["Mine"]
+        assert list(model.weights.voices) == ["Mine"]
 
 
 def test_without_the_compiled_checkpoint_only_the_voices_are_missed(copy, standin, build, tmp_path, capsys):

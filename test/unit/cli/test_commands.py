@@ -130,7 +130,7 @@ def test_a_missing_or_wrong_folder_gets_one_message(command, standin, tmp_path):
     ("arguments", "words"),
     [
         ("compile MODEL out --tp 0", "Error: --tensor-parallel-size must"),
-        ("compile MODEL out --place dit=gpu", "Unknown backend 'gpu'"),
+        ("compile MODEL out --place dit=gpu", "Unknown back end 'gpu'"),
         ("count MODEL --prompt Hi --max-new-tokens 0", "Error: --max-new-tokens must"),
         ("bench MODEL --speech-seconds 0", "Error: --speech-seconds must"),
         ("standin out --layers 0", "Error: --layers must"),

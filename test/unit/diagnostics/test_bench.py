@@ -97,7 +97,7 @@ def test_a_scaled_run_says_so_and_gives_no_snr(compiled):
 
 @pytest.mark.parametrize("name", ["thinker", "talker"])
 def test_both_sides_decode_the_same_rows(model, name):
-    with load_reference(model.source(name), name) as module:
+    with load_reference(model.weights.source(name), name) as module:
         ours, theirs = decode.our_feed(model, name), decode.their_feed(model, name, module)
         for rows in [(0, 32), (32, 33), (33, 34)]:
             torch.testing.assert_close(ours(*rows), theirs(*rows), atol=1e-3, rtol=1e-3)

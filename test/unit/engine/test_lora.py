@@ -118,7 +118,7 @@ def test_every_tensor_equals_that_of_pefts_merge(reference, adapters, compiled, 
     peft.merge_and_unload()
     before, changed = reference.model.state_dict(), 0
     with closing(Model(compiled, Progress(False), lora=adapters[case])) as model:
-        tensors = model.source("talker").tensors()
+        tensors = model.weights.source("talker").tensors()
         for name, expected in adapted.model.state_dict().items():
             merged = tensors.read(name, *expected.shape).float()
             torch.testing.assert_close(merged, expected, rtol=1e-6, atol=1e-6, msg=name)
@@ -157,7 +157,7 @@ def test_a_thinker_alone_speaks_with_the_adapted_talker(reference, adapters, com
         Model(compiled, Progress(False), weights=weights, lora=adapters["every kind of layer"])
     ) as model:
         for part, name in [("thinker", "thinker.lm_head.weight"), ("talker", "talker.codec_head.weight")]:
-            ours = model.source(part).tensors().read(name, *merged[name].shape)
+            ours = model.weights.source(part).tensors().read(name, *merged[name].shape)
             torch.testing.assert_close(ours, merged[name])
 
 

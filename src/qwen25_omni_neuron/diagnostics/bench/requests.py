@@ -26,7 +26,7 @@ def measure_request(bench: Bench, report: Report) -> None:
     """Times each stage of one streamed request, which is spoken if the build can speak."""
     with bench.model() as model, Omni(model) as omni:
         speaks = set(SPEECH_COMPONENTS) <= set(model.settings.components)
-        voice = next(iter(model.voices)) if speaks else None
+        voice = next(iter(model.weights.voices)) if speaks else None
         _ask(
             omni,
             WARM_UP_QUESTIONS[:1],

@@ -112,7 +112,7 @@ def _whole_row(quality: str, ours: Timing, theirs: Timing | None, targets: dict[
 def _dit_share(model: Model, plan: Plan, ours: Timing, report: Report) -> float | None:
     if model.settings.backend_of("dit") != "cpu":
         return None
-    config = model.source("dit").config.of("dit")
+    config = model.weights.source("dit").config.of("dit")
     rate = report.machine["matmul_flops_a_second"] = matmul_rate(model.settings.dtype_of("dit"))
     report.notes.append(
         f"The DiT's useful FLOPs are set against this CPU's best matmul rate, {rate / 1e9:.0f} GFLOP/s."
@@ -166,9 +166,9 @@ def time_vocoder(model: Model, mel: Tensor) -> tuple[Tensor, float]:
 @torch.no_grad()
 def their_timing(model: Model, count: int, evaluations: int | None) -> Timing:
     """Times transformers' Token2Wav on the same codes, in float32."""
-    with load_reference(model.source("dit"), "dit") as dit:
+    with load_reference(model.weights.source("dit"), "dit") as dit:
         mel, dit_seconds = _their_mel(dit, *_inputs(model, count), evaluations)
-    with load_reference(model.source("vocoder"), "vocoder") as bigvgan:
+    with load_reference(model.weights.source("vocoder"), "vocoder") as bigvgan:
         waveform, vocoder_seconds = _warm_and_time(lambda frames: bigvgan(frames.T[None]).flatten(), mel)
     return Timing(dit_seconds, vocoder_seconds, None if evaluations else waveform)
 
@@ -202,5 +202,7 @@ def _warm_and_time(vocode: Callable[[Tensor], Tensor], mel: Tensor) -> tuple[Ten
 
 
 def _inputs(model: Model, count: int) -> tuple[Tensor, Voice]:
-    codes = torch.randint(model.source("dit").config.of("dit").num_codes, (count,), generator=seeded(0))
-    return codes, next(iter(model.voices.values()))
+    codes = torch.randint(
+        model.weights.source("dit").config.of("dit").num_codes, (count,), generator=seeded(0)
+    )
+    return codes, next(iter(model.weights.voices.values()))

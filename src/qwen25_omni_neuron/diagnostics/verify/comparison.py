@@ -55,7 +55,7 @@ def _run_reference(
     noise: Errors = defaultdict(float)
     with (
         progress.task(f"Running the reference {name}", len(cases) * (1 + narrow), "cases") as advance,
-        load_reference(model.source(name), name) as module,
+        load_reference(model.weights.source(name), name) as module,
     ):
         for case in cases:
             expected.append(case.reference(module))

@@ -121,7 +121,7 @@ def thinker_cases(model: Model, _earlier: Outputs) -> list[Case]:
 
 def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
     """Makes a case for each of the Talker's buckets, from the reference Thinker's states if it has run."""
-    config = model.source("talker").config
+    config = model.weights.source("talker").config
     talker, codes = config.of("talker"), config.of("dit").num_codes
     states = earlier.get("states", torch.randn(SHORT, talker.embedding_size, generator=seeded(0)))
     speech = partial(Speech, states=states, config=talker, codes=codes)

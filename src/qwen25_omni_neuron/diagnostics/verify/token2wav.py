@@ -19,7 +19,7 @@ SOLVED_CODES = 41  # three blocks and a part, and more than one window of the vo
 
 def dit_cases(model: Model, _earlier: Outputs) -> list[Case]:
     """Makes a case for each of the DiT's buckets, and one for the whole solver."""
-    config, voices = model.source("dit").config.of("dit"), list(model.voices.values())
+    config, voices = model.weights.source("dit").config.of("dit"), list(model.weights.voices.values())
     evaluations = [
         _evaluation(config, bucket, voices[index % len(voices)], time=(5 + 11 * index) % solver.TIMES)
         for index, bucket in enumerate(model.settings.buckets.dit)

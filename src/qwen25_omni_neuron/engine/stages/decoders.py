@@ -122,7 +122,11 @@ def talk(
         request.speech_finish_reason, codes.closed = request.finish_reason, True
         return
     voice, text_end, text_pad = model.runner("thinker").embed(
-        [model.voice(options.voice).token_id, config.tts_text_end_token_id, config.tts_text_pad_token_id]
+        [
+            model.weights.voice(options.voice).token_id,
+            config.tts_text_end_token_id,
+            config.tts_text_pad_token_id,
+        ]
     )
     inputs, positions = talker.opening(
         torch.cat(slot.states)[: len(prompt)], prompt.positions, voice, first_state

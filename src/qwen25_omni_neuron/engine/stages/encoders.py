@@ -23,7 +23,7 @@ class Encoding:
         self.key = _content_key(media)
         self._model, self._modality, self._media = model, modality, media
         encoder = encoder_of(modality)
-        if isinstance(media, Encoded) and media.fingerprint != model.fingerprint(encoder):
+        if isinstance(media, Encoded) and media.fingerprint != model.weights.fingerprint(encoder):
             raise refused(media.name, f"was made by another model's {encoder} encoder, or with another LoRA")
 
     def run(self) -> Steps[Tensor]:
