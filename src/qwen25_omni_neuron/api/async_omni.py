@@ -3,6 +3,7 @@
 import asyncio
 import os
 from concurrent.futures import Future
+from copy import copy
 from functools import partial
 from typing import Any, Self, Unpack, cast
 
@@ -47,22 +48,14 @@ class AsyncOmni(Client):
 
     async def generate(self, messages: Messages, **options: Unpack[RequestOptions]) -> Reply:
         """Answers a conversation. With `voice`, the reply is spoken too."""
-        events = [event async for event in self.stream(messages, exact_speech=True, **options)]
+        events = [event async for event in self._stream(messages, Options(**options), exact_speech=True)]
         return cast(Reply, events[-1])
 
     def stream(
         self, messages: Messages, *, exact_speech: bool = False, **options: Unpack[RequestOptions]
     ) -> AsyncStream:
         """Yields the events of `Omni.stream` to `async for`. Bad messages are raised by the first read."""
-        checked, events = Options(**options), AsyncQueue()
-        request = Request(self._warning_once(events.put))
-
-        async def prepare() -> None:
-            self.engine.check_open()  # before a thread is used, since a forked child has none
-            prompt = await asyncio.to_thread(self._prompt, messages, checked)
-            await self._wire_chat(request, prompt, checked, exact_speech)
-
-        return AsyncStream(self, request, events, prepare)
+        return self._stream(messages, Options(**options), exact_speech)
 
     def stream_prompt(
         self, prompt: Prompt, options: Options, *, exact_speech: bool, began: float
@@ -99,6 +92,17 @@ class AsyncOmni(Client):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _stream(self, messages: Messages, options: Options, exact_speech: bool) -> AsyncStream:
+        messages, events = copy(messages), AsyncQueue()  # the caller may add a turn before the first read
+        request = Request(self._warning_once(events.put))
+
+        async def prepare() -> None:
+            self.engine.check_open()  # before a thread is used, since a forked child has none
+            prompt = await asyncio.to_thread(self._prompt, messages, options)
+            await self._wire_chat(request, prompt, options, exact_speech)
+
+        return AsyncStream(self, request, events, prepare)
 
     async def _wire_chat(
         self, request: Request, prompt: Prompt, options: Options, exact_speech: bool

@@ -23,6 +23,8 @@ class Client:
     """Owns an engine, which is closed once neither the client nor one of its streams is in use."""
 
     def __init__(self, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"Open a compiled folder with {type(self).__name__}.load(folder).")
         self.engine = Engine(model)
         self._warned: set[str] = set()
         self._close = weakref.finalize(self, self.engine.close)

@@ -2,7 +2,7 @@
 
 import os
 import queue
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, Unpack, cast
@@ -53,7 +53,7 @@ class Omni(Client):
 
     def generate(self, messages: Messages, **options: Unpack[RequestOptions]) -> Reply:
         """Answers a conversation. With `voice`, the reply is spoken too."""
-        *_, reply = self.stream(messages, exact_speech=True, **options)
+        *_, reply = self._stream(messages, Options(**options), exact_speech=True)
         return cast(Reply, reply)
 
     def stream(
@@ -63,9 +63,7 @@ class Omni(Client):
 
         With `exact_speech` it equals that of `generate`, and starts only after the last code.
         """
-        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        request = self._chat(messages, Options(**options), exact_speech, events.put)
-        return self._submitted(request, events)
+        return self._stream(messages, Options(**options), exact_speech)
 
     def generate_batch(
         self, conversations: Iterable[Messages], **options: Unpack[RequestOptions]
@@ -75,6 +73,9 @@ class Omni(Client):
         Returns a result for each, in order. A bad one gets its `InputError`, and the rest go on.
         """
         checked, todo, model = Options(**options), list(conversations), self.engine.model
+        if todo and all(isinstance(each, str | Mapping) for each in todo):
+            problem = "generate_batch takes a list of conversations, and each is a list of messages."
+            raise InputError(f"{problem} For one conversation, call generate.", code="invalid_message")
         self.prompt_options(checked)  # a wrong voice is no fault of one conversation
         results: dict[int, Reply | InputError] = {}
         running: dict[int, Request] = {}
@@ -133,6 +134,10 @@ class Omni(Client):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stream(self, messages: Messages, options: Options, exact_speech: bool) -> Stream:
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        return self._submitted(self._chat(messages, options, exact_speech, events.put), events)
 
     def _chat(self, messages: Messages, options: Options, exact_speech: bool, sink: Sink) -> Request:
         request = Request(self._warning_once(sink))

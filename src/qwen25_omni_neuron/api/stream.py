@@ -92,6 +92,7 @@ class AsyncStream(_Reader):
         self._events = events
         self._prepare: Callable[[], Awaitable[None]] | None = prepare
         self._task: asyncio.Task[Any] | None = None
+        self._read_cancelled = False
         self._on_task_done = partial(_abort_if_cancelled, client, request)
 
     @property
@@ -125,13 +126,19 @@ class AsyncStream(_Reader):
         self.close()
 
     async def _get(self) -> Any:
+        if self._read_cancelled:  # a plain end would make a cut reply look finished
+            raise RuntimeError(
+                "An earlier read of this stream was cancelled or timed out, which stopped its request. "
+                "To wait for a time and then go on, give the read's task to asyncio.wait."
+            )
         await self.submit()
         return None if self._request.aborted else await self._or_close(self._events.items.get())
 
     async def _or_close(self, work: Awaitable[Any]) -> Any:
         try:
             return await work
-        except BaseException:
+        except BaseException as error:
+            self._read_cancelled = isinstance(error, asyncio.CancelledError)
             self.close()
             raise
 

@@ -80,6 +80,7 @@ _FROM_TRANSFORMERS = {
     "speaker": "voice",
     "return_audio": "voice: name one for speech, or leave it out for text alone",
     "do_sample": "temperature: 0 is greedy, and more samples",
+    "max_length": "max_new_tokens, which leaves out the prompt",
     "stop_strings": "stop",
     "talker_max_new_tokens": "max_speech_tokens",
     "talker_temperature": "speech_temperature",
@@ -88,12 +89,17 @@ _FROM_TRANSFORMERS = {
 }
 
 
+def our_name_for(name: str) -> str | None:
+    """Says what to write for an option of transformers, or returns None where we have no such option."""
+    return _FROM_TRANSFORMERS.get(name.removeprefix("thinker_"))
+
+
 class Options(SimpleNamespace):
     """The checked value of each of `RequestOptions`, as attributes."""
 
     def __init__(self, **given: Any) -> None:
         for name in given.keys() - OPTIONS.keys():
-            if ours := _FROM_TRANSFORMERS.get(name.removeprefix("thinker_")):
+            if ours := our_name_for(name):
                 raise InputError(f"{name} is transformers' option. Here, use {ours}.", code="invalid_option")
             check_choice("option", name, OPTIONS)
         super().__init__(**{name: option.checked(name, given.get(name)) for name, option in OPTIONS.items()})

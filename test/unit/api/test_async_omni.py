@@ -140,3 +140,32 @@ def test_a_voice_that_waits_for_its_reader_makes_room_for_another(loaded, monkey
             return await asyncio.wait_for(loaded.generate(HELLO, **SPEECH), 100)
 
     assert len(asyncio.run(scenario()).codes) == 39
+
+
+def test_a_stream_whose_read_timed_out_does_not_look_finished(loaded):
+    async def scenario():
+        stream = loaded.stream(HELLO, **ENDLESS)
+        await anext(stream)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                async for _ in stream:
+                    pass
+        with pytest.raises(RuntimeError, match="cancelled or timed out"):
+            await anext(stream)
+
+    asyncio.run(scenario())
+    wait_until(lambda: is_idle(loaded))
+
+
+def test_a_turn_added_before_the_first_read_is_not_sent(loaded, omni):
+    async def scenario():
+        stream = loaded.stream(history := user("Hello"), max_new_tokens=1)
+        history.append({"role": "assistant", "content": "..."})
+        return [event async for event in stream][-1]
+
+    assert asyncio.run(scenario()).usage.prompt_tokens == omni.count(HELLO).prompt_tokens
+
+
+def test_the_constructor_points_to_load(compiled):
+    with pytest.raises(TypeError, match=r"AsyncOmni.load\(folder\)"):
+        AsyncOmni(compiled)

@@ -47,3 +47,9 @@ def test_a_failure_of_the_engine_is_raised_and_stops_the_rest(omni):
         wait_until(lambda: is_idle(omni))
     assert len(calls) < 800
     assert omni.generate_batch([]) == []
+
+
+@pytest.mark.parametrize("mistake", [user("Hello"), "Hello"])
+def test_one_conversation_is_not_taken_for_a_batch(omni, mistake):
+    with pytest.raises(InputError, match="a list of conversations"):
+        omni.generate_batch(mistake)

@@ -37,3 +37,8 @@ def test_an_error_can_name_the_option_as_its_caller_does(omni, limit):
         omni.generate(user("Hi"), max_new_tokens=limit)
     caught.value.respell({"max_new_tokens": "max_tokens"})
     assert "max_tokens" in str(caught.value) and "max_new_tokens" not in str(caught.value)
+
+
+def test_generate_has_no_exact_speech(omni):
+    with pytest.raises(InputError, match="Unknown option 'exact_speech'"):
+        omni.generate(user("Hi"), exact_speech=True)

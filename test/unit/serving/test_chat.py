@@ -239,6 +239,8 @@ def test_the_sound_of_a_video(ask, omni, tmp_path):
         ({"logprobs": True}, "unsupported_option", "set it to false"),
         ({"ignore_eos": True}, "unsupported_option", "set it to false"),
         ({"tools": [{"type": "function"}]}, "unsupported_option", "tools"),
+        ({"max_new_tokens": 3}, "unsupported_option", "Use max_tokens"),
+        ({"do_sample": True}, "unsupported_option", "Use temperature"),
         ({"audio": {"format": "ogg"}}, "unknown_format", "pcm16, mp3"),
         ({"audio": {"voice": "alloy"}}, "unknown_voice", "Chelsie, Ethan"),
         ({"audio": {"voice": 1}}, "invalid_option", "audio.voice: "),

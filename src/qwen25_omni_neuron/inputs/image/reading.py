@@ -87,7 +87,7 @@ def _open(item: Item, file: BinaryIO) -> Image.Image:
             return reader(file, "")
         except SyntaxError:  # Pillow's word for "not my format"
             continue
-    raise undecodable(item, "it is not a sound JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC, AVIF or PPM")
+    raise undecodable(item, "it is not a readable JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC, AVIF or PPM")
 
 
 def _open_heic(file: BinaryIO, _name: str) -> Image.Image:

@@ -183,7 +183,8 @@ def _data_in(item: Item, url: str) -> bytes:
 def _check_url(item: Item, url: str) -> None:
     if not item.access.allows_url(url):
         cause = f"leads to the host {str(urlsplit(url).hostname)[:100]!r}, which may not be contacted"
-        raise unusable(item, cause, "Send it as a data: URL, or have the host allowed", "media_not_allowed")
+        cure = "Send it as a data: URL, or start the server with --allow-host"
+        raise unusable(item, cause, cure, "media_not_allowed")
 
 
 def _open_stream(item: Item, stream: Any) -> BinaryIO:

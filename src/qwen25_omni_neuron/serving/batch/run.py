@@ -51,7 +51,8 @@ def run_batch(config: ServerConfig, source: Path, output: Path, shard: tuple[int
         with progress.task("Running", total, "lines") as advance:
             run = _Run(service, lines_to_run(requests, shard, succeeded), results, advance)
             asyncio.run(run.finish())
-    progress.say(f"{total - run.failed:,} succeeded and {run.failed:,} failed. The results are in {output}.")
+    outcome = f"{total - run.failed:,} succeeded and {run.failed:,} failed"
+    progress.say(f"In this run, {outcome}. The results of all runs are in {output}.")
     return run.failed
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from qwen25_omni_neuron.engine.options import OPTIONS, Options, RequestOptions
+from qwen25_omni_neuron.engine.options import OPTIONS, Options, RequestOptions, our_name_for
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
@@ -134,6 +134,8 @@ def _checked_body(raw: Any) -> ChatBody:
     body = validated(ChatBody, raw)
     for name, value in body.model_extra.items():
         if value is not None and name not in IGNORED and value not in NEUTRAL.get(name, []):
+            if ours := our_name_for(name):
+                raise unsupported(name, f"Use {ours.replace('max_new_tokens', 'max_tokens')}")
             only = f", or set it to {json.dumps(NEUTRAL[name][0])}" if name in NEUTRAL else ""
             raise unsupported(name, f"Leave it out{only}")
     return body

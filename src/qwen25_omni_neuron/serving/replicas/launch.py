@@ -32,6 +32,8 @@ def serve_replicas(config: ServerConfig, replicas: int | str, address: str | Non
         with listen(config) as probe:
             config = replace(config, port=probe.getsockname()[1])
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray gives its proxy 15 s to start, which a busy machine misses, and then fails the deployment.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     with suppress(KeyboardInterrupt), _joined(address) if address else _local_ray():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
         count = count_replicas(replicas, cores, ray.cluster_resources())
