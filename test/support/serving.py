@@ -11,6 +11,7 @@ import httpx
 import openai
 import uvicorn
 
+from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.service import Service
@@ -43,7 +44,7 @@ def unread_request(url, body):
 def running_server(compiled, **settings):
     settings = {"served_model_name": MODEL, "load_options": {"progress": False}, **settings}
     service = Service(ServerConfig(compiled=str(compiled), **settings))
-    service.load()
+    in_background(service.load).result()  # Playwright keeps an event loop running on this thread
     http = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.neuron import compiler, sdk
-from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, Chips, claim_cores
+from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, claim_cores
 from qwen25_omni_neuron.backends.protocol import (
     BucketsFailedError,
     Graph,

@@ -4,9 +4,12 @@ import os
 import re
 import sys
 from functools import partial
+from typing import TYPE_CHECKING
 
-from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.errors import InputError
+
+if TYPE_CHECKING:  # the protocol imports PyTorch, and `doctor` must run without it
+    from qwen25_omni_neuron.backends.protocol import Chips
 
 CORE_BYTES = 24 * 10**9  # the memory of a logical core of Trainium2 at LNC=2
 CORES_IN_A_CHIP = 4  # logical cores, at LNC=2
@@ -26,7 +29,7 @@ def parse_ids(text: str) -> list[int]:
     return sorted(ids)
 
 
-def claim_cores(world_size: int, chips: Chips | None) -> str | None:
+def claim_cores(world_size: int, chips: "Chips | None") -> str | None:
     """Sets the runtime's variables that the user has not set. Returns a warning if `chips` is overruled."""
     needed = -(-world_size // CORES_IN_A_CHIP)
     chosen = range(needed) if chips is None else chips
