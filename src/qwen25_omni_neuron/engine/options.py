@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, get_type_hints
 
 from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.validation import check_choice, check_number, check_whole
+from qwen25_omni_neuron.validation import brief, check_choice, check_number, check_whole
 
 DEFAULT_MAX_NEW_TOKENS = 1024
 # Stop strings are searched for at every token, on the thread that all requests share.
@@ -115,7 +115,7 @@ class Options(SimpleNamespace):
 def _checked_strings(name: str, value: Any) -> tuple[str, ...]:
     texts = (value,) if isinstance(value, str) else value
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) and text for text in texts):
-        problem = f"must be a string or a list of strings, none of them empty, not {value!r:.200}"
+        problem = f"must be a string or a list of strings, none of them empty, not {brief(value)}"
     elif len(texts) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in texts):
         problem = (
             f"takes up to {MAX_STOPS} strings of {MAX_STOP_LENGTH:,} characters. Give fewer or shorter ones"

@@ -79,7 +79,8 @@ class Weights:
 
     def voice(self, name: str) -> Voice:
         """Finds a voice by its name, in any case."""
-        name = next((known for known in self.voices if known.lower() == str(name).lower()), name)
+        if isinstance(name, str):
+            name = next((known for known in self.voices if known.lower() == name.lower()), name)
         check_choice("voice", name, self.voices, code="unknown_voice")
         return self.voices[name]
 
