@@ -1,6 +1,9 @@
 """The C kernels against the PyTorch ones, and how they are built."""
 
+import os
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -123,6 +126,19 @@ def test_the_library_is_built_once_for_each_command(cache, monkeypatch):
     monkeypatch.setenv("CC", "gcc -g")
     assert build()
     assert len(list(cache.iterdir())) == 2
+
+
+@needs_compiler
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_cut_library_is_built_again(cache, kept):
+    # In other processes, since this one would reuse a library that it has loaded under that name.
+    code = f"from {native.__name__} import native_library; assert native_library()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    (library,) = cache.iterdir()
+    size = library.stat().st_size
+    os.truncate(library, int(size * kept))
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert [path.stat().st_size for path in cache.iterdir()] == [size]
 
 
 @needs_compiler

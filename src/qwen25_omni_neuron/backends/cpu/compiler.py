@@ -31,22 +31,30 @@ def _load(source: Path, command: list[str]) -> ctypes.CDLL:
     # The predefined macros name the compiler's version and every instruction set of this CPU.
     macros = _run(*command, "-dM", "-E", "-x", "c", os.devnull)
     key = repr((command, sorted(macros.splitlines()), source.read_bytes()))
-    name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    name = f"{source.stem}-{_digest(key.encode())}"
     try:
-        return _load_from(_cache_folder() / name, source, command)
-    except (OSError, RuntimeError):  # a damaged file, or a home that is read-only or unknown
+        return _load_from(_cache_folder(), name, source, command)
+    except (OSError, RuntimeError):  # a home that is read-only or unknown
         with tempfile.TemporaryDirectory() as folder:
-            return _load_from(Path(folder) / name, source, command)
+            return _load_from(Path(folder), name, source, command)
 
 
-def _load_from(library: Path, source: Path, command: list[str]) -> ctypes.CDLL:
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            draft = Path(folder) / library.name
-            _run(*command, "-shared", str(source), "-o", str(draft))
-            draft.replace(library)
+def _load_from(folder: Path, name: str, source: Path, command: list[str]) -> ctypes.CDLL:
+    """A library's name ends in the digest of its bytes, since loading a damaged one can kill the process."""
+    for library in folder.glob(f"{name}-*.so"):
+        if library.stem == f"{name}-{_digest(library.read_bytes())}":
+            return ctypes.CDLL(str(library))
+        library.unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as drafts:
+        draft = Path(drafts, "draft.so")
+        _run(*command, "-shared", str(source), "-o", str(draft))
+        library = draft.replace(folder / f"{name}-{_digest(draft.read_bytes())}.so")
     return ctypes.CDLL(str(library))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _cache_folder() -> Path:
