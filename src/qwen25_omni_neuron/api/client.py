@@ -41,9 +41,8 @@ class Client:
         }
 
     def _preload(self, preload: bool | None) -> list[Future[Any]]:
-        model = self.engine.model
-        names = model.settings.components if preload else ["thinker"] if preload is None else []
-        return model.load(*names)
+        names = self.engine.model.settings.components if preload else ["thinker"] if preload is None else []
+        return self.engine.load(*names)
 
     def _prompt(self, messages: Messages, options: Options) -> Prompt:
         return self.engine.model.prompts.build(messages, **self.prompt_options(options))
@@ -53,13 +52,13 @@ class Client:
 
     def _load_for_chat(self, request: Request, prompt: Prompt, options: Options) -> list[Future[Any]]:
         request.lap("inputs")
-        return self.engine.model.load(*pipelines.components_for(prompt, options))
+        return self.engine.load(*pipelines.components_for(prompt, options))
 
     def _measure(self, item: ContentPart, use_audio_in_video: bool) -> tuple[Measured, list[Future[Any]]]:
         self.engine.check_open()
         use_sound = Options(use_audio_in_video=use_audio_in_video).use_audio_in_video
         measured = self.engine.model.prompts.measure(item, use_audio_in_video=use_sound)
-        return measured, self.engine.model.load(*map(encoder_of, measured.makers))
+        return measured, self.engine.load(*map(encoder_of, measured.makers))
 
     def _warning_once(self, sink: Sink) -> Sink:
         """A script that speaks under its own system prompt is told of that once, and not in every reply."""

@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,13 @@ class Engine:
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._loop, name="qwen25-omni-engine", daemon=True)
         self._thread.start()
+
+    def load(self, *names: str) -> list[Future[Any]]:
+        """Starts loading components, as `Model.load` does. If a rank dies of it, the engine stops."""
+        loads = self.model.load(*names)
+        for load in loads:
+            load.add_done_callback(self._stop_if_a_rank_died)
+        return loads
 
     def submit(self, request: Request) -> None:
         """Queues a request whose pipeline is wired. Its events go to its sink."""
@@ -117,6 +125,10 @@ class Engine:
     def _stop(self, reason: EngineError) -> None:
         self._stopped = self._stopped or reason
         self.wake()
+
+    def _stop_if_a_rank_died(self, load: Future[Any]) -> None:
+        if isinstance(error := load.exception(), EngineError) and error.code == "rank_died":
+            self._stop(error)
 
     def _loop(self) -> None:
         try:

@@ -65,7 +65,9 @@ def lines_to_run(file: BinaryIO, shard: tuple[int, int], succeeded: IdSet) -> It
             if zlib.crc32(ascii(line.custom_id or number).encode()) % shard[1] != shard[0] - 1:
                 continue
             if line.custom_id is not None and not seen.add(line.custom_id):
-                message = f"An earlier line has the custom_id {line.custom_id!r}. Give each line its own."
+                message = (
+                    f"An earlier line has the custom_id {line.custom_id!r:.200}. Give each line its own."
+                )
                 yield Line(number, problem=("duplicate_custom_id", message))
             elif line.custom_id is None or line.custom_id not in succeeded:
                 yield line

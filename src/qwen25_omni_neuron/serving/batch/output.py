@@ -4,15 +4,17 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.errors import InputError, OmniError
+from qwen25_omni_neuron.inputs.refusals import reason_of
 from qwen25_omni_neuron.serving.batch.input import IdSet, Line
 
+RESUME = "Run the same command again to resume."
 _OPENING = b'{"id": "batch_req_'
 
 
@@ -37,7 +39,11 @@ def open_output(path: Path, succeeded: IdSet) -> Iterator[BinaryIO]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        yield new
+        try:
+            yield new
+        finally:
+            with suppress(OSError):  # only what `write_result` has reported can be left to flush
+                new.close()
 
 
 def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
@@ -52,8 +58,12 @@ def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
         "response": {"status_code": status, "request_id": f"req_{name}", "body": body},
         "error": error,
     }
-    file.write(json.dumps(result).encode() + b"\n")
-    file.flush()
+    try:
+        file.write(json.dumps(result).encode() + b"\n")
+        file.flush()
+    except OSError as failure:
+        message = f"Cannot write the results ({reason_of(failure)}). Make room on their disk. {RESUME}"
+        raise OmniError(message, code="cannot_write") from failure
 
 
 def _successes(file: BinaryIO, path: Path, succeeded: IdSet) -> Iterator[bytes]:

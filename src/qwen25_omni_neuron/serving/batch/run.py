@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.inputs.refusals import reason_of
 from qwen25_omni_neuron.progress import Advance, Progress
 from qwen25_omni_neuron.serving.batch.input import IdSet, Line, lines_to_run, open_input
-from qwen25_omni_neuron.serving.batch.output import open_output, write_result
+from qwen25_omni_neuron.serving.batch.output import RESUME, open_output, write_result
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import parse_chat
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -37,7 +37,7 @@ def run_batch(config: ServerConfig, source: Path, output: Path, shard: tuple[int
             requests = held.enter_context(open_input(source))
             results = held.enter_context(open_output(output, succeeded))
         except OSError as error:
-            message = f"Cannot open {error.filename or output} ({reason_of(error)}). Check the path."
+            message = f"Cannot open {error.filename or output} ({reason_of(error)}). Check the path and disk."
             raise InputError(message, code="cannot_open") from error
         total = sum(1 for _ in lines_to_run(requests, shard, succeeded))
         if not total:
@@ -48,9 +48,13 @@ def run_batch(config: ServerConfig, source: Path, output: Path, shard: tuple[int
         )
         service.load(preload=False)
         held.callback(service.close)
-        with progress.task("Running", total, "lines") as advance:
-            run = _Run(service, lines_to_run(requests, shard, succeeded), results, advance)
-            asyncio.run(run.finish())
+        try:
+            with progress.task("Running", total, "lines") as advance:
+                run = _Run(service, lines_to_run(requests, shard, succeeded), results, advance)
+                asyncio.run(run.finish())
+        except KeyboardInterrupt:
+            progress.say(f"Stopped. The results so far are in {output}. {RESUME}")
+            raise
     outcome = f"{total - run.failed:,} succeeded and {run.failed:,} failed"
     progress.say(f"In this run, {outcome}. The results of all runs are in {output}.")
     return run.failed
@@ -64,23 +68,30 @@ class _Run:
     async def finish(self) -> None:
         # Twice the slots, so that a prompt is ready whenever one is freed.
         work = asyncio.gather(*(self._work() for _ in range(2 * self._service.info.slots)))
-        while True:
-            await asyncio.wait([work], timeout=TICK_SECONDS)
-            if problem := self._service.check_engine():
-                print(
-                    f"Error: the engine has stopped: {problem} Rerun to resume.", file=sys.stderr, flush=True
-                )
-                self._service.media_workers.close()
-                os._exit(1)  # a hung thread would block an orderly exit, and every result is flushed
-            if work.done():
-                work.result()
-                return
+        try:
+            while not work.done():
+                await asyncio.wait([work], timeout=TICK_SECONDS)
+                self._check_engine()
+            work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+
+    def _check_engine(self) -> None:
+        if problem := self._service.check_engine():
+            message = f"The engine has stopped: {problem} {RESUME}"
+            if self._service.omni.engine.health().problem:
+                raise EngineError(message)
+            print(f"Error: {message}", file=sys.stderr, flush=True)
+            self._service.media_workers.close()
+            os._exit(1)  # a hung thread would block an orderly exit, and every result is flushed
 
     async def _work(self) -> None:
         for line in self._lines:
             try:
                 status, body = 200, await _answer(self._service, line)
             except Exception as error:
+                self._check_engine()  # or else every line that is left would be recorded as failed
                 status, body = describe(error)
                 self.failed += 1
             write_result(self._results, line, status, body)
