@@ -16,6 +16,7 @@ from qwen25_omni_neuron.backends.neuron import compiler, sdk
 from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, claim_cores
 from qwen25_omni_neuron.backends.protocol import (
     BucketsFailedError,
+    Chips,
     Graph,
     GraphSpec,
     RankWeights,
