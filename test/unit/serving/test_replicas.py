@@ -30,12 +30,24 @@ globals().update({name: item for name, item in CHAT.items() if name.startswith("
 LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "OMP_NUM_THREADS": "1"}
 
 
-def eventually(condition, seconds=300):
-    deadline = time.monotonic() + seconds
+def eventually(condition, seconds=300, progressing=lambda: False):
+    """Time in which `progressing` holds does not count."""
+    last = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        now = time.monotonic()
+        seconds -= 0 if progressing() else now - last
+        last = now
+        assert seconds > 0, "it never happened"
         time.sleep(0.2)
     return result
+
+
+def wants_the_cpu(process):
+    """Whether it or a descendant is running, or is waiting for a core or the disk."""
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(process.pid)
+        states = {each.status() for each in (root, *root.children(recursive=True))}
+        return bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
 
 
 def by_replica(url, sample="running_requests"):
@@ -60,7 +72,10 @@ def command(compiled, tmp_path_factory):
     )
     url = f"http://127.0.0.1:{port}"
     try:
-        eventually(lambda: process.poll() is not None or len(by_replica(url)) == 2)
+        eventually(
+            lambda: process.poll() is not None or len(by_replica(url)) == 2,
+            progressing=lambda: wants_the_cpu(process),
+        )
         assert process.poll() is None
         yield process, url
     finally:

@@ -38,7 +38,8 @@ def serve_replicas(config: ServerConfig, replicas: int | str, address: str | Non
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
         count = count_replicas(replicas, cores, ray.cluster_resources())
         app = application(config, count, None if address else max(1, torch.get_num_threads() // count))
-        serve.start(http_options={"host": config.host, "port": config.port})
+        with suppress(TimeoutError):  # the proxy goes on starting, and the deployment waits for it again
+            serve.start(http_options={"host": config.host, "port": config.port})
         try:
             _deploy(app)
             Progress().say(f"Serving {count} replica(s) at {url_of(config.host, config.port)}")
