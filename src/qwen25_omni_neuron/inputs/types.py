@@ -58,6 +58,12 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    @property
+    def media_bytes(self) -> int:
+        """The memory that its encoder inputs hold."""
+        fields = (value for span in self.spans for value in vars(span.media).values())
+        return sum(value.nbytes for value in fields if isinstance(value, Tensor))
+
     def count(self, modality: Modality) -> int:
         """How many of the tokens stand for this kind of media."""
         return sum(len(span.rows) for span in self.spans if span.modality == modality)

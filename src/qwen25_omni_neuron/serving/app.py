@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import ChatBody, parse_chat
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -69,7 +70,8 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/audio/transcriptions", openapi_extra=form_schema())
     async def transcriptions(http: Request) -> Response:
         service.check_ready()
-        file, fields = await read_form(http)
+        with using_tmpdir():  # a large upload passes through it
+            file, fields = await read_form(http)
         transcript = await cancel_on_disconnect(http.receive, transcribe(service, file, fields))
         return transcript.as_response(fields.response_format)
 
@@ -86,7 +88,8 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return json_response({"status": service.state}, 200 if service.state == "ready" else 503)
+        status = service.health
+        return json_response({"status": status}, 200 if status == "ready" else 503)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -124,7 +127,7 @@ def _model_card(service: Service) -> dict[str, Any]:
 
 
 async def _json_body(http: Request) -> Any:
-    body = await http.body()
+    body = b"".join([chunk async for chunk in http.stream()])  # `http.body` would keep it in the queue
     try:
         return await asyncio.to_thread(json.loads, body) if len(body) > 1 << 20 else json.loads(body)
     except (ValueError, RecursionError) as error:

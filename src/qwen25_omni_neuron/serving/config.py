@@ -1,7 +1,10 @@
 """What an operator decides about a server. It imports little, so the command's help can show its defaults."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
+
+from qwen25_omni_neuron.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,3 +30,9 @@ class ServerConfig:
     stall_seconds: float = 30  # for a client to read, or to send
     drain_seconds: float = 90
     hang_seconds: float = 600  # for one graph call
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, float) and math.isnan(value):  # it passes every check of a range
+                message = f"{name} is not a number. Give a number of seconds, or inf for no limit."
+                raise InputError(message, code="invalid_option", option=name)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -11,6 +11,7 @@ from qwen25_omni_neuron.api.async_omni import AsyncOmni
 from qwen25_omni_neuron.api.stream import AsyncStream
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Event, Reply
+from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
@@ -18,6 +19,7 @@ from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.metrics import Metrics
+from qwen25_omni_neuron.serving.media_workers.backlog import Backlog
 from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
 from qwen25_omni_neuron.serving.turns import SpokenTurns
@@ -35,6 +37,8 @@ class Service:
         self.turns, self.metrics = turns or SpokenTurns(), Metrics()
         self.access = Access(config.allowed_folders, config.allowed_hosts)
         self._downloads = Downloads(self.access)
+        # Spoken requests have their own, so that text can pass those that wait for a voice.
+        self._backlogs = {speaks: Backlog(config.decode_workers) for speaks in (False, True)}
         self.loaded = False
         self.created = int(time.time())
         self._preparing = 0
@@ -42,7 +46,10 @@ class Service:
         self._aborted: asyncio.Future[HttpError] | None = None
 
     def load(self, *, preload: bool = True) -> None:
-        """Loads the model and starts the media workers. It blocks, so call it outside any event loop."""
+        """Loads the model and warms the media workers. Without `preload`, each part waits for its first use.
+
+        It blocks, so call it outside any event loop.
+        """
         self.omni = asyncio.run(
             AsyncOmni.load(self.config.compiled, preload=preload, **self.config.load_options)
         )
@@ -51,6 +58,12 @@ class Service:
         self.model_name = self.config.served_model_name or self.info.name
         engine.max_voices = self.config.max_voices or self.info.slots
         self.media_workers = MediaWorkers(engine.model.prompts.recipe, self.config)
+        if preload:
+            try:
+                self.media_workers.start()
+            except BaseException:
+                self.close()
+                raise
         self.metrics.waiting.set_function(lambda: self._preparing + engine.health().waiting)
         self.metrics.running.set_function(lambda: engine.health().running)
         self.loaded = True
@@ -61,6 +74,11 @@ class Service:
         """Ends the media workers and the engine."""
         self.media_workers.close()
         self.omni.engine.close()
+
+    @property
+    def health(self) -> str:
+        """The state, except that it is "failed" for as long as the media workers cannot be restarted."""
+        return "failed" if self.state == "ready" and self.media_workers.problem else self.state
 
     def check_ready(self) -> None:
         """Refuses a request with 503 unless the server is ready."""
@@ -114,21 +132,20 @@ class Service:
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields a request's events once the engine has admitted it. Leaving the block stops the work."""
         began = time.perf_counter()
-        with self.preparing():
-            build = partial(_build_prompt, messages, self.omni.prompt_options(options))
-            if items := items_of(await asyncio.to_thread(parse_messages, messages, self.access)):
-                prompt = await self.decode(items, build)
-            else:
-                prompt = await asyncio.to_thread(build, self.access, self.omni.engine.model.prompts)
-            stream = self.omni.stream_prompt(prompt, options, exact_speech=exact_speech, began=began)
-            await self._unless_aborted(stream.submit())
-        self._streams.add(stream)
-        try:
-            await self._wait_for_admission(stream)
-            yield self._events(stream)
-        finally:
-            stream.close()
-            self._streams.remove(stream)
+        with ExitStack() as queued:
+            with self.preparing():
+                prompt, waited = await self._unless_aborted(self._build(messages, options, queued))
+                stream = self.omni.stream_prompt(prompt, options, exact_speech=exact_speech, began=began)
+                await self._submit(stream)
+            self._streams.add(stream)
+            try:
+                async with self._limited_wait(waited):
+                    await self._unless_aborted(stream.admitted())
+                queued.close()
+                yield self._events(stream)
+            finally:
+                stream.close()
+                self._streams.remove(stream)
 
     async def generate(self, messages: Any, options: Options) -> Reply:
         """Returns the whole reply, with the exact speech."""
@@ -136,11 +153,36 @@ class Service:
             *_, reply = [event async for event in events]
         return cast(Reply, reply)
 
-    async def _wait_for_admission(self, stream: AsyncStream) -> None:
+    async def _build(self, messages: Any, options: Options, queued: ExitStack) -> tuple[Prompt, float]:
+        """Returns the prompt, and the seconds spent waiting. Its media is backlog until `queued` closes."""
+        build = partial(_build_prompt, messages, self.omni.prompt_options(options))
+        items = items_of(await asyncio.to_thread(parse_messages, messages, self.access))
+        if not items:
+            return await asyncio.to_thread(build, self.access, self.omni.engine.model.prompts), 0
+        backlog = self._backlogs[options.voice is not None]
+        async with self._downloads.fetched(items) as access, AsyncExitStack() as turn:
+            arrived = time.perf_counter()
+            async with self._limited_wait():
+                await turn.enter_async_context(backlog.turn())
+            waited = time.perf_counter() - arrived
+            prompt = await self.media_workers.run(partial(build, access))
+            queued.enter_context(backlog.holding(prompt.media_bytes))
+        return prompt, waited
+
+    async def _submit(self, stream: AsyncStream) -> None:
+        try:
+            await self._unless_aborted(stream.submit())
+        except EngineError:
+            self.omni.engine.check_open()  # an engine that has just died knows why; its model is only closed
+            raise
+
+    @asynccontextmanager
+    async def _limited_wait(self, waited: float = 0) -> AsyncIterator[None]:
+        """Ends the block with 429 once the request's waits add up to the limit."""
         limit = self.config.max_wait_seconds
         try:
-            async with asyncio.timeout(limit):
-                await self._unless_aborted(stream.admitted())
+            async with asyncio.timeout(limit - waited):
+                yield
         except TimeoutError:
             raise HttpError(
                 429, "queue_timeout", f"No turn came within {limit:g} s. Try again shortly."

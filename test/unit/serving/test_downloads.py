@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from unittest.mock import patch
 import httpx
 import pytest
 
+from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.serving.media_workers import downloads
 from qwen25_omni_neuron.serving.transcription.request import parse_fields
@@ -97,6 +99,29 @@ def test_the_limits_hold(server, site, released, monkeypatch, limit, value, path
     monkeypatch.setattr(limits, limit, value)
     error = ask(server, {"video": [f"{site.url}/{path}"] * 2}).json()["error"]
     assert error["code"] == "limit_exceeded" and said in error["message"] and path in error["message"]
+
+
+def test_a_tmpdir_that_cannot_be_written_is_the_servers_fault(server, site, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "removed"))
+    replies = [ask(server, {"image_url": f"{site.url}/picture"})]
+    for size in (100, 2 << 20):  # the parser keeps a small upload in memory
+        replies.append(
+            httpx.post(f"{server.url}/v1/audio/transcriptions", files={"file": bytes(size)}, timeout=120)
+        )
+    assert [(each.status_code, each.json()["error"]["code"]) for each in replies] == [
+        (500, "cannot_write")
+    ] * 3
+    assert caplog.text.count("Set TMPDIR") == 3
+
+
+@pytest.mark.parametrize("as_url", [True, False], ids=["data URL", "open file"])
+def test_a_full_tmpdir_is_not_blamed_on_a_large_image(omni, monkeypatch, as_url):
+    data = PICTURE + bytes(5 << 20)
+    source = f"data:;base64,{base64.b64encode(data).decode()}" if as_url else io.BytesIO(data)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: io.FileIO("/dev/full", "r+"))
+    with pytest.raises(OmniError, match=r"No space left.*TMPDIR") as error:
+        omni.count(user({"image": source}))
+    assert (type(error.value), error.value.code) == (OmniError, "cannot_write")
 
 
 def test_a_client_that_leaves_ends_its_download_and_leaves_no_file(server, site, tmp_path, monkeypatch):

@@ -1,7 +1,10 @@
 """Clients that leave, signals, and engines that die or hang."""
 
+import base64
 import json
+import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,20 +23,28 @@ from qwen25_omni_neuron.serving import server as serving
 from qwen25_omni_neuron.serving import service as service_module
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.media_workers import backlog, supervisor
 from qwen25_omni_neuron.serving.service import Service
 from support.builds import user
+from support.files import image_bytes
+from support.media import picture
 from support.serving import running_server, unread_request
 from support.spying import graph_calls, is_idle, wait_until
 
 ROUTE = "/v1/chat/completions"
 LONG = {"messages": user("Tell me about ducks."), "max_tokens": 900}
 SHORT = {**LONG, "max_tokens": 8}
+PHOTO = {
+    **SHORT,
+    "messages": user({"image": f"data:;base64,{base64.b64encode(image_bytes(picture())).decode()}"}),
+}
 
 # `serve`, whose loading and Thinker wait for files to appear in a folder.
 HELD_SERVER = """
 import sys
 from pathlib import Path
 from qwen25_omni_neuron.cli.main import main
+from qwen25_omni_neuron.serving.media_workers import backlog, supervisor
 from qwen25_omni_neuron.serving.service import Service
 from support.spying import graph_calls, wait_until
 
@@ -174,6 +185,54 @@ def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voice
         assert {each.result().status_code for each in running} == {200}
 
 
+def test_past_the_backlog_requests_wait_undecoded(server, monkeypatch):
+    service, slots, count = server.service, server.service.info.slots, 6
+    workers, engine = service.media_workers, service.omni.engine
+    monkeypatch.setattr(backlog, "MAX_BYTES", 1000)
+    with patch.object(workers, "run", wraps=workers.run) as decoded, ThreadPoolExecutor(32) as clients:
+        with held_engine(service):
+            replies = [clients.submit(post, server.url, SHORT) for _ in range(slots)]
+            wait_until(lambda: len(service._streams) == slots and engine.health().running)
+            replies += [clients.submit(post, server.url, PHOTO) for _ in range(count)]
+            wait_until(lambda: service.demand == slots + count and len(service._streams) > slots)
+            with monkeypatch.context() as patched:
+                configure(patched, service, max_wait_seconds=0.5)
+                assert last_error(post(server.url, PHOTO))["code"] == "queue_timeout"
+            assert decoded.call_count <= service.config.decode_workers
+            with unread_request(server.url, {**PHOTO, "voice": "Ethan"}):  # it has a backlog of its own
+                wait_until(lambda: service._backlogs[True]._bytes)
+            wait_until(lambda: not service._backlogs[True]._bytes)
+        assert [each.result().status_code for each in replies] == [200] * (slots + count)
+
+
+def test_health_fails_while_the_workers_cannot_restart(compiled, standin, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "RETRY_SECONDS", 0.1)
+    weights, others = shutil.copytree(standin, tmp_path / "weights"), set(multiprocessing.active_children())
+    options = {"weights": weights, "progress": False}
+    with running_server(compiled, decode_workers=1, load_options=options) as server:
+        (worker,) = set(multiprocessing.active_children()) - others
+        weights.rename(tmp_path / "moved")
+        worker.kill()
+        wait_until(lambda: health(server.url) == (503, "failed"))
+        refused = post(server.url, PHOTO)
+        assert (refused.status_code, last_error(refused)["code"]) == (503, "media_workers_failed")
+        assert "has no tokenizer" in caplog.text and post(server.url, SHORT).status_code == 200
+        (tmp_path / "moved").rename(weights)
+        wait_until(lambda: health(server.url) == (200, "ready"))
+        assert post(server.url, PHOTO).status_code == 200
+
+
+def test_workers_that_cannot_start_stop_a_server_but_no_batch_of_text(compiled):
+    config = ServerConfig(compiled=str(compiled), port=0, load_options={"progress": False})
+    with patch.object(supervisor, "ProcessPool", side_effect=OSError("no more processes")) as started:
+        service = Service(config)
+        service.load(preload=False)
+        service.close()
+        assert not started.called
+        with pytest.raises(EngineError, match=r"media workers cannot start.*no more processes"):
+            serving.serve(config)
+
+
 def test_the_server_answers_while_a_long_text_is_checked(server, monkeypatch):
     reached, released, parse = threading.Event(), threading.Event(), service_module.parse_messages
     monkeypatch.setattr(
@@ -245,8 +304,7 @@ def serve_until_it_exits(compiled, step, **settings):
     config = ServerConfig(compiled=str(compiled), load_options={"progress": False}, **settings)
     service, listener = Service(config), socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with patch("qwen25_omni_neuron.serving.service.MediaWorkers"):  # slow to start, and text needs none
-        service.load(preload=False)
+    service.load(preload=False)
     released, clients = threading.Event(), ThreadPoolExecutor()
 
     def before(*_):

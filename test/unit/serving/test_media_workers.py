@@ -1,23 +1,30 @@
 """Whatever becomes of a decoder costs one request. Jobs are library functions, which any process can load."""
 
 import asyncio
+import math
 import operator
 import os
+import resource
 import signal
 import sys
 import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
-from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.media_workers import pool as module
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
 from support.builds import user
+from support.files import image_bytes, pcm_bytes
+from support.media import picture, sound
 from support.spying import wait_until
 
 SECONDS, MIB = 600, 256
@@ -67,12 +74,12 @@ def test_a_job_gets_the_builder_and_its_errors_keep_their_codes(workers, omni):
     "bad",
     [
         job(signal.raise_signal, signal.SIGSEGV),
-        job(sys.exit, 0),
         job(bytearray, 2 * MIB << 20),
+        job(torch.empty, MIB << 20),
     ],
-    ids=["crash", "exit", "memory"],
+    ids=["crash", "memory", "tensor"],
 )
-def test_a_failing_decoder_fails_its_request_alone(workers, bad):
+def test_a_failing_decoder_fails_its_request_alone(workers, bad, caplog):
     good = job(bytearray, MIB << 18)
 
     async def side_by_side():
@@ -80,11 +87,12 @@ def test_a_failing_decoder_fails_its_request_alone(workers, bad):
 
     failed, beside = asyncio.run(side_by_side())
     assert isinstance(failed, InputError) and failed.code == "decoder_failed"
+    assert "media decoder" in caplog.text
     assert beside is False and asyncio.run(workers.run(good)) is False
 
 
 def test_a_hanging_decoder_is_stopped(workers, monkeypatch):
-    with monkeypatch.context() as patched, pytest.raises(InputError, match="limits of 1 s"):
+    with monkeypatch.context() as patched, pytest.raises(InputError, match="limit of 1 s"):
         limit_seconds(patched, workers, 1)
         asyncio.run(workers.run(job(time.sleep, 600)))
     assert asyncio.run(workers.run(job(len, ""))) is False
@@ -120,7 +128,7 @@ def test_a_pool_that_is_stuck_is_replaced(omni, monkeypatch):
     ) as workers:
         stuck = pid(workers)
         os.kill(stuck, signal.SIGSTOP)
-        with monkeypatch.context() as patched, pytest.raises(TimeoutError):
+        with monkeypatch.context() as patched, pytest.raises(HttpError, match="restarted"):
             patched.setattr(module, "START_SECONDS", 0.1 - ServerConfig.decode_seconds)
             pid(workers)
         assert pid(workers) != stuck and not psutil.pid_exists(stuck)
@@ -128,6 +136,78 @@ def test_a_pool_that_is_stuck_is_replaced(omni, monkeypatch):
 
 def test_a_worker_that_dies_while_idle_is_replaced(workers):
     idle = pid(workers)
+    pool = workers._supervisor.pool()
     os.kill(idle, signal.SIGKILL)
-    wait_until(lambda: not workers._pool.active)
+    wait_until(lambda: not pool.active)
     assert pid(workers) != idle
+
+
+@pytest.mark.parametrize(
+    ("bad", "status", "code", "logged"),
+    [
+        (job(int, "a private prompt"), 500, "internal_error", "ValueError"),
+        (job(sys.exit, 0), 500, "internal_error", "SystemExit"),
+        (job(signal.raise_signal, signal.SIGKILL), 503, "media_workers_failed", "signal 9"),
+    ],
+    ids=["bug", "exit", "killed"],
+)
+def test_a_fault_of_the_server_is_logged_and_gets_a_5xx(workers, caplog, bad, status, code, logged):
+    with pytest.raises(HttpError) as error:
+        asyncio.run(workers.run(bad))
+    assert (error.value.status, error.value.code) == (status, code)
+    assert logged in caplog.text and "private" not in caplog.text + str(error.value)
+    assert asyncio.run(workers.run(job(len, ""))) is False
+
+
+@pytest.mark.parametrize(
+    "limit", [{"decode_seconds": math.inf}, {"decode_seconds": 1e30}, {"decode_mib": 2**70}], ids=str
+)
+def test_a_limit_may_be_huge(workers, monkeypatch, limit):
+    monkeypatch.setattr(workers, "_config", replace(workers._config, **limit))
+    assert asyncio.run(workers.run(job(len, ""))) is False
+
+
+def test_a_limit_must_be_a_number():
+    with pytest.raises(InputError, match="decode_seconds is not a number"):
+        ServerConfig(compiled="", decode_seconds=math.nan)
+
+
+def test_under_a_low_ulimit_small_jobs_work_and_large_ones_blame_it(omni, caplog):
+    config = ServerConfig(compiled="", decode_workers=1)
+    with closing(MediaWorkers(omni.engine.model.prompts.recipe, config)) as workers:
+        process = psutil.Process(pid(workers))
+        process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (MIB << 20),) * 2)
+        assert asyncio.run(workers.run(job(bytearray, MIB << 18))) is False
+        with pytest.raises(HttpError) as error:
+            asyncio.run(workers.run(job(bytearray, 2 * MIB << 20)))
+    assert (error.value.status, error.value.code) == (500, "out_of_memory") and "ulimit -d" in caplog.text
+
+
+class DyingRecipe:
+    """Its `builder` kills the worker, which leaves no time for a report."""
+
+    def __reduce__(self):
+        return partial(SimpleNamespace, builder=partial(signal.raise_signal, signal.SIGKILL)), ()
+
+
+def test_workers_that_cannot_start_say_why(omni, tmp_path):
+    missing = replace(omni.engine.model.prompts.recipe, folder=tmp_path)
+    for recipe, cause in ((missing, "has no tokenizer"), (DyingRecipe(), "died as it started")):
+        with closing(MediaWorkers(recipe, ServerConfig(compiled="", decode_workers=1))) as workers:
+            with pytest.raises(EngineError, match=cause):
+                workers.start()
+            with pytest.raises(HttpError) as error:
+                pid(workers)
+            assert (error.value.status, error.value.code) == (503, "media_workers_failed")
+
+
+def test_a_first_image_or_clip_has_nothing_left_to_import(omni):
+    config = ServerConfig(compiled="", decode_workers=1)
+    modules = partial(next, Call(iter, [Call(set, Call(getattr, Call(__import__, "sys"), "modules"))]))
+    build = operator.methodcaller(
+        "build", user({"image": image_bytes(picture())}, {"audio": pcm_bytes(sound())})
+    )
+    with closing(MediaWorkers(omni.engine.model.prompts.recipe, config)) as workers:
+        before = asyncio.run(workers.run(modules))
+        asyncio.run(workers.run(build))
+        assert asyncio.run(workers.run(modules)) == before

@@ -1,6 +1,7 @@
 """Opens an item's bytes, wherever they are."""
 
 import base64
+import errno
 import io
 import os
 import re
@@ -17,7 +18,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from packaging.version import Version
 
-from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import real_path
 from qwen25_omni_neuron.inputs.messages.parsing import Item
@@ -39,6 +40,7 @@ _CONTAINERS = (
 # Before version 19, which needs Python 3.12, PyAV refuses a tag that is not UTF-8 unless it is given this
 # option. Version 19 accepts such tags, and refuses the option.
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # only a write meets these
 
 
 def open_file(item: Item) -> BinaryIO:
@@ -50,6 +52,8 @@ def open_file(item: Item) -> BinaryIO:
     except (FileNotFoundError, NotADirectoryError) as error:
         raise unusable(item, "does not exist", "Check the path", "media_not_found") from error
     except (OSError, ValueError, RuntimeError) as error:
+        if getattr(error, "errno", None) in _DISK_FULL:
+            raise _cannot_store(error) from error
         raise unusable(item, f"cannot be opened ({reason_of(error)})", "Give a readable file") from error
     try:
         size = file.seek(0, io.SEEK_END)
@@ -90,6 +94,15 @@ def open_container(item: Item) -> Iterator[InputContainer]:
             raise undecodable(item, reason_of(error)) from error
 
 
+@contextmanager
+def using_tmpdir() -> Iterator[None]:
+    """Reports an `OSError` inside the block as a fault of the temporary folder, and not of the media."""
+    try:
+        yield
+    except OSError as error:
+        raise _cannot_store(error) from error
+
+
 def download_of(item: Item) -> Download | None:
     """Prepares the download of an item whose source is an http or https URL."""
     if isinstance(item.source, str) and item.source[:8].lower().startswith(("http://", "https://")):
@@ -116,6 +129,11 @@ def check_seconds(item: Item, seconds: float) -> None:
         raise past_limit(item, cause, "Split it into shorter files")
 
 
+def _cannot_store(error: Exception) -> OmniError:
+    message = f"A temporary file cannot be written ({reason_of(error)}). Set TMPDIR to a folder with room."
+    return OmniError(message, code="cannot_write")
+
+
 def _open(item: Item) -> BinaryIO:
     source = item.source
     if isinstance(source, bytes | bytearray | memoryview):
@@ -138,7 +156,8 @@ def _open_address(item: Item, address: str) -> BinaryIO:
     if scheme == "file":
         return _open_path(item, _path_in(item, address))
     if scheme == "data":
-        return open_once(item, lambda: Copy(item, [_data_in(item, address)], _copy_limit(item)))
+        with using_tmpdir():
+            return open_once(item, lambda: Copy(item, [_data_in(item, address)], _copy_limit(item)))
     if address in item.access.downloaded:
         return os.fdopen(os.open(item.access.downloaded[address], os.O_RDONLY), "rb")
     if download := download_of(item):

@@ -49,15 +49,16 @@ def spelled_as(spellings: Mapping[str, str]) -> Iterator[None]:
         raise
 
 
+def internal_error(kind: str, frames: str) -> HttpError:
+    """Logs a bug by its type and place, and returns the 500. Its message could quote a prompt."""
+    log.error("A request failed with %s\n%s", kind, frames)
+    return HttpError(500, "internal_error", "The server failed on this request. Its log has the details.")
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """Returns an error's status and body. Clients retry a 5xx, so only what a retry could cure gets one."""
     if not isinstance(error, OmniError):
-        # The message could quote a prompt, so the log gets the type and the place alone.
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        log.error("A request failed with %s\n%s", type(error).__name__, frames)
-        error = HttpError(
-            500, "internal_error", "The server failed on this request. Its log has the details."
-        )
+        error = internal_error(type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     if isinstance(error, HttpError):
         status = error.status
     elif isinstance(error, InputError) or (
@@ -66,7 +67,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status = 400
     else:
         status = 500
-        log.error("A request failed with %s (%s)", type(error).__name__, error.code)
+        cause = f": {error}" if error.code == "cannot_write" else ""  # another message could quote a prompt
+        log.error("A request failed with %s (%s)%s", type(error).__name__, error.code, cause)
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return status, {"error": {"message": str(error), "type": kind, "param": error.option, "code": error.code}}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +11,7 @@ from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.sources.download import Download
-from qwen25_omni_neuron.inputs.sources.opening import download_of
+from qwen25_omni_neuron.inputs.sources.opening import download_of, using_tmpdir
 
 MAX_DOWNLOADING = 16  # requests at once. Each fetches its URLs one after another.
 
@@ -29,13 +29,14 @@ class Downloads:
         if not downloads:
             yield self._access
             return
-        async with self._turns:
-            with TemporaryDirectory(prefix="qwen25-omni-") as folder:
+        async with self._turns, AsyncExitStack() as kept:
+            with using_tmpdir():
+                folder = kept.enter_context(TemporaryDirectory(prefix="qwen25-omni-"))
                 files = {url: Path(folder, str(index)) for index, url in enumerate(downloads)}
                 deadline = asyncio.get_running_loop().time() + limits.DOWNLOAD_SECONDS
                 for url, download in downloads.items():
                     await download.save(files[url], deadline)
-                yield replace(self._access, downloaded=files)
+            yield replace(self._access, downloaded=files)
 
 
 def _downloads_for(items: list[Item]) -> dict[str, Download]:

@@ -1,73 +1,110 @@
 """Decodes media in other processes, so that a file that crashes or hangs its decoder costs one request."""
 
 import asyncio
-import multiprocessing
 import pickle
-import threading
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
+from signal import SIGABRT, SIGALRM, SIGBUS, SIGFPE, SIGILL, SIGSEGV
 from typing import TypeVar
 
 from pebble import ProcessExpired, ProcessPool
 
 from qwen25_omni_neuron.backends.channel import encode
-from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.errors import EngineError, InputError, OmniError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.http.errors import HttpError, internal_error, log
 from qwen25_omni_neuron.serving.media_workers import worker
+from qwen25_omni_neuron.serving.media_workers.supervisor import START_SECONDS, TICK_SECONDS, Supervisor
 
 Result = TypeVar("Result")
 
-START_SECONDS = 120  # for a new worker to become ready
+_CRASHES = (SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGALRM)  # how a file can end its worker
 
 
 class MediaWorkers:
     """A pool of processes, each with a `PromptBuilder`. A worker whose job is cancelled is replaced."""
 
     def __init__(self, recipe: PromptRecipe, config: ServerConfig) -> None:
-        self._recipe, self._config = recipe, config
+        self._config = config
         self._turns = asyncio.Semaphore(config.decode_workers)
-        self._restarting = threading.Lock()
-        self._start()
+        self._supervisor = Supervisor(recipe, config.decode_workers)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the workers cannot be started, for as long as that lasts."""
+        return self._supervisor.problem
+
+    def start(self) -> None:
+        """Blocks until every worker is warm, or raises `EngineError`. Otherwise the first job starts them."""
+        self._supervisor.pool()
 
     async def run(self, job: Callable[[PromptBuilder], Result]) -> Result:
         """Calls `job` in a worker. The job and its result must pickle."""
-        seconds, mib = self._config.decode_seconds, self._config.decode_mib
         async with self._turns:
-            pool, pickled = await asyncio.to_thread(lambda: (self._working_pool(), _pickled(job)))
+            pool, pickled = await asyncio.to_thread(lambda: (self._warm_pool(), _pickled(job)))
             try:
-                async with asyncio.timeout(seconds + START_SECONDS) as wait_for_pool:
-                    running = pool.schedule(worker.run, (pickled, seconds, mib << 20), timeout=seconds)
-                    result = await asyncio.wrap_future(running)
-            except (ProcessExpired, TimeoutError, worker.JobError) as error:
-                if wait_for_pool.expired():  # the pool is stuck, so the next job starts another
-                    pool.stop()
-                    raise
-                raise InputError(
-                    f"The media's decoder crashed, or passed its limits of {seconds:g} s and {mib:,} MiB. "
-                    "Send a smaller file, or convert it to a common format.",
-                    code="decoder_failed",
-                ) from error
+                result = await self._run_in(pool, pickled)
+            except worker.JobError as error:
+                raise internal_error(*error.args) from None
+            except (ProcessExpired, TimeoutError, worker.OutOfMemoryError) as error:
+                raise self._blame(error) from None
+            except BrokenProcessPool:
+                raise _unavailable("The media workers had to be restarted") from None
         return await asyncio.to_thread(pickle.loads, result)
 
     def close(self) -> None:
         """Ends the workers, even in the middle of a job."""
-        self._pool.stop()
-        self._pool.join()
+        self._supervisor.close()
 
-    def _start(self) -> None:
-        # Workers are forked from a process that has the libraries loaded, so a new one is soon ready.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(worker.PRELOADED)
-        self._pool = ProcessPool(self._config.decode_workers, 0, worker.start, [self._recipe], context)
-        self._pool.schedule(int)  # a pool starts its workers with its first job
+    def _warm_pool(self) -> ProcessPool:
+        try:
+            return self._supervisor.pool()
+        except EngineError as error:  # the supervisor has logged the cause, which may name the server's files
+            message = "The server cannot start its media workers. Its log has the cause."
+            raise HttpError(503, error.code, message) from None
 
-    def _working_pool(self) -> ProcessPool:
-        """A pool breaks when a worker dies outside a job."""
-        with self._restarting:
-            if not self._pool.active:
-                self.close()
-                self._start()
-            return self._pool
+    async def _run_in(self, pool: ProcessPool, job: bytes) -> bytes:
+        seconds, memory = self._config.decode_seconds, self._config.decode_mib << 20
+        try:
+            scheduled = pool.schedule(worker.run, (job, seconds, memory), timeout=seconds)
+        except RuntimeError as error:  # pebble's word for a pool that has just broken
+            raise BrokenProcessPool from error
+        running = asyncio.wrap_future(scheduled)
+        deadline = asyncio.get_running_loop().time() + seconds + START_SECONDS
+        try:
+            while not (await asyncio.wait([running], timeout=TICK_SECONDS))[0]:
+                if asyncio.get_running_loop().time() > deadline:  # stuck, so the supervisor starts another
+                    pool.stop()
+                if not pool.active:  # pebble may never finish the jobs that it still had
+                    raise BrokenProcessPool
+            return running.result()
+        finally:
+            running.cancel()
+
+    def _blame(self, error: Exception) -> OmniError:
+        """Logs how a job ended, and returns a 400 only if its media can be the cause."""
+        if isinstance(error, ProcessExpired):
+            how = f"signal {-error.exitcode}" if error.exitcode < 0 else f"exit code {error.exitcode}"
+            if -error.exitcode not in _CRASHES:
+                return _unavailable(f"A media worker was ended ({how}), perhaps for lack of memory")
+            cause = f"crashed ({how})"
+        elif isinstance(error, TimeoutError):
+            cause = f"passed its limit of {self._config.decode_seconds:g} s"
+        elif ulimit := error.args[0]:
+            message = f"A media worker ran out of memory under the server's `{ulimit}`. Raise that limit."
+            log.error("%s", message)
+            return HttpError(500, "out_of_memory", message)
+        else:
+            cause = f"passed its limit of {self._config.decode_mib:,} MiB"
+        log.warning("A request's media decoder %s.", cause)
+        message = f"The media's decoder {cause}. Send a smaller file, or convert it to a common format."
+        return InputError(message, code="decoder_failed")
+
+
+def _unavailable(cause: str) -> HttpError:
+    log.error("%s.", cause)
+    return HttpError(503, "media_workers_failed", f"{cause}. Try again shortly.")
 
 
 def _pickled(job: object) -> bytes:

@@ -1,20 +1,28 @@
 """What runs inside each process of `MediaWorkers`."""
 
 import gc
+import io
 import os
 import pickle
 import resource
 import signal
+import sys
 import traceback
+import wave
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
 
 import psutil
 import torch
+from PIL import Image
 
 from qwen25_omni_neuron.backends.channel import encode
-from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 
 PRELOADED = ["qwen25_omni_neuron.serving.app"]  # it imports the module of every job
+_LONGEST_ALARM = 10**8  # seconds; the timer takes no infinity
 _builder: PromptBuilder
 
 
@@ -22,29 +30,73 @@ class JobError(Exception):
     """A job raised something other than an `OmniError`. It holds that error's type and frames."""
 
 
-def start(recipe: PromptRecipe) -> None:
-    """Prepares a new worker, which computes on one thread."""
+class OutOfMemoryError(Exception):
+    """A job ran out of memory. It holds the `ulimit` that left the job less than its allowance, or None."""
+
+
+def start(recipe: PromptRecipe, reports: Connection) -> None:
+    """Prepares a new worker, which computes on one thread. Reports None, or why it cannot start."""
     global _builder
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a Python handler cannot stop a hang in a C library
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
-    _builder = recipe.builder()
+    try:
+        _builder = recipe.builder()
+        _warm_up(_builder)
+    except Exception as error:
+        reports.send((str(error) if isinstance(error, OmniError) else f"{error!r}.")[:1000])
+        os._exit(1)  # if this raised, pebble would print a traceback at every attempt
     gc.freeze()  # or the collector would copy every page that is shared with the other workers
+    reports.send(None)
 
 
 def run(job: bytes, seconds: float, memory: int) -> bytes:
     """Runs a pickled job with at most `memory` more bytes, and returns its pickled result."""
-    usual = resource.getrlimit(resource.RLIMIT_DATA)
+    usual, used = resource.getrlimit(resource.RLIMIT_DATA), psutil.Process().memory_info()
+    needs = {"ulimit -d": (resource.RLIMIT_DATA, used.data), "ulimit -v": (resource.RLIMIT_AS, used.vms)}
+    tighter = next((name for name, (kind, held) in needs.items() if _limit(kind) < held + memory), None)
     try:
-        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + memory, usual[1]))
-        signal.setitimer(signal.ITIMER_REAL, 2 * seconds)  # ends a hang even if the server has been killed
+        allowed = min(used.data + memory, _limit(resource.RLIMIT_DATA), sys.maxsize)
+        resource.setrlimit(resource.RLIMIT_DATA, (int(allowed), usual[1]))
+        # This ends a hang even if the server has been killed.
+        signal.setitimer(signal.ITIMER_REAL, min(2 * seconds, _LONGEST_ALARM))
         return encode(pickle.loads(job)(_builder))
-    except OmniError:
-        raise
-    except BaseException as error:  # which may not pickle, and whose message may quote a prompt
-        raise JobError(type(error).__name__, traceback.format_tb(error.__traceback__)) from None
+    except BaseException as error:
+        if _is_out_of_memory(error):
+            raise OutOfMemoryError(tighter) from None
+        if isinstance(error, OmniError):
+            raise
+        # The error itself may not pickle, and its message may quote a prompt.
+        raise JobError(type(error).__name__, "".join(traceback.format_tb(error.__traceback__))) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         resource.setrlimit(resource.RLIMIT_DATA, usual)
         gc.collect()  # an idle worker keeps nothing of a request
+
+
+def _warm_up(builder: PromptBuilder) -> None:
+    """Reads an image, a video and a clip, since the libraries load much of themselves on first use."""
+    image, clip = io.BytesIO(), io.BytesIO()
+    Image.new("RGB", (56, 56)).save(image, "JPEG")
+    with wave.open(clip, "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(4000))
+    sources = {"image": image.getvalue(), "video": [image.getvalue()] * 2, "audio": clip.getvalue()}
+    for kind, source in sources.items():
+        messages: Any = [{"role": "user", "content": [{"type": kind, kind: source}]}]
+        with suppress(InputError):  # a very short context has no room for it
+            encode(builder.build(messages))
+
+
+def _limit(kind: int) -> float:
+    limit = resource.getrlimit(kind)[0]
+    return float("inf") if limit == resource.RLIM_INFINITY else limit
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Follows the causes, since a reader reports its library's error as a damaged file."""
+    if error is None:
+        return False
+    from_torch = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return from_torch or isinstance(error, MemoryError) or _is_out_of_memory(error.__cause__)

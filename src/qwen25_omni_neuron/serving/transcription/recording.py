@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qwen25_omni_neuron.errors import InputError, OmniError
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, read_blocks
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
-from qwen25_omni_neuron.inputs.refusals import reason_of, unusable
+from qwen25_omni_neuron.inputs.refusals import unusable
+from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
 from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
@@ -69,7 +70,7 @@ async def decoded(
 ) -> AsyncIterator[Recording]:
     """Decodes and splits a recording in a media worker. Its file is deleted when the block ends."""
     item = Item("audio", source, {}, "`file`", service.access)
-    with service.preparing(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
+    with service.preparing(), using_tmpdir(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
         pieces = await service.decode([item], partial(_decode, item, fields, Path(file.name)))
         descriptor = os.dup(file.fileno())  # the name goes now, so that a kill leaves nothing behind
     try:
@@ -82,14 +83,10 @@ def _decode(
     item: Item, fields: TranscriptionFields, path: Path, access: Access, builder: PromptBuilder
 ) -> list[Piece]:
     longest, pieces = _longest_piece(fields, builder), []
-    try:
-        with path.open("r+b") as file:
-            for samples in split_at_pauses(read_blocks(replace(item, access=access)), longest):
-                pieces.append(Piece(file.tell() // _SAMPLE_BYTES, len(samples)))
-                file.write(samples.astype(np.float32).tobytes())
-    except OSError as error:
-        message = f"The decoded sound cannot be stored ({reason_of(error)}). Set TMPDIR to a larger disk."
-        raise OmniError(message, code="cannot_write") from None
+    with using_tmpdir(), path.open("r+b") as file:
+        for samples in split_at_pauses(read_blocks(replace(item, access=access)), longest):
+            pieces.append(Piece(file.tell() // _SAMPLE_BYTES, len(samples)))
+            file.write(samples.astype(np.float32).tobytes())
     if not pieces:
         raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
     return pieces
