@@ -231,6 +231,27 @@ def test_the_sound_of_a_video(ask, omni, tmp_path):
     assert any("use_audio_in_video" in warning for warning in silent.warnings)
 
 
+def test_processor_options_are_defaults_for_the_items(ask, omni, http, tmp_path):
+    image = data_url(write_picture(tmp_path / "a.png", 280, 280))
+    video = data_url(write_video(tmp_path / "a.mp4", seconds=2))
+    sizes = {"min_pixels": 16 * 784, "max_pixels": 25 * 784}
+    parts = [
+        ({"image_url": {"url": image}}, sizes),
+        ({"image_url": {"url": image, "max_pixels": 4 * 784}}, {}),
+        ({"video": video}, {**sizes, "fps": 4}),
+        ({"video": [image] * 4}, {**sizes, "sample_fps": 0.5}),
+        ({"video": video, "nframes": 2}, sizes),
+        ({"text": "Hi"}, {}),
+    ]
+    messages = user(*(part for part, _ in parts))
+    reply = omni.generate(user(*(part | added for part, added in parts)), max_new_tokens=4)
+    assert_same(ask(messages, extra_body={"mm_processor_kwargs": {**sizes, "fps": [4, 0.5, 1]}}), reply)
+    assert post(http, messages=messages, mm_processor_kwargs={**sizes, "fps": 1}).status_code == 200
+    for name, value in [("fps", [1, 2]), ("fps", 0), ("max_pixels", 10**400), ("min_pixels", float("nan"))]:
+        error = post(http, messages=messages, mm_processor_kwargs={name: value}).json()["error"]
+        assert error["code"] == "invalid_option" and error["param"].startswith(f"mm_processor_kwargs.{name}")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("fields", "code", "said"),

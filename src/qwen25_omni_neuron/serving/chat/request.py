@@ -3,12 +3,14 @@
 import asyncio
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from qwen25_omni_neuron.engine.options import OPTIONS, Options, RequestOptions, our_name_for
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
+from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
+from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION
 from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
 from qwen25_omni_neuron.serving.turns import SpokenTurns
@@ -58,8 +60,15 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+_Positive = Annotated[float, Field(gt=0, le=MAX_OPTION)]
+_Rates = Annotated[list[_Positive], BeforeValidator(lambda fps: fps if isinstance(fps, list) else [fps])]
+
+
 class _ProcessorOptions(_Strict):
     use_audio_in_video: bool | list[bool] | None = None
+    min_pixels: _Positive | None = None
+    max_pixels: _Positive | None = None
+    fps: _Rates | None = None
 
 
 def _field(option: str, **rules: Any) -> Any:
@@ -124,6 +133,10 @@ async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
     messages = body.messages
     if len(messages) <= MAX_MESSAGES:  # more would hold up the event loop, and are refused later
         messages = [await _message(message, index, turns) for index, message in enumerate(messages)]
+    processor = body.mm_processor_kwargs or _ProcessorOptions()
+    if defaults := processor.model_dump(exclude={"use_audio_in_video"}, exclude_none=True):
+        with spelled_as({"fps": "mm_processor_kwargs.fps"}):
+            messages = await asyncio.to_thread(with_defaults, messages, **defaults)
     usage = bool(body.stream_options and body.stream_options.include_usage)
     return ChatRequest(body.model, messages, options, spellings, audio.format, bool(body.stream), usage)
 
