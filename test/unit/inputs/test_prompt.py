@@ -125,7 +125,7 @@ def test_long_audio_is_heard_to_its_end(builder):
 
 
 def test_the_context_must_hold_the_reply(builder, standin_folder, make_builder, monkeypatch):
-    messages = ask("image", picture(448, 448))
+    messages = ask("image", picture(448, 448), max_pixels=448 * 448)
     length = len(builder.build(messages))
     roomy, full = (make_builder(standin_folder, max_model_len=length + room) for room in (1, 0))
     assert len(roomy.build(messages)) == len(roomy.build(messages, max_new_tokens=1)) == length
@@ -145,7 +145,7 @@ def test_bad_files_are_named(builder, tmp_path, kind):
     whole = write_video(tmp_path / "a.mp4") if kind == "video" else write_picture(tmp_path / "a.png")
     (tmp_path / "cut").write_bytes(whole.read_bytes()[:2000])
     (write_picture if kind == "audio" else write_wav)(tmp_path / "other.png")
-    for name in ("missing", "empty", "junk", "folder", "cut", "other.png"):
+    for name in ("missing", "empty", "junk", "folder", "cut", *["other.png"] * (kind != "video")):
         error = refusal(builder.build, ask(kind, tmp_path / name))
         assert error.code == ("media_not_found" if name == "missing" else "invalid_media")
         assert str(tmp_path / name) in str(error)

@@ -202,5 +202,4 @@ def test_a_songs_cover_is_no_video(tmp_path):
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.float32), "fltp", "mono")
         frame.sample_rate = 16000
         container.mux(sound.encode(frame) + sound.encode())
-    with pytest.raises(InputError, match="no pictures"):
-        open_video(clip(tmp_path / "a.mp3"))
+    assert open_video(clip(tmp_path / "a.mp3")) is None

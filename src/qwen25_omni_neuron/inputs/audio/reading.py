@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ import torch
 from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.audio.decoding import Gap, decode_track, is_big_endian_wav, sound_track
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import bad_option, past_limit, undecodable, unusable
+from qwen25_omni_neuron.inputs.sources.damage import damage_warning
 from qwen25_omni_neuron.inputs.sources.opening import (
     check_seconds,
     moving_pictures,
@@ -35,26 +37,30 @@ class _Piece(NamedTuple):
     rate: int
     time: float  # of the first sample, in seconds
     samples: np.ndarray  # mono
+    lost: bool = False  # silence in place of sound that could not be decoded
 
 
-def read_audio(item: Item) -> np.ndarray:
-    """Returns the item's sound. A video's starts at `video_start`, and is empty if it ends before that."""
+def read_audio(item: Item, warn: Callable[[str], None] | None = None) -> np.ndarray:
+    """Returns the item's sound, and tells `warn` of any that is lost.
+
+    A video's starts at `video_start`, and is empty if it ends before that.
+    """
     start, end = _window(item)
     if isinstance(item.source, np.ndarray | torch.Tensor):
-        return _assemble(item, _from_array(item, item.source, start, end), start, end)
+        return _assemble(item, _blocks(item, _from_array(item, item.source, start, end), start, end, warn))
     if "sample_rate" in item.options:
         raise bad_option(item, "is a file, which has its own rate", "Remove sample_rate")
+    big_endian = is_big_endian_wav(item)
     with open_container(item) as container:
-        _check_has_sound(item, container)
-        _check_length(item, min(end, _stated_seconds(container)) - start)
-        return _assemble(item, _decode(item, container), start, end)
+        _check_length(item, min(end, _stated_seconds(sound_track(item, container))) - start)
+        return _assemble(item, _blocks(item, _decode(item, container, big_endian), start, end, warn))
 
 
-def read_blocks(item: Item) -> Iterator[np.ndarray]:
+def read_blocks(item: Item, warn: Callable[[str], None] | None = None) -> Iterator[np.ndarray]:
     """Yields a whole file's sound a little at a time, so MAX_AUDIO_SECONDS does not apply."""
+    big_endian = is_big_endian_wav(item)
     with open_container(item) as container:
-        _check_has_sound(item, container)
-        yield from _blocks(item, _decode(item, container), 0, math.inf)
+        yield from _blocks(item, _decode(item, container, big_endian), 0, math.inf, warn)
 
 
 def audio_warnings(item: Item) -> tuple[str, ...]:
@@ -98,16 +104,28 @@ def _from_array(item: Item, array: np.ndarray | torch.Tensor, start: float, end:
         yield _Piece(rate, index / rate, _mono(array[index : index + _BLOCK]))
 
 
-def _decode(item: Item, container: InputContainer) -> Iterator[_Piece]:
-    origin = _picture_origin(container) if item.modality == "video" else None
-    time, slack = 0.0, _ROUNDING
-    for frame in _frames(item, container):
+def _decode(item: Item, container: InputContainer, big_endian: bool) -> Iterator[_Piece]:
+    stream = sound_track(item, container)
+    origin = _picture_origin(container, stream) if item.modality == "video" else None
+    time, slack, rate = 0.0, _ROUNDING, stream.codec_context.sample_rate or SAMPLE_RATE
+    lost_start = False
+    for frame in _converted(item, decode_track(item, container, stream, big_endian)):
+        if isinstance(frame, Gap) and origin is not None and time == 0:
+            lost_start |= frame.lost  # the first good frame's stamp says how much of it was in the video
+            continue
+        if isinstance(frame, Gap):
+            check_seconds(item, time + frame.seconds)
+            _check_format(item, rate, 1)
+            count = round(frame.seconds * rate)
+            yield from _silence(rate, time, count, frame.lost)
+            time += count / rate
+            continue
         rate = frame.sample_rate
         if origin is not None and frame.time is not None:
             late = frame.time - origin - time
             if late > slack:
                 check_seconds(item, time + late)
-                yield from _silence(rate, time, round(late * rate))
+                yield from _silence(rate, time, round(late * rate), lost_start and time == 0)
             # Later stamps that go back come from joined files, whose sound must not be lost.
             if late > slack or (slack == _ROUNDING and late < -slack):
                 time += round(late * rate) / rate
@@ -115,35 +133,37 @@ def _decode(item: Item, container: InputContainer) -> Iterator[_Piece]:
         yield _Piece(rate, time, _mono(frame.to_ndarray().reshape(frame.samples, -1)))
         time += frame.samples / rate
         check_seconds(item, time)
-    stated = _stated_seconds(container)
+    stated = _stated_seconds(stream)
     if item.modality == "audio" and time < 0.99 * stated - 0.25 and _states_length(container):
         raise undecodable(item, f"it ends after {time:.1f} s of its {stated:.1f} s")
 
 
-def _frames(item: Item, container: InputContainer) -> Iterator[av.AudioFrame]:
+def _converted(item: Item, decoded: Iterable[av.AudioFrame | Gap]) -> Iterator[av.AudioFrame | Gap]:
     # Qwen's utilities take a video's sound through 16-bit samples.
     sample_format = "s16" if item.modality == "video" else "flt"
-    # A broadcast or a joined file can change its format midway.
-    runs = groupby(container.decode(audio=0), lambda f: (f.sample_rate, f.layout.name, f.format.name))
-    for _, frames in runs:
-        converter = av.AudioResampler(format=sample_format)
-        for frame in frames:
+    current = None
+    for frame in decoded:
+        if isinstance(frame, Gap):
+            yield frame
+            continue
+        # A broadcast or a joined file can change its format midway.
+        if (form := (frame.sample_rate, frame.layout.name, frame.format.name)) != current:
             _check_format(item, frame.sample_rate, frame.layout.nb_channels)
-            yield from converter.resample(frame)
+            current, converter = form, av.AudioResampler(format=sample_format)
+        yield from converter.resample(frame)
 
 
-def _silence(rate: int, time: float, count: int) -> Iterator[_Piece]:
+def _silence(rate: int, time: float, count: int, lost: bool) -> Iterator[_Piece]:
     for index in range(0, count, _BLOCK):
-        yield _Piece(rate, time + index / rate, np.zeros(min(_BLOCK, count - index), np.float32))
+        yield _Piece(rate, time + index / rate, np.zeros(min(_BLOCK, count - index), np.float32), lost)
 
 
-def _picture_origin(container: InputContainer) -> float:
-    stream = (moving_pictures(container) or container.streams.audio)[0]
+def _picture_origin(container: InputContainer, sound: av.AudioStream) -> float:
+    stream = next(iter(moving_pictures(container)), sound)
     return float((stream.start_time or 0) * (stream.time_base or 0))
 
 
-def _stated_seconds(container: InputContainer) -> float:
-    stream = container.streams.audio[0]
+def _stated_seconds(stream: av.AudioStream) -> float:
     return float((stream.duration or 0) * (stream.time_base or 0))
 
 
@@ -158,25 +178,42 @@ def _mono(samples: np.ndarray) -> np.ndarray:
     return (samples.astype(np.float32).mean(axis=1) - silence) / full_scale
 
 
-def _assemble(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> np.ndarray:
-    blocks, count = [np.zeros(0, np.float32)], 0
-    for block in _blocks(item, pieces, start, end):
-        blocks.append(block)
+def _assemble(item: Item, blocks: Iterable[np.ndarray]) -> np.ndarray:
+    kept, count = [np.zeros(0, np.float32)], 0
+    for block in blocks:
+        kept.append(block)
         count += len(block)
         _check_length(item, count / SAMPLE_RATE)
-    return np.concatenate(blocks)
+    return np.concatenate(kept)
 
 
-def _blocks(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iterator[np.ndarray]:
-    for rate, run in groupby(_cut(item, pieces, start, end), lambda piece: piece.rate):
+def _blocks(
+    item: Item, pieces: Iterable[_Piece], start: float, end: float, warn: Callable[[str], None] | None
+) -> Iterator[np.ndarray]:
+    used = _count_loss(item, _cut(item, pieces, start, end), warn)
+    for rate, run in groupby(used, lambda piece: piece.rate):
         yield from _resample((piece.samples for piece in run), rate)
+
+
+def _count_loss(item: Item, pieces: Iterable[_Piece], warn: Callable[[str], None] | None) -> Iterator[_Piece]:
+    """Passes the pieces on. After the last, warns of lost sound, or refuses it if that is most of it."""
+    lost = total = 0.0
+    for piece in pieces:
+        seconds = len(piece.samples) / piece.rate
+        lost, total = lost + piece.lost * seconds, total + seconds
+        yield piece
+    if lost:
+        amount = f"{lost:.2f} s of its {total:.2f} s of sound"
+        warning = damage_warning(item, lost, total, amount, "silence fills the gap")
+        if warn:
+            warn(warning)
 
 
 def _cut(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iterator[_Piece]:
     """Keeps the samples from `start` to `end`, rounded as Qwen's utilities do for files and for arrays."""
     is_array = isinstance(item.source, np.ndarray | torch.Tensor)
     reached = 0.0
-    for rate, time, samples in pieces:
+    for rate, time, samples, lost in pieces:
         offset, first = round(time * rate), int(min(start, 1e9) * rate)
         last = int(min(end, 1e9) * rate) if is_array else first + int(min(end - start, 1e9) * rate)
         if offset >= last:
@@ -185,7 +222,7 @@ def _cut(item: Item, pieces: Iterable[_Piece], start: float, end: float) -> Iter
         kept = samples[max(0, first - offset) : last - offset]
         if len(kept):
             _check_level(item, kept)
-            yield _Piece(rate, max(time, start), kept)
+            yield _Piece(rate, max(time, start), kept, lost)
     if item.modality == "audio" and start > 0 and start >= reached:
         raise unusable(item, f"ends at {reached:g} s, before audio_start={start:g}", "Give an earlier start")
 
@@ -204,13 +241,6 @@ def _resample(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
     missing = math.ceil(taken * (SAMPLE_RATE / rate)) - given
     tail = resampler.resample_chunk(np.zeros(0, np.float32), last=True)[:missing]
     yield np.pad(tail, (0, missing - len(tail)))
-
-
-def _check_has_sound(item: Item, container: InputContainer) -> None:
-    if not container.streams.audio:
-        raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
-    if container.streams.audio[0].codec_context is None:
-        raise unusable(item, "has sound in an unknown encoding", "Convert it to WAV, MP3 or AAC")
 
 
 def _check_level(item: Item, samples: np.ndarray) -> None:

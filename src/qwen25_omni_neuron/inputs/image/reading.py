@@ -2,13 +2,14 @@
 
 import struct
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
@@ -30,24 +31,18 @@ _LOADING = threading.Lock()
 def read_image(item: Item) -> Image.Image:
     """Decodes an item into a new upright RGB image."""
     source = item.source
-    try:
-        if isinstance(source, np.ndarray | Tensor):
-            return _clean(item, _from_array(item, source))
-        if isinstance(source, Image.Image):
-            with _LOADING:
-                return _clean(item, source)
-        with open_file(item) as file:
+    if isinstance(source, np.ndarray | Tensor):
+        return _clean(item, _from_array(item, source))
+    if isinstance(source, Image.Image):
+        with _LOADING:
+            return _clean(item, source)
+    with open_file(item) as file:
+        with _in_pillow(item):
             opened = _open(item, file)
             has_more = opened.format in _SEQUENCES and getattr(opened, "is_animated", False)
-            image = _clean(item, opened)
-            image.info = {_HAS_MORE: has_more}
-            return image
-    except InputError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise past_limit(item, "has more pixels than Pillow's limit", "Scale it down") from error
-    except _DAMAGE as error:
-        raise undecodable(item, reason_of(error)) from error
+        image = _clean(item, opened)
+    image.info = {_HAS_MORE: has_more}
+    return image
 
 
 def image_warnings(item: Item, image: Image.Image) -> tuple[str, ...]:
@@ -68,6 +63,19 @@ def size_of(image: Image.Image) -> Size:
 def scaled_pixels(image: Image.Image, size: Size) -> Tensor:
     """Scales an image, and returns it as [3, height, width] uint8."""
     return torch.from_numpy(np.array(image.resize((size.width, size.height)))).permute(2, 0, 1)
+
+
+@contextmanager
+def _in_pillow(item: Item) -> Iterator[None]:
+    """Turns errors into `InputError`. Pillow raises many types for damage, so wrap only its calls."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise past_limit(item, "has more pixels than Pillow's limit", "Scale it down") from error
+    except _DAMAGE as error:
+        raise undecodable(item, reason_of(error)) from error
 
 
 def _open(item: Item, file: BinaryIO) -> Image.Image:
@@ -124,8 +132,12 @@ def _eight_bits(item: Item, array: np.ndarray) -> np.ndarray:
 def _clean(item: Item, image: Image.Image) -> Image.Image:
     check_pixels(item, *image.size)
     check_shape(item, size_of(image))
-    image.load()
-    rgb = _rgb(item, image)
+    with _in_pillow(item):
+        image.load()
+    # Pillow would clip the modes I and F to black or white.
+    eight_bits = _deep_grey(item, image) if image.mode[0] in "IF" else image
+    with _in_pillow(item):
+        rgb = _rgb(eight_bits)
     rgb = rgb.copy() if rgb is item.source else rgb  # the caller's image must not change
     with suppress(*_DAMAGE):  # viewers, too, show a photo with damaged EXIF as it is stored
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -135,9 +147,7 @@ def _clean(item: Item, image: Image.Image) -> Image.Image:
     return rgb
 
 
-def _rgb(item: Item, image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow would clip these to black or white
-        return _deep_grey(item, image).convert("RGB")
+def _rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
@@ -150,6 +160,8 @@ def _deep_grey(item: Item, image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     if image.mode == "I" and values.min() >= 0 and values.max() < 2**16:
         values = values.astype(np.uint16 if values.max() > 255 or image.format == "PPM" else np.uint8)
+    if isinstance(image, TiffImageFile) and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,):
+        values = values << 4  # Pillow puts them in 16 bits without scaling them
     grey = _eight_bits(item, values)
     if "transparency" in image.info:
         grey = np.where(values == image.info["transparency"], np.uint8(255), grey)

@@ -12,6 +12,9 @@ MAX_ASPECT_RATIO = 200
 IMAGE_TOKENS = (4, 16384)  # the least and the most that Qwen gives an image
 FRAME_TOKENS = (128, 768)  # and a pair of frames
 VIDEO_TOKENS = 115_200  # the most that it gives all pairs together
+# Ever lower caps on the tokens of images that overflow the context. The steps are coarse so that a follow-up
+# turn usually gets the same sizes and can reuse its cache.
+IMAGE_STEPS = (12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 192, 128, 96, 64)
 SIZE_OPTIONS = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
 
 

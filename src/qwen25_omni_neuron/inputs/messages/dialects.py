@@ -5,6 +5,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.refusals import malformed
 
 # Each of Qwen's types, and its other names. Any of them may be the type or the key of the value.
@@ -20,6 +24,7 @@ SPELLINGS = {
 _KINDS = {name: kind for kind, others in SPELLINGS.items() for name in (kind, *others)}
 _HINTS = ("uuid", "cache_control", "annotations", "logprobs")  # none of them changes a reply
 _DETAILS = {"auto": None, "high": None, "original": None, "low": 512 * 512}  # as max_pixels
+_JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's list of frames, with commas between them
 
 
 def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any]]:
@@ -32,10 +37,14 @@ def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any
     keys = (kind, *SPELLINGS[kind], *(() if kind == "text" else ("url", "path")))
     key = _only_key(fields, keys, place, repr("text" if kind == "text" else named))
     value = fields.pop(key)
-    if kind in ("image", "audio", "video") and isinstance(value, Mapping):
+    if kind == "audio" and isinstance(value, Mapping) and value.get("array") is not None:
+        value = _samples(_given(value), fields, f"{place}.{key}")
+    elif kind in ("image", "audio", "video") and isinstance(value, Mapping):
         value = _unwrap(_given(value), fields, f"{place}.{key}")
     if kind == "image":
         _apply_detail(fields, place)
+    if kind == "video" and isinstance(value, str) and value[: len(_JPEG_FRAMES)].lower() == _JPEG_FRAMES:
+        value = _jpeg_frames(value, place)
     return kind, value, fields
 
 
@@ -59,11 +68,38 @@ def _unwrap(inner: dict[str, Any], options: dict[str, Any], place: str) -> Any:
     source = inner.pop(key)
     if inner.pop("format", None) in ("pcm", "pcm16"):  # otherwise the content tells the format
         raise malformed(f"{place} is raw PCM, which does not state its rate. Send it as WAV.")
+    _join(inner, options, place)
+    is_base64 = key == "data" and isinstance(source, str) and not re.match(r"[A-Za-z]{1,16}:", source)
+    return f"data:;base64,{source}" if is_base64 else source
+
+
+def _samples(inner: dict[str, Any], options: dict[str, Any], place: str) -> Any:
+    """The samples in a data set's {"array": ..., "sampling_rate": ...}. The rate joins `options`."""
+    samples = inner.pop("array")
+    inner.pop("path", None)  # where the samples came from
+    if "sampling_rate" in inner:
+        _join({"sample_rate": inner.pop("sampling_rate")}, options, place)
+    _join(inner, options, place)
+    if not isinstance(samples, list | tuple):
+        return samples
+    try:
+        return np.array(samples, np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise malformed(f"{place}.array must be a list of numbers, or one for each channel.") from error
+
+
+def _join(inner: dict[str, Any], options: dict[str, Any], place: str) -> None:
     if twice := [name for name in inner if name in options]:
         raise malformed(f"{twice[0]} is given both in {place} and beside it. Remove one.")
     options |= inner
-    is_base64 = key == "data" and isinstance(source, str) and not re.match(r"[A-Za-z]{1,16}:", source)
-    return f"data:;base64,{source}" if is_base64 else source
+
+
+def _jpeg_frames(url: str, place: str) -> str | list[str]:
+    """A URL for each frame. With no comma between frames, the data is one file of motion JPEG."""
+    if (count := url.count(",")) > limits.MAX_FRAMES:
+        cause = f"The video at {place} has {count:,} frames"
+        raise InputError(f"{cause}. Give at most {limits.MAX_FRAMES:,}.", code="limit_exceeded")
+    return url if count == 1 else [f"data:image/jpeg;base64,{frame}" for frame in url.split(",")[1:]]
 
 
 def _apply_detail(options: dict[str, Any], place: str) -> None:

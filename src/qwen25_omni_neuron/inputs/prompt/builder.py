@@ -32,7 +32,7 @@ SPEECH_WARNING = (
     "Speech may suffer, as the system prompt is not the one that Qwen's voices expect. "
     "Leave it out, and put your instructions in a user message."
 )
-REPLY_TOKENS = 1024  # what a long video leaves free, unless max_new_tokens is given
+REPLY_TOKENS = 1024  # what shrunk media leave free, unless max_new_tokens is given
 _CURES = {
     "text": "shorten the text",
     "image": "give images a lower max_pixels",
@@ -100,7 +100,9 @@ class PromptBuilder:
         if overflow := self._overflow(draft, max_new_tokens):
             raise overflow
         token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
-        return Prompt(token_ids, positions, tuple(self._spans(token_ids, draft.media)), tuple(draft.warnings))
+        spans = tuple(self._spans(token_ids, draft.media))
+        late_warnings = [text for each in draft.media for text in each.late_warnings]
+        return Prompt(token_ids, positions, spans, (*draft.warnings, *late_warnings))
 
     def count(
         self,
@@ -153,10 +155,13 @@ class PromptBuilder:
             room -= given.extent.tokens
             # Past the context only the sizes matter, so the tensors do not pile up.
             measured[item] = given if room > 0 else replace(given, makers={})
-        room -= max_new_tokens or min(REPLY_TOKENS, self._max_model_len // 4)
+        reply = max_new_tokens or min(REPLY_TOKENS, self._max_model_len // 4)
+        spare = 0 if max_new_tokens else reply - 1  # a prompt fits if one token of the reply does
         raw = [item for item in items if not item.embedded]
-        measured |= zip(raw, self._media.measure_all(raw, use_sound, room), strict=True)
+        measured |= zip(raw, self._media.measure_all(raw, use_sound, room - reply, spare), strict=True)
         media = [measured[item] for item in items]
+        if any(item.modality != each.extent.modality for item, each in measured.items()):
+            template_ids = self._template.encode([_as_measured(each, measured) for each in conversation])
         warnings += [text for each in media for text in each.warnings]
         return _Draft(template_ids, items, media, warnings)
 
@@ -186,9 +191,19 @@ class PromptBuilder:
         )
 
 
+def _as_measured(message: Message, measured: dict[Item, Measured]) -> Message:
+    """Gives each item the kind that it turned out to be: a video file that holds only sound is audio."""
+    parts = (
+        part if isinstance(part, str) else replace(part, modality=measured[part].extent.modality)
+        for part in message.parts
+    )
+    return Message(message.role, tuple(parts))
+
+
 def _count(item: Item, measured: Measured) -> ItemCount:
     pictures, sound = measured.extent.picture_tokens, measured.extent.sound_tokens
-    return ItemCount(place=item.place, modality=item.modality, tokens=pictures + sound, audio_tokens=sound)
+    modality = measured.extent.modality
+    return ItemCount(place=item.place, modality=modality, tokens=pictures + sound, audio_tokens=sound)
 
 
 def _for_speech(conversation: list[Message]) -> tuple[list[Message], list[str]]:

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, audio_warnings, read_audio
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
-from qwen25_omni_neuron.inputs.image.sizes import Scaling, Sizer
+from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Scaling, Size, Sizer
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.features import HOP, Features
 from qwen25_omni_neuron.inputs.prompt.layout import Extent
@@ -31,6 +31,16 @@ class Measured:
     extent: Extent
     makers: dict[Modality, Callable[[], Pictures | Sound | Encoded]]  # one for each encoder input
     warnings: tuple[str, ...] = ()
+    late_warnings: Sequence[str] = ()  # filled by the makers, which may come upon damage
+
+
+@dataclass(frozen=True)
+class _Still:
+    """What is kept of an image between measuring it and making its patches."""
+
+    item: Item
+    size: Size
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,55 +61,108 @@ class MediaReader:
 
     def measure(self, item: Item, use_audio_in_video: bool) -> Measured:
         """Measures one item, with no regard to the context."""
-        if item.modality == "video":
-            return self._video(self._open(item, use_audio_in_video))
-        return self._image(item) if item.modality == "image" else self._audio(item)
+        return self._usual(self._open(item, use_audio_in_video))
 
-    def measure_all(self, items: Sequence[Item], use_audio_in_video: bool, room: int) -> list[Measured]:
-        """Measures the items, and shrinks videos at the default sampling until all fit in `room` tokens."""
+    def measure_all(
+        self, items: Sequence[Item], use_audio_in_video: bool, room: int, spare: int = 0
+    ) -> list[Measured]:
+        """Measures the items, and shrinks those at the default size or sampling to fit in `room` tokens.
+
+        Images are shrunk only if the items would otherwise pass `room` by more than `spare` tokens.
+        """
         usual: list[Measured] = []
-        shrinkable: dict[int, _Tracks] = {}
+        videos: dict[int, _Tracks] = {}
+        images: dict[int, _Still] = {}
         for index, item in enumerate(items):
-            at_default = item.options.keys().isdisjoint(sampling.FRAME_OPTIONS)
-            if item.modality == "video" and at_default and not is_frame_list(item):
-                shrinkable[index] = self._open(item, use_audio_in_video)
-                usual.append(self._video(shrinkable[index]))
-            else:
-                usual.append(self.measure(item, use_audio_in_video))
+            opened, options = self._open(item, use_audio_in_video), item.options.keys()
+            usual.append(self._usual(opened))
+            if isinstance(opened, _Still) and options.isdisjoint(SIZE_OPTIONS):
+                images[index] = opened
+            at_default = options.isdisjoint(sampling.FRAME_OPTIONS)
+            if isinstance(opened, _Tracks) and at_default and not opened.pictures.listed:
+                videos[index] = opened
             # Every clip is held until the prompt is built, so the limit is on their sum too.
             if sum(each.extent.sound_tokens for each in usual) > _MOST_SOUND_TOKENS:
                 cause = f"takes the conversation's sound past the limit of {limits.MAX_AUDIO_SECONDS:,} s"
                 raise past_limit(item, cause, "Send fewer or shorter clips")
+        whole_images = self._fit_videos(usual, videos, room)
+        if not images or _tokens(whole_images) <= room + spare:
+            return whole_images
+        for tokens in IMAGE_STEPS:
+            capped = list(usual)
+            for index, still in images.items():
+                capped[index] = self._shrunk_image(still, tokens, usual[index])
+            # The videos give up no more than the images do.
+            chosen = self._fit_videos(capped, videos, room, least=tokens)
+            if _tokens(chosen) <= room:
+                break
+        # If even the smallest images do not help, the refusal gives their real sizes.
+        return chosen if _tokens(chosen) <= room + spare else whole_images
+
+    def _fit_videos(
+        self, usual: list[Measured], videos: dict[int, _Tracks], room: int, least: int = 0
+    ) -> list[Measured]:
+        """Shrinks the videos until all items fit, but by no step that allows fewer than `least` tokens."""
         chosen = list(usual)
         for max_frames, pair_tokens in sampling.SHRINK_STEPS:
-            if sum(each.extent.tokens for each in chosen) <= room:
+            if _tokens(chosen) <= room or max_frames // 2 * pair_tokens < least:
                 break
-            for index, tracks in shrinkable.items():
+            for index, tracks in videos.items():
                 limited = sampling.limited(tracks.item, max_frames, pair_tokens * self.sizer.token_side**2)
-                chosen[index] = self._shrunk(replace(tracks, item=limited), usual[index])
+                chosen[index] = self._shrunk_video(replace(tracks, item=limited), usual[index])
         return chosen
 
-    def _image(self, item: Item) -> Measured:
-        image = read_image(item)
-        scaling = self.sizer.image(item, size_of(image), self.features.image_area)
+    def _open(self, item: Item, use_sound: bool) -> _Still | _Tracks | Measured:
+        """Reads an item once. Sound has only one size, so it is measured at once."""
+        if item.modality == "image":
+            image = read_image(item)
+            return _Still(item, size_of(image), image_warnings(item, image))
+        return self._audio(item) if item.modality == "audio" else self._tracks(item, use_sound)
+
+    def _usual(self, opened: _Still | _Tracks | Measured) -> Measured:
+        if isinstance(opened, _Still):
+            return self._image(opened, opened.item)
+        return self._video(opened) if isinstance(opened, _Tracks) else opened
+
+    def _image(self, still: _Still, sized: Item) -> Measured:
+        """Measures an image at the size that the options of `sized` give."""
+        scaling = self.sizer.image(sized, still.size, self.features.image_area)
         return Measured(
             Extent("image", self._grid(1, scaling)),
             # Decoded again, so that many photos are never held at full size together.
-            {"image": lambda: self.features.image(read_image(item), scaling)},
-            image_warnings(item, image) + scaling.warnings,
+            {"image": lambda: self.features.image(read_image(still.item), scaling)},
+            still.warnings + scaling.warnings,
         )
 
+    def _shrunk_image(self, still: _Still, tokens: int, usual: Measured) -> Measured:
+        if usual.extent.tokens <= tokens:
+            return usual
+        side = self.sizer.token_side
+        shrunk = self._image(still, replace(still.item, options={"max_pixels": tokens * side**2}))
+        new, old = (Size(each.extent.grid[1] * side, each.extent.grid[2] * side) for each in (shrunk, usual))
+        warning = (
+            f"To fit the context, the {still.item.name} was scaled down to {new} pixels, not {old}. "
+            "Set max_pixels to choose for yourself, or compile with a larger max_model_len."
+        )
+        return replace(shrunk, warnings=(warning, *shrunk.warnings))
+
     def _audio(self, item: Item) -> Measured:
-        samples = read_audio(item)
+        warnings = list[str]()
+        samples = read_audio(item, warnings.append)
         tokens = (math.ceil(len(samples) / HOP) + 1) // 4  # the encoder halves the frames up, then down
         if tokens == 0:
             cause = f"has {1000 * len(samples) / SAMPLE_RATE:.0f} ms of sound, too little to hear"
             raise unusable(item, cause, "Give more than 20 ms")
         extent = Extent("audio", sound_tokens=tokens)
-        return Measured(extent, {"audio": lambda: self.features.sound(samples)}, audio_warnings(item))
+        warnings += audio_warnings(item)
+        return Measured(extent, {"audio": lambda: self.features.sound(samples)}, tuple(warnings))
 
-    def _open(self, item: Item, use_sound: bool) -> _Tracks:
+    def _tracks(self, item: Item, use_sound: bool) -> _Tracks | Measured:
         pictures = open_frame_list(item, self.sizer) if is_frame_list(item) else open_video(item)
+        if pictures is None:
+            sound = self._audio(item)
+            warning = f"The {item.name} has no pictures, so it is heard as audio."
+            return replace(sound, warnings=(warning, *sound.warnings))
         sampling.sample(item, pictures)  # refuses bad options before the sound is decoded
         if pictures.has_sound and use_sound:
             return _Tracks(item, pictures, self._audio(item))
@@ -116,9 +179,10 @@ class MediaReader:
             Extent("video", grid, pair / fps, sound.extent.sound_tokens),
             {"video": lambda: self.features.video(pictures.read(frames), scaling), **sound.makers},
             pictures.warnings + scaling.warnings + sound.warnings,
+            pictures.read_warnings,
         )
 
-    def _shrunk(self, tracks: _Tracks, usual: Measured) -> Measured:
+    def _shrunk_video(self, tracks: _Tracks, usual: Measured) -> Measured:
         shrunk = self._video(tracks)
         if shrunk.extent.tokens >= usual.extent.tokens:
             return usual
@@ -152,6 +216,10 @@ def measure_embedding(item: Item, width: int, use_audio_in_video: bool) -> Measu
         {modality: partial(_encoded, embedding, encoder_of(modality), item.name) for modality in used},
         _sound_warnings(item, has_sound, use_audio_in_video) if is_video else (),
     )
+
+
+def _tokens(media: Sequence[Measured]) -> int:
+    return sum(each.extent.tokens for each in media)
 
 
 def _encoded(embedding: Embedding, encoder: str, name: str) -> Encoded:

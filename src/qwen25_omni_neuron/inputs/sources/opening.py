@@ -31,6 +31,10 @@ _IN_MEMORY = {
     "video": "a list of frames",
 }
 _SCHEME = re.compile(r"(data|file)(?=:)|[a-z][a-z0-9+.-]{1,30}(?=://)", re.IGNORECASE)
+# A browser's recorder puts commas in the media type, as in video/webm;codecs=vp8,opus;base64.
+_CODECS = re.compile(
+    r"""[^,]{0,200};\s?codecs=[\w.,"'% +-]{1,200}(;[^,]{1,200})?;base64(?=,)""", re.IGNORECASE
+)
 # FFmpeg's readers for files that hold their own media. It also has some for playlists, scripts and text.
 _CONTAINERS = (
     "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,dts,ogg,amr,wv,ape,nistsphere,asf,mov,matroska,avi,flv,"
@@ -168,7 +172,8 @@ def _path_in(item: Item, url: str) -> str:
 
 
 def _data_in(item: Item, url: str) -> bytes:
-    header, _, text = url.partition(",")
+    end = match.end() if (match := _CODECS.match(url)) else url.find(",")
+    header, text = (url[:end], url[end + 1 :]) if end >= 0 else (url, "")
     check_bytes(item, len(text) * 3 // 4, _copy_limit(item))
     data = unquote_to_bytes(text)
     if not header.lower().endswith(";base64"):

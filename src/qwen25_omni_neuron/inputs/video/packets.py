@@ -11,6 +11,7 @@ from av.container import InputContainer
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit
+from qwen25_omni_neuron.inputs.sources.damage import damage_warning, frames_in
 
 MAX_PACKETS = limits.MAX_SECONDS * 120
 _STAMPED = {"mp4", "matroska"}  # containers that give each frame one packet, with the time that it is shown
@@ -72,15 +73,55 @@ def index_packets(
 def decode_needed(
     container: InputContainer, stream: av.VideoStream, needed: np.ndarray
 ) -> Iterator[av.VideoFrame]:
-    """Decodes the packets that `PacketIndex.needed` marked, and skips the rest."""
+    """Decodes the packets that `PacketIndex.needed` marked, and skips the rest. Stops at a damaged one."""
     decoder = stream.codec_context
     packets = filter(_is_whole, container.demux(stream))
     for packet, now, following in zip(packets, needed, np.append(needed[1:], False), strict=False):
-        if now:
-            yield from decoder.decode(packet)
-            if not following:
-                yield from decoder.decode(None)
-                decoder.flush_buffers()
+        if not now:
+            continue
+        for each in [packet] if following else [packet, None]:
+            if (frames := frames_in(each, decoder)) is None:
+                return
+            yield from frames
+        if not following:
+            decoder.flush_buffers()
+
+
+class WholeDecode:
+    """Iterates over a stream's frames from its start, and counts those that damage costs."""
+
+    def __init__(self, item: Item, container: InputContainer, stream: av.VideoStream) -> None:
+        self._item = item
+        self._frames = self._decode(container, stream)
+        self._decoded = self._rejected = self.packets = 0
+
+    def __iter__(self) -> Iterator[av.VideoFrame]:
+        return self._frames
+
+    @property
+    def damaged(self) -> bool:
+        """Whether the decoder has rejected a packet so far."""
+        return self._rejected > 0
+
+    def warnings(self) -> tuple[str, ...]:
+        """If a packet was rejected, decodes the rest, and warns of the loss or refuses the file."""
+        if not self.damaged:
+            return ()
+        for _ in self._frames:
+            pass
+        # A decoder also drops, with no error, frames that depend on a rejected one.
+        lost = max(self._rejected, self.packets - self._decoded)
+        amount = f"{lost:,} of its {self.packets:,} frames"
+        return (damage_warning(self._item, lost, self.packets, amount, "a nearby frame fills the gap"),)
+
+    def _decode(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+        for packet in container.demux(stream):
+            self.packets += packet.size > 0 and not packet.is_discard
+            frames = frames_in(packet, stream.codec_context)
+            self._rejected += frames is None
+            self._decoded += len(frames or ())
+            check_frames(self._item, max(self.packets, self._decoded))
+            yield from frames or ()
 
 
 def check_frames(item: Item, count: int) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,13 @@ import torch
 from av.container import InputContainer
 from torch import Tensor
 
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds, moving_pictures, open_container
-from qwen25_omni_neuron.inputs.video.packets import PacketIndex, check_frames, decode_needed, index_packets
+from qwen25_omni_neuron.inputs.video.packets import PacketIndex, WholeDecode, decode_needed, index_packets
 from qwen25_omni_neuron.inputs.video.sampling import FPS, Timeline, Video
 
 _FASTEST_RATE = 240.0  # frames a second
@@ -43,35 +45,60 @@ class _View:
         return torch.from_numpy(upright.copy()).permute(2, 0, 1)
 
 
-def open_video(item: Item) -> Video:
-    """Finds a video file's size and timing. Frames are decoded later, once they are chosen."""
-    with _open(item) as (container, stream):
-        first = next(container.decode(stream), None)
+def open_video(item: Item) -> Video | None:
+    """Finds a video file's size and timing, or returns None if it holds only sound.
+
+    Frames are decoded later, once they are chosen.
+    """
+    with open_container(item) as container:
+        has_sound = bool(container.streams.audio)
+        if has_sound and not moving_pictures(container):
+            return None
+        stream = _picture_track(item, container)
+        frames = WholeDecode(item, container, stream)
+        first = next(iter(frames), None)
+        if first is None and has_sound and not frames.packets:  # recorded with the camera off
+            return None
         if first is None:
-            raise undecodable(item, "it has no frames")
-        view, has_sound = _view(stream, first), bool(container.streams.audio)
+            raise _no_frames(item, stream)
+        # Frames that are lost at the start keep their time, or the sound would lag.
+        view, first_stamp = _view(stream, first), stream.start_time if frames.damaged else first.pts
     check_shape(item, view.size)
 
     # Headers miscount frames, or do not count them.
     with _open(item) as (container, stream):
-        index = index_packets(item, container, stream, first.pts)
-        timeline = _indexed_timeline(stream, index) if index else None
-        warnings = _cut_short(item, container, index) if index else ()
-    timeline = timeline or _decoded_timeline(item)
+        index = index_packets(item, container, stream, first_stamp)
+        if index:
+            timeline, warnings = _indexed_timeline(stream, index), _cut_short(item, container, index)
+    if not index:
+        timeline, warnings = _decoded_timeline(item)
     check_seconds(item, timeline.ticks / timeline.rate)
-    return Video(timeline, view.size, partial(_read, item, index, view), has_sound, warnings)
+    found: list[str] = []
+    read = partial(_read, item, index, view, found.append)
+    return Video(timeline, view.size, read, has_sound, warnings, read_warnings=found)
 
 
 @contextmanager
 def _open(item: Item) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with open_container(item) as container:
-        streams = moving_pictures(container)
-        if not streams:
-            raise unusable(item, "has no pictures in it", "If it is sound alone, give it as an audio item")
-        stream = streams[0]
-        if stream.codec_context is None:
-            raise unusable(item, "uses a codec that cannot be decoded", "Convert it to H.264")
-        yield container, stream
+        yield container, _picture_track(item, container)
+
+
+def _picture_track(item: Item, container: InputContainer) -> av.VideoStream:
+    streams = moving_pictures(container)
+    if not streams:
+        raise unusable(item, "has no pictures in it", "Give a video file, such as an MP4")
+    if streams[0].codec_context is None:
+        raise unusable(item, "uses a codec that cannot be decoded", "Convert it to H.264")
+    return streams[0]
+
+
+def _no_frames(item: Item, stream: av.VideoStream) -> InputError:
+    if stream.codec_context.width:
+        return undecodable(item, "it has no readable frames")
+    # Some of FFmpeg's decoders forget a size that is past the limit.
+    cause = f"has no frames of a stated size within the limit of {limits.MAX_PIXELS:,} pixels"
+    return unusable(item, cause, "Check that it is complete, or scale it down")
 
 
 def _view(stream: av.VideoStream, frame: av.VideoFrame) -> _View:
@@ -100,18 +127,19 @@ def _indexed_timeline(stream: av.VideoStream, index: PacketIndex) -> Timeline:
     return _timeline_of(times - times[0], index.last_duration * unit, float(stream.average_rate or 0))
 
 
-def _decoded_timeline(item: Item) -> Timeline:
+def _decoded_timeline(item: Item) -> tuple[Timeline, tuple[str, ...]]:
     with _open(item) as (container, stream):
         stamps, last_duration = array("d"), 0
-        for frame in container.decode(stream):
+        frames = WholeDecode(item, container, stream)
+        for frame in frames:
             stamps.append(np.nan if frame.pts is None else frame.pts)
             last_duration = frame.duration
-            check_frames(item, len(stamps))
+        warnings = frames.warnings()
         unit, rate = float(stream.time_base or 1), float(stream.average_rate or stream.guessed_rate or FPS)
     times = np.array(stamps) * unit
     if np.isnan(times).any() or (np.diff(times) <= 0).any():  # a bare stream, or files joined end to end
-        return Timeline(len(times), rate)
-    return _timeline_of(times - times[0], last_duration * unit, rate)
+        return Timeline(len(times), rate), warnings
+    return _timeline_of(times - times[0], last_duration * unit, rate), warnings
 
 
 def _cut_short(item: Item, container: InputContainer, index: PacketIndex) -> tuple[str, ...]:
@@ -124,12 +152,14 @@ def _cut_short(item: Item, container: InputContainer, index: PacketIndex) -> tup
     )
 
 
-def _read(item: Item, index: PacketIndex | None, view: _View, frames: Sequence[int]) -> Iterator[Tensor]:
+def _read(
+    item: Item, index: PacketIndex | None, view: _View, warn: Callable[[str], None], frames: Sequence[int]
+) -> Iterator[Tensor]:
     wanted = deque(index.stamps[index.shown[list(frames)]].tolist() if index else frames)
     if index:
         yield from map(view.pixels, _skipping(item, index.needed(frames), wanted))
     if wanted:
-        yield from map(view.pixels, _in_order(item, wanted, by_stamp=index is not None))
+        yield from map(view.pixels, _in_order(item, wanted, index is not None, warn))
 
 
 def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av.VideoFrame]:
@@ -144,15 +174,23 @@ def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av
                 return
 
 
-def _in_order(item: Item, wanted: deque[int], by_stamp: bool) -> Iterator[av.VideoFrame]:
+def _in_order(
+    item: Item, wanted: deque[int], by_stamp: bool, warn: Callable[[str], None]
+) -> Iterator[av.VideoFrame]:
     """Decodes from the start, and gives the frame on screen at each stamp or frame number."""
     with _open(item) as (container, stream):
-        previous = None
-        for number, frame in enumerate(container.decode(stream)):
+        frames, previous = WholeDecode(item, container, stream), None
+        for number, frame in enumerate(frames):
             now = (frame.pts or 0) if by_stamp else number
             while wanted and wanted[0] <= now:
                 yield frame if wanted.popleft() == now else previous or frame
             if not wanted:
-                return
+                break
             previous = frame
-    raise undecodable(item, "its last frames are missing")
+        if by_stamp:  # otherwise the damage was found when the frames were counted
+            for warning in frames.warnings():
+                warn(warning)
+        for _ in wanted:
+            if previous is None or not frames.damaged:
+                raise undecodable(item, "its last frames are missing")
+            yield previous

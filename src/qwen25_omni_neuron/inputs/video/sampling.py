@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -51,6 +51,7 @@ class Video:
     has_sound: bool = False
     warnings: tuple[str, ...] = ()
     listed: bool = False  # the caller gave the frames, so all are used
+    read_warnings: list[str] = field(default_factory=list)  # of damage that only `read` finds
 
 
 def sample(item: Item, video: Video) -> tuple[list[int], float]:
