@@ -120,6 +120,7 @@ def _model_card(service: Service) -> dict[str, Any]:
         "owned_by": "qwen25-omni-neuron",
         "max_model_len": service.info.max_model_len,
         "voices": service.info.voices,
+        "max_body_mib": service.config.max_body_mib,
     }
 
 

@@ -354,6 +354,7 @@ def test_options_that_ask_for_nothing(ask):
 def test_models_and_health(ask, client, http):
     assert [model.id for model in client.models.list()] == [MODEL]
     assert client.models.retrieve(MODEL).voices == ["Chelsie", "Ethan"]
+    assert client.models.retrieve(MODEL).max_body_mib == 128
     assert http.get("/health").status_code == 200
     with pytest.raises(openai.NotFoundError, match=MODEL) as caught:
         ask(model="other")
