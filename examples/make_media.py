@@ -33,7 +33,7 @@ with wave.open(str(folder / "sound.wav"), "wb") as wav:
     wav.writeframes(rising_tone.tobytes())
 
 with av.open(folder / "video.mp4", "w") as video:
-    frames = video.add_stream("mpeg4", rate=10, width=224, height=168, pix_fmt="yuv420p")
+    frames = video.add_stream("h264", rate=10, width=224, height=168, pix_fmt="yuv420p")
     track = video.add_stream("aac", rate=RATE, layout="mono")
     for height in range(0, 100, 5):
         video.mux(frames.encode(av.VideoFrame.from_image(sun(height))))
