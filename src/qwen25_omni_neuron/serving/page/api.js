@@ -1,30 +1,36 @@
 // The server's routes. The URLs are relative, so the page works under a proxy's prefix.
+// An error has the server's `status` and `code`, and `down` if the server is away or not ready.
 
 let key = "";
+export let maxBodyBytes = Infinity; // until the model's card has been read
 
 export function useKey(given) {
   key = given;
 }
 
 export async function modelCard() {
-  return (await (await call("v1/models")).json()).data[0];
+  const [card] = (await (await call("v1/models")).json()).data;
+  maxBodyBytes = card.max_body_mib * 2 ** 20;
+  return card;
 }
 
 /** Yields the chunks of a streamed completion, and throws unless the stream reaches its end. */
 export async function* complete(request, signal) {
-  const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
+  const body = JSON.stringify(request);
+  if (new Blob([body]).size > maxBodyBytes) throw failure("The request is too large.", { code: "body_too_large" });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection broke before the reply ended. Send your message again.");
+    if (done) throw failure("The connection broke before the reply ended.", { down: true });
     const events = (rest + value).split("\n\n");
     rest = events.pop();
     for (const event of events.filter((each) => each.startsWith("data: "))) {
       signal.throwIfAborted();
       if (event === "data: [DONE]") return;
       const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw refusal(chunk.error);
       yield chunk;
     }
   }
@@ -35,11 +41,19 @@ async function call(url, options) {
   // A header holds bytes, and the server compares them as UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(url, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached. Check that it is running, then try again.");
+    throw failure("The server cannot be reached. Check that it is running, then try again.", { down: true });
   });
   if (response.ok) return response;
   const { status } = response;
-  const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The server answered with status ${status}. Try again shortly.`;
-  throw Object.assign(new Error(message), { status });
+  const error = (await response.json().catch(() => null))?.error;
+  if (error?.message) throw refusal(error, status);
+  throw failure(`The server answered with status ${status}. Try again shortly.`, { status, down: status >= 502 });
+}
+
+function refusal({ message, code }, status) {
+  return failure(message, { status, code, down: /^(server_|engine_failed)/.test(code) });
+}
+
+function failure(message, facts) {
+  return Object.assign(new Error(message), facts);
 }

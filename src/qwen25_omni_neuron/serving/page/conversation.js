@@ -1,58 +1,82 @@
 // The turns so far, and the reply that is arriving.
 
 import { complete } from "./api.js";
-import { contentOf } from "./draft.js";
+import { contentOf } from "./files.js";
 import { Player } from "./player.js";
 import { ReplyTurn, removeTurns, userTurn } from "./view.js";
+import { plainError, plainWarning } from "./wording.js";
 
 export class Conversation {
   player = new Player();
-  #messages = [];
-  #control;
+  #turns = []; // the user's have `message`, `node` and, once read, `content`; the model's have `reply`
+  #running; // the reply that is arriving or being spoken, and the `control` that aborts it
   #log;
 
   constructor(log) {
     this.#log = log;
   }
 
-  /** Tells whether the message became a turn. One that fails, or is stopped before any text, leaves no trace. */
+  get busy() {
+    return Boolean(this.#running);
+  }
+
+  /**
+   * Adds a message, and gets one reply to it and to any before it that have none.
+   * If that fails before any text, it throws, and the caller should `takeBack` the messages.
+   */
   async ask(message, voice) {
-    const { signal } = (this.#control = new AbortController());
-    const [asked, reply] = [userTurn(message), new ReplyTurn()];
-    this.#log.append(asked, reply.node);
-    asked.scrollIntoView();
-    let turn;
+    this.stop();
+    const [node, reply, control] = [userTurn(message), new ReplyTurn(), new AbortController()];
+    const asked = [...this.#turns, { message, node }];
+    this.#turns = [...asked, { reply }];
+    this.#running = { reply, control };
+    this.#log.append(node, reply.node);
+    node.scrollIntoView();
     try {
-      turn = { role: "user", content: await contentOf(message) };
-      await this.#stream([...this.#messages, turn], voice, reply, signal);
-      reply.node.ariaBusy = "false";
+      await this.#stream(asked, voice, reply, control.signal);
+      reply.finish();
+      if (!reply.text.trim()) reply.remark("note", "The model gave an empty reply");
       await this.player.ended;
+      if (!control.signal.aborted) this.#running = null;
     } catch (error) {
-      const stopped = signal.aborted;
-      this.stop();
-      reply.node.ariaBusy = "false";
-      if (!stopped || !reply.text) {
-        removeTurns(asked, reply.node);
-        if (stopped) return false;
-        throw error;
-      }
+      if (control.signal.aborted) return;
+      if (!this.#cutShort("warning", `Interrupted. ${error.message}`)) throw plainError(error, asked);
     }
-    if (signal.aborted) reply.remark("note", "Stopped");
-    this.#messages.push(turn, { role: "assistant", content: reply.text });
-    return true;
   }
 
   stop() {
-    this.#control?.abort();
-    this.player.stop();
+    if (this.#running) this.#cutShort("note", "Stopped");
+  }
+
+  /** Removes the messages that have no reply, and returns them. */
+  takeBack() {
+    const unanswered = this.#turns.splice(this.#turns.findLastIndex((turn) => turn.reply) + 1);
+    removeTurns(...unanswered.map((turn) => turn.node));
+    return unanswered.map((turn) => turn.message);
   }
 
   clear() {
-    this.#messages = [];
+    this.#turns = [];
     removeTurns(...this.#log.children);
   }
 
-  async #stream(messages, voice, reply, signal) {
+  /** Ends the running reply, and tells whether it stays. It does, with the remark, if it has any text. */
+  #cutShort(className, remark) {
+    const { reply, control } = this.#running;
+    this.#running = null;
+    control.abort();
+    this.player.stop();
+    if (!reply.text.trim()) {
+      removeTurns(this.#turns.pop().reply.node);
+      return false;
+    }
+    reply.finish();
+    reply.remark(className, remark);
+    return true;
+  }
+
+  async #stream(asked, voice, reply, signal) {
+    const messages = await Promise.all(asked.map(chatMessage));
     const request = { messages, stream: true };
     if (voice) Object.assign(request, { modalities: ["text", "audio"], audio: { voice, format: "pcm16" } });
     if (messages.some(hasVideo)) request.use_audio_in_video = true;
@@ -67,9 +91,15 @@ export class Conversation {
         this.player.play(delta.audio.data);
       }
       if (finish_reason === "length") reply.remark("note", "Cut short at a length limit");
-      for (const warning of warnings) reply.remark("warning", warning);
+      for (const warning of warnings) reply.remark("warning", plainWarning(warning, asked));
     }
   }
+}
+
+async function chatMessage(turn) {
+  if (turn.reply) return { role: "assistant", content: turn.reply.text };
+  turn.content ??= contentOf(turn.message); // read once, since a file may later change on disk
+  return { role: "user", content: await turn.content };
 }
 
 function hasVideo({ role, content }) {

@@ -1,26 +1,34 @@
 // The message being written: its text and its files.
 
-import { element, kindOf } from "./view.js";
+import { element } from "./dom.js";
+import { kindOf } from "./files.js";
 
 export class Draft {
   #files = [];
   #field;
   #list;
+  #onRemove;
 
-  constructor(field, list) {
+  constructor(field, list, onRemove) {
     this.#field = field;
     this.#list = list;
+    this.#onRemove = onRemove;
   }
 
   get empty() {
     return !this.#files.length && !this.#field.value.trim();
   }
 
-  /** Attaches what can be, and throws about the rest. */
-  attach(files) {
-    this.#show([...this.#files, ...files.filter(kindOf)]);
-    const refused = files.filter((file) => !kindOf(file)).map((file) => file.name);
-    if (refused.length) throw new Error(`Only pictures, sound and video can be attached, not ${refused.join(", ")}.`);
+  /** Attaches what can be, up to `maxBytes` in all, and throws about the rest. */
+  attach(files, maxBytes) {
+    const others = files.filter((file) => !kindOf(file)).map((file) => file.name);
+    const refusals = others.length ? [`Only pictures, sound and video can be attached, not ${others.join(", ")}.`] : [];
+    for (const file of files.filter(kindOf)) {
+      const total = this.#files.reduce((sum, each) => sum + each.size, file.size);
+      if (total <= maxBytes) this.#show([...this.#files, file]);
+      else refusals.push(tooLarge(file, maxBytes));
+    }
+    if (refusals.length) throw new Error(refusals.join(" "));
   }
 
   take() {
@@ -30,10 +38,11 @@ export class Draft {
     return message;
   }
 
-  /** What was written in the meantime stays, after it. */
-  putBack({ text, files }) {
-    this.#field.value = [text, this.#field.value].filter(Boolean).join("\n");
-    this.#show([...files, ...this.#files]);
+  /** Puts messages back into the box. What was written in the meantime stays, after them. */
+  putBack(messages) {
+    if (!messages.length) return;
+    this.#field.value = [...messages.map(({ text }) => text), this.#field.value].filter(Boolean).join("\n");
+    this.#show([...messages.flatMap(({ files }) => files), ...this.#files]);
   }
 
   #show(files) {
@@ -43,6 +52,7 @@ export class Draft {
       remove.onclick = () => {
         this.#show(files.toSpliced(index, 1));
         this.#field.focus();
+        this.#onRemove(file);
       };
       return element("li", {}, remove);
     });
@@ -50,18 +60,8 @@ export class Draft {
   }
 }
 
-/** A message as the content of a chat turn. */
-export async function contentOf({ text, files }) {
-  const parts = await Promise.all(files.map(partOf));
-  return text.trim() ? [...parts, { type: "text", text }] : parts;
-}
-
-function partOf(file) {
-  const type = `${kindOf(file)}_url`;
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve({ type, [type]: { url: reader.result } });
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Remove it and attach it again.`));
-    reader.readAsDataURL(file);
-  });
+function tooLarge(file, maxBytes) {
+  const [size, limit] = [file.size, maxBytes].map((bytes) => `${(bytes / 1e6).toFixed(1)} MB`);
+  const cure = file.size > maxBytes ? "Attach a smaller file." : "Remove another file first.";
+  return `${file.name} (${size}) was not attached: this server takes ${limit} of files in all. ${cure}`;
 }

@@ -1,69 +1,124 @@
 // Connects the controls.
 
-import { modelCard, useKey } from "./api.js";
+import { maxBodyBytes, modelCard, useKey } from "./api.js";
 import { Conversation } from "./conversation.js";
+import { element } from "./dom.js";
 import { Draft } from "./draft.js";
+import { roomForFiles } from "./files.js";
 import { holdToTalk } from "./microphone.js";
 import { follow } from "./view.js";
 
 const RETRY_MS = 2000;
 const $ = (id) => document.getElementById(id);
-const draft = new Draft($("text"), $("attachments"));
+const draft = new Draft($("text"), $("attachments"), onRemove);
 const conversation = new Conversation($("log"));
-let running = Promise.resolve();
+let shown = null; // the error above the message box
+let retry;
 
 function showError(error) {
-  const needsKey = error?.status === 401;
-  $("error").textContent = error && !needsKey ? error.message : "";
-  if (!needsKey) return;
-  if ($("key").value) $("error").textContent = "The server did not accept that key.";
+  shown = error;
+  $("error").textContent = error?.message ?? "";
+  if (error?.full) $("error").append(element("button", { type: "button", onclick: newChat }, "Start a new chat"));
+  if (error?.status === 401) askForKey();
+  if (error?.down) connectLater();
+}
+
+function askForKey() {
+  $("error").textContent = $("key").value ? "The server did not accept that key." : "";
   $("key-form").hidden = false;
   $("key").focus();
   $("key").select();
 }
 
-async function connect(retrying = false) {
+/** Reads the model's card, with the key in the key's field, and tells whether that worked. */
+async function connect() {
+  useKey($("key").value.trim());
   try {
     const { id, voices } = await modelCard();
     $("model").textContent = id;
-    $("voice").replaceChildren(...voices.map((voice) => new Option(voice)), new Option("Text only", ""));
-    if (retrying || !$("key-form").hidden) showError(null);
+    showVoices(voices);
+    if (shown?.down || shown?.status === 401) showError(null);
     if (!$("key-form").hidden) $("text").focus();
     $("key-form").hidden = true;
+    return true;
   } catch (error) {
     $("model").textContent = "Not connected";
+    if (error.status >= 500) error.down = true;
     showError(error);
-    if (!error.status || error.status >= 500) setTimeout(connect, RETRY_MS, true);
+    return false;
   }
 }
 
-/** Stops the reply under way, and runs `step` once that has been put away. */
-function interruptWith(step) {
-  conversation.stop();
-  running = running.then(step);
+function connectLater() {
+  clearTimeout(retry);
+  retry = setTimeout(connect, RETRY_MS);
 }
 
-function send() {
+function showVoices(voices) {
+  const chosen = $("voice").hidden ? null : $("voice").value;
+  $("voice").replaceChildren(...voices.map((voice) => new Option(voice)), new Option("Text only", ""));
+  if (chosen === "" || voices.includes(chosen)) $("voice").value = chosen;
+  $("voice").hidden = false;
+}
+
+async function send() {
+  if ($("voice").hidden || $("voice").value) conversation.player.wake();
+  if (!$("key-form").hidden && !(await connect())) return takeBack();
   if (draft.empty) return;
-  if ($("voice").value) conversation.player.wake();
-  const message = draft.take();
-  interruptWith(async () => {
-    showError(null);
-    $("stop").hidden = false;
-    if (!(await conversation.ask(message, $("voice").value).catch(showError))) draft.putBack(message);
-    if (document.activeElement === $("stop")) $("text").focus();
-    $("stop").hidden = true;
-  });
+  showError(null);
+  $("stop").hidden = false;
+  try {
+    await conversation.ask(draft.take(), $("voice").value);
+  } catch (error) {
+    takeBack();
+    showError(error);
+  }
+  if (conversation.busy) return; // with a later message
+  if (document.activeElement === $("stop")) $("text").focus();
+  $("stop").hidden = true;
 }
 
+/** Moves the messages that have no reply, and none on its way, back into the box. */
+function takeBack() {
+  draft.putBack(conversation.takeBack());
+}
+
+function stop() {
+  conversation.stop();
+  takeBack();
+}
+
+function newChat() {
+  stop();
+  conversation.clear();
+  if (!shown?.down) showError(null);
+  $("text").focus();
+}
+
+/** Tells whether all of the files were attached. */
 function attach(files) {
   try {
-    draft.attach([...files]);
-    showError(null);
+    draft.attach([...files], roomForFiles(maxBodyBytes));
+    if (!shown?.down) showError(null);
+    return true;
   } catch (error) {
     showError(error);
+    return false;
   }
 }
+
+function onRemove(file) {
+  if (shown?.file ? shown.file === file : !shown?.down) showError(null);
+}
+
+const cancelRecording = holdToTalk($("talk"), {
+  onPress: () => conversation.stop(), // or the microphone would hear the reply
+  onRecording: (file) => (attach([file]) ? send() : takeBack()),
+  onError: (error) => {
+    takeBack();
+    showError(error);
+  },
+});
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
@@ -76,24 +131,24 @@ $("text").onkeydown = (event) => {
 };
 $("key-form").onsubmit = (event) => {
   event.preventDefault();
-  useKey($("key").value.trim());
   connect();
 };
-$("stop").onclick = () => conversation.stop();
-addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && conversation.stop());
-$("new").onclick = () =>
-  interruptWith(() => {
-    conversation.clear();
-    showError(null);
-    $("text").focus();
-  });
+$("stop").onclick = stop;
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  cancelRecording();
+  stop();
+});
+$("new").onclick = newChat;
 
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
   attach($("files").files);
   $("files").value = ""; // so that the same file can be chosen again
 };
-$("text").onpaste = ({ clipboardData }) => clipboardData.files.length && attach(clipboardData.files);
+$("text").onpaste = ({ clipboardData }) => {
+  if (clipboardData.files.length) attach(clipboardData.files);
+};
 for (const type of ["dragover", "dragleave", "drop"]) {
   addEventListener(type, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
@@ -103,13 +158,5 @@ for (const type of ["dragover", "dragleave", "drop"]) {
   });
 }
 
-holdToTalk($("talk"), {
-  onPress: () => conversation.stop(), // or the microphone would hear the reply
-  onRecording: (file) => {
-    attach([file]);
-    send();
-  },
-  onError: showError,
-});
 follow($("scroller"), $("log"));
 connect();

@@ -7,12 +7,15 @@ const PROBLEMS = {
   NotFoundError: "No microphone was found. Connect one, or attach a recording.",
 };
 
+/** Wires the button, and returns a function that throws away the recording under way. */
 export function holdToTalk(button, { onPress, onRecording, onError }) {
   const label = button.textContent;
   let release = null;
+  let cancelled = false;
 
   async function press() {
     if (release) return;
+    cancelled = false;
     onPress();
     try {
       const released = new Promise((resolve) => (release = resolve));
@@ -20,9 +23,10 @@ export function holdToTalk(button, { onPress, onRecording, onError }) {
         button.ariaPressed = "true";
         button.textContent = "Listening…";
       });
-      onRecording(await recording);
+      const file = await recording;
+      if (!cancelled) onRecording(file);
     } catch (error) {
-      onError(new Error(PROBLEMS[error.name] ?? error.message));
+      if (!cancelled) onError(new Error(PROBLEMS[error.name] ?? error.message));
     } finally {
       release = null;
       button.ariaPressed = "false";
@@ -39,6 +43,10 @@ export function holdToTalk(button, { onPress, onRecording, onError }) {
   button.addEventListener("keyup", (event) => KEYS.includes(event.key) && release?.());
   for (const type of ["pointerup", "pointercancel", "blur"]) button.addEventListener(type, () => release?.());
   button.addEventListener("contextmenu", (event) => event.preventDefault()); // a long touch opens it
+  return () => {
+    cancelled = true;
+    release?.();
+  };
 }
 
 async function record(released, onListening) {

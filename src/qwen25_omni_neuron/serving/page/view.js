@@ -1,21 +1,14 @@
 // Draws the turns. Every string becomes a text node, never markup.
 
-// For files that some systems give no media type.
-const ENDINGS = { image: /\.(heic|heif|avif)$/i, audio: /\.(opus|amr|caf|aiff?|wma)$/i, video: /\.(mkv|flv)$/i };
-
-export function kindOf(file) {
-  return Object.keys(ENDINGS).find((kind) => file.type.startsWith(`${kind}/`) || ENDINGS[kind].test(file.name));
-}
-
-export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+import { element } from "./dom.js";
+import { kindOf } from "./files.js";
+import { render } from "./markdown.js";
 
 export function userTurn({ text, files }) {
-  const words = element("p", { className: "text", dir: "auto" }, text.trim());
-  return element("article", { className: "turn user", ariaLabel: "You" }, ...files.map(preview), words);
+  const turn = element("article", { className: "turn user", ariaLabel: "You" });
+  if (files.length) turn.append(element("div", { className: "media" }, ...files.map(preview)));
+  if (text.trim()) turn.append(element("p", { className: "text", dir: "auto" }, text.trim()));
+  return turn;
 }
 
 export function removeTurns(...turns) {
@@ -26,19 +19,33 @@ export function removeTurns(...turns) {
 }
 
 export class ReplyTurn {
-  #text = element("p", { className: "text", dir: "auto" });
-  node = element("article", { className: "turn reply", ariaLabel: "Reply", ariaBusy: "true" }, this.#text);
-
-  get text() {
-    return this.#text.textContent;
-  }
+  text = ""; // as the model wrote it
+  #body = element("div", { className: "text", dir: "auto" });
+  #frame;
+  node = element("article", { className: "turn reply", ariaLabel: "Reply", ariaBusy: "true" }, this.#body);
 
   write(text) {
-    this.#text.append(text);
+    this.text += text;
+    this.#frame ??= requestAnimationFrame(() => this.#draw());
+  }
+
+  finish() {
+    this.#draw();
+    this.node.ariaBusy = "false";
   }
 
   remark(className, text) {
     this.node.append(element("p", { className }, text));
+  }
+
+  /** Replaces only the blocks that changed, so that a selection in the earlier ones survives. */
+  #draw() {
+    this.#frame = null;
+    const [old, blocks] = [[...this.#body.children], render(this.text)];
+    let same = 0;
+    while (old[same]?.isEqualNode(blocks[same] ?? null)) same++;
+    for (const block of old.slice(same)) block.remove();
+    this.#body.append(...blocks.slice(same));
   }
 }
 
@@ -61,12 +68,15 @@ function preview(file) {
   const src = URL.createObjectURL(file);
   const media =
     kind === "image"
-      ? element("img", { src, alt: file.name })
-      : element(kind, { src, controls: true, ariaLabel: file.name });
+      ? element("img", { src, title: file.name, alt: file.name })
+      : element(kind, { src, title: file.name, controls: true, ariaLabel: file.name });
   // The server reads more formats than a browser shows.
-  media.onerror = () => {
+  const showName = () => {
     URL.revokeObjectURL(src);
-    media.replaceWith(element("p", { className: "note" }, file.name));
+    media.replaceWith(element("p", { className: "file" }, file.name));
   };
+  media.onerror = showName;
+  // A browser that can play only a video's sound reports no error.
+  if (kind === "video") media.onloadedmetadata = () => media.videoWidth || showName();
   return media;
 }

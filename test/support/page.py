@@ -1,0 +1,58 @@
+"""Steps at the page, and replies to give it in place of the server's."""
+
+import json
+
+from playwright.sync_api import expect
+
+CHAT = "**/v1/chat/completions"
+# A random stand-in never stops by itself.
+CAPS = {"max_tokens": 6, "max_speech_tokens": 30, "speech_quality": "fast"}
+MODELS = "**/v1/models"
+# Playwright can answer a request only in one piece, so this stands for a reply that is still arriving.
+ENDLESS_REPLY = """(events) => {
+  const real = fetch;
+  window.fetch = async (url, { signal }) => {
+    window.fetch = real;
+    window.signal = signal;
+    return new Response(new ReadableStream({ start(stream) {
+      const bytes = new TextEncoder().encode(events);
+      for (let at = 0; at < bytes.length; at += 9973) stream.enqueue(bytes.slice(at, at + 9973));
+      signal.onabort = () => stream.error(signal.reason);
+      window.stream = stream;
+    } }));
+  };
+}"""
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def reply(page, number=1):
+    turn = page.locator(".reply[aria-busy=false]").nth(number - 1)
+    expect(turn.or_(page.get_by_role("alert")).first).to_be_visible()
+    assert page.locator("#error").text_content() == ""
+    return turn.locator(".text").text_content()
+
+
+def events(*deltas, end="data: [DONE]\n\n", **extra):
+    chunks = [{"choices": [{"delta": delta}], **extra} for delta in deltas]
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + end
+
+
+def answer_once(page, body, status=200):
+    page.route(CHAT, lambda route: route.fulfill(status=status, body=body), times=1)
+
+
+def refuse_once(page, status, code, message):
+    answer_once(page, json.dumps({"error": {"code": code, "message": message}}), status)
+
+
+def attach(page, *paths):
+    page.locator("#files").set_input_files(paths)
+
+
+def texts(request):
+    """The text of each user's turn in a request."""
+    return [turn["content"][-1]["text"] for turn in request["messages"] if turn["role"] == "user"]

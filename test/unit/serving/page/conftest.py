@@ -1,0 +1,65 @@
+"""The page, in Chromium with a fake microphone, against a real server."""
+
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.page import CAPS, CHAT
+from support.serving import MODEL
+
+FLAGS = [
+    "--use-fake-device-for-media-stream",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+WATCH_SOUND = """
+window.played = []; window.stopped = 0;
+const node = AudioBufferSourceNode.prototype, { start, stop } = node;
+node.start = function (when) {
+  played.push({ when, seconds: this.buffer.duration, first: this.buffer.getChannelData(0)[0] });
+  start.call(this, when);
+};
+node.stop = function () { stopped++; stop.call(this); };
+"""
+
+
+@pytest.fixture(scope="module")
+def browser(server):
+    """The server comes first, because it cannot load once Playwright's event loop holds this thread."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH.")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def tab(browser):
+    """`tab.sent` lists its chat requests. A script error or a breach of the policy fails the test."""
+    with browser.new_context(permissions=["microphone"]) as context:
+        tab, faults = context.new_page(), []
+        tab.sent = []
+
+        def capped(route):
+            tab.sent.append(route.request.post_data_json)
+            route.continue_(post_data=json.dumps(tab.sent[-1] | CAPS))
+
+        tab.route(CHAT, capped)
+        tab.add_init_script(WATCH_SOUND)
+        tab.on("pageerror", lambda error: faults.append(error))
+        tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        yield tab
+        assert not faults
+
+
+@pytest.fixture
+def page(tab, server):
+    tab.goto(server.url)
+    expect(tab.locator("#model")).to_have_text(MODEL)
+    tab.get_by_label("Voice").select_option("Text only")
+    return tab
