@@ -63,7 +63,10 @@ function showVoices(voices) {
 
 async function send() {
   if ($("voice").hidden || $("voice").value) conversation.player.wake();
-  if (!$("key-form").hidden && !(await connect())) return takeBack();
+  if (!$("key-form").hidden) {
+    showError(null); // it was about an earlier key
+    if (!(await connect())) return takeBack();
+  }
   if (draft.empty) return;
   showError(null);
   $("stop").hidden = false;
