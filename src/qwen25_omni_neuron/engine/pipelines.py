@@ -62,7 +62,7 @@ def encode(request: Request, model: Model, item: Measured) -> None:
         fingerprints={encoder: model.weights.fingerprint(encoder) for encoder in encodings},
         grid=item.extent.grid,
         seconds_per_pair=item.extent.seconds_per_pair,
-        warnings=item.warnings,
+        warnings=(*item.warnings, *item.late_warnings),
     )
 
 

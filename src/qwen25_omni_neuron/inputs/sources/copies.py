@@ -27,6 +27,7 @@ class Copy:
                 self.size += len(chunk)
                 check_bytes(item, self.size, limit)
                 self._file.write(chunk)
+            self._file.flush()  # or a full disk would show later, as a damaged file
         except BaseException:
             close()  # a traceback would hold the space
             raise

@@ -89,7 +89,7 @@ def open_container(item: Item) -> Iterator[InputContainer]:
                         check_pixels(item, stream.codec_context.width, stream.codec_context.height)
                         sizeless |= not stream.codec_context.width
                 yield container
-        except InputError:
+        except (InputError, MemoryError):  # FFmpeg's MemoryError is an FFmpegError too
             raise
         except (av.FFmpegError, OSError, ValueError) as error:
             if sizeless:

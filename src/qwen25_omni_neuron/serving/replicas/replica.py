@@ -51,6 +51,8 @@ class Replica:
         """Ray calls it every few seconds, and replaces a replica where it raises."""
         if problem := self._service.check_engine():
             raise EngineError(f"The engine has stopped: {problem}")
+        if problem := self._service.media_workers.problem:
+            raise EngineError(problem)
         self._shared.report.remote(self._name, generate_latest(self._service.metrics.registry).decode())
 
 

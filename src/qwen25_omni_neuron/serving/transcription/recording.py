@@ -56,6 +56,7 @@ class Recording:
     """Decoded sound in an open temporary file, and the pieces that it is split into."""
 
     pieces: list[Piece]
+    warnings: list[str]  # about sound that could not be read
     descriptor: int
 
     def samples(self, piece: Piece) -> np.ndarray:
@@ -71,25 +72,26 @@ async def decoded(
     """Decodes and splits a recording in a media worker. Its file is deleted when the block ends."""
     item = Item("audio", source, {}, "`file`", service.access)
     with service.preparing(), using_tmpdir(), tempfile.NamedTemporaryFile(prefix="qwen25-omni-") as file:
-        pieces = await service.decode([item], partial(_decode, item, fields, Path(file.name)))
+        pieces, warnings = await service.decode([item], partial(_decode, item, fields, Path(file.name)))
         descriptor = os.dup(file.fileno())  # the name goes now, so that a kill leaves nothing behind
     try:
-        yield Recording(pieces, descriptor)
+        yield Recording(pieces, warnings, descriptor)
     finally:
         os.close(descriptor)
 
 
 def _decode(
     item: Item, fields: TranscriptionFields, path: Path, access: Access, builder: PromptBuilder
-) -> list[Piece]:
+) -> tuple[list[Piece], list[str]]:
     longest, pieces = _longest_piece(fields, builder), []
+    warnings: list[str] = []
     with using_tmpdir(), path.open("r+b") as file:
-        for samples in split_at_pauses(read_blocks(replace(item, access=access)), longest):
+        for samples in split_at_pauses(read_blocks(replace(item, access=access), warnings.append), longest):
             pieces.append(Piece(file.tell() // _SAMPLE_BYTES, len(samples)))
             file.write(samples.astype(np.float32).tobytes())
     if not pieces:
         raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
-    return pieces
+    return pieces, warnings
 
 
 def _longest_piece(fields: TranscriptionFields, builder: PromptBuilder) -> int:

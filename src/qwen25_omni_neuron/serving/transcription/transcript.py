@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi.responses import PlainTextResponse, Response
@@ -26,6 +26,7 @@ class Transcript:
     """The model's reply to each piece of a recording."""
 
     replies: dict[Piece, Reply]  # in the recording's order
+    warnings: list[str] = field(default_factory=list)  # about the recording
 
     @property
     def text(self) -> str:
@@ -41,7 +42,7 @@ class Transcript:
         return [piece for piece, reply in self.replies.items() if reply.finish_reason == "length"]
 
     def as_json(self) -> dict[str, Any]:
-        """Returns OpenAI's body, with `cut` and `warnings` if any piece was cut."""
+        """Returns OpenAI's body, with `cut` if any piece was cut, and any `warnings`."""
         usages = [reply.usage for reply in self.replies.values()]
         read = sum(usage.prompt_tokens for usage in usages)
         heard = sum(usage.prompt_tokens_details.audio_tokens for usage in usages)
@@ -54,11 +55,14 @@ class Transcript:
             "total_tokens": read + written,
         }
         body: dict[str, Any] = {"text": self.text, "usage": usage}
+        if self.warnings:
+            body["warnings"] = self.warnings
         if self.cut:
             body["cut"] = [{"start": piece.start, "end": piece.end} for piece in self.cut]
             body["warnings"] = [
+                *self.warnings,
                 f"The transcript is cut in {self._cut_share()}, where the model did not stop by itself. "
-                "`cut` has their times."
+                "`cut` has their times.",
             ]
         return body
 
@@ -99,7 +103,9 @@ class _Lanes:
                 await self._lane(queues=True)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return Transcript({piece: self._replies[piece] for piece in self._recording.pieces})
+        return Transcript(
+            {piece: self._replies[piece] for piece in self._recording.pieces}, self._recording.warnings
+        )
 
     async def _lane(self, queues: bool) -> None:
         while self._left:
