@@ -119,3 +119,16 @@ def web_server():
         finally:
             server.closing.set()
             server.shutdown()
+
+
+def ruined(data, chosen, **stream):
+    """The file with the packets in the slice `chosen` overwritten."""
+    with av.open(io.BytesIO(data)) as container:
+        packets = [bytes(packet) for packet in container.demux(**stream) if packet.size]
+    position = 0
+    for index, packet in enumerate(packets):
+        position = data.index(packet, position)
+        if index in range(len(packets))[chosen]:
+            data = data[:position] + b"\x55" * len(packet) + data[position + len(packet) :]
+        position += len(packet)
+    return data

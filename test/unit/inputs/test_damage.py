@@ -10,7 +10,7 @@ from qwen25_omni_neuron.inputs.audio.reading import read_audio, read_blocks
 from qwen25_omni_neuron.inputs.sources.damage import frames_in
 from qwen25_omni_neuron.inputs.video.reading import open_video
 from support.builds import user
-from support.files import encoded_bytes, item, refusal
+from support.files import encoded_bytes, item, refusal, ruined
 from support.media import sound, write_video
 from support.videos import number_of, write_numbered
 
@@ -21,19 +21,6 @@ SPEECH_FRAME, NO_DATA, COMFORT_NOISE = b"\x3c" + bytes(31), b"\x7c", b"\x44" + b
 def heard(data, kind="audio", **options):
     warnings = []
     return read_audio(item(kind, data, **options), warnings.append), warnings
-
-
-def ruined(data, chosen, **stream):
-    """The file with the packets in the slice `chosen` overwritten."""
-    with av.open(io.BytesIO(data)) as container:
-        packets = [bytes(packet) for packet in container.demux(**stream) if packet.size]
-    position = 0
-    for index, packet in enumerate(packets):
-        position = data.index(packet, position)
-        if index in range(len(packets))[chosen]:
-            data = data[:position] + b"\x55" * len(packet) + data[position + len(packet) :]
-        position += len(packet)
-    return data
 
 
 @pytest.mark.parametrize(
@@ -135,3 +122,9 @@ def test_our_own_failures_are_not_damage(error):
 
     with pytest.raises(type(error)):
         frames_in(None, Decoder())
+
+
+def test_an_embedding_warns_of_lost_frames(omni, tmp_path):
+    data = write_numbered(tmp_path / "a.mp4", 30, g="1").read_bytes()
+    (warning,) = omni.encode({"video": ruined(data, slice(10, 20), video=0), "max_pixels": 56 * 56}).warnings
+    assert "10 of its 30 frames" in warning

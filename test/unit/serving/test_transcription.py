@@ -15,6 +15,7 @@ from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
 from qwen25_omni_neuron.serving.transcription.request import parse_fields
 from qwen25_omni_neuron.serving.transcription.transcript import Transcript
 from support.builds import user
+from support.files import encoded_bytes, ruined
 from support.media import sound, write_wav
 from support.serving import MODEL
 
@@ -55,6 +56,12 @@ def test_the_transcript_is_the_python_apis_and_a_cut_is_reported(server, omni, t
     assert whole.cut == [{"start": 0, "end": 1}]
     plain = create(model=MODEL, file=path, language="en", response_format="text")
     assert (plain.parse(), plain.headers["x-transcript-cut"]) == (whole.text, "1 of 1 pieces")
+
+
+def test_lost_sound_is_reported(server):
+    data = ruined(encoded_bytes(sound(3), RATE, "mp3", "mp3"), slice(20, 24), audio=0)
+    transcript = server.client().audio.transcriptions.create(model=MODEL, file=("a.mp3", data))
+    assert "is damaged" in transcript.warnings[0]
 
 
 def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spell(server, tmp_path):

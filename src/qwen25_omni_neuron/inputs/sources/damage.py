@@ -21,4 +21,5 @@ def damage_warning(item: Named, lost: float, total: float, amount: str, stand_in
     """Words the warning for a file that lost `amount`. Refuses the file if that is most of it."""
     if lost > total / 2:
         raise undecodable(item, f"{amount} cannot be read")
-    return f"The {item.name} is damaged: {amount} cannot be read, and {stand_in}. Use a better copy if any."
+    cure = "Use a better copy if you have one"
+    return f"The {item.name} is damaged: {amount} cannot be read, and {stand_in}. {cure}."
