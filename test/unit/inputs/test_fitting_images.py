@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from qwen25_omni_neuron import InputError
+from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from support.builds import user
 from support.media import picture, sound, write_video
 
@@ -46,3 +48,16 @@ def test_a_video_beside_photos_keeps_a_share(standin_folder, make_builder, tmp_p
 def test_images_stay_whole_where_shrinking_cannot_help(standin_folder, make_builder):
     counted = make_builder(standin_folder, max_model_len=256).count(user(PHOTO, {"audio": sound(12)}))
     assert not counted.fits and sizes(counted) == [1200, 300]
+
+
+def test_a_min_pixels_is_only_a_floor(standin_folder, make_builder):
+    messages = user({**PHOTO, "min_pixels": 3136}, {**PHOTO, "min_pixels": 1200 * 784})
+    counted = make_builder(standin_folder, max_model_len=2200).count(messages)
+    assert sizes(counted) == [352, 1200] and len(counted.warnings) == 1
+
+
+def test_a_requests_max_pixels_gives_way_only_as_far_as_an_items_min_pixels(standin_folder, make_builder):
+    messages = with_defaults(user({**PHOTO, "min_pixels": 300 * 784}), max_pixels=50 * 784)
+    assert sizes(make_builder(standin_folder).count(messages)) == [300]
+    with pytest.raises(InputError, match="min_pixels is above max_pixels"):
+        with_defaults(messages, min_pixels=5000, max_pixels=4000)

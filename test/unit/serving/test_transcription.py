@@ -60,8 +60,8 @@ def test_the_transcript_is_the_python_apis_and_a_cut_is_reported(server, omni, t
 
 def test_lost_sound_is_reported(server):
     data = ruined(encoded_bytes(sound(3), RATE, "mp3", "mp3"), slice(20, 24), audio=0)
-    transcript = server.client().audio.transcriptions.create(model=MODEL, file=("a.mp3", data))
-    assert "is damaged" in transcript.warnings[0]
+    answer = server.client().audio.transcriptions.with_raw_response.create(model=MODEL, file=("a.mp3", data))
+    assert "is damaged" in answer.parse().warnings[0] and answer.headers["x-recording-damaged"] == "true"
 
 
 def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spell(server, tmp_path):

@@ -20,6 +20,9 @@ def with_defaults(
 
     An item's own options win, also over a default that would contradict them.
     """
+    if min_pixels and max_pixels and min_pixels > max_pixels:
+        problem = "min_pixels is above max_pixels. Lower it."
+        raise InputError(problem, code="invalid_option", option="min_pixels")
     parsed = parse_messages(messages)
     items = [item for item in items_of(parsed) if not item.embedded and item.modality != "audio"]
     videos = [item for item in items if item.modality == "video"]
@@ -43,8 +46,8 @@ def _sizes(item: Item, least: float | None, most: float | None) -> dict[str, flo
     own, sizes = item.options, {}
     if least and "min_pixels" not in own and least <= own.get("max_pixels", math.inf):
         sizes["min_pixels"] = least
-    if most and "max_pixels" not in own and most >= own.get("min_pixels", 0):
-        sizes["max_pixels"] = most
+    if most and "max_pixels" not in own:
+        sizes["max_pixels"] = max(most, own.get("min_pixels", 0))
     return {} if "resized_height" in own else sizes
 
 

@@ -76,7 +76,7 @@ class MediaReader:
         for index, item in enumerate(items):
             opened, options = self._open(item, use_audio_in_video), item.options.keys()
             usual.append(self._usual(opened))
-            if isinstance(opened, _Still) and options.isdisjoint(SIZE_OPTIONS):
+            if isinstance(opened, _Still) and (options - {"min_pixels"}).isdisjoint(SIZE_OPTIONS):
                 images[index] = opened
             at_default = options.isdisjoint(sampling.FRAME_OPTIONS)
             if isinstance(opened, _Tracks) and at_default and not opened.pictures.listed:
@@ -138,7 +138,11 @@ class MediaReader:
         if usual.extent.tokens <= tokens:
             return usual
         side = self.sizer.token_side
-        shrunk = self._image(still, replace(still.item, options={"max_pixels": tokens * side**2}))
+        own = still.item.options
+        capped = {**own, "max_pixels": max(tokens * side**2, own.get("min_pixels", 0))}
+        shrunk = self._image(still, replace(still.item, options=capped))
+        if shrunk.extent.tokens >= usual.extent.tokens:
+            return usual
         new, old = (Size(each.extent.grid[1] * side, each.extent.grid[2] * side) for each in (shrunk, usual))
         warning = (
             f"To fit the context, the {still.item.name} was scaled down to {new} pixels, not {old}. "

@@ -135,7 +135,7 @@ async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
         messages = [await _message(message, index, turns) for index, message in enumerate(messages)]
     processor = body.mm_processor_kwargs or _ProcessorOptions()
     if defaults := processor.model_dump(exclude={"use_audio_in_video"}, exclude_none=True):
-        with spelled_as({"fps": "mm_processor_kwargs.fps"}):
+        with spelled_as({name: f"mm_processor_kwargs.{name}" for name in defaults}):
             messages = await asyncio.to_thread(with_defaults, messages, **defaults)
     usage = bool(body.stream_options and body.stream_options.include_usage)
     return ChatRequest(body.model, messages, options, spellings, audio.format, bool(body.stream), usage)

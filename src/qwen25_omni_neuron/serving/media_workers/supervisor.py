@@ -75,6 +75,8 @@ class Supervisor:
                 while self._is_open() and pool.active:
                     if reports.poll(TICK_SECONDS):
                         reports.recv()  # a replacement's; one that cannot start breaks the pool
+                if self._is_open():
+                    log.warning("A media worker has died or is stuck, so all of them are started again.")
             finally:
                 self._publish(None, self.problem)
                 pool.stop()

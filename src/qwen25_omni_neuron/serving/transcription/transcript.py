@@ -16,7 +16,7 @@ from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.recording import Piece, Recording, decoded
 from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
 
-CUT_HEADER = "X-Transcript-Cut"
+CUT_HEADER, DAMAGED_HEADER = "X-Transcript-Cut", "X-Recording-Damaged"
 POLL_SECONDS = 0.05
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")  # Thai, Japanese, Chinese
 
@@ -69,6 +69,8 @@ class Transcript:
     def as_response(self, response_format: str) -> Response:
         """Returns the response in the format `json` or `text`."""
         headers = {CUT_HEADER: self._cut_share()} if self.cut else {}
+        if self.warnings:
+            headers[DAMAGED_HEADER] = "true"
         if response_format == "text":
             return PlainTextResponse(self.text, headers=headers)
         return json_response(self.as_json(), headers=headers)
