@@ -31,7 +31,8 @@ def heard(data, kind="audio", **options):
 def test_bytes_after_an_mp3_are_ignored(end):
     data = encoded_bytes(CLIP, 16000, "mp3", "mp3")
     samples, warnings = heard(data + end)
-    assert np.array_equal(samples[: len(CLIP)], heard(data)[0]) and not warnings
+    clean, _ = heard(data)  # with some versions of FFmpeg, it keeps the encoder's padding
+    assert np.array_equal(samples[: len(clean)], clean) and not warnings
     assert len(samples) < len(CLIP) + 1152
 
 
