@@ -194,7 +194,10 @@ def test_past_the_backlog_requests_wait_undecoded(server, monkeypatch):
             replies = [clients.submit(post, server.url, SHORT) for _ in range(slots)]
             wait_until(lambda: len(service._streams) == slots and engine.health().running)
             replies += [clients.submit(post, server.url, PHOTO) for _ in range(count)]
-            wait_until(lambda: service.demand == slots + count and len(service._streams) > slots)
+            # Each must have begun its wait, or it would get the short limit below.
+            gate, at_gate = service._backlogs[False]._building, service.config.decode_workers
+            wait_until(lambda: len(service._streams) == slots + decoded.call_count > slots)
+            wait_until(lambda: len(gate._waiters or ()) == count - decoded.call_count - at_gate)
             with monkeypatch.context() as patched:
                 configure(patched, service, max_wait_seconds=0.5)
                 assert last_error(post(server.url, PHOTO))["code"] == "queue_timeout"

@@ -97,7 +97,7 @@ def test_the_limit_of_a_conversation_does_not_apply(omni, tmp_path):
     item = recording.Item("audio", wav(tmp_path, 40), {}, "file")
     (tmp_path / "raw").touch()
     with patch.object(limits, "MAX_AUDIO_SECONDS", 35):
-        pieces = recording._decode(
+        pieces, _ = recording._decode(
             item, parse_fields({}), tmp_path / "raw", item.access, omni.engine.model.prompts
         )
     assert pieces[-1].end == 40
