@@ -55,15 +55,15 @@ class Transcript:
             "total_tokens": read + written,
         }
         body: dict[str, Any] = {"text": self.text, "usage": usage}
-        if self.warnings:
-            body["warnings"] = self.warnings
+        warnings = list(self.warnings)
         if self.cut:
             body["cut"] = [{"start": piece.start, "end": piece.end} for piece in self.cut]
-            body["warnings"] = [
-                *self.warnings,
+            warnings.append(
                 f"The transcript is cut in {self._cut_share()}, where the model did not stop by itself. "
-                "`cut` has their times.",
-            ]
+                "`cut` has their times."
+            )
+        if warnings:
+            body["warnings"] = warnings
         return body
 
     def as_response(self, response_format: str) -> Response:
