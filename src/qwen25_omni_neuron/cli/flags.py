@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from qwen25_omni_neuron.cli.output import flag_of
+from qwen25_omni_neuron.components.buckets import NO_SIZES
 from qwen25_omni_neuron.engine.options import OPTIONS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -38,7 +39,7 @@ def _buckets(values: tuple[str, ...]) -> dict[str, Any]:
         return tuple(map(int, text.split("x"))) if "x" in text else int(text)
 
     pairs = (value.split("=", 1) for value in values)
-    return {kind: list(map(size, sizes.split(","))) for kind, sizes in pairs}
+    return {kind: [] if sizes == NO_SIZES else list(map(size, sizes.split(","))) for kind, sizes in pairs}
 
 
 def request_flag(name: str) -> Decorator:
@@ -136,6 +137,7 @@ settings_flags = combined(
         multiple=True,
         metavar="KIND=SIZES",
         callback=parsed_by(_buckets, "write NAME=VALUE, like dit=2,8 or thinker_decode=1x8192,4x8192"),
-        help="Compile these input sizes, such as vision=1024,4096 or thinker_decode=1x8192. Repeatable.",
+        help="Compile these input sizes, such as vision=1024,4096, thinker_decode=1x8192 or dit_steps=none. "
+        "Repeatable.",
     ),
 )

@@ -6,8 +6,10 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import Origin
-from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.buckets import OPTIONAL_KINDS
+from qwen25_omni_neuron.components.settings import Settings, make_settings
 from qwen25_omni_neuron.errors import CompiledModelError
 
 FORMAT_VERSION = 1
@@ -28,6 +30,11 @@ class Manifest:
     def to_json(self) -> str:
         """The text of the manifest's file."""
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    def built_settings(self, config: ModelConfig) -> Settings:
+        """The settings to load with. An optional kind of bucket that is newer than the folder is empty."""
+        buckets = dict.fromkeys(OPTIONAL_KINDS, ()) | self.settings["buckets"]
+        return make_settings(config, **{**self.settings, "buckets": buckets})
 
     def limited_to(self, components: Collection[str]) -> "Manifest":
         """The same build with only these components."""

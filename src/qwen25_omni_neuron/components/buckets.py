@@ -27,9 +27,14 @@ class Buckets:
     vision: tuple[int, ...]  # patches, padded to whole windows
     audio: tuple[int, ...]  # chunks of 2 s
     dit: tuple[int, ...]  # blocks of 24 mel frames
+    # These kinds are optional. Their graphs only save calls, so a build may have none.
+    talker_steps: Pairs = ()  # (batch, cache length), for several codes a call
+    dit_steps: Pairs = ()  # (blocks, evaluations a call)
 
 
 _TYPES = {field.name: field.type for field in fields(Buckets)}
+OPTIONAL_KINDS = tuple(field.name for field in fields(Buckets) if field.default == ())
+NO_SIZES = "none"  # how `--buckets` empties an optional kind
 
 
 def choose_buckets(defaults: ByKind, chosen: Any) -> Buckets:
@@ -41,7 +46,8 @@ def choose_buckets(defaults: ByKind, chosen: Any) -> Buckets:
 
 def format_sizes(sizes: Iterable[Any]) -> str:
     """Writes one kind's sizes as `--buckets` takes them, such as 1024,4096 or 1x2048,4x2048."""
-    return ",".join(str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}" for size in sizes)
+    written = (str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}" for size in sizes)
+    return ",".join(written) or NO_SIZES
 
 
 def _parsed(kind: str, sizes: Any) -> Any:
@@ -54,7 +60,7 @@ def _parsed(kind: str, sizes: Any) -> Any:
         is_pair = isinstance(numbers, list | tuple) and len(numbers) == 2
         return is_pair and all(type(number) is int and number > 0 for number in numbers)
 
-    if not (isinstance(sizes, list | tuple) and sizes and all(map(valid, sizes))):
+    if not (isinstance(sizes, list | tuple) and (sizes or kind in OPTIONAL_KINDS) and all(map(valid, sizes))):
         form = "pairs of positive whole numbers" if paired else "positive whole numbers"
         raise _refusal(f"The {kind} buckets must be a list of {form}, not {sizes!r}.")
     return tuple(sorted({tuple(size) if paired else size for size in sizes}))

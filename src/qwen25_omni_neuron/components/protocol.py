@@ -63,6 +63,7 @@ class Component(ABC):
     for_speech = False  # only a spoken reply needs it
     has_cache = False  # its graphs and buckets follow max_model_len and max_num_seqs
     compile_last = False  # so that its failure holds up no other component
+    optional_kinds: tuple[str, ...] = ()  # of bucket. If such a graph fails to compile, it is left out.
 
     @abstractmethod
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:

@@ -17,7 +17,7 @@ def open_prompts(target: str, weights: str | None = None) -> PromptBuilder:
             if weights is None
             else open_checkpoint(weights, weights=False)
         )
-        settings = make_settings(checkpoint.config, **manifest.settings)
+        settings = manifest.built_settings(checkpoint.config)
     elif weights is not None:
         raise InputError(f"--weights goes with a compiled folder, and {target} is not one. Leave it out.")
     else:

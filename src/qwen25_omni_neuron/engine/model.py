@@ -15,7 +15,7 @@ from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
 from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.compilation.recipes import CATALOG, backends_by_component, changes_since, graph_spec
-from qwen25_omni_neuron.components.settings import Settings, make_settings
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.engine.weights import Weights
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
@@ -114,7 +114,7 @@ class Model:
 
     def _stored_settings(self) -> Settings:
         try:
-            return make_settings(self.config, **self.manifest.settings)
+            return self.manifest.built_settings(self.config)
         except (InputError, TypeError) as error:
             raise CompiledModelError(
                 f"The settings in {self.folder.path} do not suit {self.checkpoint.name}: {error} "

@@ -49,7 +49,7 @@ def test_its_buckets_are_still_accepted_as_flags(standin, tmp_path):
     follow(
         f"qwen25-omni compile {standin} {tmp_path} --backend cpu --max-model-len 300 --max-num-seqs 2 {flags}"
     )
-    assert settings_of(tmp_path)["buckets"] == buckets
+    assert buckets.items() <= settings_of(tmp_path)["buckets"].items()
 
 
 @pytest.fixture
@@ -67,7 +67,9 @@ def test_a_neuron_folder_is_stale_and_its_command_rebuilds_it(neuron_folder, sta
         Omni.load(neuron_folder, weights=standin, progress=False)
     assert caught.value.code == "stale_build"
     follow(caught.value)
-    assert before.items() <= settings_of(neuron_folder).items()
+    after = settings_of(neuron_folder)
+    assert before.pop("buckets").items() <= after["buckets"].items()
+    assert before.items() <= after.items()
     assert_right_reply(neuron_folder, omni)
 
 
