@@ -23,6 +23,7 @@ BUCKETS = {
     "vision": [64, 16384],
     "audio": [2],
     "dit": [3],
+    "dit_steps": [(4, 3)],
 }
 VARIANTS = [(4, "bfloat16", "float32"), (1, "float32", "bfloat16")]
 

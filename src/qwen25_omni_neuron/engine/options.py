@@ -64,7 +64,12 @@ class RequestOptions(TypedDict, total=False):
     speech_temperature: Annotated[float | None, Option("How random the speech is. 0 is greedy.", float, 0.9)]
     speech_quality: Annotated[
         str | None,
-        Option("`fast` makes speech in a quarter of the steps.", str, "high", choices=("high", "fast")),
+        Option(
+            "`fast` makes speech in a quarter of the steps. `live` starts a stream soonest.",
+            str,
+            "high",
+            choices=("high", "fast", "live"),
+        ),
     ]
     use_audio_in_video: Annotated[bool | None, Option("Listen to each video's sound track.", bool, False)]
     seed: Annotated[

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.components.dit.stream import MelPiece
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.channels import Channel
@@ -16,7 +17,7 @@ from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.scheduler import Listener
 from qwen25_omni_neuron.engine.stages.decoders import talk, think
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
-from qwen25_omni_neuron.engine.stages.token2wav import MelPiece, make_mel, make_waveform
+from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.types import Encoded, Prompt, encoder_of
@@ -43,8 +44,8 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
         request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
         request.stages += [
             Stage("talker", talk(request, model, prompt, options, generators.codes, states, codes), True),
-            Stage("dit", make_mel(request, model, voice, options, generators.noise, codes, mel)),
-            Stage("vocoder", make_waveform(request, model, mel)),
+            Stage("dit", make_mel(request, model, voice, options, generators.noise, states, codes, mel)),
+            Stage("vocoder", make_waveform(request, model, options, mel)),
         ]
     request.result = partial(_reply, request, prompt, options, codes.items)
     request.lap("loading")

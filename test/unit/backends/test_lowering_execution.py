@@ -12,9 +12,13 @@ from qwen25_omni_neuron.checkpoint.voices import read_voices
 from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.decoder.runner import Run
+from qwen25_omni_neuron.components.dit.runner import TileStep
+from qwen25_omni_neuron.components.dit.solver import RUNGE_KUTTA, evaluation
+from qwen25_omni_neuron.components.dit.tiling import Tile
 from qwen25_omni_neuron.components.settings import COMPONENTS
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.vision.graph import QUERIES_AT_ONCE
+from qwen25_omni_neuron.diagnostics.verify.cases import pinned
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 from support.builds import CONTEXT, TALKER_CONTEXT
 from support.hlo_faults import second_part
@@ -30,7 +34,8 @@ BUCKETS = {
     "talker_decode": [(1, 128), (4, TALKER_CONTEXT)],
     "vision": [256, QUERIES_AT_ONCE + 64],
     "audio": [2],
-    "dit": [4],
+    "dit": [3],  # six rows do not divide among four ranks
+    "dit_steps": [(4, 4)],
 }
 
 
@@ -115,8 +120,26 @@ def test_the_dit_passes_edges_between_tiles(runners_of, standin):
     assert len(on_hlo.prepare_whole(codes, voice)) > 1
     state = noise(2 * len(codes), 80)
     ours, expected = (
-        complete(runner.velocity(runner.prepare_whole(codes, voice), 13, state))[0]
+        complete(runner.change(runner.prepare_whole(codes, voice), evaluation(13), state))[0]
         for runner in (on_hlo, on_cpu)
     )
     # The mean is mostly the output's bias, which would hide an error.
     assert relative_error(ours - expected.mean(), expected - expected.mean()) < TOLERANCE
+
+
+def test_the_dit_takes_a_whole_step_for_two_voices_in_one_call(runners_of, standin):
+    on_hlo, on_cpu = runners_of("dit")
+    chelsie, ethan = read_voices(standin, on_cpu.config).values()
+    codes, edges = list(range(0, 8194, 155)), noise(4, 2, 2, 24, on_cpu.config.hidden_size)
+    items = [
+        TileStep(on_cpu.prepare(Tile(0, 1, 1), codes, chelsie), RUNGE_KUTTA[8], noise(24, 80), None),
+        TileStep(on_cpu.prepare(Tile(2, 3, 2), codes, ethan), RUNGE_KUTTA[3], noise(58, 80, seed=1), edges),
+    ]
+    for item, (change, left) in zip(items, on_hlo.run(items), strict=True):
+        alone = pinned(on_cpu, buckets=on_cpu.buckets[:1]).change(
+            [item.tile], item.step, item.state, item.edges
+        )
+        expected, expected_edges = complete(alone)
+        assert relative_error(change - expected.mean(), expected - expected.mean()) < TOLERANCE
+        assert relative_error(left, expected_edges) < TOLERANCE
+    assert on_hlo.graph.called == {"blocks_4_evaluations_4"}

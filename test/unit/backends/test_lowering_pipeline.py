@@ -27,6 +27,7 @@ BUILD = {
         "vision": [1536],
         "audio": [2],
         "dit": [4],
+        "dit_steps": [(2, 3)],
     },
 }
 

@@ -47,19 +47,24 @@ def test_these_sizes_are_the_real_ones(size):
 
 def test_few_graphs_no_violation_and_it_fits(report):
     assert {graph["component"] for graph in report["graphs"]} == set(COMPONENTS)
-    assert len(report["graphs"]) <= 35
+    assert len(report["graphs"]) <= 40
     assert [each for graph in report["graphs"] for each in graph["violations"]] == []
     assert report["memory"]["total"] < report["memory"]["limit"] == 24e9
 
 
 def test_two_all_reduces_a_layer(report, size):
-    layers = {"thinker": {"7b": 28, "3b": 36}[size], "talker": 24, "vision": 32, "audio": 32, "dit": 22}
-    for graph in report["graphs"]:
+    layers = {"thinker": {"7b": 28, "3b": 36}[size], "talker": 24, "vision": 32, "audio": 32}
+    for graph in (each for each in report["graphs"] if each["component"] in layers):
         name = graph["component"]
         assert graph["collectives"] == {
             "all_reduce": 2 * layers[name] + (name == "vision"),  # and one in the merger
             "all_gather": int(name in ("thinker", "talker")),
         }
+
+
+@pytest.mark.parametrize(("bucket", "evaluations"), [("blocks_32", 1), ("blocks_2_evaluations_4", 4)])
+def test_the_dit_gathers_three_times_an_evaluation(report, bucket, evaluations):
+    assert graph_of(report, "dit", bucket)["collectives"] == {"all_reduce": 0, "all_gather": 3 * evaluations}
 
 
 @pytest.mark.parametrize(

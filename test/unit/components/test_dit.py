@@ -1,17 +1,22 @@
 """The DiT against transformers: one evaluation, where faults show most, and then the solver."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.checkpoint.voices import read_voices
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
-from qwen25_omni_neuron.components.dit.tiling import whole_tiles
+from qwen25_omni_neuron.components.dit.buckets import DitBucket
+from qwen25_omni_neuron.components.dit.runner import TileStep
+from qwen25_omni_neuron.components.dit.stream import MelStream
+from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
+from qwen25_omni_neuron.diagnostics.verify.cases import pinned
 from qwen25_omni_neuron.layers.rotary import frequencies
 from support.measures import relative_error
 from support.runners import PRIMITIVES, load_runner
@@ -20,6 +25,11 @@ from support.runners import PRIMITIVES, load_runner
 @pytest.fixture(scope="module")
 def runner_of(standin):
     return cache(lambda primitives: load_runner(standin, "dit", primitives))
+
+
+@pytest.fixture(scope="module")
+def by_default(standin):
+    return load_runner(standin, "dit", buckets=None)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +59,7 @@ def test_one_evaluation_at_any_length(runner_of, dit, voice, primitives, count, 
         state[None], voice.reference_mel, embedding, torch.tensor([codes]), solver.times()[time]
     )
     expected = guided + 0.5 * (guided - unguided)
-    ours, _ = complete(runner.velocity(runner.prepare_whole(codes, voice), time, state))
+    ours, _ = complete(runner.change(runner.prepare_whole(codes, voice), solver.evaluation(time), state))
     # The mean is mostly the output's bias, which would hide an error.
     assert relative_error(ours - expected.mean(), expected - expected.mean()) < 2e-5
 
@@ -59,8 +69,112 @@ def test_the_solved_mel_beyond_the_largest_bucket(runner_of, dit, voice):
     assert len(runner.prepare_whole(codes, voice)) > 2
     torch.manual_seed(7)
     expected = dit.sample(voice.embedding, voice.reference_mel, torch.tensor([codes]))[0].T
-    ours = complete(runner.mel(codes, voice, torch.Generator().manual_seed(7), solver.runge_kutta))
+    ours = complete(runner.mel(codes, voice, torch.Generator().manual_seed(7), solver.RUNGE_KUTTA))
     assert relative_error(ours, expected) < 1e-5
+
+
+def test_whole_steps_in_the_graph_give_the_references_mel(by_default, dit, voice):
+    codes = random_codes(41)
+    torch.manual_seed(7)
+    expected = dit.sample(voice.embedding, voice.reference_mel, torch.tensor([codes]))[0].T
+    steps = by_default.mel(codes, voice, torch.Generator().manual_seed(7), solver.RUNGE_KUTTA)
+    ours, buckets = with_buckets(steps)
+    assert buckets == ["blocks_4_evaluations_4"] * 9
+    assert relative_error(ours, expected) < 1e-5
+
+
+def test_euler_takes_the_references_nine_steps_three_at_a_time(by_default, dit, voice):
+    codes, grid = random_codes(20), 1 - torch.cos(torch.linspace(0, torch.pi / 2, 10))
+    state = by_default.draw_noise(20, torch.Generator().manual_seed(7))
+    embedding = voice.embedding[:, None].expand(-1, len(state), -1)
+    for now, later in pairwise(grid):
+        guided, unguided = dit(state[None], voice.reference_mel, embedding, torch.tensor([codes]), now)
+        state = state + (later - now) * (1.5 * guided - 0.5 * unguided)
+    ours, buckets = with_buckets(by_default.mel(codes, voice, torch.Generator().manual_seed(7), solver.EULER))
+    assert buckets == ["blocks_2_evaluations_3"] * 3
+    assert relative_error(ours, state) < 1e-5
+
+
+def with_buckets(steps):
+    """The result, and the graph of each call."""
+    buckets, result = [], None
+    while True:
+        try:
+            call = steps.send(result)
+        except StopIteration as end:
+            return end.value, buckets
+        buckets.append(call.runner.bucket([call.item]))
+        (result,) = call.runner.run([call.item])
+
+
+def streamed(runner, codes, voice, quality, text_tokens=0):
+    stream, pieces = (
+        MelStream(runner, voice, torch.Generator().manual_seed(7), quality, lambda: text_tokens),
+        [],
+    )
+    while stream.codes_wanted <= len(codes):
+        pieces.append(complete(stream.advance(codes)))
+    return [*pieces, complete(stream.finish(codes))]
+
+
+@pytest.mark.parametrize("quality", solver.SOLVERS)
+def test_a_stream_is_the_same_without_the_optional_graphs(by_default, voice, quality):
+    plain, codes = pinned(by_default, buckets=by_default.buckets[:5]), random_codes(65)
+    assert {each.evaluations for each in plain.buckets} == {1}
+    ours, expected = (
+        torch.cat([piece.finished for piece in streamed(runner, codes, voice, quality, 13)])
+        for runner in (by_default, plain)
+    )
+    assert relative_error(ours, expected) < 2e-6
+
+
+def test_live_settles_on_the_mel_of_high_and_fades_where_it_solves_again(by_default, voice):
+    codes = random_codes(125)
+    *live, last = streamed(by_default, codes, voice, "live", text_tokens=30)
+    assert [len(piece.finished) for piece in live] == [16, 20, 20, 20, 20, 72]
+    exact = complete(by_default.mel(codes, voice, torch.Generator().manual_seed(7), solver.RUNGE_KUTTA))
+    rough = complete(by_default.mel(codes, voice, torch.Generator().manual_seed(7), solver.EULER))
+    after = torch.cat([live[-1].finished, last.finished])
+    assert relative_error(after, exact[96:]) < 0.1 * relative_error(rough[96:], exact[96:])
+    # Across the frames held back, the distance from the earlier solution grows from nearly nothing.
+    for earlier, later in pairwise(live[:5]):
+        moved = (later.finished[: len(earlier.provisional)] - earlier.provisional).norm(dim=1)
+        assert moved[0] < 0.3 * moved[-1]
+
+
+@settings(max_examples=15)
+@given(
+    counts=st.lists(st.integers(1, 48), min_size=2, max_size=4),
+    steps=st.sampled_from([solver.RUNGE_KUTTA, solver.EULER, tuple(map(solver.evaluation, range(28)))]),
+    data=st.data(),
+)
+def test_tiles_of_different_requests_share_a_call_and_nothing_else(by_default, standin, counts, steps, data):
+    runner, items, voices = by_default, [], list(read_voices(standin, by_default.config).values())
+    for count in counts:
+        start, blocks, step = data.draw(st.integers(0, 3)), -(-count // 12), data.draw(st.sampled_from(steps))
+        tile = Tile(start, blocks, data.draw(st.integers(1, blocks)))
+        prepared = runner.prepare(tile, random_codes(12 * start + count), data.draw(st.sampled_from(voices)))
+        seed = torch.Generator().manual_seed(count)
+        edges = torch.randn(DitBucket(2, len(step.times)).edges_shape(runner.config), generator=seed)
+        items.append(TileStep(prepared, step, runner.draw_noise(count, seed), edges if start else None))
+    assume(runner.fits(items))
+    alone = [runner.run([item])[0] for item in items]
+    spoilt = data.draw(st.integers(0, len(items) - 1))
+    items[spoilt] = replace(items[spoilt], state=items[spoilt].state * torch.nan)
+    for index, (together, expected) in enumerate(zip(runner.run(items), alone, strict=True)):
+        if index != spoilt:
+            assert max(map(relative_error, together, expected)) < 1e-5
+
+
+def test_tiles_share_a_call_only_where_that_saves_time(by_default, voice):
+    def items(*lengths, step=solver.RUNGE_KUTTA[0]):
+        tiles = [by_default.prepare(Tile(0, each, 1), random_codes(12 * each), voice) for each in lengths]
+        return [TileStep(tile, step, torch.empty(0), None) for tile in tiles]
+
+    assert by_default.bucket(items(2, 2, 2)) == "blocks_8_evaluations_4"
+    assert all(by_default.fits(items(*each)) for each in [(2, 2), (2, 2, 2), (4, 2), (8, 4, 2, 2)])
+    assert not any(by_default.fits(items(*each)) for each in [(8, 2), (16, 2), (2,) * 5])
+    assert not by_default.fits(items(2) + items(2, step=solver.EULER[0]))
 
 
 def test_rotary_frequencies_come_from_the_file(runner_of, dit):
@@ -85,6 +199,7 @@ def test_a_code_that_the_dit_lacks_never_reaches_the_graph(runner_of, voice):
 def test_tiles_cover_the_speech_and_each_has_its_look_ahead(blocks, sizes):
     tiles = whole_tiles(blocks, sorted(sizes), look_ahead=1)
     assert (tiles[0].start, tiles[-1].start + tiles[-1].finished) == (0, blocks)
-    assert all(tile.size in sizes and 0 < tile.finished <= tile.size for tile in tiles)
+    assert all(0 < tile.finished <= tile.size <= max(sizes) for tile in tiles)
     for tile, following in pairwise(tiles):
+        assert tile.size in sizes
         assert following.start == tile.start + tile.finished < tile.start + tile.size

@@ -1,8 +1,11 @@
 """`Omni.stream`: early, faithful, and stoppable."""
 
+import math
+import re
 import signal
 import threading
 import time
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron import AudioChunk, InputError, Omni, Reply, TextDelta
-from qwen25_omni_neuron.components.dit.tiling import stream_tile
+from qwen25_omni_neuron.components.dit.schedule import stretches
+from qwen25_omni_neuron.components.dit.solver import EULER, RUNGE_KUTTA
+from qwen25_omni_neuron.components.vocoder.runner import VocoderStream
 from qwen25_omni_neuron.engine.stages import token2wav
 from support.builds import user
 from support.measures import snr_db
@@ -33,7 +38,8 @@ def chunks_of(events):
 
 
 def blocks(calls):
-    return sum(int(bucket.removeprefix("blocks_")) for _, bucket in calls)
+    """How many blocks the DiT evaluated."""
+    return sum(math.prod(map(int, re.findall(r"\d+", bucket))) for _, bucket in calls)
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +76,16 @@ def test_streaming_adds_little_dit_work(nine_seconds):
     assert 1 < nine_seconds[2] <= 1.5
 
 
-def test_the_first_audio_needs_24_codes_and_no_finished_text(omni):
-    with graph_calls(omni, "thinker", "talker", "dit") as calls, omni.stream(HELLO, **ENDLESS) as events:
+@pytest.mark.parametrize(("quality", "codes", "seconds"), [("fast", 24, 0.24), ("live", 12, 0.16)])
+def test_the_first_audio_needs_few_codes_and_no_finished_text(omni, quality, codes, seconds):
+    options = {**ENDLESS, "speech_quality": quality}
+    wait_until(lambda: is_idle(omni))
+    with graph_calls(omni, "thinker", "talker", "dit") as calls, omni.stream(HELLO, **options) as events:
         first = next(event for event in events if isinstance(event, AudioChunk))
-    before = [component for component, _ in calls[: calls.index(("dit", "blocks_2"))]]
-    assert before.count("talker") == 24  # a prefill and 23 steps
-    assert before.count("thinker") == 25
-    assert len(first.audio) == 0.24 * first.sample_rate
+    before = [component for component, _ in calls[: calls.index(("dit", "blocks_2_evaluations_3"))]]
+    assert before.count("talker") == codes  # one of them is the prefill
+    assert before.count("thinker") == codes + 1
+    assert len(first.audio) == seconds * first.sample_rate
 
 
 @pytest.mark.parametrize("codes", [0, 1, 23, 24, 25, 36, 49])
@@ -88,22 +97,64 @@ def test_any_length_streams_to_the_same_length(omni, codes):
         assert snr_db(reply.audio, omni.generate(HELLO, **options).audio) >= 55
 
 
-def test_the_audio_does_not_depend_on_the_clock(omni):
-    options = {**SPEECH, "max_speech_tokens": 80, "speech_quality": "fast"}
+@pytest.mark.parametrize("codes", [0, 1, 11, 12, 13, 24, 36, 37, 49])
+def test_live_has_the_text_the_codes_and_the_length_of_high(omni, codes):
+    options = {**SPEECH, "max_speech_tokens": codes + 1}
+    *_, live = omni.stream(HELLO, speech_quality="live", **options)
+    high = omni.generate(HELLO, **options)
+    assert (live.token_ids, live.codes, len(live.audio)) == (high.token_ids, high.codes, 480 * codes)
+    if codes:
+        assert snr_db(live.audio, high.audio) > 20  # as `fast` is held to
+
+
+def test_live_returned_whole_is_high(omni):
+    options = {**SPEECH, "max_speech_tokens": 14}
+    live, high = (omni.generate(HELLO, speech_quality=each, **options) for each in ("live", "high"))
+    assert np.array_equal(live.audio, high.audio)
+
+
+def test_live_has_no_step_at_a_seam(omni, monkeypatch):
+    """A chunk is cut from a smooth preview, so a step is the next sample's distance from that preview's."""
+    options = {**SPEECH, "max_new_tokens": 31, "max_speech_tokens": 75, "speech_quality": "live"}
+    preview = VocoderStream.preview
+
+    def steps():
+        previews = []
+
+        def recorded(stream, mel):
+            previews.append(preview(stream, mel))
+            return previews[-1]
+
+        monkeypatch.setattr(VocoderStream, "preview", recorded)
+        chunks = chunks_of(omni.stream(HELLO, **options))
+        assert [len(each) for each in chunks[:5]] == [240 * frames for frames in (16, 20, 20, 20, 20)]
+        unsent = (240 * frames for frames in (8, 12, 16, 20, 24))
+        return np.array(
+            [abs(a[0] - float(b[-n])) for a, b, n in zip(chunks[1:], previews, unsent, strict=False)]
+        )
+
+    faded = steps()
+    monkeypatch.setattr(token2wav, "LIVE_FADE_SAMPLES", 0)
+    assert faded.max() < 0.01 * steps().max()
+
+
+@pytest.mark.parametrize("quality", ["fast", "live"])
+def test_the_audio_does_not_depend_on_the_clock(omni, quality):
+    options = {**SPEECH, "max_new_tokens": 25, "max_speech_tokens": 80, "speech_quality": quality}
     runs = []
-    for slow in ("talker", "dit"):
+    for slow in ("thinker", "talker", "dit"):
         with graph_calls(omni, slow, before=lambda *_: time.sleep(0.005)):
             runs.append(chunks_of(omni.stream(HELLO, **options)))
-    assert all(np.array_equal(*pair) for pair in zip(*runs, strict=True))
+    assert all(np.array_equal(a, b) and np.array_equal(a, c) for a, b, c in zip(*runs, strict=True))
 
 
 def test_fast_takes_nine_evaluations_and_stays_near(omni):
     options = {**SPEECH, "max_speech_tokens": 25}
     with graph_calls(omni, "dit") as calls:
         fast = omni.generate(HELLO, speech_quality="fast", **options)
-        assert len(calls) == 9
+        assert blocks(calls) == 2 * 9
         high = omni.generate(HELLO, **options)
-        assert len(calls) == 9 + 36
+        assert blocks(calls) == 2 * (9 + 36)
     assert 20 < snr_db(fast.audio, high.audio) < 100
 
 
@@ -147,16 +198,32 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(omni, monkeypatc
     with graph_calls(omni, "dit") as calls:
         stalled = omni.stream(HELLO, max_speech_tokens=101, speech_quality="fast", **SPEECH)
         assert len(omni.generate(HELLO, max_new_tokens=50).token_ids) == 50  # it needs the only slot
-        assert len(calls) == 2 * 9  # two chunks of 0.24 s
+        assert len(calls) == 2 * 3  # two chunks of 0.24 s
         assert sum(map(len, chunks_of(stalled))) == 100 * 480
 
 
 @given(sizes=st.sets(st.integers(2, 40), min_size=1, max_size=5))
 def test_chunks_grow_and_never_outgrow_what_has_gone_before(sizes):
-    start, last = 0, 0
-    while start < 100:
-        tile = stream_tile(start, sorted(sizes), look_ahead=1)
-        assert tile.size in sizes
-        assert last <= tile.finished <= max(start, min(sizes) - 1)
-        start, last = start + tile.finished, tile.finished
+    last = 0
+    for each, following in pairwise(islice(stretches("high", sorted(sizes), 1, 24, None), 50)):
+        assert each.end - each.start in sizes
+        assert following.start == each.end - 1
+        assert last <= following.start - each.start <= max(each.start, min(sizes) - 1)
+        last = following.start - each.start
     assert last == max(sizes) - 1
+
+
+@given(text_blocks=st.integers(0, 30), look_ahead=st.integers(0, 2))
+def test_live_changes_solver_once_and_asks_only_about_text_already_spoken(text_blocks, look_ahead):
+    seen = []
+
+    def text_covers(blocks):
+        assert blocks <= (seen[-1].end if seen else 0)
+        return blocks <= text_blocks
+
+    for each in islice(stretches("live", [3, 4, 8], look_ahead, 24, text_covers), 40):
+        seen.append(each)
+    rough = [each for each in seen if each.solver is EULER]
+    assert [each.end for each in rough] == list(range(1, text_blocks + 3))
+    assert all(each.solver is RUNGE_KUTTA for each in seen[len(rough) :])
+    assert all(a.end < b.end and b.start <= max(0, a.end - look_ahead) for a, b in pairwise(seen))

@@ -1,6 +1,7 @@
 """The DiT's entry in the catalog."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import torch
 
@@ -10,43 +11,54 @@ from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
 from qwen25_omni_neuron.components.buckets import ByKind
 from qwen25_omni_neuron.components.dit import graph, runner, weights
+from qwen25_omni_neuron.components.dit.buckets import DitBucket, dit_buckets
 from qwen25_omni_neuron.components.protocol import Component, Settings
 from qwen25_omni_neuron.components.vocoder import weights as vocoder_weights
 
 
 class DitComponent(Component):
-    """The diffusion transformer. A bucket's size is a number of blocks of 24 mel frames."""
+    """The diffusion transformer. A bucket's size is a `DitBucket`."""
 
-    name, for_speech = "dit", True
+    name, for_speech, optional_kinds = "dit", True, ("dit_steps",)
     graph_version, module, runner = graph.VERSION, graph.Dit, runner.DitRunner
-    rank_weights, bucket_name = staticmethod(weights.rank_weights), staticmethod(graph.bucket_name)
+    rank_weights, bucket_name = staticmethod(weights.rank_weights), staticmethod(attrgetter("name"))
 
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
-        return {"dit": (2, 4, 8, 16, 32)}
+        # A larger tile takes so long that the cost of a call hardly counts.
+        steps = ((2, 3), (2, 4), (4, 3), (4, 4), (8, 3), (8, 4), (16, 4))
+        return {"dit": (2, 4, 8, 16, 32), "dit_steps": steps}
 
     def bucket_problem(self, config: DitConfig | None, settings: Settings) -> str | None:
-        if config and min(self.sizes(settings)) <= (look_ahead := len(config.look_ahead_layers)):
+        if config and min(settings.buckets.dit) <= (look_ahead := len(config.look_ahead_layers)):
             return f"Each dit bucket needs at least {look_ahead + 1} blocks, to hold the look-ahead."
+        if any(evaluations not in (3, 4) for _, evaluations in settings.buckets.dit_steps):
+            return "Each dit_steps bucket is BLOCKSx4, for a Runge-Kutta step, or BLOCKSx3, for Euler steps."
         return None
 
-    def inputs(self, config: DitConfig, blocks: int, dtype: torch.dtype) -> Inputs:
-        size = config.block_size
+    def sizes(self, settings: Settings) -> list[DitBucket]:
+        return dit_buckets(settings.buckets)
+
+    def inputs(self, config: DitConfig, bucket: DitBucket, dtype: torch.dtype) -> Inputs:
+        size, blocks, tiles = config.block_size, bucket.blocks, bucket.tiles
         return (
-            tensor_spec(torch.float32, blocks * size, config.mel_dim),
-            tensor_spec(torch.int32, blocks * size // config.repeats),
-            tensor_spec(torch.float32, 2, config.hidden_size),
-            tensor_spec(torch.int32, 1),
-            tensor_spec(torch.float32, 1 + blocks, size, config.head_dim),
-            tensor_spec(torch.float32, 1 + blocks, size, config.head_dim),
-            tensor_spec(torch.int32, 1 + blocks, size),
-            tensor_spec(torch.float32, *graph.edges_shape(config)),
-            tensor_spec(torch.int32, 1),
+            tensor_spec(torch.float32, blocks, size, config.mel_dim),
+            tensor_spec(torch.int32, blocks, size // config.repeats),
+            tensor_spec(torch.int32, blocks),
+            tensor_spec(torch.float32, blocks + tiles, size, config.head_dim),
+            tensor_spec(torch.float32, blocks + tiles, size, config.head_dim),
+            tensor_spec(torch.int32, blocks + tiles, size),
+            tensor_spec(torch.float32, tiles, 2, config.hidden_size),
+            tensor_spec(torch.int32, tiles, bucket.evaluations),
+            tensor_spec(torch.float32, tiles, bucket.evaluations, bucket.evaluations),
+            tensor_spec(dtype, tiles, *bucket.edges_shape(config)),
+            tensor_spec(torch.int32, tiles),
         )
 
-    def layer_values(self, config: DitConfig, blocks: int, shard: Shard) -> int:
-        scores = shard.split(config.num_attention_heads).width * 3 * config.block_size  # 3 blocks in reach
-        widest = max(config.hidden_size, shard.split(config.ff_mult * config.hidden_size).width)
-        return 2 * blocks * config.block_size * (scores + widest)  # a guided and an unguided half
+    def layer_values(self, config: DitConfig, bucket: DitBucket, shard: Shard) -> int:
+        scores = config.num_attention_heads * 3 * config.block_size  # 3 blocks in reach
+        rows = 2 * bucket.blocks  # a guided and an unguided half
+        own = shard.split(rows).width * (scores + config.ff_mult * config.hidden_size)
+        return config.block_size * (own + rows * config.hidden_size)
 
     def spec(self, config: DitConfig, settings: Settings) -> GraphSpec:
         return replace(super().spec(config, settings), uniform_rows=True)

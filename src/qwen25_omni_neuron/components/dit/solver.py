@@ -1,18 +1,27 @@
-"""The solver that carries noise to a mel, along the velocity that the DiT gives."""
+"""The solvers that carry noise to a mel, along the velocity that the DiT gives."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Steps
-
 STEPS = 9
 TIMES = 3 * STEPS + 1  # a step also evaluates at its two thirds
 
-# Takes an index into `times()` and the state.
-Velocity = Callable[[int, Tensor], Steps[Tensor]]
-Solver = Callable[[Velocity, Tensor], Steps[Tensor]]
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A few evaluations that one call can make, as a Butcher tableau.
+
+    Row i of `weights` sums the velocities up to i. Added to the step's first state, that gives the state
+    of the next evaluation. The last row gives the step's whole change.
+    """
+
+    times: tuple[int, ...]  # indexes into `times()`
+    weights: Tensor
+
+
+Solver = tuple[Step, ...]
 
 
 def _grid() -> Tensor:
@@ -28,22 +37,25 @@ def times() -> Tensor:
     return torch.cat([thirds.flatten(), grid[-1:]])
 
 
-def runge_kutta(velocity: Velocity, state: Tensor) -> Steps[Tensor]:
-    """The reference's 3/8 rule: 36 evaluations."""
-    for step, size in enumerate(_grid().diff().tolist()):
-        k1 = yield from velocity(3 * step, state)
-        k2 = yield from velocity(3 * step + 1, state + size * k1 / 3)
-        k3 = yield from velocity(3 * step + 2, state + size * (k2 - k1 / 3))
-        k4 = yield from velocity(3 * step + 3, state + size * (k1 - k2 + k3))
-        state = state + (k1 + 3 * (k2 + k3) + k4) * size / 8
-    return state
+def evaluation(time: int) -> Step:
+    """The step whose change is the velocity itself."""
+    return Step((time,), torch.ones(1, 1))
 
 
-def euler(velocity: Velocity, state: Tensor) -> Steps[Tensor]:
-    """9 evaluations on the same grid, as in Qwen's low-memory mode."""
-    for step, size in enumerate(_grid().diff().tolist()):
-        state = state + size * (yield from velocity(3 * step, state))
-    return state
+_THREE_EIGHTHS = torch.tensor(
+    [[1 / 3, 0, 0, 0], [-1 / 3, 1, 0, 0], [1, -1, 1, 0], [1 / 8, 3 / 8, 3 / 8, 1 / 8]]
+)
 
+# The reference's 3/8 rule: 36 evaluations.
+RUNGE_KUTTA: Solver = tuple(
+    Step(tuple(range(3 * index, 3 * index + 4)), size * _THREE_EIGHTHS)
+    for index, size in enumerate(_grid().diff())
+)
+# 9 evaluations on the same grid, as in Qwen's low-memory mode, taken three at a time.
+EULER: Solver = tuple(
+    Step(tuple(range(9 * index, 9 * index + 9, 3)), sizes.expand(3, 3).tril())
+    for index, sizes in enumerate(_grid().diff().split(3))
+)
 
-SOLVERS: dict[str, Solver] = {"high": runge_kutta, "fast": euler}  # by `speech_quality`
+# By `speech_quality`. Only a listener has a use for the quick start of `live`, which `schedule` adds.
+SOLVERS = {"high": RUNGE_KUTTA, "fast": EULER, "live": RUNGE_KUTTA}

@@ -19,14 +19,14 @@ TIME_FEATURES = 256
 
 
 def rank_weights(config: DitConfig, tensors: Tensors, shard: Shard) -> NamedTensors:
-    """Yields one rank's parameters of `Dit`."""
+    """Yields one rank's parameters of `Dit`. Only the rank's own number differs between ranks."""
     dit = Converter(tensors, PREFIX)
-    width, heads = config.hidden_size, shard.split(config.num_attention_heads, config.head_dim)
+    width, heads = config.hidden_size, Shard().split(config.num_attention_heads, config.head_dim)
+    yield "rank", torch.tensor([float(shard.rank)])
     of_state, _, of_code, _ = _input_projection(config, dit)
     yield "state_projection.weight", of_state
     codes = dit.read("text_embed.codec_embed.weight", config.num_codes, config.emb_dim)
     yield "code_table", codes.float() @ of_code.T
-    yield "owns_first_head", torch.tensor([float(heads.units[0] == 0)])
 
     time = _time_features(dit, width)
     for index in range(config.num_hidden_layers):
@@ -35,8 +35,9 @@ def rank_weights(config: DitConfig, tensors: Tensors, shard: Shard) -> NamedTens
         qkv = {f"attn.to_{name}": heads for name in "qkv"}
         for name, fused in layer.columns("qkv", qkv, width, bias=True):
             yield name, _pairs_to_halves(fused, config.head_dim)
-        yield from layer.rows("out", "attn.to_out.0", heads, width, bias=True)
-        yield from layer.mlp("mlp", "ff.ff.0", "ff.ff.3", width, shard.split(config.ff_mult * width), width)
+        yield from layer.whole("out", "attn.to_out.0", width, heads.width, bias=True)
+        yield from layer.whole("up", "ff.ff.0", config.ff_mult * width, width, bias=True)
+        yield from layer.whole("down", "ff.ff.3", width, config.ff_mult * width, bias=True)
     yield "modulation", _modulation(dit, "norm_out", time, is_scale=(1, 0))
     yield from dit.whole("projection", "proj_out", config.mel_dim, width, bias=True)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.calls import Steps, complete
+from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import CODES_A_SECOND, EVALUATIONS, Bench, Plan
@@ -137,7 +137,7 @@ def our_timings(model: Model, count: int, evaluations: int | None) -> dict[str, 
         mel, each = time_evaluations(model, count, evaluations)
         _, vocoder_seconds = time_vocoder(model, mel)
         return {quality: Timing(each * needed, vocoder_seconds) for quality, needed in EVALUATIONS.items()}
-    _our_mel(model, count, partial(_evaluate, 1))  # warms up
+    _our_mel(model, count, _evaluations(1))  # warms up
     timings = {}
     for quality in EVALUATIONS:
         mel, dit_seconds = timed(partial(_our_mel, model, count, solver.SOLVERS[quality]))
@@ -148,8 +148,8 @@ def our_timings(model: Model, count: int, evaluations: int | None) -> dict[str, 
 
 def time_evaluations(model: Model, count: int, evaluations: int) -> tuple[Tensor, float]:
     """Returns noise in the shape of a mel, and the seconds of one DiT evaluation on `count` codes."""
-    _our_mel(model, count, partial(_evaluate, 1))  # warms up
-    noise, seconds = timed(partial(_our_mel, model, count, partial(_evaluate, evaluations)))
+    _our_mel(model, count, _evaluations(1))  # warms up
+    noise, seconds = timed(partial(_our_mel, model, count, _evaluations(evaluations)))
     return noise, seconds / evaluations
 
 
@@ -189,11 +189,9 @@ def _our_mel(model: Model, count: int, solve: solver.Solver) -> Tensor:
     return complete(model.runner("dit").mel(codes.tolist(), voice, seeded(0), solve))
 
 
-def _evaluate(evaluations: int, velocity: solver.Velocity, state: Tensor) -> Steps[Tensor]:
-    """Stands in for a solver: makes this many evaluations, and returns the state unchanged."""
-    for index in range(evaluations):
-        yield from velocity(index % solver.TIMES, state)
-    return state
+def _evaluations(count: int) -> solver.Solver:
+    """Stands in for a solver: makes this many evaluations, and leaves the state unchanged."""
+    return tuple(solver.Step((index % solver.TIMES,), torch.zeros(1, 1)) for index in range(count))
 
 
 def _warm_and_time(vocode: Callable[[Tensor], Tensor], mel: Tensor) -> tuple[Tensor, float]:

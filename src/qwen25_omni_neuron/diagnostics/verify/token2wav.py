@@ -1,14 +1,19 @@
 """Cases for the DiT and the vocoder."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
-from qwen25_omni_neuron.components.dit.graph import bucket_name
+from qwen25_omni_neuron.components.dit.buckets import DitBucket, dit_buckets
+from qwen25_omni_neuron.components.dit.runner import TileStep
+from qwen25_omni_neuron.components.dit.tiling import Tile
 from qwen25_omni_neuron.diagnostics.reference import reference_mel, seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
@@ -20,36 +25,74 @@ SOLVED_CODES = 41  # three blocks and a part, and more than one window of the vo
 def dit_cases(model: Model, _earlier: Outputs) -> list[Case]:
     """Makes a case for each of the DiT's buckets, and one for the whole solver."""
     config, voices = model.weights.source("dit").config.of("dit"), list(model.weights.voices.values())
-    evaluations = [
-        _evaluation(config, bucket, voices[index % len(voices)], time=(5 + 11 * index) % solver.TIMES)
-        for index, bucket in enumerate(model.settings.buckets.dit)
+    cases = [_bucket_case(config, bucket, voices) for bucket in dit_buckets(model.settings.buckets)]
+    return [*cases, _solved(config, voices[0])]
+
+
+@dataclass(frozen=True)
+class _Speech:
+    """One request's part in a case."""
+
+    codes: Tensor
+    state: Tensor
+    voice: Voice
+    step: solver.Step
+
+    def reference_change(self, dit: Any) -> Tensor:
+        speaker, velocities = self.voice.embedding[:, None].expand(-1, len(self.state), -1), []
+        change = torch.zeros_like(self.state)
+        for time, weights in zip(solver.times()[list(self.step.times)], self.step.weights, strict=True):
+            state = (self.state + change)[None]
+            guided, unguided = dit(state, self.voice.reference_mel, speaker, self.codes[None], time)
+            velocities.append(guided + GUIDANCE * (guided - unguided))
+            change = torch.stack(velocities, -1).float() @ weights[: len(velocities)]
+        return change
+
+    def item(self, runner: Any, start: int, edges: Tensor | None) -> TileStep:
+        """The speech from block `start` on, as one tile."""
+        blocks = -(-len(self.codes) // runner.codes_in_a_block) - start
+        tile = runner.prepare(Tile(start, blocks, finished=1), self.codes.tolist(), self.voice)
+        return TileStep(tile, self.step, self.state[tile.frames], edges)
+
+
+def _bucket_case(config: DitConfig, bucket: DitBucket, voices: list[Voice]) -> Case:
+    """Compares one step, where a fault shows far more than in a mel, for as many speeches as a call holds."""
+    singles = [solver.evaluation(time) for time in range(solver.TIMES)]
+    steps = [
+        each
+        for each in (*singles, *solver.RUNGE_KUTTA, *solver.EULER)
+        if len(each.times) == bucket.evaluations
     ]
-    return [*evaluations, _solved(config, voices[0])]
+    speeches = []
+    for index in range(bucket.blocks, bucket.blocks + bucket.tiles):
+        count = bucket.blocks // bucket.tiles * config.block_size // config.repeats - 1 - index % 5
+        codes = torch.randint(config.num_codes, (count,), generator=seeded(index))
+        state = torch.randn(count * config.repeats, config.mel_dim, generator=seeded(index))
+        speeches.append(_Speech(codes, state, voices[index % len(voices)], steps[11 * index % len(steps)]))
 
-
-def _evaluation(config: DitConfig, bucket: int, voice: Voice, time: int) -> Case:
-    """Compares one velocity, where a fault shows far more than in a mel. The input spans two tiles."""
-    count = (2 * bucket + 1) * config.block_size // config.repeats // 2
-    codes = torch.randint(config.num_codes, (1, count), generator=seeded(bucket))
-    state = torch.randn(count * config.repeats, config.mel_dim, generator=seeded(bucket))
-
-    def reference(dit: Any) -> Outputs:
-        speaker = voice.embedding[:, None].expand(-1, len(state), -1)
-        guided, unguided = dit(state[None], voice.reference_mel, speaker, codes, solver.times()[time])
-        return {"velocity": guided + GUIDANCE * (guided - unguided)}
+    def mean_velocity(changes: Iterable[Tensor]) -> Outputs:
+        """Steps differ in size, and a fault in a small one must show too."""
+        sizes = (each.step.weights[-1].sum() for each in speeches)
+        return {"velocity": torch.cat([change / size for change, size in zip(changes, sizes, strict=True)])}
 
     def ours(runner: Any) -> Outputs:
-        tiles = pinned(runner, sizes=[bucket]).prepare_whole(codes[0].tolist(), voice)
-        return {"velocity": complete(runner.velocity(tiles, time, state))[0]}
+        """All but each speech's first block come from a second call, through the edges of the first."""
+        runner = pinned(runner, buckets=[bucket])
+        heads, edges = zip(*runner.run([each.item(runner, 0, None) for each in speeches]), strict=True)
+        if bucket.blocks == 1:
+            return mean_velocity(heads)
+        tails = runner.run([each.item(runner, 1, own) for each, own in zip(speeches, edges, strict=True)])
+        pairs = zip(heads, tails, strict=True)
+        return mean_velocity(torch.cat([head[: config.block_size], tail]) for head, (tail, _) in pairs)
 
-    return Case(bucket_name(bucket), reference, ours)
+    return Case(bucket.name, lambda dit: mean_velocity(each.reference_change(dit) for each in speeches), ours)
 
 
 def _solved(config: DitConfig, voice: Voice) -> Case:
     codes = torch.randint(config.num_codes, (1, SOLVED_CODES), generator=seeded(0))
 
     def ours(runner: Any) -> Outputs:
-        return {"mel": complete(runner.mel(codes[0].tolist(), voice, seeded(0), solver.runge_kutta))}
+        return {"mel": complete(runner.mel(codes[0].tolist(), voice, seeded(0), solver.RUNGE_KUTTA))}
 
     return Case("solver", lambda dit: {"mel": reference_mel(dit, codes, voice)}, ours)
 

@@ -7,7 +7,7 @@ from qwen25_omni_neuron.components.calls import Call, Runner
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import VOCODER_LAG_FRAMES
 from qwen25_omni_neuron.diagnostics.lower.projection.workload import FRAMES_A_SECOND, Piece, PlannedCall
 from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick
-from qwen25_omni_neuron.engine.stages.token2wav import FRAMES_IN_A_CALL, PREVIEWED_FRAMES
+from qwen25_omni_neuron.engine.stages.token2wav import FRAMES_IN_A_CALL
 
 
 @dataclass
@@ -88,7 +88,7 @@ class _VocoderThread:
             settled = max(0, self._pushed - VOCODER_LAG_FRAMES)
             self._vocode(settled, sending=settled)
             self._settled = settled
-        if piece.codes_wanted is None or piece.frames <= PREVIEWED_FRAMES:
+        if piece.codes_wanted is None or piece.frames <= 72:
             self._vocode(piece.frames + piece.provisional_frames, sending=piece.frames)
 
     def _vocode(self, end: int, sending: int) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.components.buckets import Buckets, Pairs
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
-from qwen25_omni_neuron.components.dit.graph import bucket_name
+from qwen25_omni_neuron.components.dit.buckets import DitBucket, smallest
+from qwen25_omni_neuron.components.dit.schedule import stretches
 from qwen25_omni_neuron.components.dit.solver import STEPS
-from qwen25_omni_neuron.components.dit.tiling import Tile, stream_tile, whole_tiles
+from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
 
 PROMPT_TOKENS = 100
 REPLY_TOKENS = 30
@@ -42,8 +43,8 @@ class PlannedCall:
 def pieces(dit: DitConfig, sizes: tuple[int, ...], streamed: bool) -> list[Piece]:
     """Splits the speech into the pieces that the engine would solve, in order."""
     look_ahead, block, start, result = len(dit.look_ahead_layers), dit.block_size, 0, []
-    while streamed:
-        tile = stream_tile(start, sizes, look_ahead)
+    for each in stretches("high", sizes, look_ahead, block, bool) if streamed else ():
+        tile = Tile(start, each.end - start, each.end - start - look_ahead)
         end = (start + tile.size) * block
         if end > FRAMES:
             break
@@ -74,7 +75,9 @@ def stage_calls(
         tiles, needs = piece.tiles * EVALUATIONS[quality], piece.codes_wanted or len(talker)
         for count, tile in enumerate(tiles, 1):
             completes = piece if count == len(tiles) else None
-            mel.append(PlannedCall(seconds["dit", bucket_name(tile.size)], needs, completes))
+            bucket = smallest([DitBucket(size) for size in buckets.dit], [tile.size], 1)
+            assert bucket is not None
+            mel.append(PlannedCall(seconds["dit", bucket.name], needs, completes))
     return {"thinker": thinker, "talker": talker, "dit": mel}
 
 
