@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,3 +46,11 @@ def check_writable(path: Path) -> None:
         raise InputError(
             f"Cannot write {path}. Name a file in a folder that exists and is writable.", code="cannot_write"
         )
+
+
+def make_folder(path: Path) -> None:
+    """Makes a folder for results, or refuses one that cannot be written."""
+    with suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    if not (path.is_dir() and os.access(path, os.W_OK)):
+        raise InputError(f"Cannot write into {path}. Name a folder that is writable.", code="cannot_write")

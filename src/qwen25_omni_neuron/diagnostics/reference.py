@@ -67,6 +67,13 @@ def reference_mel(dit: Any, codes: Tensor, voice: Voice) -> Tensor:
         return dit.sample(voice.embedding, voice.reference_mel, codes)[0].T
 
 
+def snr_db(actual: Tensor, expected: Tensor) -> float:
+    """The expected waveform's power over that of the difference."""
+    powers = torch.stack([expected, actual - expected]).double().square().sum(1)
+    signal, noise = powers.clamp(min=1e-30).log10()  # JSON has no infinity
+    return float(10 * (signal - noise))
+
+
 class _WideProducts(TorchFunctionMode):
     """Sums bfloat16 products in float32 and rounds once, as hardware does, at float32 speed on any CPU."""
 

@@ -4,16 +4,18 @@ import json
 from contextlib import closing
 
 import pytest
+import soundfile
 import torch
 
 from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.diagnostics.reference import PREFIXES, load_reference
-from qwen25_omni_neuron.diagnostics.verify import comparison, decoders, verify_model
+from qwen25_omni_neuron.diagnostics.verify import comparison, decoders, listening, verify_model
 from qwen25_omni_neuron.diagnostics.verify.measures import errors
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
+from support.measures import snr_db
 
 QUIET = Progress(False)
 
@@ -119,6 +121,38 @@ def test_a_crash_is_reported_without_its_message(build, standin, monkeypatch):
     assert report.first_failure == "audio"
     assert "audio chunks_2: not run" in str(report)
     assert "private" not in json.dumps(report.as_json())
+
+
+def test_listen_writes_each_quality_with_its_distance(compiled, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(comparison, "CASES", {})
+    monkeypatch.setitem(listening.OPTIONS, "max_speech_tokens", 50)
+    folder = tmp_path / "new" / "sounds"
+    assert command(compiled, tmp_path / "report.json", "--listen", str(folder)) == 0
+    assert "live-streamed.wav" in capsys.readouterr().out
+    distances = json.loads((tmp_path / "report.json").read_text())["listen"]
+    names = [f"{quality}-{way}" for quality in ("high", "fast", "live") for way in ("whole", "streamed")]
+    assert list(distances) == names
+    sounds = {name: soundfile.read(folder / f"{name}.wav")[0] for name in ("reference", *names)}
+    assert {len(each) for each in sounds.values()} == {49 * 480}
+    assert distances["high-whole"]["snr_db"] > 60
+    for name in ("fast-whole", "live-streamed"):
+        assert distances[name]["snr_db"] == pytest.approx(snr_db(sounds[name], sounds["reference"]), abs=0.5)
+        assert distances[name]["spectral_db"] > 10 * distances["high-whole"]["spectral_db"]
+
+
+def test_spectral_distance_sees_loudness_and_not_phase():
+    sound = torch.randn(24000, generator=torch.Generator().manual_seed(0))
+    assert listening.spectral_distance_db(-sound, sound) == 0
+    assert listening.spectral_distance_db(2 * sound, sound) == pytest.approx(6.02, abs=0.01)
+
+
+def test_listen_is_refused_before_any_work_if_it_cannot_be_done(build, standin, compiled, tmp_path, capsys):
+    report = tmp_path / "report.json"
+    assert command(build(standin, components=["audio"]), report, "--listen", str(tmp_path)) != 0
+    assert "needs thinker and talker and dit" in capsys.readouterr().err
+    assert command(compiled, report, "--listen", str(compiled / "manifest.json" / "sounds")) == 2
+    assert "Cannot write into" in capsys.readouterr().err
+    assert not report.exists()
 
 
 def test_an_unwritable_report_is_refused_before_any_work(tmp_path, capsys):

@@ -12,6 +12,7 @@ from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.backends.cpu.host import cpu_name
 from qwen25_omni_neuron.backends.neuron.sdk import FIRST_REAL_VERSIONS, devices, installed_version
 from qwen25_omni_neuron.diagnostics.table import table
+from qwen25_omni_neuron.diagnostics.verify.listening import Listening
 from qwen25_omni_neuron.diagnostics.verify.measures import Check
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError, InputError
@@ -45,6 +46,7 @@ class Report:
 
     build: dict[str, Any]
     results: list[Result]
+    listening: Listening | None = None
 
     @property
     def first_failure(self) -> str | None:
@@ -62,8 +64,9 @@ class Report:
             }
             for each in self.results
         }
-        failure = self.first_failure
-        return {"passed": failure is None, "first_failure": failure, **self.build, "components": components}
+        verdict = {"passed": self.first_failure is None, "first_failure": self.first_failure}
+        listened = {"listen": self.listening.as_json()} if self.listening else {}
+        return {**verdict, **self.build, "components": components, **listened}
 
     def save_and_check(self, path: Path) -> None:
         """Writes the report as JSON, then raises an error if a component differed or crashed."""
@@ -81,7 +84,7 @@ class Report:
     def __str__(self) -> str:
         rows = [HEADINGS, *(row for result in self.results for row in _rows(result))]
         notes = [f"Note: {each.component} {caveat}." for each in self.results for caveat in each.caveats]
-        return "\n".join([table(rows), *notes])
+        return "\n".join([table(rows), *notes, *(["", str(self.listening)] if self.listening else [])])
 
 
 def describe_build(model: Model) -> dict[str, Any]:
