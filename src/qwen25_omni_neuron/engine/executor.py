@@ -1,12 +1,23 @@
-"""Runs the batches that the scheduler picks."""
+"""Runs the calls that the scheduler picks: the device's at once, and the host's on a pool of threads."""
 
+import math
+import os
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
+import torch
+
+from qwen25_omni_neuron.components.vocoder.threads import CoreShare
 from qwen25_omni_neuron.engine.scheduler import ReadyCall
+
+CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
 
 
 @dataclass(frozen=True)
@@ -18,48 +29,84 @@ class Outcome:
     seconds: float
 
 
-class Executor:
-    """Runs batches on `workers` threads, or with none, at once on the caller's thread."""
-
-    def __init__(self, workers: int = 0, on_done: Callable[[], None] = lambda: None) -> None:
-        self.turn = 1  # the number of the next batch
-        self._workers, self._on_done = workers, on_done
-        self._pool = ThreadPoolExecutor(workers, "qwen25-omni-host") if workers else None
-        self._started: list[Future[Outcome]] = []
-
-    @property
-    def has_room(self) -> bool:
-        """Whether a batch would start now. One that queued here would escape the scheduler's order."""
-        return len(self._started) < max(1, self._workers)
-
-    def start(self, batch: list[ReadyCall]) -> None:
-        """Runs the batch, or hands it to a worker."""
-        self.turn += 1
-        if self._pool:
-            future = self._pool.submit(_run, batch)
-            future.add_done_callback(lambda _: self._on_done())
-        else:
-            future = Future()
-            future.set_result(_run(batch))
-        self._started.append(future)
-
-    def finished(self) -> Iterator[Outcome]:
-        """Yields each batch that has ended, once."""
-        for future in [each for each in self._started if each.done()]:
-            self._started.remove(future)
-            yield future.result()
-
-    def close(self) -> None:
-        """Waits for the workers, and drops their results."""
-        if self._pool:
-            self._pool.shutdown()
-        self._started.clear()
-
-
-def _run(batch: list[ReadyCall]) -> Outcome:
+def run_batch(batch: list[ReadyCall]) -> Outcome:
+    """Runs a batch on the caller's thread."""
     began = time.perf_counter()
     try:
         results = batch[0].call.runner.run([each.call.item for each in batch])
     except Exception as error:
         return Outcome(batch, error, 0)
     return Outcome(batch, results, time.perf_counter() - began)
+
+
+class Host(Protocol):
+    """Runs calls beside the device, each on its share of the cores."""
+
+    cores: int
+
+    @property
+    def running(self) -> list[ReadyCall]:
+        """The calls that have started, and that `finished` has not yet returned."""
+
+    def assign(self, shares: Mapping[ReadyCall, int]) -> None:
+        """Gives each call so many cores. With none, a new call waits and a running one pauses."""
+
+    def finished(self) -> list[Outcome]:
+        """Returns each call that has ended, once."""
+
+    def close(self) -> None:
+        """Waits for the running calls, and drops their results."""
+
+
+class HostPool(Host):
+    """The real host. At most one worker runs for each core, and a lone one uses them all."""
+
+    def __init__(self, cores: int, on_done: Callable[[], None]) -> None:
+        self.cores, self._on_done = cores, on_done
+        # A paused call keeps its thread, so a limit on threads could leave an urgent call without one.
+        self._threads = ThreadPoolExecutor(sys.maxsize, "qwen25-omni-host")
+        self._started: dict[ReadyCall, tuple[CoreShare, Future[Outcome]]] = {}
+
+    @property
+    def running(self) -> list[ReadyCall]:
+        return list(self._started)
+
+    def assign(self, shares: Mapping[ReadyCall, int]) -> None:
+        for call, threads in shares.items():
+            if call in self._started:
+                self._started[call][0].set(threads)
+            elif threads:
+                (share := CoreShare()).set(threads)
+                future = self._threads.submit(_run_on_share, call, share)
+                future.add_done_callback(lambda _: self._on_done())
+                self._started[call] = share, future
+
+    def finished(self) -> list[Outcome]:
+        done = [call for call, (_, future) in self._started.items() if future.done()]
+        return [self._started.pop(call)[1].result() for call in done]
+
+    def close(self) -> None:
+        self.assign(dict.fromkeys(self._started, 1))
+        self._threads.shutdown()
+        self._started.clear()
+
+
+def _run_on_share(call: ReadyCall, share: CoreShare) -> Outcome:
+    with share.applied():
+        return run_batch([call])
+
+
+def free_cores(drives_neuron: bool) -> int:
+    """The cores for the host's calls: PyTorch's threads, within the CPU affinity and the container's quota.
+
+    A Neuron device waits whenever the engine's thread does, so that thread keeps a core for itself.
+    """
+    cores = torch.get_num_threads()
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return max(1, cores - drives_neuron)

@@ -10,6 +10,7 @@ from qwen25_omni_neuron.components.calls import Call
 URGENT_SECONDS = 3.0  # a playing voice with less sound in hand than this goes first
 # Voices leave one turn in this many to the call that has waited longest, once it has waited long enough.
 TURNS_IN_A_ROUND, PATIENCE_SECONDS = 4, 0.05
+LEAST_SLACK_SECONDS, WHOLE_SLACK_SECONDS, STARTING_LEAD = 0.1, 10.0, 0.3
 
 
 @dataclass
@@ -18,15 +19,21 @@ class Listener:
 
     arrived: float
     deadline: float = math.inf  # when they run out of sound. It is infinite until the first sound.
+    received: float = 0.0  # seconds of sound, in all
 
     @property
     def is_playing(self) -> bool:
         """Whether any sound has reached them."""
         return self.deadline < math.inf
 
+    def lead(self, now: float) -> float:
+        """The seconds of sound that they have in hand."""
+        return max(0.0, self.deadline - now) if self.is_playing else 0.0
+
     def receive(self, seconds: float, now: float) -> None:
         """Notes that they got this many more seconds of sound."""
         self.deadline = (max(self.deadline, now) if self.is_playing else now) + seconds
+        self.received += seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,3 +74,20 @@ def _first(by_age: list[ReadyCall], now: float, turn: int) -> ReadyCall:
     if oldest and (not voices or (turn % TURNS_IN_A_ROUND == 0 and now - oldest.since >= PATIENCE_SECONDS)):
         return oldest
     return min(voices, key=voices.__getitem__)
+
+
+def share_cores(calls: Sequence[ReadyCall], cores: int, now: float) -> dict[ReadyCall, int]:
+    """Divides the host's cores among its calls, in inverse proportion to the time that each can wait."""
+
+    def slack(each: ReadyCall) -> float:
+        if each.listener is None:
+            return max(LEAST_SLACK_SECONDS, WHOLE_SLACK_SECONDS - (now - each.since))
+        return max(
+            LEAST_SLACK_SECONDS, each.listener.lead(now) if each.listener.is_playing else STARTING_LEAD
+        )
+
+    slacks = {each: slack(each) for each in sorted(calls, key=lambda each: each.since)}
+    shares = dict.fromkeys(slacks, 0)
+    for _ in range(cores):
+        shares[min(slacks, key=lambda each: slacks[each] * (shares[each] + 1))] += 1
+    return shares

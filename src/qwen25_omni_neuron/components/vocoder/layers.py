@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake, Window
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake
+from qwen25_omni_neuron.components.vocoder.threads import follow_share
 
 
 class Carry(NamedTuple):
@@ -45,6 +46,7 @@ class _Sliding:
         carry = memory.get(self)
         if not len(rows) and (carry is None or not last):
             return rows.new_empty(0, self._outputs)
+        follow_share()
         before, position = carry or Carry(self._padding(rows[0]))
         if last:
             rows = torch.cat([rows, self._padding(rows[-1] if len(rows) else before[-1])])

@@ -1,0 +1,184 @@
+"""Admits requests, advances their stages, and hands their calls to the device and to the host.
+
+It starts no thread and is given its clock, so the projection runs it too.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from qwen25_omni_neuron.components.calls import Call
+from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.engine.admission import Capacity, has_room_for_a_voice
+from qwen25_omni_neuron.engine.channels import Until
+from qwen25_omni_neuron.engine.executor import Host, Outcome
+from qwen25_omni_neuron.engine.prefix_cache import PrefixCache
+from qwen25_omni_neuron.engine.request import ADMITTED, Request, Stage
+from qwen25_omni_neuron.engine.scheduler import ReadyCall, pick, share_cores
+from qwen25_omni_neuron.errors import EngineError, OmniError
+
+FATAL_CODES = ("rank_died", "device_error")  # after these, no request can run
+RECHECK_SECONDS = 0.1  # time alone can make room for a waiting voice, so `step` this often while one waits
+
+
+class Dispatcher:
+    """The requests that wait and those that run. Other threads only read it, and append to `waiting`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        device: Callable[[list[ReadyCall]], Outcome],
+        host: Host,
+        clock: Callable[[], float],
+        on_fatal: Callable[[EngineError], None],
+    ) -> None:
+        """`device` runs a batch at once. `on_fatal` is told of an error after which no request can run."""
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []
+        self.max_voices: int | None = None
+        self.capacity = Capacity()
+        chunk = max(tokens for tokens, _ in settings.buckets.thinker_prefill)
+        self.slots = PrefixCache(settings.max_num_seqs, chunk)
+        self._device, self._host, self._clock, self._on_fatal = device, host, clock, on_fatal
+        self._turn = 0  # counts the device's batches
+
+    def step(self) -> bool:
+        """Does all that can be done now, up to one batch on the device. Returns whether anything happened."""
+        finished = self._host.finished()
+        for outcome in finished:
+            self._deliver(outcome)
+        self._admit()
+        resumed = self._resume_paused()
+        on_host, on_device = self._ready_calls()
+        now, batch = self._clock(), []
+        if on_host := [*self._host.running, *on_host]:
+            self._host.assign(share_cores(on_host, self._host.cores, now))
+            _mark_started(self._host.running)
+        if on_device:
+            self._turn += 1
+            _mark_started(batch := pick(on_device, now, self._turn))
+        self.capacity.note_work(now, [any(each.listener for each in calls) for calls in (batch, on_host)])
+        if batch:
+            self._deliver(self._device(batch))
+        return bool(finished or resumed or batch)
+
+    def close(self, reason: EngineError | None) -> None:
+        """Ends every request with `reason`, and waits for the host's calls."""
+        for request in [*self.running, *self.waiting]:
+            self._end(request, reason)
+        self.slots.free.clear()
+        self._host.close()
+
+    def _admit(self) -> None:
+        """Starts waiting requests in order. One that waits for room to speak lets others pass."""
+        for request in [each for each in (*self.running, *self.waiting) if each.aborted]:
+            self._end(request)
+        for request in list(self.waiting):
+            if self._has_room_for(request):
+                self.running.append(request)
+                self.waiting.remove(request)
+                request.lap("queue")
+                request.timings |= {stage.name: 0.0 for stage in request.stages}
+                if request.row_ids is not None:
+                    request.slot = self.slots.take(request.row_ids)
+                    request.cached_rows = request.slot.rows
+                request.sink(ADMITTED)
+
+    def _has_room_for(self, request: Request) -> bool:
+        if request.row_ids is not None and not self.slots.free:
+            return False
+        if not request.speaks:
+            return True
+        speaking = sum(each.speaks and not each.waits_for_reader for each in self.running)
+        if self.max_voices is not None and speaking >= self.max_voices:
+            return False
+        if request.listener is None:
+            return True
+        now = self._clock()
+        # A reader that has left its sound unread for longer than it lasts is not listening.
+        listeners = [
+            each.listener
+            for each in self.running
+            if each.listener and (each.listener.lead(now) > 0 or not each.waits_for_reader)
+        ]
+        return has_room_for_a_voice(listeners, self.capacity.voices, now)
+
+    def _resume_paused(self) -> bool:
+        resumed = False
+        for request in list(self.running):
+            for stage in list(request.stages):  # in order, so that each sees what the one before has made
+                while isinstance(stage.waits_for, Until) and stage.waits_for.condition():
+                    self._resume(request, stage, None)
+                    resumed = True
+        return resumed
+
+    def _ready_calls(self) -> tuple[list[ReadyCall], list[ReadyCall]]:
+        """Those for the host, and those for the device."""
+        on_host: list[ReadyCall] = []
+        on_device: list[ReadyCall] = []
+        for request in self.running:
+            for depth, stage in enumerate(request.stages):
+                if isinstance(call := stage.waits_for, Call):
+                    ready = ReadyCall(call, stage.since, request.listener, depth, (request, stage))
+                    (on_host if call.runner.on_host else on_device).append(ready)
+        return on_host, on_device
+
+    def _deliver(self, outcome: Outcome) -> None:
+        for row, (request, stage) in enumerate(each.owner for each in outcome.batch):
+            if stage not in request.stages:
+                continue  # its request has ended meanwhile
+            if isinstance(outcome.results, Exception):
+                self._end(request, outcome.results)
+            else:
+                request.timings[stage.name] += outcome.seconds
+                self._resume(request, stage, outcome.results[row])
+
+    def _resume(self, request: Request, stage: Stage, result: Any) -> None:
+        began, stage.waits_for, listener = self._clock(), None, request.listener
+        received = listener.received if listener else 0
+        try:
+            stage.waits_for = stage.steps.send(result)
+        except StopIteration:
+            request.stages.remove(stage)
+        except Exception as error:
+            return self._end(request, error)
+        stage.since = self._clock()
+        request.timings[stage.name] += stage.since - began
+        if listener and listener.received > received:
+            self.capacity.note_sound(listener.received - received)
+        if not request.stages:
+            self._end(request)
+        elif not any(each.needs_slot for each in request.stages):
+            self._free_slot(request)
+
+    def _free_slot(self, request: Request) -> None:
+        request.slot_freed = True
+        if request.slot is not None:
+            self.slots.give_back(request.slot)
+            request.slot = None
+
+    def _end(self, request: Request, error: Exception | None = None) -> None:
+        """Sends the last event. A client may keep the request, so it must not hold on to the runners."""
+        self._free_slot(request)
+        (self.running if request in self.running else self.waiting).remove(request)
+        for stage in request.stages:
+            stage.steps.close()
+            stage.waits_for = None
+        result, request.result, request.stages = request.result, None, []
+        if isinstance(error, EngineError) and error.code in FATAL_CODES:
+            self._on_fatal(error)
+        if result and not request.aborted:
+            request.sink(result() if error is None else own_copy(error))
+
+
+def _mark_started(calls: list[ReadyCall]) -> None:
+    for each in calls:
+        each.owner[1].waits_for = None
+
+
+def own_copy(error: Exception) -> OmniError:
+    """Copies an error. One failure can end several requests, and each is raised in a thread of its own."""
+    ours = isinstance(error, OmniError)
+    failure: Any = copy.copy(error) if ours else EngineError(f"The request failed: {error!r}")
+    failure.__cause__ = error.__cause__ if ours else error
+    return failure
