@@ -43,7 +43,7 @@ class GraphSpec:
     module: Callable[[Collectives], nn.Module]  # picklable
     buckets: Mapping[str, Inputs]
     layout_bucket: str | None = None  # the graph whose speed the weights should be laid out for
-    uniform_rows: bool = False  # all rows of a call belong to one request, and are alike in magnitude
+    uniform_rows: bool = False  # a `Linear` gets [..., frames, width], with one request's frames, all alike
 
     def build(self, collectives: Collectives | None = None) -> nn.Module:
         """One rank's module on the `meta` device. Without `collectives` it only tells shapes."""

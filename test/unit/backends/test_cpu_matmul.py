@@ -42,15 +42,22 @@ def random_linear(inputs=384, outputs=448, bias=True, activation="none"):
     activation=st.sampled_from(get_args(Activation)),
     mix=st.booleans(),
 )
-@example(rows=97, inputs=320, outputs=192, bias=True, activation="none", mix=True)
-@example(rows=385, inputs=64, outputs=64, bias=False, activation="none", mix=True)
-@example(rows=771, inputs=2048, outputs=192, bias=True, activation="gelu_tanh", mix=True)
+@example(rows=98, inputs=320, outputs=192, bias=True, activation="none", mix=True)
+@example(rows=388, inputs=64, outputs=64, bias=False, activation="none", mix=True)
+@example(rows=772, inputs=2048, outputs=192, bias=True, activation="gelu_tanh", mix=True)
 def test_any_shape(rows, inputs, outputs, bias, activation, mix):
     plain = random_linear(inputs, outputs, bias, activation)
     x = torch.randn(inputs, rows).T[None]
     ours, expected = PanelLinear(plain, uniform_rows=mix)(x), plain.double()(x)
     assert ours.shape == expected.shape
     assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 1e-5
+
+
+@pytest.mark.parametrize("filled", [0, 1, 383, 384, 385, 7 * 384, 8 * 384 + 1, 9 * 384])
+def test_padding_rows_get_their_result(filled):
+    plain, x = random_linear(activation="gelu_tanh"), torch.randn(9, 384)
+    x.view(-1)[filled:] = 0
+    torch.testing.assert_close(PanelLinear(plain)(x), plain(x))
 
 
 def test_gelu_far_from_zero():
@@ -74,6 +81,15 @@ def test_a_huge_row_spares_the_others():
     before = linear(x)
     x[0] *= 1e6
     assert torch.equal(linear(x)[1:], before[1:])
+
+
+@pytest.mark.parametrize("frames", [24, 6, 5])
+@pytest.mark.parametrize("spoilt", [0, 40, 80])
+def test_strassens_rule_keeps_blocks_apart(frames, spoilt):
+    linear, x = PanelLinear(random_linear(), uniform_rows=True), torch.randn(81, frames, 384)
+    before, others = linear(x), torch.arange(len(x)) != spoilt
+    x[spoilt] = torch.nan
+    assert torch.equal(linear(x)[others], before[others])
 
 
 @pytest.mark.parametrize("name", CATALOG)

@@ -2,7 +2,8 @@
 //
 // With `levels` above 0, x, W and y are cut into 2^levels blocks a side, and Strassen's rule takes
 // 7^levels block products in place of 8^levels. The blocks are summed on the way into the cache, so
-// no weight is stored twice. No sum's order depends on the number of threads.
+// no weight is stored twice. Neighbouring rows of x go to different blocks, so a row is mixed only
+// with the others of its group of 2^levels. No sum's order depends on the number of threads.
 
 #include <immintrin.h>
 #include <stdlib.h>
@@ -50,24 +51,26 @@ static Sum blocks_of(int product, int operand, int levels) {
 static inline Vector splat(float value) { return _mm256_set1_ps(value); }
 
 // Four terms always, so that it is one pass. A caller's unused ones have the sign 0.
-static void add_up(float *total, const float *terms[4], const float signs[4], long length) {
+static inline void add_up(float *total, long step, const float *terms[4], float signs[4], long length) {
     const float *a = terms[0], *b = terms[1] ?: a, *c = terms[2] ?: a, *d = terms[3] ?: a;
     float p = signs[0], q = signs[1], r = signs[2], s = signs[3];
 #pragma omp simd
-    for (long at = 0; at < length; at++) total[at] = p * a[at] + q * b[at] + r * c[at] + s * d[at];
+    for (long at = 0; at < length; at++)
+        total[at * step] = p * a[at] + q * b[at] + r * c[at] + s * d[at];
 }
 
-// Neighbouring rows of x go to different blocks, so that any band of rows is a whole problem.
-static void sum_x(const Job *job, const Sum *sum, long first_row, float *total) {
-    const float *terms[4] = {job->x};
+// Writes one of the `height` rows of a sum of x. A last, short tile is stored column by column.
+static void sum_x(const Job *job, const Sum *sum, const float *x, long row, long height, float *total) {
+    const float *terms[4] = {0};
     float signs[4] = {0};
     for (int at = 0; at < sum->count; at++) {
-        long row = first_row + sum->terms[at].row;
-        if (row >= job->rows) continue;
-        terms[at] = job->x + row * job->inputs + sum->terms[at].column * job->depth;
+        long source = row * job->side + sum->terms[at].row;
+        terms[at] = x + source * job->inputs + sum->terms[at].column * job->depth;
         signs[at] = sum->terms[at].sign;
     }
-    add_up(total, terms, signs, job->depth);
+    long left = height % TILE_ROWS, full = height - left;
+    if (row < full) add_up(total + row * job->stride, 1, terms, signs, job->depth);
+    else add_up(total + full * job->stride + row - full, left, terms, signs, job->depth);
 }
 
 static const Line *block_of_w(const Job *job, const Sum *sum, int term, long first_panel) {
@@ -83,7 +86,7 @@ static const Line *sum_w(const Job *job, const Sum *sum, long first_panel, Line 
         signs[at] = sum->terms[at].sign;
     }
     if (sum->count == 1 && signs[0] == 1) return (const Line *)terms[0];
-    add_up((float *)total, terms, signs, job->depth * PANEL);
+    add_up((float *)total, 1, terms, signs, job->depth * PANEL);
     return total;
 }
 
@@ -96,7 +99,7 @@ static inline __attribute__((always_inline)) void multiply_tile(
     Vector low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
     const int streams = rows == TILE_ROWS ? 1 : STREAMS;
     const long length = job->depth / streams, stride = job->stride;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (long step = 0; step < length; step++)
         for (int stream = 0; stream < streams; stream++) {
             long at = stream * length + step;
@@ -106,7 +109,7 @@ static inline __attribute__((always_inline)) void multiply_tile(
             }
             Vector w_low = w[at].low, w_high = w[at].high;
             for (int row = 0; row < rows; row++) {
-                Vector value = splat(x[row * stride + at]);
+                Vector value = splat(x[rows == TILE_ROWS ? row * stride + at : at * rows + row]);
                 low[row] = _mm256_fmadd_ps(value, w_low, low[row]);
                 high[row] = _mm256_fmadd_ps(value, w_high, high[row]);
             }
@@ -165,14 +168,13 @@ static void store_band(const Job *job, const Line *band, long first_row, long ro
 // Every thread runs this. They sum a band of x together, and then share out the panels.
 static void run_band(const Job *job, long first_row, float *summed_x) {
     long side = job->side, left = job->rows - first_row;
-    long rows = left < side * BAND_ROWS ? left : side * BAND_ROWS, height = (rows + side - 1) / side;
+    long rows = left < side * BAND_ROWS ? left : side * BAND_ROWS, height = rows / side;
+    const float *x = job->x + first_row * job->inputs;
     _Alignas(64) Line band[MAX_BLOCKS * BAND_ROWS];
 #pragma omp for
     for (long row = 0; row < height; row++)
-        for (int product = 0; product < job->products; product++) {
-            float *total = summed_x + (product * height + row) * job->stride;
-            sum_x(job, &job->sums[product].x, first_row + row * side, total);
-        }
+        for (int product = 0; product < job->products; product++)
+            sum_x(job, &job->sums[product].x, x, row, height, summed_x + product * height * job->stride);
 #pragma omp for schedule(guided)
     for (long panel = 0; panel < job->outputs / PANEL; panel += side) {
         memset(band, 0, height * side * side * sizeof(Line));
@@ -182,12 +184,22 @@ static void run_band(const Job *job, long first_row, float *summed_x) {
     }
 }
 
-// `levels` is at most 2, and 16 << levels divides `inputs` and `outputs`. Returns 0 for want of memory.
+// A bucket's padding is rows of zeros at the end. They all have one result, so only the first is needed.
+static long rows_needed(const Job *job) {
+    long end = job->rows * job->inputs;
+    while (end && job->x[end - 1] == 0) end--;
+    long needed = (end + job->inputs - 1) / job->inputs + 1;
+    return needed < job->rows ? needed : job->rows;
+}
+
+// `levels` is at most 2. 1 << levels divides `rows`, and 16 << levels divides `inputs` and `outputs`.
+// Returns 0 for want of memory.
 int linear(
     const float *x, const Line *panels, const Line *bias, float *y,
     long rows, long inputs, long outputs, long gelu, long levels, long threads
 ) {
     Job job = {x, panels, bias, y, rows, inputs, outputs, gelu, 1 << levels, 1, inputs >> levels};
+    if (!levels) job.rows = rows_needed(&job);
     job.stride = job.depth + PANEL;  // or a tile's rows would compete for the same cache sets
     for (int level = 0; level < levels; level++) job.products *= 7;
     for (int product = 0; product < job.products; product++) {
@@ -199,7 +211,9 @@ int linear(
     float *summed_x = _mm_malloc(job.products * height * job.stride * sizeof(float), 64);
     if (!summed_x) return 0;
 #pragma omp parallel num_threads(threads)
-    for (long row = 0; row < rows; row += job.side * BAND_ROWS) run_band(&job, row, summed_x);
+    for (long row = 0; row < job.rows; row += job.side * BAND_ROWS) run_band(&job, row, summed_x);
+    for (long row = job.rows; row < rows; row++)
+        memcpy(y + row * outputs, y + (job.rows - 1) * outputs, outputs * sizeof(float));
     _mm_free(summed_x);
     return 1;
 }

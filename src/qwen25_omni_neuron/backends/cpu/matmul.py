@@ -32,7 +32,8 @@ def _kernel() -> Any:
 class PanelLinear(nn.Module):
     """A `Linear` whose weight is packed in panels. A row's result has the same bits in any batch up to five.
 
-    With `uniform_rows`, long inputs use Strassen's rule, which lets rounding errors pass between rows.
+    With `uniform_rows`, long inputs of [..., frames, inputs] use Strassen's rule. It mixes up to four
+    neighbouring frames, so nothing passes along the earlier dimensions, which may hold other requests.
     """
 
     @staticmethod
@@ -50,7 +51,7 @@ class PanelLinear(nn.Module):
     def __init__(self, plain: Linear, uniform_rows: bool = False) -> None:
         super().__init__()
         self.outputs, self.inputs = plain.weight.shape
-        self.panels = _on_huge_pages(plain.weight.data.unflatten(0, (-1, PANEL)).transpose(1, 2))
+        self.panels = on_huge_pages(plain.weight.data.unflatten(0, (-1, PANEL)).transpose(1, 2))
         self.bias = None if plain.bias is None else plain.bias.data.contiguous()
         self.fuses_gelu = plain.activation == "gelu_tanh"
         self.activation: Activation = "none" if self.fuses_gelu else plain.activation
@@ -64,6 +65,8 @@ class PanelLinear(nn.Module):
         x, rows = x.float().contiguous(), x.numel() // self.inputs
         y = x.new_empty((*x.shape[:-1], self.outputs))
         levels = sum(rows >= least for least in self.rows_for_level)
+        while levels and x.shape[-2] % (1 << levels):
+            levels -= 1
         bias = None if self.bias is None else self.bias.data_ptr()
         tensors = (x.data_ptr(), self.panels.data_ptr(), bias, y.data_ptr())
         sizes = (rows, self.inputs, self.outputs)
@@ -72,7 +75,7 @@ class PanelLinear(nn.Module):
         return activate(y, self.activation)
 
 
-def _on_huge_pages(tensor: Tensor) -> Tensor:
+def on_huge_pages(tensor: Tensor) -> Tensor:
     """A contiguous copy. Decoding reads every weight once a step, and small pages slow that."""
     memory = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # a system without them
