@@ -20,6 +20,7 @@ BUCKETS = {
     "thinker_decode": [(1, 32), (2, 64)],
     "talker_prefill": [(8, 4162)],
     "talker_decode": [(1, 32), (2, 4162)],
+    "talker_steps": [(2, 32)],
     "vision": [64, 16384],
     "audio": [2],
     "dit": [3],
@@ -29,7 +30,7 @@ VARIANTS = [(4, "bfloat16", "float32"), (1, "float32", "bfloat16")]
 
 
 def _config():
-    raw = whole_model(decoder(96, 50, 2, 6, 2, 101, [2, 3, 3]), decoder(48, 36, 2, 12, 4, 64, [4, 4, 0]))
+    raw = whole_model(decoder(96, 50, 2, 6, 2, 101, [2, 3, 3]), decoder(48, 36, 2, 12, 4, 1100, [4, 4, 0]))
     raw["thinker_config"]["vision_config"] |= {"hidden_size": 64, "depth": 2, "fullatt_block_indexes": [1]}
     raw["thinker_config"]["audio_config"] |= {"encoder_layers": 2}
     raw["token2wav_config"] = {

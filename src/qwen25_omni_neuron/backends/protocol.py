@@ -44,6 +44,7 @@ class GraphSpec:
     buckets: Mapping[str, Inputs]
     layout_bucket: str | None = None  # the graph whose speed the weights should be laid out for
     uniform_rows: bool = False  # a `Linear` gets [..., frames, width], with one request's frames, all alike
+    optional: frozenset[str] = frozenset()  # the buckets that only save calls, which a build can do without
 
     def build(self, collectives: Collectives | None = None) -> nn.Module:
         """One rank's module on the `meta` device. Without `collectives` it only tells shapes."""
@@ -82,9 +83,17 @@ class BucketsFailedError(CompiledModelError):
 
     code = "compiler_failed"
 
-    def __init__(self, message: str, buckets: Sequence[str] = ()) -> None:
+    def __init__(self, message: str, buckets: Sequence[str] = (), logs: Sequence[Path] = ()) -> None:
         super().__init__(message)
-        self.buckets = buckets
+        self.buckets, self.logs = buckets, logs
+
+    def spares_the_plain_graphs(self, spec: GraphSpec) -> bool:
+        """Whether only optional graphs are to blame."""
+        return bool(self.buckets) and spec.optional.issuperset(self.buckets)
+
+    def with_logs(self) -> str:
+        """The message and the text of the compiler's logs, to keep when the working folder goes."""
+        return "\n".join([str(self), *(log.read_text(errors="replace") for log in self.logs)])
 
 
 class Backend(Protocol):
@@ -93,6 +102,7 @@ class Backend(Protocol):
     stores_graphs: bool  # or else it runs the module of this release, whichever one compiled the folder
     on_neuron: bool  # its ranks are NeuronCores, whose memory a build must fit
     limits_graph_size: bool  # its compiler may refuse a very large graph
+    calls_are_costly: bool  # each call has a fixed cost, which a graph of several steps pays only once
     default_ranks: int
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:

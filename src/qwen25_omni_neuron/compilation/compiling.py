@@ -7,16 +7,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from qwen25_omni_neuron.backends.protocol import BucketsFailedError
+from qwen25_omni_neuron.backends.protocol import Backend, BucketsFailedError, GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.folder import MANIFEST, UNFINISHED, CompiledFolder
-from qwen25_omni_neuron.compilation.manifest import Manifest
+from qwen25_omni_neuron.compilation.manifest import Manifest, Recipe
 from qwen25_omni_neuron.compilation.planning import (
     buckets_without,
     check_replaceable,
     loadable_components,
     plan,
+    with_buckets,
 )
 from qwen25_omni_neuron.compilation.recipes import CATALOG, backends_by_component, graph_spec
 from qwen25_omni_neuron.components.buckets import format_sizes
@@ -96,43 +97,72 @@ def _build(
     report: Progress,
 ) -> None:
     folder.write(UNFINISHED, manifest)  # the previous build stays whole and loadable
-    backends = backends_by_component(settings, report)
+    backends, wanted = backends_by_component(settings, report), settings.buckets
+    command = folder.compile_command(manifest.checkpoint)
     done = [name for name in backends if folder.damage(name, manifest.components[name]) is None]
     for name in done:
         report.say(f"The {name} graphs are up to date.")
     todo = [name for name in backends if name not in done]
     for name in sorted(todo, key=lambda name: CATALOG[name].compile_last):
         # What is finished can be used at once, unless that would take away part of an earlier build.
-        usable = done if done and loadable <= set(done) else []
+        usable = list(done) if done and loadable <= set(done) else []
         if usable:
             folder.write(MANIFEST, manifest.limited_to(usable))
-        spec, label = graph_spec(name, config, settings), f"Compiling {name} for {settings.backend_of(name)}"
-        with (
-            report.task(label, len(spec.buckets), "graphs") as advance,
-            folder.building(name, manifest.components[name]) as (graphs, workdir),
-        ):
+        folder.failure_log(name).unlink(missing_ok=True)
+        while name not in done:
+            spec = graph_spec(name, config, settings)
             try:
-                backends[name].compile(spec, graphs, workdir, advance)
-            except (BucketsFailedError, RuntimeError) as error:
-                # The compiler and TorchScript report a full disk as a failure of their own.
-                if shutil.disk_usage(folder.path).free < NEARLY_FULL_BYTES:
-                    raise _cannot_write(folder, "No space left on device") from error
-                if not isinstance(error, BucketsFailedError):
-                    raise
+                _compile(folder, backends[name], spec, manifest.components[name], report)
+                done.append(name)
+            except BucketsFailedError as error:
                 fewer = buckets_without(error.buckets, name, config, settings)
-                lines = [str(error), *_cures(folder.compile_command(manifest.checkpoint), name, fewer)]
-                lines += [f"Already finished and ready to use: {', '.join(usable)}."] if usable else []
-                raise CompiledModelError("\n".join(lines), code=error.code) from error
-        done.append(name)
+                if not (fewer and error.spares_the_plain_graphs(spec)):
+                    lines = [str(error), *_cures(command, name, fewer)]
+                    lines += [f"Already finished and ready to use: {', '.join(usable)}."] if usable else []
+                    raise CompiledModelError("\n".join(lines), code=error.code) from error
+                retry = f"{command} {_flags({kind: getattr(wanted, kind) for kind in fewer})}"
+                _report_left_out(error, name, retry, folder.failure_log(name), report)
+                settings, manifest = with_buckets(fewer, name, config, settings, manifest)
+                folder.write(UNFINISHED, manifest)  # so that a resumed compile does not try them again
     folder.finish(manifest)
+
+
+def _compile(
+    folder: CompiledFolder, backend: Backend, spec: GraphSpec, recipe: Recipe, report: Progress
+) -> None:
+    label = f"Compiling {spec.component} for {recipe['backend']}"
+    with (
+        report.task(label, len(spec.buckets), "graphs") as advance,
+        folder.building(spec.component, recipe) as (graphs, workdir),
+    ):
+        try:
+            backend.compile(spec, graphs, workdir, advance)
+        except (BucketsFailedError, RuntimeError) as error:
+            # The compiler and TorchScript report a full disk as a failure of their own.
+            if shutil.disk_usage(folder.path).free < NEARLY_FULL_BYTES:
+                raise _cannot_write(folder, "No space left on device") from error
+            raise
+
+
+def _report_left_out(error: BucketsFailedError, name: str, retry: str, log: Path, report: Progress) -> None:
+    warning = (
+        f"The optional {name} graph {', '.join(error.buckets)} did not compile, so it is left out. Replies "
+        f"stay the same, and may be slower. The reason is in {log}. To try it again: {retry}"
+    )
+    with log.open("a") as file:
+        print(warning, error.with_logs(), sep="\n", file=file)
+    report.warn(warning)
 
 
 def _cures(command: str, name: str, fewer: dict[str, list[Any]] | None) -> Iterator[str]:
     if fewer:
-        flags = " ".join(f"--buckets {kind}={format_sizes(sizes)}" for kind, sizes in fewer.items())
-        yield f"To go on without it: {command} {flags}"
+        yield f"To go on without it: {command} {_flags(fewer)}"
     yield f"To run {name} on the host: {command} --place {name}=cpu"
     yield "Other --buckets or --compiler-flags may also help."
+
+
+def _flags(buckets: dict[str, Any]) -> str:
+    return " ".join(f"--buckets {kind}={format_sizes(sizes)}" for kind, sizes in buckets.items())
 
 
 def _cannot_write(folder: CompiledFolder, reason: str) -> InputError:

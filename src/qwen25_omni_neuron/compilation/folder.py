@@ -69,6 +69,10 @@ class CompiledFolder:
         """The folder for a component's graphs that were built to this recipe."""
         return self.path / "graphs" / f"{component}-{fingerprint(recipe)}"
 
+    def failure_log(self, component: str) -> Path:
+        """The file that says why some of a component's optional graphs were left out."""
+        return self.path / f"{component}-optional-graphs.txt"
+
     def damage(self, component: str, recipe: Recipe) -> str | None:
         """What is wrong with a component's files, or None where they are as they were built."""
         folder = self.graphs(component, recipe)

@@ -12,8 +12,15 @@ from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin
 from qwen25_omni_neuron.compilation.manifest import Manifest, as_json, differences
 from qwen25_omni_neuron.compilation.memory import check_fits
 from qwen25_omni_neuron.compilation.recipes import backends_by_component, recipe
+from qwen25_omni_neuron.components.buckets import choose_buckets
 from qwen25_omni_neuron.components.catalog import CATALOG
-from qwen25_omni_neuron.components.settings import DTYPES, Settings, by_component, make_settings
+from qwen25_omni_neuron.components.settings import (
+    DTYPES,
+    Settings,
+    by_component,
+    make_settings,
+    optional_defaults,
+)
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice
@@ -102,6 +109,16 @@ def buckets_without(
     return {kind: sizes for kind, sizes in after.items() if len(sizes) < len(before[kind])} or None
 
 
+def with_buckets(
+    fewer: dict[str, list[Any]], name: str, config: ModelConfig, settings: Settings, manifest: Manifest
+) -> tuple[Settings, Manifest]:
+    """The same plan, with these sizes for some of one component's kinds of bucket."""
+    settings = replace(settings, buckets=choose_buckets(asdict(settings.buckets), fewer))
+    backend = backends_by_component(settings, Progress(False))[name]
+    recipes = manifest.components | {name: recipe(name, config, settings, backend)}
+    return settings, Manifest(manifest.checkpoint, as_json(asdict(settings)), recipes)
+
+
 def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progress) -> dict[str, Any]:
     def changed(*names: str) -> bool:
         return any(given.get(name, previous[name]) != previous[name] for name in names)
@@ -120,9 +137,19 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
             was_default = kept["buckets"].get(kind) == as_json(default)
             if new_cache if component.has_cache else (new_backend and was_default):
                 kept["buckets"].pop(kind, None)
+    of_a_cache = [kind for each in CATALOG.values() if each.has_cache for kind in each.optional_kinds]
+    for kind in [*_left_at_default(previous), *(of_a_cache if new_cache else [])]:
+        kept["buckets"].pop(kind, None)
     options = {**kept, **given}
     for name in ("place", "compiler_flags"):
         options[name] = {**kept.get(name, {}), **by_component(name, given.get(name))}
     if isinstance(given.get("buckets"), Mapping):
         options["buckets"] = {**kept["buckets"], **given["buckets"]}
     return options
+
+
+def _left_at_default(previous: dict[str, Any]) -> list[str]:
+    """The optional kinds of bucket that neither the user nor a failure changed. They follow the others."""
+    buckets = choose_buckets({}, previous["buckets"])
+    defaults = optional_defaults(previous["backend"], previous["place"], buckets)
+    return [kind for kind, sizes in defaults.items() if set(sizes) == set(getattr(buckets, kind))]

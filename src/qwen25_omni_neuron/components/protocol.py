@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -77,6 +77,10 @@ class Component(ABC):
     def layer_values(self, config: Any, size: Any, shard: Shard) -> int:
         """Estimates working memory: the values in one layer's attention scores and widest activation."""
 
+    def optional_buckets(self, backend: type[Backend], buckets: Buckets) -> ByKind:
+        """The default sizes of each of its optional kinds, which follow the chosen sizes of the others."""
+        return {}
+
     def bucket_problem(self, config: Any, settings: Settings) -> str | None:
         """Says why its chosen buckets cannot be used, or returns None if they can."""
         return None
@@ -89,7 +93,9 @@ class Component(ABC):
         """Describes its graphs, and the options for compiling them, to a back end."""
         dtype, ranks = settings.dtype_of(self.name), settings.ranks_of(self.name)
         buckets = {self.bucket_name(size): self.inputs(config, size, dtype) for size in self.sizes(settings)}
-        return GraphSpec(self.name, ranks, partial(self.module, config, dtype), buckets)
+        plain = replace(settings, buckets=replace(settings.buckets, **dict.fromkeys(self.optional_kinds, ())))
+        optional = frozenset(buckets) - set(map(self.bucket_name, self.sizes(plain)))
+        return GraphSpec(self.name, ranks, partial(self.module, config, dtype), buckets, optional=optional)
 
     def check_tensors(self, config: ModelConfig, shapes: TensorShapes) -> None:
         """Converts its weights on shapes alone, so that a wrong checkpoint is refused at once."""

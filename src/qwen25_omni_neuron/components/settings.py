@@ -6,7 +6,7 @@ from typing import Any
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
-from qwen25_omni_neuron.components.buckets import choose_buckets
+from qwen25_omni_neuron.components.buckets import Buckets, ByKind, choose_buckets
 from qwen25_omni_neuron.components.catalog import CATALOG
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.errors import InputError
@@ -51,6 +51,7 @@ def make_settings(
     for name, component in CATALOG.items():
         runs_on = BACKENDS[place.get(name, backend)]
         defaults |= component.default_buckets(runs_on, int(max_model_len), int(max_num_seqs))
+    defaults |= optional_defaults(backend, place, choose_buckets(defaults, buckets or {}))
     settings = Settings(
         backend=backend,
         tensor_parallel_size=int(tensor_parallel_size),
@@ -68,6 +69,14 @@ def make_settings(
         if problem := component.bucket_problem(config.of(name), settings):
             raise InputError(problem, code="invalid_setting")
     return settings
+
+
+def optional_defaults(backend: str, place: Mapping[str, str], buckets: Buckets) -> ByKind:
+    """The default sizes of every optional kind of bucket, in a build whose other kinds are as given."""
+    defaults: ByKind = {}
+    for name, component in CATALOG.items():
+        defaults |= component.optional_buckets(BACKENDS[place.get(name, backend)], buckets)
+    return defaults
 
 
 def by_component(option: str, value: Any) -> dict[str, str]:

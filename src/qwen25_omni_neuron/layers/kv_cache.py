@@ -1,6 +1,6 @@
 """Causal attention over a KV cache that has one slot for each running request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,9 @@ class CacheAccess:
     indexes: Tensor  # [batch, tokens], within the slot
     sees_cached: Tensor  # [batch, 1, cache length]: the rows before this call's first token
     sees_new: Tensor  # [batch, tokens, tokens]: every token sees at least itself
+    # A call of several steps writes once, in its last. Until then each layer keeps its keys and values here.
+    writes: bool = True
+    unwritten: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def causal(cls, slots: Tensor, indexes: Tensor, cache_range: Tensor) -> "CacheAccess":
@@ -43,6 +46,19 @@ class CacheAccess:
         # By index and not by position: 3-D positions repeat and go backwards.
         sees_cached = cache_range[None, None, :] < indexes[:, :1, None]
         return cls(slots.long(), indexes.long(), sees_cached, indexes[:, None, :] <= indexes[:, :, None])
+
+    def steps(self) -> list["CacheAccess"]:
+        """The same access, a token at a time. Each step's `indexes` are those of all the tokens so far."""
+        tokens = self.indexes.shape[1]
+        return [
+            replace(
+                self,
+                indexes=self.indexes[:, :count],
+                sees_new=self.sees_new[:, count - 1 : count, :count],
+                writes=count == tokens,
+            )
+            for count in range(1, tokens + 1)
+        ]
 
 
 class CachedAttention(nn.Module):
@@ -65,6 +81,8 @@ class CachedAttention(nn.Module):
         """
         batch, tokens, heads, head_dim = query.shape
         kv_heads = key.shape[2]
+        if earlier := access.unwritten.pop(self, None):
+            key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)
         # The queries of one KV head go as one long sequence, so that the cache is not repeated.
         grouped = query.transpose(1, 2).reshape(batch, kv_heads, -1, head_dim)
         sees_new = access.sees_new.repeat(1, heads // kv_heads, 1)
@@ -75,9 +93,12 @@ class CachedAttention(nn.Module):
         mixed = cached.to(value.dtype) @ self._read(self.values, access)
         mixed = mixed + new.to(value.dtype) @ value.transpose(1, 2)
 
-        # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
-        self.keys = self._written(self.keys, key, access)
-        self.values = self._written(self.values, value, access)
+        if access.writes:
+            # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
+            self.keys = self._written(self.keys, key, access)
+            self.values = self._written(self.values, value, access)
+        else:
+            access.unwritten[self] = key, value
         return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).flatten(2)
 
     def _read(self, cache: Tensor, access: CacheAccess) -> Tensor:

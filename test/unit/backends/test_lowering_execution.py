@@ -25,6 +25,7 @@ from support.hlo_faults import second_part
 from support.hlo_replicas import RANKS, HloGraph, replicas
 from support.measures import relative_error
 from support.runners import load_runner, small_settings
+from support.talker_steps import assert_steps_equal_single_calls
 
 TOLERANCE = 2e-5
 BUCKETS = {
@@ -32,6 +33,7 @@ BUCKETS = {
     "thinker_decode": [(1, 128), (4, CONTEXT)],
     "talker_prefill": [(16, TALKER_CONTEXT)],
     "talker_decode": [(1, 128), (4, TALKER_CONTEXT)],
+    "talker_steps": [(4, 128)],
     "vision": [256, QUERIES_AT_ONCE + 64],
     "audio": [2],
     "dit": [3],  # six rows do not divide among four ranks
@@ -99,7 +101,12 @@ def test_a_decoder_carries_its_cache_from_prefill_to_decode(runners_of, standin_
             assert relative_error(ours.logits, expected.logits) < TOLERANCE
             if name == "thinker":
                 assert relative_error(ours.hidden, expected.hidden) < TOLERANCE
-    assert on_hlo.graph.called == set(on_hlo.graph.spec.buckets)
+    assert on_hlo.graph.called == set(on_hlo.graph.spec.buckets) - on_hlo.graph.spec.optional
+
+
+@pytest.mark.parametrize("layout", ["7b", "3b"])
+def test_four_steps_in_one_call_equal_four_calls(runners_of, layout):
+    assert_steps_equal_single_calls(*runners_of("talker", layout))
 
 
 @pytest.mark.parametrize("grid", [(3, 6, 10), (1, 22, 88)], ids=["several calls", "queries in two parts"])

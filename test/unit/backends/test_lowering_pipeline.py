@@ -24,6 +24,7 @@ BUILD = {
         "thinker_decode": [(2, CONTEXT)],
         "talker_prefill": [(128, TALKER_CONTEXT)],
         "talker_decode": [(1, CONTEXT), (2, TALKER_CONTEXT)],
+        "talker_steps": [(2, CONTEXT)],
         "vision": [1536],
         "audio": [2],
         "dit": [4],
@@ -58,6 +59,7 @@ def test_a_jpeg_an_mp3_and_an_mp4_give_the_references_text_codes_and_waveform(
     with Omni.load(folder, progress=False) as omni:
         reply = omni.generate(messages, speech_temperature=0, **options)
     assert all(backend.graphs[name].called for name in COMPONENTS)
+    assert f"steps_2x{CONTEXT}" in backend.graphs["talker"].called
 
     expected = reference.speak(messages, **options)
     assert reply.token_ids == expected.token_ids

@@ -56,9 +56,10 @@ def test_two_all_reduces_a_layer(report, size):
     layers = {"thinker": {"7b": 28, "3b": 36}[size], "talker": 24, "vision": 32, "audio": 32}
     for graph in (each for each in report["graphs"] if each["component"] in layers):
         name = graph["component"]
+        steps = 4 if graph["bucket"].startswith("steps_") else 1
         assert graph["collectives"] == {
-            "all_reduce": 2 * layers[name] + (name == "vision"),  # and one in the merger
-            "all_gather": int(name in ("thinker", "talker")),
+            "all_reduce": 2 * steps * layers[name] + (name == "vision"),  # and one in the merger
+            "all_gather": steps * (name in ("thinker", "talker")),
         }
 
 

@@ -21,6 +21,12 @@ def test_a_core_holds_a_quarter_of_the_thinker_and_one_kv_head():
     assert thinker.kv_cache == 28 * 2 * 4 * (8192 + 128) * 128 * 2
 
 
+def test_sixteen_slots_fit_with_every_default_graph():
+    wide = settings(max_num_seqs=16)
+    assert (16, 12290) in wide.buckets.talker_steps
+    assert device_memory(CONFIG, settings()).total < device_memory(CONFIG, wide).total < 24e9
+
+
 def test_the_longest_context_fits():
     longest = settings(max_model_len=32768)
     check_fits(CONFIG, longest)

@@ -18,13 +18,18 @@ def config(standin):
     return open_checkpoint(standin).config
 
 
-@given(length=st.integers(2, 32768), batch=st.integers(1, 256))
+@given(length=st.integers(2, 32768), batch=st.integers(1, 16) | st.integers(1, 256))
 def test_default_buckets_are_few_reach_the_limits_and_survive_the_manifest(config, length, batch):
-    settings = make_settings(config, max_model_len=length, max_num_seqs=batch)
+    settings = make_settings(config, backend="neuron", max_model_len=length, max_num_seqs=batch)
     buckets = settings.buckets
     assert max(buckets.thinker_decode) == (batch, length)
-    assert max(buckets.talker_decode) == (batch, length + 4098)
-    assert len(buckets.thinker_prefill + buckets.thinker_decode) <= 7
+    assert max(buckets.talker_decode) == (batch, length + 4098) == max(buckets.talker_steps)
+    graphs = sum(
+        len(sizes) for kind, sizes in asdict(buckets).items() if kind.startswith(("thinker", "talker"))
+    )
+    assert graphs <= (22 if batch <= 16 else 25)
+    for sizes in (buckets.thinker_decode, buckets.talker_decode, buckets.talker_steps):
+        assert {size for size in (8, 16) if size <= batch} <= {size for size, _ in sizes}
     assert make_settings(config, **as_json(asdict(settings))) == settings
 
 
@@ -47,6 +52,7 @@ def test_default_buckets_are_few_reach_the_limits_and_survive_the_manifest(confi
         ({"buckets": {"thinker_prefill": [(1, 8192)]}}, "at least 2"),
         ({"buckets": {"thinker_decode": [(5, 8192)]}}, "4x8192"),
         ({"buckets": {"talker_decode": [(1, 8192)]}}, "12290"),
+        ({"buckets": {"talker_steps": [(5, 2048)]}}, "talker_steps buckets may not exceed 4x12290"),
         ({"buckets": {"vision": [100]}}, "multiple of 64"),
         ({"buckets": {"dit": [1, 4]}}, "at least 2 blocks"),
     ],

@@ -93,9 +93,9 @@ def test_one_failure_leaves_the_others_whole(omni, monkeypatch):
     def fail(*_):
         raise RuntimeError("planted")
 
-    candidates = Sampler.candidates
+    sample = Sampler.__call__
     monkeypatch.setattr(
-        Sampler, "candidates", lambda self, scores: fail() if self._top_k == 7 else candidates(self, scores)
+        Sampler, "__call__", lambda self, logits: fail() if self._top_k == 7 else sample(self, logits)
     )
     requests = [
         (user("Hi"), {"max_new_tokens": 12, "seed": 0, **SPEECH}),

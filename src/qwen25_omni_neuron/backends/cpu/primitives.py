@@ -108,9 +108,9 @@ class InPlaceCachedAttention(nn.Module):
         return torch.cat(list(map(self._chunk, *by_row, *places))).flatten(2)
 
     def _step(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
-        if indexes[0] == self.spare:
+        if indexes[-1] == self.spare:  # in a call of several steps, the others are of earlier steps
             return torch.zeros_like(query)
-        return F.scaled_dot_product_attention(query, *self._extended(slot, indexes[0], key, value))
+        return F.scaled_dot_product_attention(query, *self._extended(slot, indexes[-1], key, value))
 
     def _chunk(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
         mixed = torch.zeros_like(query)

@@ -37,7 +37,7 @@ _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has b
 class NeuronBackend:
     """Traces, compiles and runs the graphs on Trainium, with NeuronX Distributed (NxD)."""
 
-    stores_graphs = on_neuron = limits_graph_size = True
+    stores_graphs = on_neuron = limits_graph_size = calls_are_costly = True
     default_ranks = CORES_IN_A_CHIP
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
@@ -63,7 +63,7 @@ class NeuronBackend:
             try:
                 model = self._build(spec, workdir / "first")
             except BucketsFailedError as error:
-                if spec.layout_bucket is None:
+                if spec.layout_bucket is None or error.spares_the_plain_graphs(spec):
                     raise
                 # The working folder goes once the build succeeds, so the reason is kept beside the graphs.
                 logs = [log.read_text(errors="replace") for log in workdir.glob(f"first/*/*/{compiler.LOG}")]

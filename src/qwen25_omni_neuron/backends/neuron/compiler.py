@@ -99,4 +99,5 @@ def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = 
         f"The {spec.component} {graphs} did not compile: {reason}."
         + (f" Its log is {', '.join(map(str, logs))}." if logs else ""),
         failed,
+        logs,
     )

@@ -26,6 +26,10 @@ class DecoderBucket:
         """The cache rows that the graph reads. Those past `cache_length` are always masked."""
         return whole_tiles(self.cache_length)
 
+    def last_row(self, row: int, tokens: int) -> int:
+        """Where the last of a row's `tokens` is, among all those that go through the layers together."""
+        return row * self.tokens + tokens - 1
+
 
 def decoder_buckets(decoder: str, settings: Settings) -> list[DecoderBucket]:
     """Lists the graphs of the Thinker or the Talker. The smallest decode graph comes first."""

@@ -19,12 +19,16 @@ class DecoderComponent(Component):
 
     has_cache, bucket_name = True, attrgetter("name")
     extra_rows = 0  # what a slot of its cache holds beyond max_model_len
+    chunks: tuple[int, ...] = (128, 512)  # the default lengths of a prefill call over the short cache
 
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
         capacity = max_model_len + self.extra_rows
         short = min(SHORT_CACHE, capacity)
-        prefill = [(min(128, short), short), (min(512, short), short), (min(512, capacity), capacity)]
+        prefill = [(min(tokens, short), short) for tokens in self.chunks] + [(min(512, capacity), capacity)]
+        # Each graph takes minutes to compile, so above 8 slots the batch of 8 takes the place of that of 4.
+        between = [batch for batch in ((4,) if max_num_seqs <= 8 else (8, 16)) if batch < max_num_seqs]
         decode = [(batch, length) for batch in (1, max_num_seqs) for length in (short, capacity)]
+        decode += [(batch, short) for batch in between]
         return {f"{self.name}_prefill": prefill, f"{self.name}_decode": decode}
 
     def bucket_problem(self, config: DecoderConfig | None, settings: Settings) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -49,7 +50,6 @@ class DecoderRunner(Runner):
         self.graph, self.config, self.dtype = graph, config, settings.dtype_of(self.name)
         self.buckets, self.cache = decoder_buckets(self.name, settings), cache_size(self.name, settings)
         self.max_batch = max(bucket.batch for bucket in self.buckets)
-        self._ranges = {each: torch.arange(each.attended_rows, dtype=torch.int32) for each in self.buckets}
         self._frequencies = rotary.frequencies(config.head_dim, config.rope_theta)
         self._axis_of_frequency = np.arange(3).repeat(config.mrope_section)
 
@@ -69,17 +69,21 @@ class DecoderRunner(Runner):
     def fits(self, runs: Sequence[Run]) -> bool:
         return len(runs) == 1 or (len(runs) <= self.max_batch and all(len(run) == 1 for run in runs))
 
+    def bucket(self, runs: Sequence[Run]) -> str:
+        """The name of the graph that `run` would call."""
+        return self._bucket_for(runs).name
+
     def run(self, runs: Sequence[Run]) -> list[RunOutput]:
         """One graph call: a chunk of one prompt, or one token for each of several requests."""
         bucket = self._bucket_for(runs)
-        inputs = [_padded(rows, bucket) for rows in zip(*(run.inputs for run in runs), strict=True)]
-        logits, *hidden = self.graph(bucket.name, *inputs, *self._shared_inputs(runs, bucket))
+        logits, *hidden = self.graph(bucket.name, *self._inputs(runs, bucket))
         return [
             RunOutput(logits[row], hidden[0][row, : len(run)] if hidden else _NO_HIDDEN)
             for row, run in enumerate(runs)
         ]
 
-    def _shared_inputs(self, runs: Sequence[Run], bucket: DecoderBucket) -> tuple[Tensor, ...]:
+    def _inputs(self, runs: Sequence[Run], bucket: DecoderBucket) -> tuple[Tensor, ...]:
+        own = [_padded(rows, bucket) for rows in zip(*(run.inputs for run in runs), strict=True)]
         # The device waits while this runs, and small writes are quicker in NumPy than in PyTorch.
         positions = np.zeros((bucket.batch, bucket.tokens, 3), np.float32)
         indexes = np.full((bucket.batch, bucket.tokens), self.cache.capacity, np.int32)
@@ -88,10 +92,10 @@ class DecoderRunner(Runner):
             count = len(run)
             positions[row, :count] = run.positions.numpy().T
             indexes[row, :count] = np.arange(run.start, run.start + count)
-            slots[row], last_rows[row] = run.slot, row * bucket.tokens + count - 1
+            slots[row], last_rows[row] = run.slot, bucket.last_row(row, count)
         angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1)) * self._frequencies
         places = map(torch.from_numpy, (slots, indexes, last_rows))
-        return *rotary.tables(angles, self.dtype), *places, self._ranges[bucket]
+        return *own, *rotary.tables(angles, self.dtype), *places, arange(bucket.attended_rows)
 
     def _bucket_for(self, runs: Sequence[Run]) -> DecoderBucket:
         # A device checks no index, so a wrong one would silently write into another request's slot.
@@ -100,11 +104,25 @@ class DecoderRunner(Runner):
                 raise IndexError(
                     f"{len(run)} tokens at {run.start} of slot {run.slot} are outside {self.cache}"
                 )
+        if bucket := self._smallest_bucket(runs):
+            return bucket
+        raise IndexError(f"no bucket takes the rows {[(run.start, run.start + len(run)) for run in runs]}")
+
+    def _smallest_bucket(self, runs: Sequence[Run]) -> DecoderBucket | None:
         tokens, end = max(map(len, runs)), max(run.start + len(run) for run in runs)
-        for bucket in self.buckets:
+        for bucket in self._buckets_for(runs[0]):
             if bucket.batch >= len(runs) and bucket.tokens >= tokens and bucket.cache_length >= end:
                 return bucket
-        raise IndexError(f"no bucket takes {len(runs)} rows of {tokens} tokens that end at {end}")
+        return None
+
+    def _buckets_for(self, run: Run) -> Sequence[DecoderBucket]:
+        return self.buckets
+
+
+@cache
+def arange(length: int) -> Tensor:
+    """The input from which a graph learns a length. All calls share it."""
+    return torch.arange(length, dtype=torch.int32)
 
 
 def _padded(rows: Sequence[Tensor], bucket: DecoderBucket) -> Tensor:

@@ -9,7 +9,7 @@ from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, Inputs, ten
 from qwen25_omni_neuron.checkpoint.config import DitConfig, ModelConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
-from qwen25_omni_neuron.components.buckets import ByKind
+from qwen25_omni_neuron.components.buckets import Buckets, ByKind
 from qwen25_omni_neuron.components.dit import graph, runner, weights
 from qwen25_omni_neuron.components.dit.buckets import DitBucket, dit_buckets
 from qwen25_omni_neuron.components.protocol import Component, Settings
@@ -24,9 +24,14 @@ class DitComponent(Component):
     rank_weights, bucket_name = staticmethod(weights.rank_weights), staticmethod(attrgetter("name"))
 
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
+        return {"dit": (2, 4, 8, 16, 32)}
+
+    def optional_buckets(self, backend: type[Backend], buckets: Buckets) -> ByKind:
         # A larger tile takes so long that the cost of a call hardly counts.
         steps = ((2, 3), (2, 4), (4, 3), (4, 4), (8, 3), (8, 4), (16, 4))
-        return {"dit": (2, 4, 8, 16, 32), "dit_steps": steps}
+        return {
+            "dit_steps": [(blocks, evaluations) for blocks, evaluations in steps if blocks in buckets.dit]
+        }
 
     def bucket_problem(self, config: DitConfig | None, settings: Settings) -> str | None:
         if config and min(settings.buckets.dit) <= (look_ahead := len(config.look_ahead_layers)):

@@ -1,17 +1,19 @@
-"""The Talker's graph: a code and a Thinker state for each row in; the last logits out."""
+"""The Talker's graph: a code and a Thinker state for each row in; the last logits and drawn codes out."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
+from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize
 from qwen25_omni_neuron.layers.linear import Linear, weight
 
-VERSION = 2
+VERSION = 3
 NO_CODE = -1  # the prompt's rows have a state alone
+STEPS = 4  # in a call that draws its own codes. It divides the 12 codes of a DiT block.
 
 
 class Talker(Decoder):
@@ -35,9 +37,31 @@ class Talker(Decoder):
         indexes: Tensor,
         last_rows: Tensor,
         cache_range: Tensor,
-    ) -> tuple[Tensor]:
-        code_rows = F.embedding(codes.clamp(min=0), self.code_table)
-        code_rows = torch.where((codes != NO_CODE)[..., None], code_rows, torch.zeros_like(code_rows))
-        hidden = self.state_projection(states) + code_rows
-        logits, _ = self.decode(hidden, cos, sin, CacheAccess.causal(slots, indexes, cache_range), last_rows)
-        return (logits,)
+        penalties: Tensor | None = None,
+        draws: Tensor | None = None,
+        temperatures: Tensor | None = None,
+        code_range: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """Runs all the tokens at once or, given the last four inputs, one after another with sampling.
+
+        Then a token that has `NO_CODE` takes the code drawn before it, and the drawn codes are returned too.
+        """
+        access, states = CacheAccess.causal(slots, indexes, cache_range), self.state_projection(states)
+        if penalties is None or draws is None or temperatures is None or code_range is None:
+            logits, _ = self.decode(states + self._embed(codes), cos, sin, access, last_rows)
+            return (logits,)
+        drawn: list[Tensor] = []
+        for step, step_access in enumerate(access.steps()):
+            at = slice(step, step + 1)
+            code = codes[:, at]
+            if drawn:
+                code = torch.where(code == NO_CODE, drawn[-1], code)
+                penalties = sampling.penalise(penalties, code_range == drawn[-1])
+            hidden = states[:, at] + self._embed(code)
+            logits, _ = self.decode(hidden, cos[:, at], sin[:, at], step_access, last_rows)
+            drawn.append(sampling.sample(logits, penalties, draws[:, at], temperatures, code_range))
+        return logits, torch.cat(drawn, 1)
+
+    def _embed(self, codes: Tensor) -> Tensor:
+        rows = F.embedding(codes.clamp(min=0), self.code_table)
+        return torch.where((codes != NO_CODE)[..., None], rows, torch.zeros_like(rows))

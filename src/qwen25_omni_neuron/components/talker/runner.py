@@ -1,11 +1,56 @@
-"""The Talker's host side: the shared decoder runner, and the rows that open a speech."""
+"""The Talker's host side: the rows that open a speech, and calls that make several codes."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.protocol import Graph
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.components.decoder.runner import DecoderRunner
-from qwen25_omni_neuron.components.talker.graph import NO_CODE
+from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
+from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, arange
+from qwen25_omni_neuron.components.protocol import Settings
+from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
+from qwen25_omni_neuron.components.talker.sampling import TEMPERATURES, UNDECIDED
+
+
+class StepsBucket(DecoderBucket):
+    """The shape of a graph that runs its tokens one after another, and draws a code after each."""
+
+    @property
+    def name(self) -> str:
+        return f"steps_{self.batch}x{self.cache_length}"
+
+    def last_row(self, row: int, tokens: int) -> int:
+        return row
+
+
+def steps_buckets(settings: Settings) -> list[StepsBucket]:
+    """Lists the Talker's optional graphs, smallest first."""
+    return [StepsBucket(batch, STEPS, length) for batch, length in settings.buckets.talker_steps]
+
+
+@dataclass(frozen=True)
+class StepsRun(Run):
+    """`STEPS` tokens of one request. Each that has `NO_CODE` takes the code drawn before it."""
+
+    # The state of the request's sampler
+    penalties: np.ndarray = field(default_factory=lambda: np.ones(1))  # for each code; 0 bars it
+    draws: Sequence[float] = (0,) * STEPS  # uniform in [0, 1)
+    temperature: float = 0
+
+
+@dataclass(frozen=True)
+class StepsOutput:
+    """What the Talker returns for one `StepsRun`."""
+
+    logits: Tensor  # [vocabulary], after the last step
+    codes: list[int]  # fewer than `STEPS` where the graph left a draw to the host
 
 
 class TalkerRunner(DecoderRunner):
@@ -13,6 +58,38 @@ class TalkerRunner(DecoderRunner):
 
     name = "talker"
     config: TalkerConfig
+
+    def __init__(self, graph: Graph, config: TalkerConfig, settings: Settings, tensors: Tensors) -> None:
+        super().__init__(graph, config, settings, tensors)
+        self.steps_buckets = steps_buckets(settings)
+
+    def takes_steps(self, start: int) -> bool:
+        """Whether it has a graph for a `StepsRun` that begins at this index."""
+        return any(start + STEPS <= bucket.cache_length for bucket in self.steps_buckets)
+
+    def fits(self, runs: Sequence[Run]) -> bool:
+        if all(isinstance(run, StepsRun) for run in runs):
+            return self._smallest_bucket(runs) is not None
+        return super().fits(runs)
+
+    def run(self, runs: Sequence[Any]) -> list[Any]:
+        """One graph call. It returns a `StepsOutput` for a `StepsRun`, and otherwise a `RunOutput`."""
+        if not isinstance(runs[0], StepsRun):
+            return super().run(runs)
+        bucket, vocabulary = self._bucket_for(runs), self.config.vocab_size
+        penalties, draws, temperatures = (
+            np.zeros((bucket.batch, n), np.float32) for n in (vocabulary, STEPS, 1)
+        )
+        least, most = TEMPERATURES
+        for row, run in enumerate(runs):
+            penalties[row], draws[row] = run.penalties, run.draws
+            temperatures[row] = run.temperature and min(max(run.temperature, least), most)
+        sampling = map(torch.from_numpy, (penalties, draws, temperatures))
+        logits, codes = self.graph(bucket.name, *self._inputs(runs, bucket), *sampling, arange(vocabulary))
+        return [
+            StepsOutput(logits[row], list(takewhile(lambda code: code != UNDECIDED, drawn)))
+            for row, drawn in enumerate(codes.tolist()[: len(runs)])
+        ]
 
     def opening(
         self, prompt_states: Tensor, prompt_positions: Tensor, voice: Tensor, first_state: Tensor
@@ -24,3 +101,6 @@ class TalkerRunner(DecoderRunner):
         # These two continue from the last token, as more text would, and not from the highest position.
         positions = torch.cat([prompt_positions, prompt_positions[:, -1:] + torch.tensor([1, 2])], dim=1)
         return (codes, states), positions
+
+    def _buckets_for(self, run: Run) -> Sequence[DecoderBucket]:
+        return self.steps_buckets if isinstance(run, StepsRun) else self.buckets

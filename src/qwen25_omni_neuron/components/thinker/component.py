@@ -15,6 +15,7 @@ class ThinkerComponent(DecoderComponent):
 
     name, rank_weights = "thinker", staticmethod(weights.rank_weights)
     graph_version, module, runner = graph.VERSION, graph.Thinker, runner.ThinkerRunner
+    chunks = (64, 128, 512)  # a one-line question, with its system prompt, fits the first
 
     def inputs(self, config: DecoderConfig, bucket: DecoderBucket, dtype: torch.dtype) -> Inputs:
         embeddings = tensor_spec(dtype, bucket.batch, bucket.tokens, config.hidden_size)

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,15 +14,19 @@ from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.components.buckets import SHORT_CACHE
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
 from qwen25_omni_neuron.components.decoder.runner import Run
-from qwen25_omni_neuron.components.talker.graph import NO_CODE
+from qwen25_omni_neuron.components.talker import sampling
+from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
+from qwen25_omni_neuron.components.talker.runner import StepsBucket, StepsOutput, StepsRun, steps_buckets
 from qwen25_omni_neuron.diagnostics.reference import seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.engine.sampling.choice import choose
 
 LONGEST = SHORT_CACHE + 256  # past the short cache; the reference's time on the host bounds it
 SHORT = 32
 DECODE_STEPS = 8
 RAGGED_CHUNKS = (5, 2)
+SPEECH_TEMPERATURE = 0.9
 
 # Prose, because trained weights are at their usual precision only on what they were trained for.
 SENTENCES = (
@@ -125,7 +130,57 @@ def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
     talker, codes = config.of("talker"), config.of("dit").num_codes
     states = earlier.get("states", torch.randn(SHORT, talker.embedding_size, generator=seeded(0)))
     speech = partial(Speech, states=states, config=talker, codes=codes)
-    return _cases(decoder_buckets("talker", model.settings), speech)
+    steps = [_steps_case(bucket, speech) for bucket in steps_buckets(model.settings)]
+    return [*_cases(decoder_buckets("talker", model.settings), speech), *steps]
+
+
+def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Case:
+    """Two calls on given codes, whose last draws must also be the ones that the host makes."""
+    longest = min(LONGEST, bucket.cache_length)
+    sequences = [speech(row, min(SHORT + row, longest) if row else longest) for row in range(bucket.batch)]
+    starts = [range(each.length - 2 * STEPS, each.length, STEPS) for each in sequences]
+    for each, calls in zip(sequences, starts, strict=True):
+        each.codes[calls[0] :].clamp_(min=0)  # a row with no code would take a drawn one
+
+    def expected(module: Any) -> Outputs:
+        logits = _joined(
+            each.expected(module, slice(0), [start + STEPS - 1 for start in calls])
+            for each, calls in zip(sequences, starts, strict=True)
+        )
+        return {**logits, "draws": torch.ones(1, 1)}
+
+    def ours(runner: Any) -> Outputs:
+        rows = []
+        for each, calls in zip(sequences, starts, strict=True):
+            _prefill(runner, each, 0, calls[0])
+            _prefill(runner, each, calls[0], each.length, blank=True)
+            rows.append([_steps_run(runner, each, start) for start in calls])
+        outputs = [pinned(runner, steps_buckets=[bucket]).run(runs) for runs in zip(*rows, strict=True)]
+        pairs = list(zip(chain(*rows), chain(*zip(*outputs, strict=True)), strict=True))
+        agreements = [_host_agrees(run, output) for run, output in pairs if len(output.codes) == STEPS]
+        return {
+            "logits": torch.stack([output.logits for _, output in pairs]),
+            "draws": torch.full((1, 1), float(any(agreements) and all(agreements))),
+        }
+
+    caveat = f"cache rows past {longest} were not exercised" if bucket.cache_length > longest else None
+    return Case(bucket.name, expected, ours, caveat)
+
+
+def _steps_run(runner: Any, sequence: Sequence, start: int) -> StepsRun:
+    draws = torch.rand(STEPS, generator=seeded(start + sequence.slot)).tolist()
+    penalties = np.ones(runner.config.vocab_size, np.float32)
+    run = _run(runner, sequence, start, start + STEPS)
+    return StepsRun(**vars(run), penalties=penalties, draws=draws, temperature=SPEECH_TEMPERATURE)
+
+
+def _host_agrees(run: StepsRun, output: StepsOutput) -> bool:
+    *earlier, last = output.codes
+    scores, seen = output.logits.clone(), output.logits[earlier]
+    scores[earlier] = torch.minimum(seen / sampling.REPETITION_PENALTY, seen * sampling.REPETITION_PENALTY)
+    return last == choose(
+        scores.numpy(), run.temperature, sampling.TOP_K, sampling.TOP_P, lambda: run.draws[-1]
+    )
 
 
 def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence]) -> list[Case]:

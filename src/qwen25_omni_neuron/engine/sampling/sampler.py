@@ -1,14 +1,19 @@
 """Chooses the next token on the host, with transformers' rules in transformers' order."""
 
 import secrets
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.engine.sampling.choice import choose
 from qwen25_omni_neuron.errors import EngineError
+
+DRAWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Sampler:
     def __init__(
         self,
         generator: torch.Generator,
+        vocab_size: int,
         *,
         temperature: float,
         top_k: int,
@@ -42,45 +48,57 @@ class Sampler:
         history: Sequence[int],
         forbidden: Sequence[int] = (),
     ) -> None:
-        self._generator, self._temperature = generator, float(temperature)
+        self._generator, self.temperature = generator, float(temperature)
         self._top_k, self._top_p, self._penalty = int(top_k), float(top_p), float(repetition_penalty)
-        self._history = torch.tensor(sorted(set(history)))
-        self._forbidden = torch.tensor(forbidden, dtype=torch.int64)
+        # A factor for every token costs the same however long the history is.
+        self._factors = np.ones(vocab_size, np.float32)
+        self._factors[np.array(history, np.intp)] = self._penalty
+        self._forbidden = np.array(forbidden, np.intp)
+        self._draws: deque[float] = deque()
 
     def __call__(self, logits: Tensor) -> int:
-        if not np.isfinite(logits.numpy()).all():
+        scores = self._scores(logits.numpy())
+        if self.temperature == 0:
+            token = int(scores.argmax())
+        else:
+            token = choose(scores, self.temperature, self._top_k, self._top_p, self._draw)
+        self._factors[token] = self._penalty
+        return token
+
+    @property
+    def penalties(self) -> np.ndarray:
+        """Each token's repetition penalty, or 0 where it is forbidden, for a graph that samples."""
+        penalties = self._factors.copy()
+        penalties[self._forbidden] = 0
+        return penalties
+
+    def next_draws(self, count: int) -> list[float]:
+        """The uniform numbers that it will use next. They are not used up."""
+        while len(self._draws) < count:
+            self._draws += torch.rand(DRAWS_AT_ONCE, generator=self._generator, dtype=torch.float64).tolist()
+        return list(islice(self._draws, count))
+
+    def accept(self, tokens: Sequence[int]) -> None:
+        """Goes on as if it had chosen these tokens, which a graph chose with `next_draws`."""
+        for token in tokens:
+            self._draw()
+            self._factors[token] = self._penalty
+
+    def _draw(self) -> float:
+        if not self._draws:
+            self.next_draws(1)
+        return self._draws.popleft()
+
+    def _scores(self, logits: np.ndarray) -> np.ndarray:
+        if not np.isfinite(logits).all():
             raise EngineError(
                 "The model's logits are not finite. Check the weights, or compile with --dtype float32.",
                 code="not_finite",
             )
-        scores = self._scores(logits)
-        if self._temperature == 0:
-            token = int(scores.numpy().argmax())
-        else:
-            tokens, chances = self.candidates(scores)
-            token = int(tokens[torch.multinomial(chances, 1, generator=self._generator)])
-        if self._penalty != 1 and token not in self._history:
-            self._history = torch.cat([self._history, torch.tensor([token])])
-        return token
-
-    def candidates(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens that top-k and top-p leave, by id, and the chance of each."""
-        scores = (scores.double() - scores.max()) / self._temperature
-        if 0 < self._top_k < len(scores):
-            tokens = (scores >= scores.topk(self._top_k).values[-1]).nonzero()[:, 0]
-        else:
-            tokens = torch.arange(len(scores))
-        chances = scores[tokens].softmax(0)
-        if self._top_p < 1:
-            ranked, order = chances.sort(descending=True, stable=True)
-            likelier = ranked.cumsum(0) - ranked
-            chances[order[1:][likelier[1:] >= self._top_p]] = 0
-        return tokens, chances / chances.sum()
-
-    def _scores(self, logits: Tensor) -> Tensor:
-        scores = logits.clone()
-        if self._penalty != 1:
-            seen = scores[self._history]
-            scores[self._history] = torch.where(seen > 0, seen / self._penalty, seen * self._penalty)
-        scores[self._forbidden] = -torch.inf
+        if self._penalty == 1 and not len(self._forbidden):
+            return logits
+        # A positive logit is divided and a negative one multiplied, so a penalty above 1 takes the lesser.
+        scores = logits / self._factors
+        (np.minimum if self._penalty > 1 else np.maximum)(scores, logits * self._factors, out=scores)
+        scores[self._forbidden] = -np.inf
         return scores

@@ -1,10 +1,14 @@
 """The stages that decode: the Thinker writes the text, and the Talker turns its states into speech codes."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, RunOutput
+from qwen25_omni_neuron.components.talker import sampling
+from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
+from qwen25_omni_neuron.components.talker.runner import StepsRun, TalkerRunner
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
@@ -36,13 +40,46 @@ class Sequence:
 
     def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
         """Runs one more token, and says which position it had."""
-        position = torch.full((3, 1), self._length + self._position_offset)
+        position = self._next_positions(1)
         return position, (yield from self._run(inputs, position))
+
+    def _next_positions(self, count: int) -> Tensor:
+        first = self._length + self._position_offset
+        return torch.from_numpy(np.array([range(first, first + count)] * 3))
 
     def _run(self, inputs: tuple[Tensor, ...], positions: Tensor) -> Steps[RunOutput]:
         output = yield Call(self._runner, Run(self._slot, self._length, inputs, positions))
         self._length += positions.shape[1]
         return output
+
+
+class Speech(Sequence):
+    """A request's place in the Talker, and the sampler of its codes."""
+
+    _runner: TalkerRunner
+
+    def __init__(
+        self, runner: TalkerRunner, slot: int, positions: Tensor, cached: int, sampler: Sampler
+    ) -> None:
+        super().__init__(runner, slot, positions, cached)
+        self._sampler = sampler
+
+    def one_code(self, code: int, state: Tensor) -> Steps[list[int]]:
+        """Feeds the last code, and draws the next on the host."""
+        _, output = yield from self.decode(torch.from_numpy(np.array([code], np.int32)), state)
+        return [self._sampler(output.logits)]
+
+    def several_codes(self, code: int, states: Tensor) -> Steps[list[int]]:
+        """Feeds the last code, and lets the graph draw up to `STEPS` more. They are those of `one_code`."""
+        codes, sampler = [], self._sampler
+        if self._runner.takes_steps(self._length):
+            inputs = torch.from_numpy(np.array([code] + [NO_CODE] * (STEPS - 1), np.int32)), states
+            place = self._slot, self._length, inputs, self._next_positions(STEPS)
+            run = StepsRun(*place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature)
+            codes = (yield Call(self._runner, run)).codes
+            sampler.accept(codes)
+            self._length += len(codes)  # any rows after these are written again before they are read
+        return codes or (yield from self.one_code(code, states[:1]))
 
 
 def think(
@@ -76,6 +113,7 @@ def think(
 
     sample = Sampler(
         generator,
+        thinker.config.vocab_size,
         temperature=options.temperature,
         top_k=options.top_k,
         top_p=options.top_p,
@@ -131,22 +169,49 @@ def talk(
     inputs, positions = talker.opening(
         torch.cat(slot.states)[: len(prompt)], prompt.positions, voice, first_state
     )
-    sequence = Sequence(talker, slot.index, positions, slot.talker_rows)
-    while sequence.prompt_left:
-        _, output = yield from sequence.prefill_chunk(*inputs)
+    end_codes = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
+    sample = _code_sampler(model, generator, options.speech_temperature, end_codes)
+    speech = Speech(talker, slot.index, positions, slot.talker_rows, sample)
+    while speech.prompt_left:
+        _, output = yield from speech.prefill_chunk(*inputs)
     slot.talker_rows = len(prompt)  # a follow-up has no use for the voice and the codes after them
     del inputs
 
-    end_codes = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
+    # The reference drops the last code, even where the limit ended the speech. So do we.
+    limit, drawn = options.max_speech_tokens - 1, [sample(output.logits)]
+    ending, padding = torch.stack([text_end, *[text_pad] * (STEPS - 1)]), text_pad.repeat(STEPS, 1)
+    while True:
+        for code in drawn:
+            if code in end_codes or len(codes.items) == limit:
+                request.speech_finish_reason, codes.closed = "stop" if code in end_codes else "length", True
+                return
+            codes.items.append(code)
+        count = len(codes.items)
+        if (state := (yield from states.get(count))) is not None:
+            drawn = yield from speech.one_code(code, state[None])
+            continue
+        after_text = ending if count == len(states.items) else padding
+        # A call ends on a multiple of STEPS, as every DiT tile does, so no tile waits for a later code.
+        if count % STEPS == 0 and count + STEPS <= options.max_speech_tokens:
+            drawn = yield from speech.several_codes(code, after_text)
+        else:
+            drawn = yield from speech.one_code(code, after_text[:1])
+
+
+def _code_sampler(
+    model: Model, generator: torch.Generator, temperature: float, end_codes: tuple[int, ...]
+) -> Sampler:
+    config = model.runner("talker").config
     # The Talker's vocabulary is larger than the DiT's. The reference bars only the start code, and crashes
     # on the rest.
     unknown_to_dit = range(model.runner("dit").config.num_codes, config.vocab_size)
-    sample = Sampler(
+    return Sampler(
         generator,
-        temperature=options.speech_temperature,
-        top_k=40,
-        top_p=0.8,
-        repetition_penalty=1.05,
+        config.vocab_size,
+        temperature=temperature,
+        top_k=sampling.TOP_K,
+        top_p=sampling.TOP_P,
+        repetition_penalty=sampling.REPETITION_PENALTY,
         history=[
             config.tts_codec_mask_token_id,
             config.tts_codec_pad_token_id,
@@ -154,13 +219,3 @@ def talk(
         ],
         forbidden=[code for code in unknown_to_dit if code not in end_codes],
     )
-    # The reference drops the last code, even where the limit ended the speech. So do we.
-    while (code := sample(output.logits)) not in end_codes and len(
-        codes.items
-    ) + 1 < options.max_speech_tokens:
-        codes.items.append(code)
-        state = yield from states.get(len(codes.items))
-        if state is None:
-            state = text_end if len(codes.items) == len(states.items) else text_pad
-        _, output = yield from sequence.decode(torch.tensor([code], dtype=torch.int32), state[None])
-    request.speech_finish_reason, codes.closed = "stop" if code in end_codes else "length", True

@@ -97,8 +97,10 @@ class NxDModel(torch.nn.Module):
         if not self.loaded_on_neuron:
             raise RuntimeError("Model not initialized. Call set_weights() followed by to_neuron()")
         assert forward_mode == "default", "the double has only the default mode"
-        assert len(args) <= len(self._first.inputs), "too many positional args"
-        inputs = dict(zip(self._first.inputs, args, strict=False), **kwargs)
+        # Positional arguments fill the optional parameters too, which some buckets were traced without.
+        names = max((program.inputs for program in self._programs.values()), key=len)
+        assert len(args) <= len(names), "too many positional args"
+        inputs = dict(zip(names, args, strict=False), **kwargs)
         tag = self._route(inputs, model_name)
         program, fault = self._programs[tag], bench.orders()["faults"].get(tag)
         for name, tensor in inputs.items():
