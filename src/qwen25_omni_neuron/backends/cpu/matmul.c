@@ -13,6 +13,7 @@ enum { PANEL = 16, TILE_ROWS = 6, BAND_ROWS = 96, STREAMS = 4, MAX_BLOCKS = 16, 
 
 typedef __m256_u Vector;
 typedef struct { Vector low, high; } Line;  // one row of a panel
+typedef struct { const char *from; long pace; } Fetch;  // weights to prefetch, and the bytes for each input
 typedef struct { int count; struct { long row, column; float sign; } terms[4]; } Sum;  // of blocks
 
 // For each of the seven products: the signs of the quarters of x and W^T in it, and its signs in y's.
@@ -94,7 +95,7 @@ static const Line *sum_w(const Job *job, const Sum *sum, long first_panel, Line 
 // arithmetic, and meanwhile fetches the next tile's x and the weights `wanted` soon. A short one, as
 // in decoding, is bound by memory, which is faster when it is read at several places at once.
 static inline __attribute__((always_inline)) void multiply_tile(
-    int rows, const Job *job, const float *x, const Line *w, const Line *wanted, const Sum *into, Line *band
+    int rows, const Job *job, const float *x, const Line *w, Fetch wanted, const Sum *into, Line *band
 ) {
     Vector low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
     const int streams = rows == TILE_ROWS ? 1 : STREAMS;
@@ -105,7 +106,7 @@ static inline __attribute__((always_inline)) void multiply_tile(
             long at = stream * length + step;
             if (rows == TILE_ROWS) {
                 __builtin_prefetch(x + TILE_ROWS * (stride + at));
-                __builtin_prefetch(wanted + at, 0, 2);
+                __builtin_prefetch(wanted.from + at * wanted.pace, 0, 2);
             }
             Vector w_low = w[at].low, w_high = w[at].high;
             for (int row = 0; row < rows; row++) {
@@ -128,19 +129,21 @@ static void multiply_band(const Job *job, int product, long panel, long rows, co
     const Line *w = sum_w(job, &job->sums[product].w, panel, summed_w);
     const Sum *into = &job->sums[product].y, *next = &job->sums[(product + 1) % job->products].w;
     long next_panel = product + 1 < job->products ? panel : (panel + job->side) % (job->outputs / PANEL);
-    for (; rows >= TILE_ROWS; rows -= TILE_ROWS) {
-        long tiles_after = rows / TILE_ROWS - 1;
-        const Line *wanted = tiles_after < next->count ? block_of_w(job, next, tiles_after, next_panel) : w;
+    // The tiles share out the fetching of the next weights, so that memory is busy all the while.
+    long parts = rows / TILE_ROWS / next->count ?: 1, pace = (sizeof(Line) + parts - 1) / parts;
+    for (long tile = 0; rows >= TILE_ROWS; tile++, rows -= TILE_ROWS) {
+        const Line *block = block_of_w(job, next, tile / parts % next->count, next_panel);
+        Fetch wanted = {(const char *)(block + tile % parts * job->depth / parts), pace};
         multiply_tile(TILE_ROWS, job, x, w, wanted, into, band);
         x += TILE_ROWS * job->stride;
         band += TILE_ROWS * job->side * job->side;
     }
     switch (rows) {
-        case 1: multiply_tile(1, job, x, w, w, into, band); break;
-        case 2: multiply_tile(2, job, x, w, w, into, band); break;
-        case 3: multiply_tile(3, job, x, w, w, into, band); break;
-        case 4: multiply_tile(4, job, x, w, w, into, band); break;
-        case 5: multiply_tile(5, job, x, w, w, into, band); break;
+        case 1: multiply_tile(1, job, x, w, (Fetch){0}, into, band); break;
+        case 2: multiply_tile(2, job, x, w, (Fetch){0}, into, band); break;
+        case 3: multiply_tile(3, job, x, w, (Fetch){0}, into, band); break;
+        case 4: multiply_tile(4, job, x, w, (Fetch){0}, into, band); break;
+        case 5: multiply_tile(5, job, x, w, (Fetch){0}, into, band); break;
     }
 }
 
@@ -207,7 +210,7 @@ int linear(
         job.sums[product].w = blocks_of(product, 1, levels);
         job.sums[product].y = blocks_of(product, 2, levels);
     }
-    long height = rows < BAND_ROWS ? rows : BAND_ROWS;
+    long height = rows >> levels < BAND_ROWS ? rows >> levels : BAND_ROWS;
     float *summed_x = _mm_malloc(job.products * height * job.stride * sizeof(float), 64);
     if (!summed_x) return 0;
 #pragma omp parallel num_threads(threads)
