@@ -98,6 +98,11 @@ def test_only_the_rows_read_from_a_table_count(report):
     assert held - graph_of(report, "talker", "decode_4x2048")["traffic"]["weights"] == (8448 - 4) * 896 * 2
 
 
+def test_four_steps_read_the_cache_four_times(report):
+    one, four = (graph_of(report, "talker", f"{kind}_4x12290")["traffic"] for kind in ("decode", "steps"))
+    assert (four["cache_read"], four["cache_written"]) == (4 * one["cache_read"], 4 * one["cache_written"])
+
+
 def test_the_audio_encoders_flops(report, size):
     width, output = 1280, real_config(size).audio.output_dim
     convolutions = 200 * 3 * 128 * width + 100 * 3 * width * width

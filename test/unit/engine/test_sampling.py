@@ -54,10 +54,11 @@ def logits_of(shape, size, seed):
     # The comb hides its high scores from a strided sample, or shows it nothing else.
     comb = noise + (6 if seed % 2 else -6) * (torch.arange(size) % choice.STRIDE == 0)
     shapes = {"flat": noise / 100, "normal": 2 * noise, "peaked": 30 * noise, "comb": comb}
-    return (shapes | {"ties": (2 * noise).round(), "equal": torch.zeros(size)})[shape]
+    tied = {"ties": (2 * noise).round(), "mostly zero": noise * (noise.abs() > 2), "equal": torch.zeros(size)}
+    return (shapes | tied)[shape]
 
 
-SHAPES = st.sampled_from(["flat", "normal", "peaked", "comb", "ties", "equal"])
+SHAPES = st.sampled_from(["flat", "normal", "peaked", "comb", "ties", "mostly zero", "equal"])
 TEMPERATURES = st.sampled_from([1e-3, 0.3, 0.9, 1, 3, 1e3])
 # Not round, or equal chances would add up to exactly top_p, where rounding decides.
 TOP_PS = st.sampled_from([0, 1.1e-6, 0.0113, 0.1037, 0.5011, 0.8009, 0.99913, 1])
@@ -100,7 +101,7 @@ def assert_drawn_by(chances, tokens):
     seed=st.integers(0, 1000),
     shape=SHAPES,
     temperature=TEMPERATURES,
-    top_k=st.sampled_from([0, 0, 0, 1, 40, 700, 1500, 3900]),
+    top_k=st.sampled_from([0, 0, 0, 1, 40, 700, 1500, 3000]),
     top_p=TOP_PS,
 )
 def test_draws_among_many_tokens_follow_transformers(seed, shape, temperature, top_k, top_p):
@@ -130,6 +131,12 @@ def test_drawing_again_gives_exactly_the_chances_of_transformers(seed, shape, to
     with mock.patch.object(choice, "FEW", 0):
         explore([], 1)
     np.testing.assert_allclose(actual, chances_of_transformers(logits, 0.9, top_k, top_p), atol=1e-6)
+
+
+@given(seed=st.integers(0, 1000), shape=SHAPES, size=st.integers(20_000, 40_000), rank=st.integers(1, 20_000))
+def test_top_ks_threshold_is_exact_whatever_the_sample_suggests(seed, shape, size, rank):
+    logits = logits_of(shape, size, seed)
+    assert choice._nth_highest(logits.numpy(), rank) == logits.topk(rank, sorted=False).values.min()
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (0, 0.9), (0, 0.05), (50, 0.9), (100_000, 0.5)])

@@ -14,8 +14,8 @@ COLLECTIVES = {"all-reduce": "all_reduce", "all-gather": "all_gather"}
 class Traffic:
     """The bytes that a call must move. Activations are left out: the compiler decides where they live."""
 
-    weights: int
-    cache_read: int
+    weights: int  # each counts once, however many steps of the call use it
+    cache_read: int  # by all the steps
     cache_written: int
     inputs: int  # from the host
     outputs: int  # to the host
@@ -54,14 +54,11 @@ def traffic(graph: LoweredGraph) -> Traffic:
     read, written = _parameter_traffic(graph.instructions)
     sizes = {each.parameter_number: each.results[0].bytes for each in graph.find("parameter")}
     states = {graph.tensors[name] for name in graph.states}
-
-    def read_of(numbers: set[int]) -> int:
-        return sum(min(read[number], sizes[number]) for number in numbers if number >= 0)
-
+    weights = {number for number in graph.tensors.values() if number >= 0} - states
     returned = results(graph.instructions)
     return Traffic(
-        weights=read_of(set(graph.tensors.values()) - states),
-        cache_read=read_of(states),
+        weights=sum(min(read[number], sizes[number]) for number in weights),
+        cache_read=sum(read[number] for number in states),
         cache_written=sum(written[number] for number in states),
         inputs=sum(sizes[number] for number in graph.inputs if number >= 0),
         outputs=sum(array.bytes for array in returned[: len(returned) - len(graph.states)]),

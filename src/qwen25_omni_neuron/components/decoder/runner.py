@@ -50,8 +50,10 @@ class DecoderRunner(Runner):
         self.graph, self.config, self.dtype = graph, config, settings.dtype_of(self.name)
         self.buckets, self.cache = decoder_buckets(self.name, settings), cache_size(self.name, settings)
         self.max_batch = max(bucket.batch for bucket in self.buckets)
-        self._frequencies = rotary.frequencies(config.head_dim, config.rope_theta)
-        self._axis_of_frequency = np.arange(3).repeat(config.mrope_section)
+        # The first half turns backwards, which gives the signs of `rotary.tables` in fewer operations.
+        frequencies = rotary.frequencies(config.head_dim, config.rope_theta).numpy()
+        self._frequencies = np.concatenate([-frequencies, frequencies])
+        self._axis_of_frequency = np.tile(np.arange(3).repeat(config.mrope_section), 2)
 
     def chunk_length(self, start: int, remaining: int) -> int:
         """How many of a prompt's `remaining` tokens to prefill in the next call."""
@@ -93,9 +95,10 @@ class DecoderRunner(Runner):
             positions[row, :count] = run.positions.numpy().T
             indexes[row, :count] = np.arange(run.start, run.start + count)
             slots[row], last_rows[row] = run.slot, bucket.last_row(row, count)
-        angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1)) * self._frequencies
+        angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1) * self._frequencies)
+        cos, sin = angles.cos().type(self.dtype), angles.sin().type(self.dtype)
         places = map(torch.from_numpy, (slots, indexes, last_rows))
-        return *own, *rotary.tables(angles, self.dtype), *places, arange(bucket.attended_rows)
+        return *own, cos, sin, *places, arange(bucket.attended_rows)
 
     def _bucket_for(self, runs: Sequence[Run]) -> DecoderBucket:
         # A device checks no index, so a wrong one would silently write into another request's slot.
@@ -126,6 +129,8 @@ def arange(length: int) -> Tensor:
 
 
 def _padded(rows: Sequence[Tensor], bucket: DecoderBucket) -> Tensor:
+    if bucket.batch == bucket.tokens == 1:
+        return rows[0].unsqueeze(0)
     if len(rows) == bucket.batch and all(row.shape[0] == bucket.tokens for row in rows):
         return torch.stack(tuple(rows))
     padded = rows[0].new_zeros(bucket.batch, bucket.tokens, *rows[0].shape[1:])

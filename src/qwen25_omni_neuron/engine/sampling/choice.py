@@ -13,7 +13,7 @@ FEW = 1024  # so few candidates are quicker to sort
 BLOCK = 256  # a draw finds its block by the blocks' sums, and then its token in the block
 STRIDE = 61  # a threshold is guessed from one score in this many
 LOWEST_POWER = -100  # of 2. Far lower weights are subnormal, which is slow, and no draw can tell them from 0.
-ONE_THREAD = 30_000  # PyTorch gives longer work to its threads, which may be waiting for a core
+ONE_THREAD = 32_000  # PyTorch gives longer work to its threads, which may be waiting for a core
 
 Draw = Callable[[], float]  # uniform in [0, 1)
 
@@ -21,38 +21,30 @@ Draw = Callable[[], float]  # uniform in [0, 1)
 def choose(scores: np.ndarray, temperature: float, top_k: int, top_p: float, draw: Draw) -> int:
     """Returns an index into the float32 `scores`. Among few candidates, it takes exactly one draw."""
     coldness = min(max(1 / temperature, 1e-30), 1e30)  # past these no chance changes, and float32 overflows
-    if not 0 < top_k < len(scores):
-        return _among(scores, coldness, top_p, draw)
-    ids = _about_the_top(scores, top_k)
-    if ids is None or len(ids) < top_k:
-        return _among_the_top(scores, coldness, top_k, top_p, draw)
-    return int(ids[_among_the_top(scores.take(ids), coldness, top_k, top_p, draw)])
-
-
-def _about_the_top(scores: np.ndarray, count: int) -> np.ndarray | None:
-    """The indexes of the scores above a guessed threshold, which are nearly always `count` or a few more.
-
-    It returns None where they would be too many to be worth picking out.
-    """
-    sample, rank = scores[::STRIDE], count // STRIDE
-    rank += 4 * math.isqrt(rank) + 6
-    if rank > len(sample) // 3:
-        return None
-    return np.flatnonzero(scores >= np.partition(sample, -rank)[-rank])
-
-
-def _among_the_top(scores: np.ndarray, coldness: float, top_k: int, top_p: float, draw: Draw) -> int:
-    kept = scores >= np.partition(scores, -top_k)[-top_k]
-    if np.count_nonzero(kept) > FEW:
-        return _among_many(scores, _weights(scores, coldness) * kept, top_p, draw)
-    (ids,) = kept.nonzero()
-    return int(ids[_among_few(scores.take(ids), coldness, top_p, draw)])
-
-
-def _among(scores: np.ndarray, coldness: float, top_p: float, draw: Draw) -> int:
+    if 0 < top_k < len(scores):
+        kept = scores >= _nth_highest(scores, top_k)
+        if np.count_nonzero(kept) > max(FEW, len(scores) // 3):  # too many to be worth picking out
+            weights = _weights(scores, coldness)
+            return _among_many(scores, np.multiply(weights, kept, out=weights), top_p, draw)
+        (ids,) = kept.nonzero()
+        return int(ids[choose(scores.take(ids), temperature, 0, top_p, draw)])
     if len(scores) <= FEW:
         return _among_few(scores, coldness, top_p, draw)
     return _among_many(scores, _weights(scores, coldness), top_p, draw)
+
+
+def _nth_highest(scores: np.ndarray, rank: int) -> float:
+    if len(scores) > 16 * FEW:
+        # A sample gives a floor that is nearly always a little too low. Ties on it go no further, because
+        # `partition` is ten times slower among many equal values.
+        sample, expected = np.sort(scores[::STRIDE]), rank // STRIDE
+        floor = sample[-min(len(sample), expected + 3 * math.isqrt(expected) + 6)]
+        count = np.count_nonzero(above := scores > floor)
+        if count < rank <= np.count_nonzero(scores >= floor):
+            return floor
+        if rank <= count <= len(scores) // 3:
+            scores = scores.take(above.nonzero()[0])
+    return np.partition(scores, -rank)[-rank]
 
 
 def _among_few(scores: np.ndarray, coldness: float, top_p: float, draw: Draw) -> int:
@@ -68,12 +60,7 @@ def _among_many(scores: np.ndarray, weights: np.ndarray, top_p: float, draw: Dra
     sums = _block_sums(weights)
     if top_p == 1:
         return _draw(weights, sums, draw())
-    nucleus = top_p * sums.sum()
-    # The likeliest tenth of the tokens has at least a tenth of the weight, and so on.
-    ids = _about_the_top(scores, int(top_p * len(scores)))
-    if ids is not None and (top_sums := _block_sums(top := weights.take(ids))).sum() >= nucleus:
-        return int(ids[_in_nucleus(scores.take(ids), top, top_sums, nucleus, draw)])
-    return _in_nucleus(scores, weights, sums, nucleus, draw)
+    return _in_nucleus(scores, weights, sums, top_p * sums.sum(), draw)
 
 
 def _in_nucleus(scores: np.ndarray, weights: np.ndarray, sums: np.ndarray, nucleus: float, draw: Draw) -> int:
@@ -81,27 +68,49 @@ def _in_nucleus(scores: np.ndarray, weights: np.ndarray, sums: np.ndarray, nucle
 
     All of the nucleus is always among the tokens that are left, so its tokens keep their proportions.
     """
+
+    def among(kept: np.ndarray) -> int | None:
+        """Goes on with these tokens alone, or returns None if the nucleus reaches past them."""
+        (ids,) = kept.nonzero()
+        if (
+            0 < len(ids) < len(scores)
+            and (fewer := _block_sums(theirs := weights.take(ids))).sum() >= nucleus
+        ):
+            return int(ids[_in_nucleus(scores.take(ids), theirs, fewer, nucleus, draw)])
+        return None
+
+    # Where most draws would be refused, it first tries to drop most of what lies outside the nucleus.
+    if len(scores) > FEW and nucleus < 0.4 * (total := sums.sum()):
+        index = among(scores >= _score_above(0.95 * (total - nucleus), scores, weights))
+        if index is not None:
+            return index
     while True:
         index = _draw(weights, sums, draw())
         likelier = scores > scores[index]
         np.greater_equal(scores[:index], scores[index], out=likelier[:index])
-        if (count := np.count_nonzero(likelier)) == 0:
-            return index
-        if count < len(scores) // 8:
-            (ids,) = likelier.nonzero()
-            if (sums := _block_sums(weights := weights.take(ids))).sum() < nucleus:
-                return index
-            return int(ids[_in_nucleus(scores.take(ids), weights, sums, nucleus, draw)])
+        if np.count_nonzero(likelier) <= len(scores) // 12:  # so few are worth picking out
+            return index if (other := among(likelier)) is None else other
         weights *= likelier
         if not (sums := _block_sums(weights)).sum() >= nucleus:
             return index
 
 
+def _score_above(weight: float, scores: np.ndarray, weights: np.ndarray) -> float:
+    """Guesses, from a sample, the score below which the tokens have this much weight."""
+    rank = np.sort(weights[::STRIDE])[:-1].cumsum().searchsorted(weight / STRIDE)
+    return np.sort(scores[::STRIDE])[rank]
+
+
 def _weights(scores: np.ndarray, coldness: float) -> np.ndarray:
-    weights = scores - scores.max()
-    for part in torch.from_numpy(weights).split(ONE_THREAD):  # its exp2 is thrice as fast as NumPy's exp
-        part.mul_(coldness * math.log2(math.e)).clamp_(min=LOWEST_POWER).exp2_()
-        torch.threshold_(part, 2.0**LOWEST_POWER, 0)
+    weights, highest = np.empty_like(scores), scores.max()
+    factor = np.float32(coldness * math.log2(math.e))
+    with np.errstate(over="ignore"):
+        for start in range(0, len(scores), ONE_THREAD):
+            part = np.subtract(
+                scores[start : start + ONE_THREAD], highest, out=weights[start : start + ONE_THREAD]
+            )
+            part *= factor
+            torch.from_numpy(part).clamp_(min=LOWEST_POWER).exp2_()  # three times as fast as NumPy's exp
     return weights
 
 

@@ -64,22 +64,29 @@ class Speech(Sequence):
         super().__init__(runner, slot, positions, cached)
         self._sampler = sampler
 
+    @property
+    def takes_steps(self) -> bool:
+        """Whether there is a graph for `several_codes` at this length."""
+        return self._runner.takes_steps(self._length)
+
     def one_code(self, code: int, state: Tensor) -> Steps[list[int]]:
         """Feeds the last code, and draws the next on the host."""
-        _, output = yield from self.decode(torch.from_numpy(np.array([code], np.int32)), state)
+        _, output = yield from self.decode(_as_input([code]), state)
         return [self._sampler(output.logits)]
 
     def several_codes(self, code: int, states: Tensor) -> Steps[list[int]]:
         """Feeds the last code, and lets the graph draw up to `STEPS` more. They are those of `one_code`."""
-        codes, sampler = [], self._sampler
-        if self._runner.takes_steps(self._length):
-            inputs = torch.from_numpy(np.array([code] + [NO_CODE] * (STEPS - 1), np.int32)), states
-            place = self._slot, self._length, inputs, self._next_positions(STEPS)
-            run = StepsRun(*place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature)
-            codes = (yield Call(self._runner, run)).codes
-            sampler.accept(codes)
-            self._length += len(codes)  # any rows after these are written again before they are read
+        inputs, sampler = (_as_input([code] + [NO_CODE] * (STEPS - 1)), states), self._sampler
+        place = self._slot, self._length, inputs, self._next_positions(STEPS)
+        run = StepsRun(*place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature)
+        codes = (yield Call(self._runner, run)).codes
+        sampler.accept(codes)
+        self._length += len(codes)  # any rows after these are written again before they are read
         return codes or (yield from self.one_code(code, states[:1]))
+
+
+def _as_input(codes: list[int]) -> Tensor:
+    return torch.from_numpy(np.array(codes, np.int32))  # several times as fast as torch.tensor
 
 
 def think(
@@ -187,12 +194,13 @@ def talk(
                 return
             codes.items.append(code)
         count = len(codes.items)
-        if (state := (yield from states.get(count))) is not None:
-            drawn = yield from speech.one_code(code, state[None])
-            continue
+        if not states.closed:
+            yield from states.wait_for(count + 1)
         after_text = ending if count == len(states.items) else padding
+        if count < len(states.items):
+            drawn = yield from speech.one_code(code, states.items[count][None])
         # A call ends on a multiple of STEPS, as every DiT tile does, so no tile waits for a later code.
-        if count % STEPS == 0 and count + STEPS <= options.max_speech_tokens:
+        elif count % STEPS == 0 and count + STEPS <= options.max_speech_tokens and speech.takes_steps:
             drawn = yield from speech.several_codes(code, after_text)
         else:
             drawn = yield from speech.one_code(code, after_text[:1])
