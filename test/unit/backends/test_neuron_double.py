@@ -63,6 +63,13 @@ def ready(model):
     return model
 
 
+def test_only_some_buckets_may_take_an_optional_input(compile_toy):
+    model = ready(compile_toy(buckets=[("a", X), ("b", (X, X + 1))]))
+    assert [model(X)[0].item(), model(X, X + 1)[0].item()] == [3, 5]
+    with pytest.raises(AssertionError):
+        model(X, X + 1, model_name="a")
+
+
 def test_a_saved_model_has_frozen_values_given_weights_and_zeroed_state(nxd, compile_toy, tmp_path, sdk):
     toy = Toy(accumulate)
     compiled = compile_toy(toy, [("a", X), ("b", torch.ones(3))])

@@ -15,6 +15,7 @@ from qwen25_omni_neuron.diagnostics.verify import comparison, decoders, listenin
 from qwen25_omni_neuron.diagnostics.verify.measures import errors
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
+from support.builds import SMALL
 from support.measures import snr_db
 
 QUIET = Progress(False)
@@ -103,6 +104,18 @@ def test_a_fault_in_one_bucket_is_named_and_spreads_no_further(compiled, monkeyp
     failed = {tuple(line.split()[:2]) for line in printed.out.splitlines() if "DIFFERS" in line}
     assert failed == {("thinker", "decode_1x1024")}
     assert json.loads((tmp_path / "report.json").read_text())["first_failure"] == "thinker"
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_graph_that_draws_other_codes_than_the_host_is_named(build, standin, monkeypatch, shift):
+    def shifted(_graph, bucket, outputs):
+        return (outputs[0], outputs[1] + shift) if bucket.startswith("steps") else outputs
+
+    tamper(monkeypatch, shifted)
+    buckets = SMALL["buckets"] | {"talker_steps": [(2, 128)]}
+    report = verified(build(standin, components=["talker"], buckets=buckets))
+    failed = [line.split()[:2] for line in str(report).splitlines() if "DIFFERS" in line]
+    assert failed == [["talker", "steps_2x128"]] * shift
 
 
 def test_a_silent_cast_fails_a_float32_build(build, standin, monkeypatch):

@@ -21,6 +21,9 @@ Draw = Callable[[], float]  # uniform in [0, 1)
 def choose(scores: np.ndarray, temperature: float, top_k: int, top_p: float, draw: Draw) -> int:
     """Returns an index into the float32 `scores`. Among few candidates, it takes exactly one draw."""
     coldness = min(max(1 / temperature, 1e-30), 1e30)  # past these no chance changes, and float32 overflows
+    if top_p * len(scores) < 1:  # the likeliest token alone has more than that
+        draw()
+        return int(scores.argmax())
     if 0 < top_k < len(scores):
         kept = scores >= _nth_highest(scores, top_k)
         if np.count_nonzero(kept) > max(FEW, len(scores) // 3):  # too many to be worth picking out
@@ -35,10 +38,12 @@ def choose(scores: np.ndarray, temperature: float, top_k: int, top_p: float, dra
 
 def _nth_highest(scores: np.ndarray, rank: int) -> float:
     if len(scores) > 16 * FEW:
-        # A sample gives a floor that is nearly always a little too low. Ties on it go no further, because
-        # `partition` is ten times slower among many equal values.
+        # A sample gives a floor: a score that many tokens share, or else one that is a little too low.
+        # Ties on it go no further, because `partition` is ten times slower among many equal values.
         sample, expected = np.sort(scores[::STRIDE]), rank // STRIDE
-        floor = sample[-min(len(sample), expected + 3 * math.isqrt(expected) + 6)]
+        floor = sample[-min(len(sample), expected + 1)]
+        if np.count_nonzero(sample == floor) < len(sample) // 50:
+            floor = sample[-min(len(sample), expected + 3 * math.isqrt(expected) + 6)]
         count = np.count_nonzero(above := scores > floor)
         if count < rank <= np.count_nonzero(scores >= floor):
             return floor
@@ -72,22 +77,18 @@ def _in_nucleus(scores: np.ndarray, weights: np.ndarray, sums: np.ndarray, nucle
     def among(kept: np.ndarray) -> int | None:
         """Goes on with these tokens alone, or returns None if the nucleus reaches past them."""
         (ids,) = kept.nonzero()
-        if (
-            0 < len(ids) < len(scores)
-            and (fewer := _block_sums(theirs := weights.take(ids))).sum() >= nucleus
-        ):
+        if len(ids) and (fewer := _block_sums(theirs := weights.take(ids))).sum() >= nucleus:
             return int(ids[_in_nucleus(scores.take(ids), theirs, fewer, nucleus, draw)])
         return None
 
     # Where most draws would be refused, it first tries to drop most of what lies outside the nucleus.
     if len(scores) > FEW and nucleus < 0.4 * (total := sums.sum()):
-        index = among(scores >= _score_above(0.95 * (total - nucleus), scores, weights))
+        index = among(_likelier(scores, _token_above(0.95 * (total - nucleus), scores, weights)))
         if index is not None:
             return index
     while True:
         index = _draw(weights, sums, draw())
-        likelier = scores > scores[index]
-        np.greater_equal(scores[:index], scores[index], out=likelier[:index])
+        likelier = _likelier(scores, index)
         if np.count_nonzero(likelier) <= len(scores) // 12:  # so few are worth picking out
             return index if (other := among(likelier)) is None else other
         weights *= likelier
@@ -95,10 +96,18 @@ def _in_nucleus(scores: np.ndarray, weights: np.ndarray, sums: np.ndarray, nucle
             return index
 
 
-def _score_above(weight: float, scores: np.ndarray, weights: np.ndarray) -> float:
-    """Guesses, from a sample, the score below which the tokens have this much weight."""
+def _likelier(scores: np.ndarray, index: int) -> np.ndarray:
+    likelier = scores > scores[index]
+    np.greater_equal(scores[:index], scores[index], out=likelier[:index])
+    return likelier
+
+
+def _token_above(weight: float, scores: np.ndarray, weights: np.ndarray) -> int:
+    """Guesses, from a sample, the token below which the less likely ones have this much weight."""
     rank = np.sort(weights[::STRIDE])[:-1].cumsum().searchsorted(weight / STRIDE)
-    return np.sort(scores[::STRIDE])[rank]
+    ranked = np.sort(sample := scores[::STRIDE])
+    (ties,) = (sample == ranked[rank]).nonzero()
+    return int(ties[ranked.searchsorted(ranked[rank]) - rank - 1]) * STRIDE
 
 
 def _weights(scores: np.ndarray, coldness: float) -> np.ndarray:
