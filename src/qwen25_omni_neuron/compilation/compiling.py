@@ -146,8 +146,8 @@ def _compile(
 
 def _report_left_out(error: BucketsFailedError, name: str, retry: str, log: Path, report: Progress) -> None:
     warning = (
-        f"The optional {name} graph {', '.join(error.buckets)} did not compile, so it is left out. Replies "
-        f"stay the same, and may be slower. The reason is in {log}. To try it again: {retry}"
+        f"The optional {name} graph {', '.join(error.buckets)} did not compile, so it is left out. The plain "
+        f"graphs serve instead, in more calls. The reason is in {log}. To try it again: {retry}"
     )
     with log.open("a") as file:
         print(warning, error.with_logs(), sep="\n", file=file)

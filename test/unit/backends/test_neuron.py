@@ -26,7 +26,7 @@ from support.neuron_double import SDK_2_31, installed
 
 pytest_plugins = ["support.neuron_double.fixtures"]
 
-NEURON = {**SMALL, "backend": "neuron"}
+NEURON = {**SMALL, "backend": "neuron", "buckets": SMALL["buckets"] | {"talker_steps": [(1, 5122)]}}
 THINKER_ALONE = {
     **NEURON,
     "components": ["thinker"],
@@ -90,7 +90,7 @@ def test_the_whole_pipeline_equals_the_cpu_back_end(whole, sdk, omni, tmp_path):
 
 def test_each_graph_is_compiled_once_with_its_flags(whole):
     assert [build["world_size"] for build in whole.builds] == [4] * 5
-    assert len(whole.graphs) == sum(map(len, SMALL["buckets"].values()))
+    assert len(whole.graphs) == sum(map(len, NEURON["buckets"].values()))
     for graph in whole.graphs:
         assert [flag for flag in shlex.split(graph["flags"]) if not flag.startswith("--logfile")] == [
             "--lnc=2",

@@ -115,7 +115,7 @@ def test_a_graph_that_draws_other_codes_than_the_host_is_named(build, standin, m
     buckets = SMALL["buckets"] | {"talker_steps": [(2, 128)]}
     report = verified(build(standin, components=["talker"], buckets=buckets))
     failed = [line.split()[:2] for line in str(report).splitlines() if "DIFFERS" in line]
-    assert failed == [["talker", "steps_2x128"]] * shift
+    assert failed == [["talker", "steps_2x128"]] * shift, str(report)
 
 
 def test_a_silent_cast_fails_a_float32_build(build, standin, monkeypatch):

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.components.decoder.component import DecoderComponent
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.talker import graph, runner, weights
 
-SHORTEST_STEPS_CACHE = 2 * graph.STEPS  # a shorter one is full before the first such call
+SHORTEST_STEPS_CACHE = 2 * graph.STEPS  # `verify` makes two calls
 
 
 class TalkerComponent(DecoderComponent):
@@ -30,14 +30,13 @@ class TalkerComponent(DecoderComponent):
         slots, capacity = settings.max_num_seqs, settings.max_model_len + self.extra_rows
         if problem := super().bucket_problem(config, settings):
             return problem
-        shortest = SHORTEST_STEPS_CACHE
         if any(
-            batch > slots or not shortest <= length <= capacity
+            batch > slots or not SHORTEST_STEPS_CACHE <= length <= capacity
             for batch, length in settings.buckets.talker_steps
         ):
             return (
                 f"The talker_steps buckets may not exceed {slots}x{capacity}, which follows from "
-                f"max_num_seqs and max_model_len, and need a cache length of at least {shortest}."
+                f"max_num_seqs and max_model_len, and need a cache length of at least {SHORTEST_STEPS_CACHE}."
             )
         return None
 

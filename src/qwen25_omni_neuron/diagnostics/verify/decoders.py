@@ -147,7 +147,7 @@ def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Ca
             each.expected(module, slice(0), [start + STEPS - 1 for start in calls])
             for each, calls in zip(sequences, starts, strict=True)
         )
-        return {**logits, "draws": torch.ones(1, 1)}
+        return {**logits, "draws": _verdict(True)}
 
     def ours(runner: Any) -> Outputs:
         rows = []
@@ -160,11 +160,16 @@ def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Ca
         agreements = [_host_agrees(run, output) for run, output in pairs if len(output.codes) == STEPS]
         return {
             "logits": torch.stack([output.logits for _, output in pairs]),
-            "draws": torch.full((1, 1), float(any(agreements) and all(agreements))),
+            "draws": _verdict(any(agreements) and all(agreements)),
         }
 
     caveat = f"cache rows past {longest} were not exercised" if bucket.cache_length > longest else None
     return Case(bucket.name, expected, ours, caveat)
+
+
+def _verdict(passed: bool) -> Tensor:
+    """A yes or a no, as an output whose error can be measured."""
+    return torch.tensor([[passed, not passed]], dtype=torch.float32)
 
 
 def _steps_run(runner: Any, sequence: Sequence, start: int) -> StepsRun:
