@@ -1,4 +1,7 @@
-"""Decides whether one more voice can start, from the speed that the engine has shown so far."""
+"""Decides when a new voice may begin its work, and when it may begin to play.
+
+Both follow from the speed that the engine has shown so far, so nobody has to guess a limit.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +9,14 @@ from collections.abc import Sequence
 from qwen25_omni_neuron.engine.scheduler import Listener
 
 MEMORY_SECONDS = 10.0  # of work, after which a measurement has faded to a third
-# A voice needs a second of sound each second. A new one needs this many: its first chunks cost the most,
-# and each is larger than the last. The extra need ends once it has SAFE_LEAD_SECONDS of sound in hand.
-NEW_VOICE_DEMAND, SAFE_LEAD_SECONDS = 3.0, 3.0
+# More voices fill the batches, which raises the capacity. So more may work than it covers, but not play.
+OVERBOOKING = 2
+# A new voice gathers this much sound for each other voice that has less than SAFE_LEAD_SECONDS in hand.
+BUFFER_SECONDS, MOST_BUFFER_SECONDS, SAFE_LEAD_SECONDS = 0.5, 2.0, 4.0
 
 
 class Capacity:
-    """Measures the sound that listeners get for each second that the device and the host work for them."""
+    """Measures the sound made for listeners in each second that their calls wait or run."""
 
     def __init__(self) -> None:
         self._sound, self._worked = 0.0, [0.0, 0.0]
@@ -20,11 +24,11 @@ class Capacity:
 
     @property
     def voices(self) -> float:
-        """How many voices the busier of the two can keep up with. It is zero until one has been heard."""
+        """How many voices the device and the host can both keep up with. It is zero before any sound."""
         return self._sound / max(self._worked) if any(self._worked) else 0.0
 
     def note_work(self, now: float, busy: list[bool]) -> None:
-        """Says whether the device and the host each work for a listener, from `now` until the next note."""
+        """Says whether the device and the host each have a listener's call, until the next note."""
         if any(self._busy):
             elapsed = now - self._since
             kept = math.exp(-elapsed / MEMORY_SECONDS)
@@ -35,14 +39,18 @@ class Capacity:
         self._since, self._busy = now, busy
 
     def note_sound(self, seconds: float) -> None:
-        """Counts sound that has reached a listener."""
+        """Counts sound that has been made for a listener."""
         self._sound += seconds
 
 
-def has_room_for_a_voice(listeners: Sequence[Listener], capacity: float, now: float) -> bool:
-    """Whether `capacity` covers these listeners and a new one. A lone voice always starts."""
+def may_work(others: Sequence[Listener], capacity: float) -> bool:
+    """Whether a new voice may be admitted beside these. A lone one always may."""
+    return not others or len(others) + 1 <= OVERBOOKING * capacity
 
-    def demand(lead: float) -> float:
-        return 1 + (NEW_VOICE_DEMAND - 1) * max(0.0, 1 - lead / SAFE_LEAD_SECONDS)
 
-    return not listeners or demand(0) + sum(demand(each.lead(now)) for each in listeners) <= capacity
+def may_play(gathered: float, others: Sequence[Listener], capacity: float, now: float) -> bool:
+    """Whether a voice may begin to play, with so many seconds of sound. A lone one always may."""
+    playing = sum(each.is_playing for each in others)
+    rivals = sum(each.lead(now) < SAFE_LEAD_SECONDS for each in others)
+    has_room = not playing or playing + 1 <= capacity
+    return has_room and gathered >= min(BUFFER_SECONDS * rivals, MOST_BUFFER_SECONDS)

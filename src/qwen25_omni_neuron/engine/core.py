@@ -137,8 +137,9 @@ class Engine:
             idle = False
             while not self._stopped:
                 if idle:
+                    has_requests = dispatcher.waiting or dispatcher.running
                     with suppress(queue.Empty):
-                        self._wakes.get(timeout=RECHECK_SECONDS if dispatcher.waiting else None)
+                        self._wakes.get(timeout=RECHECK_SECONDS if has_requests else None)
                 while not self._wakes.empty():
                     self._wakes.get()
                 self._busy_since = time.perf_counter()

@@ -4,21 +4,26 @@ It starts no thread and is given its clock, so the projection runs it too.
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.settings import Settings
-from qwen25_omni_neuron.engine.admission import Capacity, has_room_for_a_voice
+from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
+from qwen25_omni_neuron.engine.admission import Capacity, may_play, may_work
 from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.executor import Host, Outcome
+from qwen25_omni_neuron.engine.outputs import AudioChunk
 from qwen25_omni_neuron.engine.prefix_cache import PrefixCache
 from qwen25_omni_neuron.engine.request import ADMITTED, Request, Stage
-from qwen25_omni_neuron.engine.scheduler import ReadyCall, pick, share_cores
+from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick, share_cores
 from qwen25_omni_neuron.errors import EngineError, OmniError
 
 FATAL_CODES = ("rank_died", "device_error")  # after these, no request can run
-RECHECK_SECONDS = 0.1  # time alone can make room for a waiting voice, so `step` this often while one waits
+RECHECK_SECONDS = 0.1  # time alone can make room for a voice, so `step` this often while there are requests
 
 
 class Dispatcher:
@@ -41,14 +46,21 @@ class Dispatcher:
         self.slots = PrefixCache(settings.max_num_seqs, chunk)
         self._device, self._host, self._clock, self._on_fatal = device, host, clock, on_fatal
         self._turn = 0  # counts the device's batches
+        self._audio_checked = -math.inf
 
     def step(self) -> bool:
         """Does all that can be done now, up to one batch on the device. Returns whether anything happened."""
-        finished = self._host.finished()
-        for outcome in finished:
+        for request in [each for each in (*self.running, *self.waiting) if each.aborted]:
+            self._end(request)
+        for outcome in (finished := self._host.finished()):
             self._deliver(outcome)
-        self._admit()
         resumed = self._resume_paused()
+        if self._admit():
+            resumed |= self._resume_paused()
+        if finished or self._clock() >= self._audio_checked + RECHECK_SECONDS:
+            self._audio_checked = self._clock()
+            for request in self.running:
+                self._send_audio(request)
         on_host, on_device = self._ready_calls()
         now, batch = self._clock(), []
         if on_host := [*self._host.running, *on_host]:
@@ -57,7 +69,7 @@ class Dispatcher:
         if on_device:
             self._turn += 1
             _mark_started(batch := pick(on_device, now, self._turn))
-        self.capacity.note_work(now, [any(each.listener for each in calls) for calls in (batch, on_host)])
+        self.capacity.note_work(now, [any(each.listener for each in calls) for calls in (on_device, on_host)])
         if batch:
             self._deliver(self._device(batch))
         return bool(finished or resumed or batch)
@@ -69,20 +81,23 @@ class Dispatcher:
         self.slots.free.clear()
         self._host.close()
 
-    def _admit(self) -> None:
-        """Starts waiting requests in order. One that waits for room to speak lets others pass."""
-        for request in [each for each in (*self.running, *self.waiting) if each.aborted]:
-            self._end(request)
+    def _admit(self) -> bool:
+        """Starts waiting requests in order. One that waits for room to speak lets other kinds pass."""
+        running, refused = len(self.running), set()
         for request in list(self.waiting):
-            if self._has_room_for(request):
-                self.running.append(request)
-                self.waiting.remove(request)
-                request.lap("queue")
-                request.timings |= {stage.name: 0.0 for stage in request.stages}
-                if request.row_ids is not None:
-                    request.slot = self.slots.take(request.row_ids)
-                    request.cached_rows = request.slot.rows
-                request.sink(ADMITTED)
+            kind = request.row_ids is None, request.speaks, request.listener is None
+            if kind in refused or not self._has_room_for(request):
+                refused.add(kind)
+                continue
+            self.running.append(request)
+            self.waiting.remove(request)
+            request.lap("queue")
+            request.timings |= {stage.name: 0.0 for stage in request.stages}
+            if request.row_ids is not None:
+                request.slot = self.slots.take(request.row_ids)
+                request.cached_rows = request.slot.rows
+            request.sink(ADMITTED)
+        return len(self.running) > running
 
     def _has_room_for(self, request: Request) -> bool:
         if request.row_ids is not None and not self.slots.free:
@@ -92,16 +107,18 @@ class Dispatcher:
         speaking = sum(each.speaks and not each.waits_for_reader for each in self.running)
         if self.max_voices is not None and speaking >= self.max_voices:
             return False
-        if request.listener is None:
-            return True
+        return not request.listener or may_work(self._other_listeners(request), self.capacity.voices)
+
+    def _other_listeners(self, request: Request) -> list[Listener]:
+        """Leaves out a reader that has left its sound unread for longer than it lasts."""
         now = self._clock()
-        # A reader that has left its sound unread for longer than it lasts is not listening.
-        listeners = [
+        return [
             each.listener
             for each in self.running
-            if each.listener and (each.listener.lead(now) > 0 or not each.waits_for_reader)
+            if each.listener
+            and each is not request
+            and not (each.waits_for_reader and each.listener.deadline < now)
         ]
-        return has_room_for_a_voice(listeners, self.capacity.voices, now)
 
     def _resume_paused(self) -> bool:
         resumed = False
@@ -134,8 +151,7 @@ class Dispatcher:
                 self._resume(request, stage, outcome.results[row])
 
     def _resume(self, request: Request, stage: Stage, result: Any) -> None:
-        began, stage.waits_for, listener = self._clock(), None, request.listener
-        received = listener.received if listener else 0
+        began, stage.waits_for, chunks = self._clock(), None, len(request.audio)
         try:
             stage.waits_for = stage.steps.send(result)
         except StopIteration:
@@ -144,12 +160,30 @@ class Dispatcher:
             return self._end(request, error)
         stage.since = self._clock()
         request.timings[stage.name] += stage.since - began
-        if listener and listener.received > received:
-            self.capacity.note_sound(listener.received - received)
+        if request.listener and len(request.audio) > chunks:
+            self.capacity.note_sound(_seconds(request.audio[chunks:]))
         if not request.stages:
+            self._send_audio(request)
             self._end(request)
         elif not any(each.needs_slot for each in request.stages):
             self._free_slot(request)
+
+    def _send_audio(self, request: Request) -> None:
+        """Sends the chunks that have not gone yet, unless a voice must gather more before it plays."""
+        if not (unsent := request.audio[request.chunks_sent :]):
+            return
+        if listener := request.listener:
+            now, seconds = self._clock(), _seconds(unsent)
+            if request.stages and not listener.is_playing:
+                can_gather = not all(isinstance(stage.waits_for, Until) for stage in request.stages)
+                gathered = seconds if can_gather else math.inf
+                if not may_play(gathered, self._other_listeners(request), self.capacity.voices, now):
+                    return
+            listener.receive(seconds, now)
+        request.mark("first_audio")
+        request.chunks_sent = len(request.audio)
+        for chunk in unsent:
+            request.sink(AudioChunk(chunk.numpy().copy(), SAMPLE_RATE))
 
     def _free_slot(self, request: Request) -> None:
         request.slot_freed = True
@@ -169,6 +203,10 @@ class Dispatcher:
             self._on_fatal(error)
         if result and not request.aborted:
             request.sink(result() if error is None else own_copy(error))
+
+
+def _seconds(chunks: list[Tensor]) -> float:
+    return sum(chunk.numel() for chunk in chunks) / SAMPLE_RATE
 
 
 def _mark_started(calls: list[ReadyCall]) -> None:

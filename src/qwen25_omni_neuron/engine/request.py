@@ -52,7 +52,8 @@ class Request:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    audio: list[Tensor] = field(default_factory=list)
+    audio: list[Tensor] = field(default_factory=list)  # in chunks, which the dispatcher sends on
+    chunks_sent: int = 0
     finish_reason: FinishReason | None = None
     speech_finish_reason: FinishReason | None = None
     timings: dict[str, float] = field(default_factory=dict)

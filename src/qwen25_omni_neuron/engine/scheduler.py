@@ -1,4 +1,4 @@
-"""Chooses the next batch of calls. It has no thread, no tensor and no state."""
+"""Chooses the device's next batch, and shares the host's cores. It has no thread, no tensor and no state."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ from typing import Any
 
 from qwen25_omni_neuron.components.calls import Call
 
-URGENT_SECONDS = 3.0  # a playing voice with less sound in hand than this goes first
+# A playing voice goes first while it has less sound in hand than this. Its chunks grow, and take longer to
+# make, so the margin grows from the first figure to the second, by a share of the sound so far.
+FIRST_URGENT_SECONDS, URGENT_SECONDS, URGENT_SHARE = 0.5, 3.0, 0.3
 # Voices leave one turn in this many to the call that has waited longest, once it has waited long enough.
 TURNS_IN_A_ROUND, PATIENCE_SECONDS = 4, 0.05
-LEAST_SLACK_SECONDS, WHOLE_SLACK_SECONDS, STARTING_LEAD = 0.1, 10.0, 0.3
+# How long a call on the host is taken to be able to wait, at least and at most.
+LEAST_SLACK_SECONDS, MOST_SLACK_SECONDS = 0.1, 10.0
 
 
 @dataclass
@@ -29,6 +32,10 @@ class Listener:
     def lead(self, now: float) -> float:
         """The seconds of sound that they have in hand."""
         return max(0.0, self.deadline - now) if self.is_playing else 0.0
+
+    def is_urgent(self, now: float) -> bool:
+        """Whether they are playing, and short of sound."""
+        return self.deadline - now < min(URGENT_SECONDS, FIRST_URGENT_SECONDS + URGENT_SHARE * self.received)
 
     def receive(self, seconds: float, now: float) -> None:
         """Notes that they got this many more seconds of sound."""
@@ -61,32 +68,36 @@ def pick(ready: Sequence[ReadyCall], now: float, turn: int) -> list[ReadyCall]:
 
 def _first(by_age: list[ReadyCall], now: float, turn: int) -> ReadyCall:
     """Playing voices that are short of sound, then voices that have not started, then the oldest call."""
-    urgent, starting, oldest = {}, {}, None
-    for each in by_age:
-        listener = each.listener
-        if listener and not listener.is_playing:
-            starting[each] = listener.arrived, -each.depth
-            continue
-        oldest = oldest or each
-        if listener and listener.deadline - now < URGENT_SECONDS:
-            urgent[each] = listener.deadline, -each.depth
-    voices = urgent or starting
-    if oldest and (not voices or (turn % TURNS_IN_A_ROUND == 0 and now - oldest.since >= PATIENCE_SECONDS)):
-        return oldest
-    return min(voices, key=voices.__getitem__)
+    starting = [each for each in by_age if each.listener and not each.listener.is_playing]
+    others = [each for each in by_age if not each.listener or each.listener.is_playing]
+    if others and turn % TURNS_IN_A_ROUND == 0 and now - others[0].since >= PATIENCE_SECONDS:
+        return others[0]
+    urgent = {
+        each: (each.listener.deadline, -each.depth)
+        for each in others
+        if each.listener and each.listener.is_urgent(now)
+    }
+    if urgent:
+        return min(urgent, key=urgent.__getitem__)
+    if len({id(each.listener) for each in starting}) == 1:
+        return max(starting, key=lambda each: each.depth)
+    # Several new voices take turns, so that they reach each stage together and share its batches.
+    return (starting or others)[0]
 
 
 def share_cores(calls: Sequence[ReadyCall], cores: int, now: float) -> dict[ReadyCall, int]:
     """Divides the host's cores among its calls, in inverse proportion to the time that each can wait."""
+    is_pressed = any(each.listener and each.listener.is_urgent(now) for each in calls)
 
     def slack(each: ReadyCall) -> float:
         if each.listener is None:
-            return max(LEAST_SLACK_SECONDS, WHOLE_SLACK_SECONDS - (now - each.since))
-        return max(
-            LEAST_SLACK_SECONDS, each.listener.lead(now) if each.listener.is_playing else STARTING_LEAD
-        )
+            return MOST_SLACK_SECONDS - (now - each.since)  # it shrinks, so the call is never starved
+        if each.listener.is_playing:
+            return each.listener.lead(now)
+        return MOST_SLACK_SECONDS if is_pressed else FIRST_URGENT_SECONDS
 
-    slacks = {each: slack(each) for each in sorted(calls, key=lambda each: each.since)}
+    by_age = sorted(calls, key=lambda each: each.since)
+    slacks = {each: max(LEAST_SLACK_SECONDS, slack(each)) for each in by_age}
     shares = dict.fromkeys(slacks, 0)
     for _ in range(cores):
         shares[min(slacks, key=lambda each: slacks[each] * (shares[each] + 1))] += 1

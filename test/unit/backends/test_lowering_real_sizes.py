@@ -3,12 +3,14 @@
 import io
 import json
 from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import pytest
 
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.components.settings import COMPONENTS
+from qwen25_omni_neuron.diagnostics.lower.projection import voices
 from support.hlo_sizes import REAL_SIZES, real_config, write_real_config
 from support.shared import real_checkpoint
 
@@ -21,7 +23,11 @@ def size(request):
 @pytest.fixture(scope="module")
 def report(size, tmp_path_factory):
     folder = write_real_config(tmp_path_factory.mktemp("config"), size)
-    with redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as stopped:
+    with (
+        patch.multiple(voices, CROWD=1, ROUNDS=1),  # test_simulation.py has the crowds
+        redirect_stdout(io.StringIO()) as out,
+        pytest.raises(SystemExit) as stopped,
+    ):
         main(["lower", str(folder), "--json"])
     assert stopped.value.code == 0
     return json.loads(out.getvalue())
@@ -109,3 +115,10 @@ def test_the_audio_encoders_flops(report, size):
     layer = 100 * (4 * width * width + 2 * width * 5120 + 2 * 100 * width) // 4
     chunk = convolutions + 32 * layer + 50 * width * output
     assert graph_of(report, "audio", "chunks_4")["flops"] == 2 * 4 * chunk
+
+
+def test_a_streamed_reply_takes_few_calls_and_the_dit_few_collectives(report):
+    speech = report["projection"]["speech"][0]
+    assert (speech["quality"], speech["streamed"], speech["reply_tokens"]) == ("high", True, 30)
+    assert 450 / 4 < speech["graph_calls"] <= 260
+    assert 36 * 3 < speech["collectives"]["dit"] <= 1000

@@ -1,19 +1,24 @@
 """The scheduler's rules, with no model."""
 
+import itertools
 import math
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.components.calls import Call, Runner
 from qwen25_omni_neuron.engine.scheduler import (
+    FIRST_URGENT_SECONDS,
+    MOST_SLACK_SECONDS,
     PATIENCE_SECONDS,
     TURNS_IN_A_ROUND,
     URGENT_SECONDS,
     Listener,
     ReadyCall,
     pick,
+    share_cores,
 )
 
 NOW = 100.0
@@ -35,7 +40,7 @@ class Bucket(Runner):
 ALONE, RUNNERS = Bucket(1), [Bucket(3), Bucket(3), Bucket(8)]
 PAST = st.floats(0, NOW)
 STARTING = st.builds(Listener, PAST)
-PLAYING = st.builds(Listener, PAST, st.floats(NOW - 5, NOW + 10))
+PLAYING = st.builds(Listener, PAST, st.floats(NOW - 5, NOW + 10), st.just(60))
 ANYONE = st.none() | STARTING | PLAYING
 TURNS = st.integers(1, 1000)
 
@@ -67,13 +72,13 @@ def test_a_batch_is_one_runners_fits_its_bucket_and_leaves_out_nothing_that_woul
 
 @given(calls(STARTING), st.floats(-5, URGENT_SECONDS - 0.01), TURNS)
 def test_a_voice_that_has_not_started_never_goes_before_one_that_is_short_of_sound(starting, left, turn):
-    playing = ready(Listener(arrived=NOW, deadline=NOW + left))
+    playing = ready(Listener(arrived=NOW, deadline=NOW + left, received=60))
     assert pick([*starting, playing], NOW, turn) == [playing]
 
 
 @given(calls(), TURNS.filter(lambda turn: turn % TURNS_IN_A_ROUND))
 def test_the_nearest_deadline_goes_first_and_of_its_stages_the_last(waiting, turn):
-    waiting.append(ready(Listener(0, NOW + 0.5)))
+    waiting.append(ready(Listener(0, NOW + 0.5, received=60)))
     first = pick(waiting, NOW, turn)[0]
     assert first.listener.deadline == min(each.listener.deadline for each in waiting if is_urgent(each))
     equals = [
@@ -82,9 +87,16 @@ def test_the_nearest_deadline_goes_first_and_of_its_stages_the_last(waiting, tur
     assert first.depth == max(each.depth for each in equals)
 
 
-def test_a_new_voice_starts_once_the_playing_ones_have_enough_sound():
-    first, second = ready(Listener(arrived=1)), ready(Listener(arrived=2), since=0)
-    assert pick([ready(Listener(0, NOW + URGENT_SECONDS), since=0), second, first], NOW, 1) == [first]
+@pytest.mark.parametrize(("received", "lead"), [(60, URGENT_SECONDS), (1, FIRST_URGENT_SECONDS + 0.4)])
+def test_a_new_voice_starts_once_the_playing_ones_have_enough_sound(received, lead):
+    new = Listener(arrived=1)
+    early, late = ready(new, since=0, depth=1), ready(new, depth=2)
+    assert pick([ready(Listener(0, NOW + lead, received), since=0), early, late], NOW, 1) == [late]
+
+
+def test_several_new_voices_take_turns():
+    ahead, behind = ready(Listener(arrived=1), depth=3), ready(Listener(arrived=2), since=2)
+    assert pick([ahead, behind], NOW, 1) == [behind]
 
 
 @given(calls(st.none()), TURNS)
@@ -121,3 +133,28 @@ def test_a_listener_plays_chunks_back_to_back_and_resumes_after_a_gap():
         listener.receive(seconds, now)
         deadlines.append(listener.deadline)
     assert deadlines == [6, 8, 21]
+
+
+@given(calls(), st.integers(1, 24))
+def test_every_core_is_given_out_and_a_voice_with_less_sound_gets_no_fewer(waiting, cores):
+    shares = share_cores(waiting, cores, NOW)
+    assert set(shares) == set(waiting) and sum(shares.values()) == cores
+    playing = [each for each in waiting if each.listener and each.listener.lead(NOW) > 0.1]
+    for one, other in itertools.permutations(playing, 2):
+        assert one.listener.deadline >= other.listener.deadline or shares[one] >= shares[other]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "expected"),
+    [
+        ([ready(Listener(0))], [6]),
+        ([ready(), ready(), ready()], [2, 2, 2]),
+        ([ready(Listener(0)), ready()], [6, 0]),
+        ([ready(Listener(0)), ready(Listener(0, NOW + 1, received=60))], [0, 6]),
+        ([ready(Listener(0, NOW)), ready(since=NOW - MOST_SLACK_SECONDS)], [3, 3]),
+    ],
+    ids=["alone", "equals", "a first chunk", "a voice short of sound", "nothing starves"],
+)
+def test_the_cores_go_to_the_calls_that_cannot_wait(waiting, expected):
+    shares = share_cores(waiting, 6, NOW)
+    assert [shares[each] for each in waiting] == expected

@@ -1,5 +1,6 @@
 """Lowers every graph that a build would put on Trainium, and reports its cost and its faults."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,8 +14,9 @@ from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, check_fits, device_memory
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import Settings, make_settings
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
-from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, project
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
+from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary, summarize
+from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, graph_seconds, project
 from qwen25_omni_neuron.diagnostics.table import table
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Progress
@@ -36,13 +38,6 @@ class GraphReport:
     collectives: dict[str, int]
     collective_bytes: dict[str, int]
     violations: list[str]
-
-    @property
-    def work(self) -> Work:
-        """The counts from which its time is projected."""
-        wide = self.flops_by_dtype.get("f32", 0)
-        counts, sizes = self.collectives.values(), self.collective_bytes.values()
-        return Work(self.bytes, self.flops - wide, wide, sum(counts), sum(sizes))
 
     def _cells(self) -> list[str]:
         moved = self.traffic
@@ -103,17 +98,31 @@ def lower_model(model: str, revision: str | None = None, **settings: Any) -> Low
 def lowering_report(config: ModelConfig, settings: Settings, progress: Progress) -> LoweringReport:
     """Lowers every graph of a build to HLO, the Neuron compiler's input, and checks and costs it."""
     memory = device_memory(config, settings)
-    specs = {name: graph_spec(name, config, settings) for name in memory.components}
-    total, reports = sum(len(spec.buckets) for spec in specs.values()), []
+    reports, summaries = lower_graphs(config, settings, memory.components, progress)
+    return LoweringReport(config, settings, reports, memory, project(summaries, config, settings))
+
+
+def projected_seconds(config: ModelConfig, settings: Settings, progress: Progress) -> dict[GraphName, Range]:
+    """Projects one call of each graph of a build on a trn2 chip, whichever back end the build is for."""
+    components = [name for name in settings.components if config.of(name)]
+    return graph_seconds(lower_graphs(config, settings, components, progress)[1], settings)
+
+
+def lower_graphs(
+    config: ModelConfig, settings: Settings, components: Iterable[str], progress: Progress
+) -> tuple[list[GraphReport], dict[GraphName, GraphSummary]]:
+    """Returns a report on each graph of these components, and what the projection needs of it."""
+    specs = {name: graph_spec(name, config, settings) for name in components}
+    total, reports, summaries = sum(len(spec.buckets) for spec in specs.values()), [], {}
     with (
         progress.task("Lowering", total, "graphs") as advance,
         closing(lower(list(specs.values()))) as graphs,
     ):
         for graph in graphs:
             reports.append(_graph_report(specs[graph.component], graph))
+            summaries[graph.component, graph.bucket] = summarize(graph, settings.ranks_of(graph.component))
             advance()
-    works = {(each.component, each.bucket): each.work for each in reports}
-    return LoweringReport(config, settings, reports, memory, project(works, config, settings))
+    return reports, summaries
 
 
 def _graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:

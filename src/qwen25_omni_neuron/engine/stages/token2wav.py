@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from functools import partial
 
 import torch
@@ -16,7 +15,6 @@ from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE, VocoderStr
 from qwen25_omni_neuron.engine.channels import Channel, Until
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.outputs import AudioChunk
 from qwen25_omni_neuron.engine.request import Request
 
 MAX_UNREAD_SECONDS = 10  # past this the DiT waits for the reader. It holds no slot, so nobody else does.
@@ -60,7 +58,7 @@ def _wait_for_reader(request: Request, samples_made: int) -> Steps[None]:
 
 
 def make_waveform(request: Request, model: Model, options: Options, mel: Channel[MelPiece]) -> Steps[None]:
-    """Sends the speech, as `AudioChunk`s."""
+    """Appends the speech to the request's `audio`, a chunk at a time."""
     vocoder = model.runner("vocoder")
     stream, fade = vocoder.stream(), LIVE_FADE_SAMPLES if options.speech_quality == "live" else 0
     frames = final = sent = 0  # frames pushed; samples that the vocoder has settled; samples passed on
@@ -72,11 +70,7 @@ def make_waveform(request: Request, model: Model, options: Options, mel: Channel
         if end > sent:
             chunk, guessed = cross_fade(guessed, samples[sent - final :]).tensor_split([end - sent])
             sent, guessed = end, guessed[:fade]
-            request.mark("first_audio")
             request.audio.append(chunk)
-            if request.listener:
-                request.listener.receive(len(chunk) / SAMPLE_RATE, time.perf_counter())
-            request.sink(AudioChunk(chunk.numpy().copy(), SAMPLE_RATE))
 
     for index in itertools.count():
         if (piece := (yield from mel.get(index))) is None:

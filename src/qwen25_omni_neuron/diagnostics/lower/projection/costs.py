@@ -1,8 +1,9 @@
-"""What work costs on a trn2: assumptions for the host, and for the chip a fit to published timings.
+"""What work costs on a trn2: for the chip a fit to published timings, and for the rest assumptions.
 
-The timings are those of pull request 135 of aws-neuron/neuronx-distributed-inference, for the 7B.
+docs/projection.md gives the source of each timing.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -10,10 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-CORES = 4  # of one chip, and the TP degree of the published timings
-BYTES_A_SECOND = 2.9e12 / CORES
-BFLOAT16_FLOPS = 667e12 / CORES
-FLOAT32_FLOPS = 181e12 / CORES
+CORES = 4  # of one chip
+NARROW_WIDTH = 1280  # a network up to this wide has the matmul rate of ViT-L, and not that of the Thinker
 
 
 class Range(NamedTuple):
@@ -23,13 +22,16 @@ class Range(NamedTuple):
     worst: float
 
 
-# For each second of speech: our vocoder in float32, from `bench` on two AMD EPYC cores (Zen 3).
-VOCODER_CORE_SECONDS = 1.24
-VOCODER_LAG_FRAMES = 34  # `Vocoder.reach`, at the real sizes
-# A trn2 has 12 vCPUs for each chip. At best each is worth such a core; at worst two of them are.
-HOST_CORES = Range(12, 6)
-# Sampling, padding and copies. The source of the device's timings puts sampling at under 2 ms a step.
-HOST_SECONDS_A_CALL = Range(0, 2e-3)
+# The published timings use the optimisations of AWS's inference library, and our graphs do not.
+SLOWDOWN = Range(1.0, 1.2)
+# Between the host and the chip. Each core gets its own copy of the inputs.
+HOST_BYTES_A_SECOND = Range(25e9, 8e9)
+# A trn2 has 12 vCPUs for each chip. Each is worth a core at best, and half at worst. The engine keeps one.
+HOST_CORES = Range(11, 5)
+# For each second of speech. float32 was measured on a Xeon and an EPYC. bfloat16 is assumed, and needs AMX.
+VOCODER_CORE_SECONDS = {"float32": Range(1.05, 1.24), "bfloat16": Range(0.35, 0.75)}
+# The part of a vocoder call that more threads do not speed up.
+VOCODER_SERIAL_SHARE = Range(0.0, 0.1)
 
 
 @dataclass(frozen=True)
@@ -37,53 +39,101 @@ class Work:
     """What one graph call moves and computes on one core."""
 
     bytes: float
-    bfloat16_flops: float = 0
+    layers: int  # each counts as often as it runs
+    wide_flops: float = 0  # in bfloat16
+    narrow_flops: float = 0
     float32_flops: float = 0
     collectives: int = 0
     collective_bytes: float = 0
-
-    @property
-    def terms(self) -> tuple[float, ...]:
-        """Seconds at the chip's three limits, then the collectives. A fit has a factor for each."""
-        return (
-            self.bytes / BYTES_A_SECOND,
-            self.bfloat16_flops / BFLOAT16_FLOPS,
-            self.float32_flops / FLOAT32_FLOPS,
-            self.collectives,
-            self.collective_bytes,
-        )
+    host_bytes: float = 0
 
 
-# Each published time, in seconds, beside the work that `lower` counts in our graph of that shape.
-THINKER_STEP = (Work(3.566e9, 3.741e9, collectives=57, collective_bytes=1.411e6), 10.3e-3)
-_TALKER_STEP = Work(0.6907e9, 0.741e9, collectives=49, collective_bytes=0.206e6)
-TALKER_STEPS = ((_TALKER_STEP, 3.6e-3), (_TALKER_STEP, 4.1e-3))
-THINKER_PREFILLS = {  # by length, n. Attention among the new tokens grows with its square.
-    n: (Work(3.58e9, n * 3.469e9 + n**2 * 1.004e5, collectives=57, collective_bytes=n * 0.803e6), seconds)
-    for n, seconds in ((256, 27e-3), (512, 46e-3), (1024, 81e-3))
+class Timing(NamedTuple):
+    """A published time, with the work of that call. It includes the host's time, and so its sampling."""
+
+    work: Work
+    seconds: float
+
+
+def _step(layers: int, width: int, mlp: int, heads: int, kv_heads: int, vocabulary: int, cores: int) -> Work:
+    """Counts a decoder's step from its sizes, with heads of 128 and a cache of 2,048."""
+    matrices = (layers * width * (2 * 128 * (heads + kv_heads) + 3 * mlp) + width * vocabulary) / cores
+    cached, attention = (layers * 2 * 2048 * 128 * count / cores for count in (kv_heads, heads))
+    collectives, sent = (2 * layers + 1, 4 * (2 * layers * width + vocabulary)) if cores > 1 else (0, 0)
+    flops = 2 * (matrices + attention)
+    return Work(2 * (matrices + cached), layers, flops, collectives=collectives, collective_bytes=sent)
+
+
+def _prefill(tokens: int) -> Work:
+    """The 7B's Thinker. Attention among the new tokens grows with their square."""
+    flops = tokens * 3.469e9 + tokens**2 * 1.004e5
+    return Work(3.58e9, 28, flops, collectives=57, collective_bytes=tokens * 0.803e6)
+
+
+_TALKER = Work(0.6906e9, 24, narrow_flops=0.741e9, collectives=49, collective_bytes=0.206e6)
+_QWEN3, _VOXTRAL = (28, 2048, 6144, 16, 8, 151936), (30, 3072, 8192, 32, 8, 131072)
+STEPS = {
+    "Thinker step": Timing(_step(28, 3584, 18944, 28, 4, 152064, CORES), 10.3e-3),
+    "Talker step": Timing(_TALKER, 3.85e-3),  # published as 3.6 to 4.1 ms
+    "Qwen3-1.7B step": Timing(_step(*_QWEN3, CORES), 4.9e-3),
+    "Voxtral-Mini-3B step": Timing(_step(*_VOXTRAL, CORES), 6.5e-3),
+    "Ministral-3-3B step": Timing(_step(26, 3072, 9216, 32, 8, 131072, CORES), 7.5e-3),
+    "Mistral-7B-v0.3 step": Timing(_step(32, 4096, 14336, 32, 8, 32768, CORES), 10.3e-3),
+    "Qwen3-1.7B step, TP=1": Timing(_step(*_QWEN3, 1), 9.0e-3),
+    "Voxtral-Mini-3B step, TP=1": Timing(_step(*_VOXTRAL, 1), 15.2e-3),
 }
-DIT_EVALUATION = (Work(0.76e9, float32_flops=764e9), 62.4e-3)  # 1,024 frames, all on one core
+PREFILLS = {
+    f"Thinker prefill of {tokens:,}": Timing(_prefill(tokens), seconds)
+    for tokens, seconds in ((256, 27e-3), (512, 46e-3), (1024, 81e-3))
+}
+DIT = Timing(Work(0.76e9, 22, float32_flops=764e9), 62.4e-3)  # 1,024 frames on one core
+VIT = Timing(Work(0.604e9, 24, narrow_flops=380e9), 11.6e-3)  # ViT-L, 576 tokens on one core
 
-# A prefill's matmuls and its collectives' bytes both grow with its length, so no timing tells them apart.
-# Each assumption supplies the missing equation: its weighted sum of the factors is zero.
-_ASSUMPTIONS = (
-    (0, 0, 0, 0, 1),  # the collectives' bytes are free
-    (1, -1, 0, 0, 0),  # matmuls come as near their limit as memory does, and the bytes cost the rest
+TERMS = (
+    "calls",
+    "layers",
+    "bytes",
+    "wide_flops",
+    "narrow_flops",
+    "float32_flops",
+    "collectives",
+    "collective_bytes",
+)
+# No timing tells these apart, so each pair gives two readings, and a range spans all four.
+_FIXED_COSTS = ({"layers": 1.0}, {"calls": 1.0})  # for each call, or for each layer
+_PREFILL_COSTS = (
+    {"collective_bytes": 1.0},  # a prefill's time is all in its matmuls
+    {"bytes": 2.9e12, "wide_flops": -667e12},  # matmuls come as near the chip's limit as memory does
 )
 
 
+def _terms(work: Work) -> list[float]:
+    return [1, *(getattr(work, name) for name in TERMS[1:])]
+
+
 @cache
-def fits(prefill_lengths: tuple[int, ...]) -> np.ndarray:
-    """Returns the factors of `Work.terms`: a row for each choice of Talker timing, prefill and assumption."""
-    rows = []
-    for talker, length, assumption in product(TALKER_STEPS, prefill_lengths, _ASSUMPTIONS):
-        timings = (THINKER_STEP, talker, THINKER_PREFILLS[length], DIT_EVALUATION)
-        terms, seconds = [work.terms for work, _ in timings], [time for _, time in timings]
-        rows.append(np.linalg.solve(np.array([*terms, assumption]), np.array([*seconds, 0])))
-    return np.array(rows)
+def fits(left_out: str | None = None) -> np.ndarray:
+    """Returns the seconds for a unit of each of `TERMS`, with a row for each reading."""
+    timings = [*(each for name, each in (STEPS | PREFILLS).items() if name != left_out), DIT, VIT]
+    return np.array([_fit(timings, reading) for reading in product(_FIXED_COSTS, _PREFILL_COSTS)])
 
 
-def call_seconds(work: Work, prefill_lengths: tuple[int, ...] = tuple(THINKER_PREFILLS)) -> Range:
-    """Projects one call's time on the device. Leave a length out to test the fit on its timing."""
-    seconds = fits(prefill_lengths) @ work.terms
+def _fit(timings: Sequence[Timing], reading: Sequence[dict[str, float]]) -> np.ndarray:
+    """Least squares on relative errors. Each part of `reading` is a sum of factors that must be zero."""
+    terms = np.array([np.divide(_terms(work), seconds) for work, seconds in timings])
+    scale = terms.max(axis=0)
+    zeros = np.array([[weights.get(name, 0) for name in TERMS] for weights in reading]) / scale
+    free = np.linalg.svd(zeros / np.abs(zeros).max(axis=1, keepdims=True))[2][len(zeros) :].T
+    return free @ np.linalg.lstsq(terms / scale @ free, np.ones(len(terms)), rcond=None)[0] / scale
+
+
+def fitted_seconds(work: Work, left_out: str | None = None) -> Range:
+    """The time of this work in AWS's own library. Leave a timing out to test the fit on it."""
+    seconds = fits(left_out) @ _terms(work)
     return Range(float(seconds.min()), float(seconds.max()))
+
+
+def call_seconds(work: Work) -> Range:
+    """Projects one call of our graph, from its inputs on the host to its outputs on the host."""
+    ends = zip(fitted_seconds(work), SLOWDOWN, HOST_BYTES_A_SECOND, strict=True)
+    return Range(*(seconds * slowdown + work.host_bytes / rate for seconds, slowdown, rate in ends))

@@ -1,32 +1,30 @@
-"""Projects a build's calls and one spoken reply, and prints that as JSON or as a table."""
+"""Projects a build's calls and its spoken replies, and prints that as JSON or as tables."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qwen25_omni_neuron.checkpoint.config import DitConfig, ModelConfig
-from qwen25_omni_neuron.components.buckets import Buckets
+from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.components.settings import Settings
-from qwen25_omni_neuron.diagnostics.lower.projection import costs, workload
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import CORES, Range, Work, call_seconds
-from qwen25_omni_neuron.diagnostics.lower.projection.timeline import Timeline, play
-from qwen25_omni_neuron.diagnostics.lower.projection.workload import SPEECH_SECONDS, GraphName
+from qwen25_omni_neuron.diagnostics.lower.projection import costs, voices
+from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import CORES, Range, call_seconds
+from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
+    PROMPT_TOKENS,
+    SPEECH_SECONDS,
+    Recording,
+    record,
+)
+from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 from qwen25_omni_neuron.diagnostics.table import table
+from qwen25_omni_neuron.engine.options import OPTIONS
 
-TARGET_REAL_TIME_FACTOR = 0.15
-TARGET_FIRST_AUDIO_SECONDS = 0.3
-
-ASSUMPTIONS = {
-    "prompt_tokens": workload.PROMPT_TOKENS,
-    "reply_tokens": workload.REPLY_TOKENS,
-    "speech_seconds": SPEECH_SECONDS,
-    "vocoder_core_seconds": costs.VOCODER_CORE_SECONDS,
-    "host_cores": costs.HOST_CORES,
-    "host_seconds_a_call": costs.HOST_SECONDS_A_CALL,
-}
+REPLY_TOKENS = (30, 100)
+CONTEXT = PROMPT_TOKENS + max(REPLY_TOKENS) + 1
 NEEDS = (
-    f"It needs TP={CORES}, the Thinker, Talker and DiT on the device, and a context of at least "
-    f"{workload.PROMPT_TOKENS + workload.REPLY_TOKENS} tokens."
+    f"It needs TP={CORES}, the Thinker, Talker and DiT on the device, and a context of at least {CONTEXT} "
+    "tokens."
 )
 
 
@@ -36,68 +34,56 @@ class Figure:
 
     total: Range
     stages: dict[str, Range]
-    # The rest is only in the JSON: what it would take to bring `total` down to `target`.
-    target: float
-    barred_by: list[str]  # stages that exceed it alone, even at best
-    talker_step_seconds_needed: Range  # to fit in what the Thinker and the DiT leave; zero if they leave none
-    host_cores_needed: float  # for the vocoder alone to meet it
+
+
+@dataclass(frozen=True)
+class Load:
+    """How many streams a chip carries."""
+
+    voices: Range  # at full load, where new ones wait
+    silence_seconds: Range  # the most that any of those has, for a player with no buffer
+    bound_by: tuple[str, ...]  # at best and at worst: "chip", "host" or "slots"
+    prompt_voices: Range  # of which none waits much longer than a lone voice
 
 
 @dataclass(frozen=True)
 class SpeechProjection:
-    """The projected speed of one spoken reply, at one `speech_quality`, streamed or returned whole."""
+    """One kind of spoken reply. The times are of one that has the chip to itself."""
 
     quality: str
     streamed: bool
+    reply_tokens: int
+    graph_calls: int
+    collectives: dict[str, int]  # of each component
     real_time_factor: Figure
     first_audio_seconds: Figure
-    silence_seconds: Range  # the sum of the gaps in playback
-
-
-def _project_speech(
-    calls: Mapping[GraphName, Range], buckets: Buckets, dit: DitConfig, quality: str, streamed: bool
-) -> SpeechProjection:
-    def timeline(end: int) -> Timeline:
-        seconds = {name: each[end] + costs.HOST_SECONDS_A_CALL[end] for name, each in calls.items()}
-        a_frame = costs.VOCODER_CORE_SECONDS / costs.HOST_CORES[end] / workload.FRAMES_A_SECOND
-        return play(workload.stage_calls(seconds, buckets, dit, quality, streamed), a_frame)
-
-    best, worst, codes = timeline(0), timeline(1), workload.FRAMES // dit.repeats
-    busy = {
-        name: Range(best.busy[name] / SPEECH_SECONDS, worst.busy[name] / SPEECH_SECONDS) for name in best.busy
-    }
-    total = Range(best.end / SPEECH_SECONDS, worst.end / SPEECH_SECONDS)
-    factor = _figure(total, busy, TARGET_REAL_TIME_FACTOR, codes / SPEECH_SECONDS)
-    awaited = {name: Range(best.before_audio[name], worst.before_audio[name]) for name in best.busy}
-    first_codes = workload.pieces(dit, buckets.dit, streamed)[0].codes_wanted or codes
-    total = Range(best.first_audio, worst.first_audio)
-    first_audio = _figure(total, awaited, TARGET_FIRST_AUDIO_SECONDS, first_codes)
-    return SpeechProjection(quality, streamed, factor, first_audio, Range(best.silence, worst.silence))
-
-
-def _figure(total: Range, stages: dict[str, Range], target: float, codes: float) -> Figure:
-    left = (target - thinker - dit for thinker, dit in zip(stages["thinker"], stages["dit"], strict=True))
-    return Figure(
-        total,
-        stages,
-        target,
-        barred_by=[name for name, each in stages.items() if each.best > target],
-        talker_step_seconds_needed=Range(*(max(0.0, each) / codes for each in left)),
-        host_cores_needed=stages["vocoder"].best * costs.HOST_CORES.best / target,
-    )
+    silence_seconds: Range  # the sum of the gaps, for a player with no buffer
+    gapless_start_seconds: Range  # the first audio, and a buffer as long as those gaps
+    load: Load | None = None  # for a stream
 
 
 @dataclass(frozen=True)
 class Projection:
-    """The projected time of each graph call, and of a spoken reply in each mode."""
+    """The projected time of each graph call, and of each kind of spoken reply."""
 
-    calls: dict[GraphName, Range]  # seconds on the device
+    settings: Settings
+    calls: dict[GraphName, Range]  # in seconds
     speech: list[SpeechProjection]
 
     def as_json(self) -> dict[str, Any]:
         """The `projection` object of `lower --json`."""
         return {
-            "assumptions": ASSUMPTIONS,
+            "assumptions": {
+                "prompt_tokens": PROMPT_TOKENS,
+                "reply_tokens": REPLY_TOKENS[0],
+                "speech_seconds": SPEECH_SECONDS,
+                "slowdown": costs.SLOWDOWN,
+                "host_bytes_a_second": costs.HOST_BYTES_A_SECOND,
+                "host_cores": costs.HOST_CORES,
+                "vocoder_core_seconds": costs.VOCODER_CORE_SECONDS[self.settings.speech_dtype],
+                "vocoder_serial_share": costs.VOCODER_SERIAL_SHARE,
+                "extra_wait_seconds": voices.EXTRA_WAIT_SECONDS,
+            },
             "calls": [
                 {"component": component, "bucket": bucket, "seconds": seconds}
                 for (component, bucket), seconds in self.calls.items()
@@ -108,39 +94,123 @@ class Projection:
     def __str__(self) -> str:
         if not self.speech:
             return f"No projection of speech. {NEEDS}"
-        title = f"Projection, not a measurement: {SPEECH_SECONDS} s of speech on one trn2 chip."
-        labels = [label for label, _ in _cells(self.speech[0])]
-        columns = [[cell for _, cell in _cells(each)] for each in self.speech]
-        rows = table(list(zip(labels, *columns, strict=True)), str.rjust)
-        return f"{title}\n{rows}\nRanges run from best to worst. An indented row is one stage's own time."
+        rows: list[Sequence[str]] = []
+        for tokens, streamed in dict.fromkeys((each.reply_tokens, each.streamed) for each in self.speech):
+            alike = [each for each in self.speech if (each.reply_tokens, each.streamed) == (tokens, streamed)]
+            columns = [list(_cells(each)) for each in alike]
+            rows.append([""] * (1 + len(columns)))
+            rows += [[row[0][0], *(cell for _, cell in row)] for row in zip(*columns, strict=True)]
+        return (
+            f"Projection, not a measurement: {SPEECH_SECONDS} s of {self.settings.speech_dtype} speech on "
+            f"one trn2 chip, with {self.settings.max_num_seqs} slots.\n{table(rows, str.rjust)}\n\n"
+            "Ranges run from best to worst. An indented row is one stage's own time."
+        )
 
 
-def project(works: Mapping[GraphName, Work], config: ModelConfig, settings: Settings) -> Projection:
-    """Projects a build from the work of its graphs. One that the method does not cover gets no figures."""
-    if settings.tensor_parallel_size != CORES:  # no timing tells what other degrees' collectives cost
-        return Projection({}, [])
-    calls = {name: call_seconds(work) for name, work in works.items()}
-    speaks = {"thinker", "talker", "dit"} <= {component for component, _ in calls}
-    if not speaks or settings.max_model_len < workload.PROMPT_TOKENS + workload.REPLY_TOKENS:
-        return Projection(calls, [])
-    speech = [
-        _project_speech(calls, settings.buckets, config.of("dit"), quality, streamed)
-        for quality in workload.EVALUATIONS
-        for streamed in (False, True)
+def project(graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, settings: Settings) -> Projection:
+    """Projects a build from its graphs. One that the method does not cover gets no figures."""
+    calls = graph_seconds(graphs, settings)
+    speaks = set(SPEAKING) <= {component for component, _ in calls}
+    if not speaks or settings.tensor_parallel_size != CORES or settings.max_model_len < CONTEXT:
+        return Projection(settings, calls, [])
+    model, ends = BlankModel(graphs, config, settings), machines(calls, settings)
+    kinds = [*((tokens, True) for tokens in REPLY_TOKENS), (REPLY_TOKENS[0], False)]
+    recordings = [
+        record(model, quality, tokens, streamed)
+        for tokens, streamed in kinds
+        for quality in OPTIONS["speech_quality"].choices
     ]
-    return Projection(calls, speech)
+    speech = [
+        replace(project_alone(each, graphs, ends), load=_project_load(each, ends) if each.streamed else None)
+        for each in recordings
+    ]
+    return Projection(settings, calls, speech)
+
+
+def graph_seconds(graphs: Mapping[GraphName, GraphSummary], settings: Settings) -> dict[GraphName, Range]:
+    """Projects a call of each graph, on one chip. No timing tells what collectives between chips cost."""
+    on_one_chip = settings.tensor_parallel_size <= CORES
+    return {name: call_seconds(graph.work) for name, graph in graphs.items() if on_one_chip}
+
+
+def machines(calls: Mapping[GraphName, Range], settings: Settings) -> list[Machine]:
+    """The machine with every best value, and the one with every worst."""
+    return [
+        Machine(
+            settings,
+            {name: seconds[end] for name, seconds in calls.items()},
+            int(costs.HOST_CORES[end]),
+            costs.VOCODER_CORE_SECONDS[settings.speech_dtype][end],
+            costs.VOCODER_SERIAL_SHARE[end],
+        )
+        for end in (0, 1)
+    ]
+
+
+def project_alone(
+    recording: Recording, graphs: Mapping[GraphName, GraphSummary], ends: Sequence[Machine]
+) -> SpeechProjection:
+    """Projects a reply that has the chip to itself."""
+    playbacks = [Simulation(machine).play([(0, recording)])[0] for machine in ends]
+    stages = [name for name, script in recording.scripts.items() if script.calls]
+    called = {name: recording.scripts[name].buckets for name in SPEAKING}
+
+    def span(read: Callable[[Playback], float]) -> Range:
+        return Range(*map(read, playbacks))
+
+    def by_stage(times: list[dict[str, float]], unit: float = 1) -> dict[str, Range]:
+        return {name: Range(*(each[name] / unit for each in times)) for name in stages}
+
+    return SpeechProjection(
+        recording.quality,
+        recording.streamed,
+        recording.reply_tokens,
+        graph_calls=sum(map(len, called.values())),
+        collectives={
+            name: sum(graphs[name, bucket].work.collectives for bucket in buckets)
+            for name, buckets in called.items()
+        },
+        real_time_factor=Figure(
+            span(lambda each: each.end / SPEECH_SECONDS),
+            by_stage([each.busy for each in playbacks], SPEECH_SECONDS),
+        ),
+        first_audio_seconds=Figure(
+            span(lambda each: each.first_audio), by_stage([each.before_audio for each in playbacks])
+        ),
+        silence_seconds=span(lambda each: each.silence),
+        gapless_start_seconds=span(lambda each: each.first_audio + each.silence),
+    )
+
+
+def _project_load(recording: Recording, ends: Sequence[Machine]) -> Load:
+    loads = [(machine, voices.full_load(machine, recording)) for machine in ends]
+    return Load(
+        voices=Range(*(int(load.voices) for _, load in loads)),
+        silence_seconds=Range(*(load.silence for _, load in loads)),
+        bound_by=tuple(voices.bottleneck(machine, recording, load) for machine, load in loads),
+        prompt_voices=Range(*(voices.prompt_voices(end, recording, int(load.voices)) for end, load in loads)),
+    )
 
 
 def _cells(speech: SpeechProjection) -> Iterator[tuple[str, str]]:
-    """One column of the table, with the label of each cell."""
+    """One column of a table, with the label of each cell."""
 
-    def span(values: Range, in_ms: bool) -> str:
-        best, worst = (f"{value * 1e3:.0f}" if in_ms else f"{value:.2f}" for value in values)
-        return "-" if in_ms and not speech.streamed else best if best == worst else f"{best}-{worst}"
+    def span(values: Range, scale: float = 1, digits: int = 0) -> str:
+        return "-".join(dict.fromkeys(f"{value * scale:.{digits}f}" for value in values))
 
-    yield "", f"{speech.quality}, {'streamed' if speech.streamed else 'whole'}"
     factor, first = speech.real_time_factor, speech.first_audio_seconds
-    for label, figure, in_ms in (("real-time factor", factor, False), ("first audio, ms", first, True)):
-        yield label, span(figure.total, in_ms)
-        yield from ((f"  {name}", span(each, in_ms)) for name, each in figure.stages.items())
-    yield "gaps in playback, ms", span(speech.silence_seconds, in_ms=True)
+    yield f"{'Streamed' if speech.streamed else 'Whole'}, {speech.reply_tokens} tokens", speech.quality
+    if load := speech.load:
+        yield "voices at full load", span(load.voices)
+        yield "their worst gaps, ms", span(load.silence_seconds, 1e3)
+        yield "they are bound by", "-".join(dict.fromkeys(load.bound_by))
+        yield f"voices that wait under {voices.EXTRA_WAIT_SECONDS:g} s", span(load.prompt_voices)
+        yield "gapless start, ms", span(speech.gapless_start_seconds, 1e3)
+        yield "first audio, ms", span(first.total, 1e3)
+    in_detail = speech.streamed and speech.reply_tokens == REPLY_TOKENS[0]
+    yield from ((f"  {name}", span(each, 1e3)) for name, each in first.stages.items() if in_detail)
+    yield "real-time factor", span(factor.total, digits=2)
+    if in_detail:
+        yield from ((f"  {name}", span(each, digits=2)) for name, each in factor.stages.items())
+        yield "graph calls", str(speech.graph_calls)
+        yield "the DiT's collectives", str(speech.collectives["dit"])

@@ -1,0 +1,93 @@
+"""A model whose runners are the real ones, and whose weights, graphs and vocoder give only zeros."""
+
+import math
+from collections.abc import Mapping
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from torch import Tensor
+
+from qwen25_omni_neuron.checkpoint.config import ModelConfig, VocoderConfig
+from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.compilation.recipes import CATALOG
+from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.vocoder.layers import Carry, Memory
+from qwen25_omni_neuron.components.vocoder.runner import Vocoder
+from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary
+
+SPEAKING = ("thinker", "talker", "dit")
+VOCODER_REACH = 34  # `Vocoder.reach`, at the real sizes
+_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "s32": torch.int32}
+
+
+class BlankModel:
+    """Has as much of `Model` as the stages of a spoken reply use."""
+
+    def __init__(
+        self, graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, settings: Settings
+    ) -> None:
+        self.config, self.settings, self._graphs = config, settings, graphs
+        self._runners = {
+            name: CATALOG[name].runner(partial(self._call, name), config.of(name), settings, _Zeros())
+            for name in SPEAKING
+        } | {"vocoder": _SilentVocoder(config.of("vocoder"))}
+        tokenizer = SimpleNamespace(backend_tokenizer=Tokenizer(WordLevel({"a": 0}, "a")), eos_token_id=-1)
+        dit = config.of("dit")
+        voice = Voice("blank", 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
+        self.prompts, self.weights = (
+            SimpleNamespace(tokenizer=tokenizer),
+            SimpleNamespace(voice=lambda _: voice),
+        )
+
+    def runner(self, name: str) -> Any:
+        """The runner of a component or of the vocoder."""
+        return self._runners[name]
+
+    def _call(self, component: str, bucket: str, *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            _zeros(each.shape, _DTYPES[each.dtype]) for each in self._graphs[component, bucket].outputs
+        )
+
+
+@cache
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+class _Zeros:
+    """Weights that take no memory."""
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return _zeros(shape).as_subclass(_NeverCopied)
+
+
+class _NeverCopied(Tensor):
+    """The Thinker's runner clones its embeddings, which would take gigabytes."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def clone(self, **_: Any) -> Tensor:
+        return self
+
+
+class _SilentVocoder(Vocoder):
+    """Returns as many samples from each call as the real one, to within a frame."""
+
+    def __init__(self, config: VocoderConfig) -> None:
+        self.samples_per_frame, self.reach = math.prod(config.upsample_rates), VOCODER_REACH
+        self._mel_dim, self._network = config.mel_dim, self
+        self.samples_made = 0
+
+    def __call__(self, rows: Tensor, memory: Memory, last: bool) -> Tensor:
+        rows = torch.cat([memory[self].rows, rows]) if memory else rows
+        ready = len(rows) if last else max(0, len(rows) - self.reach)
+        memory[self] = Carry(rows[ready:])
+        self.samples_made += ready * self.samples_per_frame
+        return torch.zeros(ready, self.samples_per_frame)
+
+    def furthest(self, row: int) -> int:
+        return row // self.samples_per_frame + self.reach

@@ -1,0 +1,105 @@
+"""Runs the engine's own stages for one spoken reply, and records what each of them does."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from qwen25_omni_neuron.components.calls import Call
+from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
+from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankModel
+from qwen25_omni_neuron.engine import pipelines
+from qwen25_omni_neuron.engine.channels import Until
+from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.prefix_cache import Slot
+from qwen25_omni_neuron.engine.request import Request, Stage
+from qwen25_omni_neuron.inputs.types import Prompt
+
+PROMPT_TOKENS, SPEECH_SECONDS, CODES_A_SECOND = 100, 9, 50
+
+
+class Wait(NamedTuple):
+    """The stage goes on once another has made so many calls."""
+
+    stage: str
+    calls: int
+
+
+@dataclass
+class Script:
+    """One stage's calls, waits and chunks of audio. A host call's item is the seconds that it vocodes."""
+
+    needs_slot: bool
+    actions: list[Call | Wait | Tensor] = field(default_factory=list)
+
+    @property
+    def calls(self) -> list[Call]:
+        """Its calls, in order."""
+        return [each for each in self.actions if isinstance(each, Call)]
+
+    @property
+    def buckets(self) -> list[str]:
+        """The graph that each call on the device takes when it shares none."""
+        return [cast(Any, each.runner).bucket([each.item]) for each in self.calls]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One reply: a script for each of its stages, in the pipeline's order."""
+
+    scripts: dict[str, Script]
+    quality: str
+    reply_tokens: int
+    streamed: bool
+
+
+def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
+    """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
+    request = Request(lambda _: None, slot=Slot(0))
+    positions = torch.arange(PROMPT_TOKENS).expand(3, -1)
+    options = Options(
+        voice="blank",
+        max_new_tokens=reply_tokens + 1,  # the last token, which ends a reply, is not spoken
+        max_speech_tokens=SPEECH_SECONDS * CODES_A_SECOND + 1,
+        speech_temperature=0,  # so that no draw ends the speech
+        speech_quality=quality,
+    )
+    prompt = Prompt(torch.zeros(PROMPT_TOKENS, dtype=torch.int64), positions, (), ())
+    pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
+    scripts = {stage.name: Script(stage.needs_slot) for stage in request.stages}
+
+    def resume(stage: Stage, result: Any) -> None:
+        stage.waits_for = None
+        try:
+            stage.waits_for = stage.steps.send(result)
+        except StopIteration:
+            request.stages.remove(stage)
+        scripts[stage.name].actions += request.audio
+        request.samples_read += sum(map(len, request.audio))
+        request.audio.clear()
+
+    latest = None
+    while request.stages:
+        for stage in list(request.stages):
+            while isinstance(stage.waits_for, Until) and stage.waits_for.condition():
+                if latest and latest.stage != stage.name:
+                    scripts[stage.name].actions.append(latest)
+                resume(stage, None)
+        for stage in [each for each in request.stages if isinstance(each.waits_for, Call)][-1:]:
+            call, result = _run(cast(Call, stage.waits_for))
+            scripts[stage.name].actions.append(call)
+            latest = Wait(stage.name, len(scripts[stage.name].calls))
+            resume(stage, result)
+    return Recording(scripts, quality, reply_tokens, streamed)
+
+
+def _run(call: Call) -> tuple[Call, Any]:
+    """Returns the call as it is recorded, and its result."""
+    runner: Any = call.runner
+    if not runner.on_host:
+        return call, runner.run([call.item])[0]
+    runner.samples_made = 0
+    (result,) = runner.run([call.item])
+    return Call(runner, runner.samples_made / SAMPLE_RATE), result

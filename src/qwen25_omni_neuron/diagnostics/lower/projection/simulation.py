@@ -1,0 +1,173 @@
+"""Replays recorded replies through the engine's own dispatcher, on a simulated clock."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, Script
+from qwen25_omni_neuron.engine.channels import Until
+from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher
+from qwen25_omni_neuron.engine.executor import Host, Outcome
+from qwen25_omni_neuron.engine.outputs import AudioChunk
+from qwen25_omni_neuron.engine.request import Request, Stage
+from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall
+from qwen25_omni_neuron.errors import OmniError
+
+_ROW_IDS = torch.zeros(4, 1, dtype=torch.int64)  # a request needs some in order to take a slot
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A chip and its share of the host, at one end of the cost model's ranges."""
+
+    settings: Settings
+    graph_seconds: Mapping[GraphName, float]
+    host_cores: int
+    vocoder_core_seconds: float  # for each second of sound
+    vocoder_serial_share: float = 0.0
+
+
+@dataclass
+class Playback:
+    """How one reply went. Its times count from its arrival."""
+
+    arrived: float
+    chunks: list[tuple[float, float]] = field(default_factory=list)  # when it came, and its length
+    busy: dict[str, float] = field(default_factory=dict)  # each stage's own time
+    before_audio: dict[str, float] = field(default_factory=dict)  # the same, up to the first chunk
+
+    @property
+    def first_audio(self) -> float:
+        """When the first chunk came."""
+        return self.chunks[0][0]
+
+    @property
+    def end(self) -> float:
+        """When the last chunk came."""
+        return self.chunks[-1][0]
+
+    @property
+    def silence(self) -> float:
+        """The sum of the gaps, for a player with no buffer. One that buffers for this long has none."""
+        played, worst = 0.0, 0.0
+        for arrival, length in self.chunks:
+            worst = max(worst, arrival - self.first_audio - played)
+            played += length
+        return worst
+
+
+class Simulation:
+    """One engine on a `Machine`."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.now = 0.0
+        self._machine, self._host = machine, _SimulatedHost(machine)
+        self.dispatcher = Dispatcher(
+            machine.settings, self._run, self._host, lambda: self.now, _raise_if_error
+        )
+
+    def play(self, arrivals: Iterable[tuple[float, Recording]]) -> list[Playback]:
+        """Runs replies that arrive so many seconds from now, in order."""
+        coming = deque((Playback(self.now + delay), recording) for delay, recording in arrivals)
+        playbacks, dispatcher = [playback for playback, _ in coming], self.dispatcher
+        while coming or dispatcher.waiting or dispatcher.running:
+            while coming and coming[0][0].arrived <= self.now:
+                dispatcher.waiting.append(self._request(*coming.popleft()))
+            if not dispatcher.step():
+                until_arrival = coming[0][0].arrived - self.now if coming else math.inf
+                self._advance(min(until_arrival, self._host.until_done(), RECHECK_SECONDS))
+        return playbacks
+
+    def _advance(self, seconds: float) -> None:
+        self.now += seconds
+        self._host.advance(seconds)
+
+    def _run(self, batch: list[ReadyCall]) -> Outcome:
+        runner: Any = batch[0].call.runner
+        bucket = runner.bucket([each.call.item for each in batch])
+        self._advance(seconds := self._machine.graph_seconds[batch[0].owner[1].name, bucket])
+        return Outcome(batch, [None] * len(batch), seconds)
+
+    def _request(self, playback: Playback, recording: Recording) -> Request:
+        def hear(event: object) -> None:
+            _raise_if_error(event)
+            if isinstance(event, AudioChunk):
+                playback.chunks.append((self.now - playback.arrived, len(event.audio) / event.sample_rate))
+                playback.before_audio = playback.before_audio or dict(playback.busy)
+
+        listener = Listener(playback.arrived) if recording.streamed else None
+        request = Request(hear, result=dict, row_ids=_ROW_IDS, speaks=True, listener=listener)
+        made: Counter[str] = Counter()
+        playback.busy = request.timings
+
+        def replay(name: str, script: Script) -> Steps[None]:
+            for action in script.actions:
+                if isinstance(action, Call):
+                    yield action
+                    made[name] += 1
+                elif isinstance(action, torch.Tensor):
+                    request.audio.append(action)
+                elif made[action.stage] < action.calls:
+                    yield Until(lambda wait=action: made[wait.stage] >= wait.calls)  # type: ignore[misc]
+
+        scripts = recording.scripts.items()
+        request.stages = [Stage(name, replay(name, script), script.needs_slot) for name, script in scripts]
+        return request
+
+
+def _raise_if_error(event: object) -> None:
+    if isinstance(event, OmniError):
+        raise event
+
+
+@dataclass
+class _HostCall:
+    core_seconds_left: float
+    speed: float = 0.0  # in cores
+    seconds: float = 0.0
+
+    @property
+    def is_done(self) -> bool:
+        return self.core_seconds_left < 1e-9
+
+
+class _SimulatedHost(Host):
+    def __init__(self, machine: Machine) -> None:
+        self.cores, self._machine = machine.host_cores, machine
+        self._calls: dict[ReadyCall, _HostCall] = {}
+
+    @property
+    def running(self) -> list[ReadyCall]:
+        return list(self._calls)
+
+    def assign(self, shares: Mapping[ReadyCall, int]) -> None:
+        machine = self._machine
+        for ready, threads in shares.items():
+            call = self._calls.setdefault(ready, _HostCall(ready.call.item * machine.vocoder_core_seconds))
+            call.speed = threads / (1 + machine.vocoder_serial_share * (threads - 1))  # Amdahl's law
+
+    def finished(self) -> list[Outcome]:
+        done = [ready for ready, call in self._calls.items() if call.is_done]
+        return [Outcome([ready], [None], self._calls.pop(ready).seconds) for ready in done]
+
+    def close(self) -> None:
+        self._calls.clear()
+
+    def until_done(self) -> float:
+        """The seconds until a call ends."""
+        working = [call for call in self._calls.values() if call.speed]
+        return min((call.core_seconds_left / call.speed for call in working), default=math.inf)
+
+    def advance(self, seconds: float) -> None:
+        for call in self._calls.values():
+            if call.speed:
+                worked = min(seconds, call.core_seconds_left / call.speed)
+                call.core_seconds_left -= worked * call.speed
+                call.seconds += worked

@@ -1,0 +1,214 @@
+"""The projection's recordings, and the engine's dispatcher on a simulated clock."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from qwen25_omni_neuron.backends.lowering.hlo import Array
+from qwen25_omni_neuron.compilation.recipes import graph_spec
+from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.diagnostics.lower.projection import recording as recording_module
+from qwen25_omni_neuron.diagnostics.lower.projection import report, voices
+from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
+from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphSummary
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, record
+from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
+from qwen25_omni_neuron.engine import dispatcher
+from qwen25_omni_neuron.engine.outputs import AudioChunk
+from support.builds import user
+from support.spying import graph_calls
+
+
+def blank_graphs(config, settings):
+    """Outputs of the right shapes, without lowering anything."""
+
+    def shapes(name, bucket, inputs):
+        if name == "dit":
+            return [("f32", inputs[0].shape), ("f32", inputs[-2].shape)]
+        (batch, tokens, *_), own = inputs[0].shape, config.of(name)
+        last = (
+            ("s32", (batch, 4)) if bucket.startswith("steps") else ("f32", (batch, tokens, own.hidden_size))
+        )
+        return [("f32", (batch, own.vocab_size)), last]
+
+    return {
+        (name, bucket): GraphSummary(
+            Work(1e9, 24), tuple(Array(*each) for each in shapes(name, bucket, inputs))
+        )
+        for name in SPEAKING
+        for bucket, inputs in graph_spec(name, config, settings).buckets.items()
+    }
+
+
+def seconds_like_a_chip(name, bucket):
+    size, last = (int(number) for number in (2 * re.findall(r"\d+", bucket))[:2])
+    if name == "dit":
+        return (last if "evaluations" in bucket else 1) * (1.5e-3 + 0.15e-3 * size)
+    step = {"thinker": 10e-3, "talker": 4e-3}[name]
+    return (
+        step * {"prefill": 2, "decode": 1, "steps": 3}[bucket.partition("_")[0]] * (1 + 0.02 * min(size, 16))
+    )
+
+
+@pytest.fixture(scope="module")
+def config(omni):
+    return omni.engine.model.config
+
+
+@pytest.fixture(scope="module")
+def settings(config):
+    return make_settings(config, backend="neuron", max_num_seqs=16, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def graphs(config, settings):
+    return blank_graphs(config, settings)
+
+
+@pytest.fixture(scope="module")
+def model(graphs, config, settings):
+    return BlankModel(graphs, config, settings)
+
+
+@pytest.fixture(scope="module")
+def live(model):
+    return record(model, "live", 30)
+
+
+@pytest.fixture(scope="module")
+def machine(graphs, settings):
+    return Machine(settings, {name: seconds_like_a_chip(*name) for name in graphs}, 11, 0.35)
+
+
+@pytest.fixture(autouse=True)
+def small_crowd(monkeypatch):
+    monkeypatch.setattr(voices, "CROWD", 24)
+
+
+@pytest.mark.parametrize("quality", ["fast", "live"])
+def test_a_recording_has_the_calls_and_chunks_of_the_real_engine(omni, config, monkeypatch, quality):
+    messages, settings = user("Hi"), omni.engine.model.settings
+    options = {"voice": "Ethan", "max_new_tokens": 15, "max_speech_tokens": 101, "speech_quality": quality}
+    monkeypatch.setattr(recording_module, "PROMPT_TOKENS", omni.count(messages, **options).prompt_tokens)
+    monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 2)
+    with graph_calls(omni, *SPEAKING) as calls:
+        chunks = [
+            len(each.audio) for each in omni.stream(messages, seed=1, **options) if type(each) is AudioChunk
+        ]
+    scripts = record(BlankModel(blank_graphs(config, settings), config, settings), quality, 14).scripts
+    for name in SPEAKING:  # the engine may find the prompt in its cache
+        real = [bucket for component, bucket in calls if component == name and "prefill" not in bucket]
+        assert [bucket for bucket in scripts[name].buckets if "prefill" not in bucket] == real
+    recorded = [len(each) for each in scripts["vocoder"].actions if torch.is_tensor(each)]
+    assert recorded == pytest.approx(chunks, abs=239)  # its vocoder lags by whole frames
+
+
+def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live, machine):
+    seconds = {name: {"thinker": 10, "talker": 1, "dit": 0.1}[name[0]] for name in machine.graph_seconds}
+    slow = replace(
+        machine, graph_seconds=seconds, host_cores=2, vocoder_core_seconds=1, vocoder_serial_share=0.5
+    )
+    (playback,) = Simulation(slow).play([(7, live)])
+    prefills = sum("prefill" in bucket for bucket in live.scripts["thinker"].buckets)
+    vocoder = 0.24 * (0.5 + 0.5 / 2)
+    # A thirteenth step begins while the vocoder works, and the engine's thread sends the chunk after it.
+    expected = {"encoders": 0, "thinker": 10 * (prefills + 13), "talker": 12, "dit": 0.3, "vocoder": vocoder}
+    assert {name: playback.before_audio[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_whole_reply_takes_the_sum_of_its_calls(model, machine):
+    whole = record(model, "high", 30, streamed=False)
+    (playback,) = Simulation(machine).play([(0, whole)])
+    device = sum(
+        seconds_like_a_chip(name, bucket) for name in SPEAKING for bucket in whole.scripts[name].buckets
+    )
+    assert playback.end == pytest.approx(device + 9 * 0.35 / 11)
+
+
+@pytest.mark.parametrize(("arrivals", "silence"), [((1, 2, 2.5), 0), ((1, 2.5, 3.75), 0.75)])
+def test_a_late_chunk_is_silence(arrivals, silence):
+    assert Playback(0, chunks=[(arrival, 1) for arrival in arrivals]).silence == silence
+
+
+@pytest.mark.parametrize(
+    ("changes", "bound_by"), [({}, "chip"), ({"host_cores": 4, "vocoder_core_seconds": 1}, "host")]
+)
+def test_under_overload_no_voice_runs_dry_and_batches_pay(live, machine, changes, bound_by):
+    machine = replace(machine, **changes)
+    (alone,) = Simulation(machine).play([(0, live)])
+    load = voices.full_load(machine, live)
+    assert load.silence <= alone.silence
+    assert load.voices > (2 * 9 / alone.end if bound_by == "chip" else 3)
+    assert voices.bottleneck(machine, live, load) == bound_by
+
+
+def test_voices_run_dry_if_new_ones_do_not_wait(live, machine, monkeypatch):
+    for rule in ("may_work", "may_play"):
+        monkeypatch.setattr(dispatcher, rule, lambda *_: True)
+    assert voices.full_load(machine, live).silence > 1
+
+
+def test_long_speeches_do_not_run_dry_either(model, machine, monkeypatch):
+    monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 30)
+    machine = replace(machine, host_cores=4, vocoder_core_seconds=1)
+    long = record(model, "fast", 30)
+    playbacks = Simulation(machine).play([(0.3 * each, long) for each in range(8)])
+    assert max(each.silence for each in playbacks[1:]) == 0
+
+
+def test_one_slot_is_named_as_the_bottleneck(live, machine, monkeypatch):
+    monkeypatch.setattr(voices, "CROWD", 8)
+    machine = replace(machine, settings=replace(machine.settings, max_num_seqs=1))
+    assert voices.bottleneck(machine, live, voices.full_load(machine, live)) == "slots"
+
+
+def test_a_machine_slower_than_real_time_ends_each_voice_before_the_next(live, machine):
+    slow = replace(machine, graph_seconds={name: 10 * each for name, each in machine.graph_seconds.items()})
+    playbacks = Simulation(slow).play([(0, live)] * 3)
+    assert [each.end for each in playbacks] == pytest.approx([n * playbacks[0].end for n in (1, 2, 3)])
+
+
+def test_text_goes_on_under_overload(live, machine):
+    scripts = {name: live.scripts[name] for name in ("encoders", "thinker")}
+    arrivals = [*((0.2 * each, live) for each in range(20)), (4, Recording(scripts, "", 30, streamed=False))]
+    simulation, ended = Simulation(replace(machine, settings=replace(machine.settings, max_num_seqs=32))), []
+    end = simulation.dispatcher._end
+    simulation.dispatcher._end = lambda request: (
+        ended.append((request.listener, simulation.now)),
+        end(request),
+    )
+    simulation.play(arrivals)
+    (text_ended,) = (time for listener, time in ended if listener is None)
+    assert text_ended < 4 + 30 * 0.2 < simulation.now
+
+
+def test_more_voices_start_promptly_on_a_faster_chip(live, machine, monkeypatch):
+    monkeypatch.setattr(voices, "ROUNDS", 1)
+    slow = replace(machine, graph_seconds={name: 2 * each for name, each in machine.graph_seconds.items()})
+    assert 1 <= voices.prompt_voices(slow, live, most=12) < voices.prompt_voices(machine, live, most=12)
+
+
+def test_the_report_calls_itself_a_projection(graphs, config, settings, monkeypatch):
+    monkeypatch.setattr(voices, "CROWD", 1)
+    monkeypatch.setattr(voices, "ROUNDS", 1)
+    projection = report.project(graphs, config, settings)
+    written = json.loads(json.dumps(projection.as_json()))
+    assert str(projection).startswith("Projection, not a measurement")
+    assert len(written["calls"]) == len(graphs) and written["assumptions"]["speech_seconds"] == 9
+    assert [(each["reply_tokens"], each["streamed"], each["quality"]) for each in written["speech"]] == [
+        (*kind, quality)
+        for kind in ((30, True), (100, True), (30, False))
+        for quality in ("high", "fast", "live")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("absent", "changes"), [("dit", {}), (None, {"tensor_parallel_size": 2}), (None, {"max_model_len": 200})]
+)
+def test_a_build_outside_the_method_gets_a_reason_and_no_figure(graphs, config, settings, absent, changes):
+    graphs = {name: graph for name, graph in graphs.items() if name[0] != absent}
+    assert "It needs TP=4" in str(report.project(graphs, config, replace(settings, **changes)))
