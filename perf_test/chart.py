@@ -33,7 +33,7 @@ def chart(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
     scale = (WIDTH - LEFT - RIGHT) / max(1, *(row["ratio"] for row in rows))
     height = TOP + PITCH * len(rows) + 30
     title = "Times as fast as transformers, on the CPU"
-    legend = "The dashed line is 1x. Four requests are set against one of ours."
+    legend = "The dashed line is 1x. Four requests and two vocoders are set against one of ours."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img" '
         f'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}">',

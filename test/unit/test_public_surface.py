@@ -66,7 +66,8 @@ REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperatur
     --use-audio-in-video --seed=0 --speak=FILE"""
 SERVED = f"{LOAD} --served-model-name=omni --allow-host=localhost"
 COMMANDS = {
-    "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json",
+    "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json"
+    " --voices=2 --speech-quality=live",
     "chat": f"DIR {LOAD} {REQUEST} --system=Hi",
     "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=cpu --compiler-flags=thinker=-O1 --overwrite"
     " --weight-layout --no-weight-layout",

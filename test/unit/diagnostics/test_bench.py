@@ -5,14 +5,28 @@ import subprocess
 import sys
 import weakref
 from contextlib import closing
+from itertools import accumulate
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
+from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
 from qwen25_omni_neuron.cli.main import cli
-from qwen25_omni_neuron.diagnostics.bench import decode, machine, requests, token2wav
+from qwen25_omni_neuron.compilation.recipes import graph_spec
+from qwen25_omni_neuron.diagnostics.bench import (
+    buckets,
+    decode,
+    host,
+    machine,
+    requests,
+    token2wav,
+    vocoder,
+    voices,
+)
 from qwen25_omni_neuron.diagnostics.bench.plan import Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Row
 from qwen25_omni_neuron.diagnostics.bench.sections import bench_model
@@ -32,6 +46,11 @@ def little_work():
         patch.setattr(requests, "BATCH_TOKENS", 6)
         patch.setattr(requests, "SPOKEN_TOKENS", 6)
         patch.setattr(token2wav, "WARM_UP_FRAMES", 4)
+        patch.setattr(host, "ROUNDS", 1)
+        patch.setattr(host, "TOKENS", 6)
+        patch.setattr(buckets, "MOST_CALLS", 1)
+        patch.setattr(vocoder, "ROUNDS", 1)
+        patch.setattr(vocoder, "free_cores", lambda drives_neuron: 2)
         yield
 
 
@@ -53,12 +72,12 @@ def report(compiled):
 
 def test_a_full_run_has_every_row(report):
     rows = {row["work"]: row for row in report["rows"]}
-    high, fast, dit, vocoder, *_ = rows.values()
+    high, fast, dit, bigvgan, *_ = rows.values()
     shares = ["DiT alone", "Thinker decode", "Talker decode"]
-    assert len(rows) == 7
+    assert len(rows) == 8
     assert [name for name, row in rows.items() if row["share"]] == shares
     assert all(row["ratio"] == row["baseline_seconds"] / row["seconds"] for row in rows.values())
-    assert high["seconds"] == dit["seconds"] + vocoder["seconds"]
+    assert high["seconds"] == dit["seconds"] + bigvgan["seconds"]
     assert high["baseline_seconds"] == fast["baseline_seconds"]
     assert high["snr_db"] >= 60 > fast["snr_db"]
 
@@ -68,6 +87,66 @@ def test_the_request_is_spoken(report):
     assert request["speech_seconds"] == pytest.approx(0.3)
     assert request["real_time_factor"] == request["timings"]["total"] / request["speech_seconds"]
     assert {"thinker", "talker", "dit", "vocoder", "first_token", "first_audio"} <= set(request["timings"])
+
+
+def test_the_host_rows_are_set_against_a_greedy_token(report):
+    greedy, *sampled, code = report["host"]
+    assert len(sampled) == len(host.SAMPLING)
+    assert all(row["against_greedy"] == row["seconds"] / greedy["seconds"] for row in sampled)
+    assert (code["work"], code["against_greedy"]) == ("Code", None)
+
+
+def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatch):
+    calls, call = [], LocalGraph.__call__
+
+    def counted(graph, bucket, *inputs):
+        calls.append((graph.spec.component, bucket))
+        return call(graph, bucket, *inputs)
+
+    monkeypatch.setattr(LocalGraph, "__call__", counted)
+    assert "At worst a token costs" in bench(compiled, "--only", "host")
+    assert len(calls) == len(set(calls))
+    assert {component for component, _ in calls} == {"thinker", "talker"}
+
+
+def test_voices_plays_that_many_streams_and_nothing_else(compiled):
+    report = json.loads(bench(compiled, "--voices", "3", "--speech-quality", "live", "--json"))
+    assert [each["speech_seconds"] for each in report["voices"]] == pytest.approx([0.3] * 3)
+    assert all(0 <= each["arrival"] <= 0.3 and each["first_audio"] > 0 for each in report["voices"])
+    assert report["settings"]["speech_quality"] == "live"
+    assert not (report["rows"] or report["request"] or report["host"])
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), min_size=1))
+def test_the_gapless_start_is_the_first_at_which_every_chunk_comes_in_time(steps):
+    waits, lengths = zip(*steps, strict=True)
+    chunks = list(zip(accumulate(waits), lengths, strict=True))
+    heard = voices.play(0, chunks)
+    assert heard.gapless_start == max(came - sum(lengths[:at]) for at, (came, _) in enumerate(chunks))
+    assert bool(heard.gaps) == (heard.gapless_start > heard.first_audio)
+
+
+def test_a_silent_stream_has_no_start():
+    assert voices.play(0, []).gapless_start is None
+
+
+def test_each_bucket_is_timed_beside_its_projection(compiled, model, monkeypatch):
+    monkeypatch.setattr(buckets, "projected_seconds", lambda *_: {("dit", "blocks_2"): (0.001, 0.002)})
+    lines = bench(compiled, "--only", "buckets").splitlines()
+    cells = {tuple(line.split()[:2]): line.split(maxsplit=5)[2:] for line in lines}
+    for name in model.settings.components:
+        assert all(
+            cells[name, each][0] == "cpu" for each in graph_spec(name, model.config, model.settings).buckets
+        )
+    assert cells["dit", "blocks_2"][-1] == "1.0 ms to 2.0 ms"
+    assert "says nothing about the projection" in lines[-1]
+
+
+def test_buckets_are_timed_without_torch_xla(build, standin, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    report = json.loads(bench(build(standin, components=["thinker"]), "--only", "buckets", "--json"))
+    assert {each["projected_trn2_seconds"] for each in report["buckets"]} == {None}
+    assert "torch-xla" in report["notes"][0]
 
 
 def test_the_chart_has_a_bar_for_each_ratio(report, tmp_path, pytestconfig):
@@ -145,6 +224,8 @@ def test_a_text_build_in_bfloat16_leaves_speech_out(build, standin):
     assert "first audio" not in text
     with pytest.raises(CompiledModelError, match="needs dit"):
         bench(compiled, "--only", "speech")
+    with pytest.raises(CompiledModelError, match="needs dit"):
+        bench(compiled, "--voices", "2")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +243,15 @@ def test_a_target_is_met_only_on_evidence(figures, met):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--only", "talk"), ("--only", ""), ("--evaluations", "0"), ("--speech-seconds", "nan")]
+    "flags",
+    [
+        ("--only", "talk"),
+        ("--only", ""),
+        ("--evaluations", "0"),
+        ("--speech-seconds", "nan"),
+        ("--voices", "0"),
+        ("--voices", "257"),
+    ],
 )
 def test_a_bad_flag_is_refused_before_the_folder_is_read(tmp_path, flags):
     with pytest.raises(InputError) as refusal:

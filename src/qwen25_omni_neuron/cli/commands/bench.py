@@ -5,16 +5,24 @@ from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import json_flag, load_flags, take_load_options
+from qwen25_omni_neuron.cli.flags import json_flag, load_flags, request_flag, take_load_options
 from qwen25_omni_neuron.cli.output import print_report
 
 
 @click.command()
 @click.argument("compiled")
 @click.option("--against", type=click.Choice(["transformers"]), help="Also time transformers, on this CPU.")
-@click.option("--only", metavar="A,B", help="Run only these sections: request, speech, decode, batch.")
+@click.option(
+    "--only",
+    metavar="A,B",
+    help="Run only these sections: request, speech, vocoder, decode, batch, host, buckets, voices.",
+)
 @click.option("--speech-seconds", default=9.12, show_default=True, help="The length of the speech to time.")
 @click.option("--evaluations", type=int, help="Time only this many of the DiT's 36 steps, and scale up.")
+@click.option(
+    "--voices", type=int, metavar="N", help="Play N streams at once, and report their starts and gaps."
+)
+@request_flag("speech_quality")
 @load_flags
 @json_flag
 def bench(compiled: str, against: str | None, only: str | None, as_json: bool, **options: Any) -> None:

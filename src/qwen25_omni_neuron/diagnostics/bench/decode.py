@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig, TalkerConfig
 from qwen25_omni_neuron.components.decoder.runner import Run
-from qwen25_omni_neuron.diagnostics.bench.machine import memory_bandwidth, timed
+from qwen25_omni_neuron.diagnostics.bench.machine import bandwidth_probe, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import load_reference
@@ -33,26 +33,27 @@ def measure_decode(bench: Bench, report: Report) -> None:
     """Adds a row for the decode step of each language model in the build."""
     with closing(bench.open_model()) as model:
         settings = model.settings
-    names = [name for name in ("thinker", "talker") if name in settings.components]
-    bandwidth = memory_bandwidth() if "cpu" in map(settings.backend_of, names) else None
-    for name in names:
-        report.rows.append(_row(bench, name, bandwidth if settings.backend_of(name) == "cpu" else None))
+    for name in ("thinker", "talker"):
+        if name in settings.components:
+            report.rows.append(_row(bench, name, report))
     report.notes.append(f"Decode is the median of {STEPS} steps, with both sides in {settings.dtype}.")
-    if bandwidth:
-        report.machine["memory_bytes_a_second"] = bandwidth
-        report.notes.append(
-            f"It is set against this CPU's best memory bandwidth, {bandwidth / 1e9:.1f} GB/s."
-        )
 
 
-def _row(bench: Bench, name: str, bandwidth: float | None) -> Row:
+def _row(bench: Bench, name: str, report: Report) -> Row:
     bench.progress.say(f"Timing the {name}'s decode ...")
     with bench.model() as model:
-        ours, theirs = _step_seconds(our_feed(model, name)), None
+        on_cpu, theirs = model.settings.backend_of(name) == "cpu", None
+        ours, bandwidth = _step_seconds(our_feed(model, name), bandwidth_probe() if on_cpu else None)
+    if bandwidth:
+        report.machine.setdefault("memory_bytes_a_second", bandwidth)
+        report.notes.append(
+            f"The {name}'s decode is set against the memory bandwidth between its steps, "
+            f"{bandwidth / 1e9:.1f} GB/s."
+        )
     if bench.plan.against_transformers:
         bench.progress.say(f"Timing the {name}'s decode in transformers ...")
         with load_reference(model.weights.source(name), name) as module:
-            theirs = _step_seconds(their_feed(model, name, module))
+            theirs, _ = _step_seconds(their_feed(model, name, module))
     read = decode_weights(model.weights.source(name).config.of(name)) * model.settings.dtype_of(name).itemsize
     return Row(
         work=f"{name.capitalize()} decode",
@@ -117,7 +118,11 @@ def _inputs(model: Model, name: str) -> tuple[Tensor, Tensor | None]:
     return ids, states.to(model.settings.dtype_of(name))
 
 
-def _step_seconds(feed: Feed) -> float:
+def _step_seconds(feed: Feed, probe: Callable[[], float] | None = None) -> tuple[float, float]:
+    """The median step and reading of `probe`. They take turns, as a shared host's speed drifts."""
     feed(0, PROMPT)
-    seconds = [timed(partial(feed, row, row + 1))[1] for row in range(PROMPT, LENGTH)]
-    return median(seconds[WARM_UP_STEPS:])
+    readings = [
+        (timed(partial(feed, row, row + 1))[1], probe() if probe else 0) for row in range(PROMPT, LENGTH)
+    ]
+    seconds, probed = map(median, zip(*readings[WARM_UP_STEPS:], strict=True))
+    return seconds, probed

@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16
+from qwen25_omni_neuron.backends.cpu.matmul import on_huge_pages
+from qwen25_omni_neuron.backends.cpu.primitives import tuned
+from qwen25_omni_neuron.layers.linear import Linear
 
 MATMUL_SHAPES = ((384, 1024, 2048), (1536, 1024, 2048), (2048, 2048, 2048))  # rows, inputs, outputs
 STREAMED_BYTES = 1 << 30  # more than any cache holds
@@ -44,10 +47,15 @@ def matmul_rate(dtype: torch.dtype) -> float:
     return max(rates)
 
 
-def memory_bandwidth() -> float:
-    """The best bytes a second at which a sum or a matrix-vector product reads one large matrix."""
-    matrix = torch.ones(STREAMED_BYTES // (4 * 2048), 2048)
-    return matrix.nbytes / _best_seconds([matrix.sum, *_products(torch.ones(1, 2048), matrix)])
+def bandwidth_probe() -> Callable[[], float]:
+    """Returns a function that measures the bytes a second at which memory can be read now.
+
+    It takes the best of a sum, PyTorch's matrix-vector product and the back end's. Small pages read low.
+    """
+    layer, row = Linear(0, 0, bias=False), torch.ones(1, 2048)
+    matrix = layer.weight.data = on_huge_pages(row.expand(STREAMED_BYTES // row.nbytes, -1))
+    routes: list[Callable[[], object]] = [matrix.sum, partial(layer, row), partial(tuned(layer), row)]
+    return lambda: matrix.nbytes / _best_seconds(routes, repeats=1)
 
 
 def _products(x: Tensor, weight: Tensor) -> list[Callable[[], object]]:
@@ -58,8 +66,8 @@ def _products(x: Tensor, weight: Tensor) -> list[Callable[[], object]]:
     return routes
 
 
-def _best_seconds(routes: list[Callable[[], object]]) -> float:
-    return min(timed(route)[1] for route in routes for _ in range(REPEATS))
+def _best_seconds(routes: list[Callable[[], object]], repeats: int = REPEATS) -> float:
+    return min(timed(route)[1] for route in routes for _ in range(repeats))
 
 
 def _peak_of(process: psutil.Process) -> int:

@@ -6,23 +6,32 @@ from dataclasses import dataclass
 from gc import collect
 
 from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS, Settings
 from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole
 
-SECTIONS = ("request", "speech", "decode", "batch")
+SECTIONS = ("request", "speech", "vocoder", "decode", "batch", "host", "buckets", "voices")
+MAX_VOICES = 256
 CODES_A_SECOND = 50
 EVALUATIONS = {"high": 36, "fast": 9}  # of the DiT, by `speech_quality`
+# Trained weights stop by themselves, so these ask for more than the limits allow.
+QUESTIONS = tuple(
+    f"{topic}: explain them at length." for topic in ("Tides", "Volcanoes", "Comets", "Glaciers")
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """Which sections to run and how, checked when it is made."""
 
-    only: tuple[str, ...] | None = None  # None is all that the build can run
+    only: tuple[str, ...] | None = None
     against_transformers: bool = False
     speech_seconds: float = 9.12  # 38 whole blocks
     evaluations: int | None = None  # None solves the whole speech
+    voices: int | None = None
+    speech_quality: str = "high"  # of the streamed requests
 
     def __post_init__(self) -> None:
         for name in self.only or ():
@@ -30,6 +39,19 @@ class Plan:
         check_number("speech_seconds", self.speech_seconds, 0.1, (MAX_SPEECH_TOKENS - 1) / CODES_A_SECOND)
         if self.evaluations is not None:
             check_whole("evaluations", self.evaluations, 1, EVALUATIONS["high"])
+        if self.voices is not None:
+            check_whole("voices", self.voices, 1, MAX_VOICES)
+        check_choice("speech_quality", self.speech_quality, OPTIONS["speech_quality"].choices)
+
+    @property
+    def named_sections(self) -> set[str]:
+        """The sections that were asked for. A build that cannot run one of these is refused."""
+        return {*(self.only or ()), *(["voices"] if self.voices else [])}
+
+    def sections(self, settings: Settings) -> set[str]:
+        """Those that were asked for, or else the usual ones. On a CPU, the largest buckets take minutes."""
+        unusual = {"voices"} if settings.uses_neuron else {"voices", "buckets"}
+        return self.named_sections or set(SECTIONS) - unusual
 
     @property
     def codes(self) -> int:
@@ -52,3 +74,9 @@ class Bench:
         with closing(self.open_model()) as model:
             yield model
         collect()
+
+
+def default_voice(model: Model) -> str | None:
+    """The name of the model's first voice, or None if the build cannot speak."""
+    speaks = set(SPEECH_COMPONENTS) <= set(model.settings.components)
+    return next(iter(model.weights.voices)) if speaks else None

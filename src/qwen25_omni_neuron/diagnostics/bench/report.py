@@ -1,12 +1,11 @@
 """What `bench` measured, as a table and as JSON."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from qwen25_omni_neuron.diagnostics.table import table
 
 STAGES = ("inputs", "thinker", "talker", "dit", "vocoder")
-_TITLES = ("Work", "Ours", "Baseline", "Speed-up", "Of the CPU's limit", "SNR")
 _HEADING = """{cpu}, threads: {threads}
 {model} on {backend}, TP={tensor_parallel_size}, {dtype}, Token2Wav in {speech_dtype}"""
 
@@ -15,9 +14,11 @@ _HEADING = """{cpu}, threads: {threads}
 class Row:
     """One timed piece of work. None is a figure that was not measured. Only the JSON shows the targets."""
 
+    TITLES: ClassVar = ("Work", "Ours", "Baseline", "Speed-up", "Of the CPU's limit", "SNR")
+
     work: str
     seconds: float
-    baseline_seconds: float | None = None  # transformers; for a batch, one request alone
+    baseline_seconds: float | None = None  # transformers; for several at once, one of ours alone
     ratio_target: float | None = None
     share: float | None = None  # of the CPU's limit for this work
     share_target: float | None = None
@@ -42,6 +43,54 @@ class Row:
         return [self.work, _duration(self.seconds), _duration(self.baseline_seconds), *figures]
 
 
+@dataclass(frozen=True)
+class HostTime:
+    """The host's work for one token or one code."""
+
+    TITLES: ClassVar = ("The host's work", "Time", "Against greedy")
+
+    work: str
+    seconds: float
+    against_greedy: float | None
+
+    def _cells(self) -> list[str]:
+        return [self.work, f"{self.seconds * 1000:.3f} ms", _figure("{:.2f}x", self.against_greedy)]
+
+
+@dataclass(frozen=True)
+class BucketTime:
+    """One call of a graph: its measured time on `backend`, and its projected time on a trn2."""
+
+    TITLES: ClassVar = ("Graph", "Ran on", "Measured", "Projected for a trn2")
+
+    component: str
+    bucket: str
+    backend: str
+    seconds: float
+    projected_trn2_seconds: tuple[float, float] | None  # at best and at worst
+
+    def _cells(self) -> list[str]:
+        projected = " to ".join(map(_duration, self.projected_trn2_seconds or [None]))
+        return [f"{self.component} {self.bucket}", self.backend, _duration(self.seconds), projected]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Playback:
+    """One stream as its listener heard it, in seconds. Its starts count from its arrival."""
+
+    TITLES: ClassVar = ("Stream arrives", "Speech", "First audio", "Gapless start", "Gaps", "Longest gap")
+
+    arrival: float
+    speech_seconds: float
+    first_audio: float | None  # None: it made no sound
+    gapless_start: float | None
+    gaps: list[float]
+
+    def _cells(self) -> list[str]:
+        times = map(_duration, (self.speech_seconds, self.first_audio, self.gapless_start))
+        return [f"{self.arrival:.2f} s", *times, str(len(self.gaps)), _duration(max(self.gaps, default=None))]
+
+
 @dataclass(kw_only=True)
 class Report:
     """The machine, the build, and what each section measured on them."""
@@ -50,6 +99,9 @@ class Report:
     settings: dict[str, Any]
     request: dict[str, Any] | None = None
     rows: list[Row] = field(default_factory=list)
+    host: list[HostTime] = field(default_factory=list)
+    buckets: list[BucketTime] = field(default_factory=list)
+    voices: list[Playback] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
@@ -60,8 +112,12 @@ class Report:
     def __str__(self) -> str:
         heading = _HEADING.format(**self.machine, **self.settings)
         request = _request_lines(self.request) if self.request else []
-        rows = table([_TITLES, *map(Row._cells, self.rows)]) if self.rows else ""
-        return "\n\n".join(filter(None, [heading, "\n".join(request), rows, "\n".join(self.notes)]))
+        tables = [
+            table([rows[0].TITLES, *(row._cells() for row in rows)])
+            for rows in (self.rows, self.host, self.buckets, self.voices)
+            if rows
+        ]
+        return "\n\n".join(filter(None, [heading, "\n".join(request), *tables, "\n".join(self.notes)]))
 
 
 def _request_lines(request: dict[str, Any]) -> list[str]:

@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from qwen25_omni_neuron.api.omni import Omni
-from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.diagnostics.bench.machine import peak_memory, timed
-from qwen25_omni_neuron.diagnostics.bench.plan import Bench
+from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, Plan, default_voice
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.engine.outputs import Reply
 
-# Trained weights stop by themselves, so these ask for more than the limits allow.
-QUESTIONS = tuple(
-    f"{topic}: explain them at length." for topic in ("Tides", "Volcanoes", "Comets", "Glaciers")
-)
 WARM_UP_QUESTIONS = tuple(f"Describe {topic} at length." for topic in ("bees", "rivers", "owls", "clouds"))
 SPOKEN_TOKENS = 32
 BATCH_TOKENS = 64
@@ -25,21 +20,10 @@ BATCH_TARGET = 3.0
 def measure_request(bench: Bench, report: Report) -> None:
     """Times each stage of one streamed request, which is spoken if the build can speak."""
     with bench.model() as model, Omni(model) as omni:
-        speaks = set(SPEECH_COMPONENTS) <= set(model.settings.components)
-        voice = next(iter(model.weights.voices)) if speaks else None
-        _ask(
-            omni,
-            WARM_UP_QUESTIONS[:1],
-            voice=voice,
-            max_new_tokens=WARM_UP_TOKENS,
-            max_speech_tokens=min(WARM_UP_CODES, bench.plan.codes + 1),
-            speech_quality="fast",
-        )
+        options = spoken_options(bench.plan, default_voice(model))
+        warm_up(omni, options)
         bench.progress.say("Timing one streamed request ...")
-        limit = bench.plan.codes + 1  # the last code is dropped
-        (reply,) = _ask(
-            omni, QUESTIONS[:1], voice=voice, max_new_tokens=SPOKEN_TOKENS, max_speech_tokens=limit
-        )
+        (reply,) = _ask(omni, QUESTIONS[:1], **options)
         speech_seconds = 0.0 if reply.audio is None else len(reply.audio) / reply.sample_rate
         report.request = {
             "prompt_tokens": reply.usage.prompt_tokens,
@@ -73,6 +57,23 @@ def measure_batch(bench: Bench, report: Report) -> None:
     )
     if model.settings.max_num_seqs < len(QUESTIONS):
         report.notes.append(f"--max-num-seqs is {model.settings.max_num_seqs}, so some of the four waited.")
+
+
+def spoken_options(plan: Plan, voice: str | None) -> dict[str, Any]:
+    """The options of a streamed request."""
+    return {
+        "voice": voice,
+        "max_new_tokens": SPOKEN_TOKENS,
+        "max_speech_tokens": plan.codes + 1,  # the last code is dropped
+        "speech_quality": plan.speech_quality,
+    }
+
+
+def warm_up(omni: Omni, options: dict[str, Any]) -> None:
+    """Runs a short request that loads all that these options need."""
+    codes = min(WARM_UP_CODES, options["max_speech_tokens"])
+    short = {"max_new_tokens": WARM_UP_TOKENS, "max_speech_tokens": codes, "speech_quality": "fast"}
+    _ask(omni, WARM_UP_QUESTIONS[:1], **options | short)
 
 
 def _ask(omni: Omni, questions: Sequence[str], **options: Any) -> list[Reply]:

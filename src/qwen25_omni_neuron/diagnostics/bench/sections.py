@@ -7,11 +7,15 @@ from dataclasses import asdict
 import torch
 
 from qwen25_omni_neuron.backends.cpu.host import cpu_name, has_bfloat16
+from qwen25_omni_neuron.diagnostics.bench.buckets import measure_buckets
 from qwen25_omni_neuron.diagnostics.bench.decode import measure_decode
+from qwen25_omni_neuron.diagnostics.bench.host import measure_host
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench, Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Report
 from qwen25_omni_neuron.diagnostics.bench.requests import measure_batch, measure_request
 from qwen25_omni_neuron.diagnostics.bench.token2wav import measure_speech
+from qwen25_omni_neuron.diagnostics.bench.vocoder import measure_vocoder
+from qwen25_omni_neuron.diagnostics.bench.voices import measure_voices
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 
@@ -19,8 +23,12 @@ from qwen25_omni_neuron.progress import Progress
 MEASURES = {
     "request": (measure_request, "thinker"),
     "speech": (measure_speech, "dit"),
+    "vocoder": (measure_vocoder, "dit"),
     "decode": (measure_decode, "thinker"),
     "batch": (measure_batch, "thinker"),
+    "host": (measure_host, "thinker"),
+    "buckets": (measure_buckets, "thinker"),
+    "voices": (measure_voices, "dit"),
 }
 REPORTED_SETTINGS = ("backend", "place", "tensor_parallel_size", "max_num_seqs", "dtype", "speech_dtype")
 
@@ -29,7 +37,7 @@ def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress)
     """Runs the plan's sections, and notes those that the build lacks a component for."""
     bench = Bench(plan, open_model, progress)
     with closing(open_model()) as model:
-        model.require(*(MEASURES[name][1] for name in plan.only or ()))
+        model.require(*(MEASURES[name][1] for name in sorted(plan.named_sections)))
     report = Report(
         machine={"cpu": cpu_name(), "threads": torch.get_num_threads(), "has_bfloat16": has_bfloat16()},
         settings={
@@ -39,7 +47,7 @@ def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress)
         },
     )
     for name, (measure, component) in MEASURES.items():
-        if plan.only and name not in plan.only:
+        if name not in plan.sections(model.settings):
             continue
         if component in model.settings.components:
             measure(bench, report)

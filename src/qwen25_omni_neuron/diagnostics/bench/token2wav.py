@@ -16,7 +16,7 @@ from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import CODES_A_SECOND, EVALUATIONS, Bench, Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
-from qwen25_omni_neuron.diagnostics.reference import load_reference, reference_mel, seeded
+from qwen25_omni_neuron.diagnostics.reference import load_reference, reference_mel, seeded, snr_db
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError
 
@@ -81,9 +81,7 @@ def _snr_db(actual: Tensor | None, expected: Tensor | None) -> float | None:
         return None
     if not actual.isfinite().all():
         raise EngineError("The speech is not finite. Run `qwen25-omni verify` to find the faulty component.")
-    powers = torch.stack([expected, actual - expected]).double().square().sum(1)
-    signal, noise = powers.clamp(min=1e-30).log10()  # JSON has no infinity
-    return float(10 * (signal - noise))
+    return snr_db(actual, expected)
 
 
 def dit_flops(config: DitConfig, frames: int) -> int:
