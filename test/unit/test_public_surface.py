@@ -274,7 +274,9 @@ def test_a_folder_of_format_1_opens_and_keeps_its_settings(standin, tmp_path):
     before = json.loads((folder / "manifest.json").read_text())["settings"]
     Omni.load(folder, weights=standin, progress=False).close()
     compile_model(standin, folder, progress=False)
-    assert before.items() <= json.loads((folder / "manifest.json").read_text())["settings"].items()
+    after = json.loads((folder / "manifest.json").read_text())["settings"]
+    assert before.pop("buckets").items() <= after["buckets"].items()
+    assert before.items() <= after.items()
     with Omni.load(folder, progress=False) as omni:
         assert omni.count(user("Hi")).max_model_len == 256
         assert len(omni.generate(user("Hi"), max_new_tokens=1).token_ids) == 1
