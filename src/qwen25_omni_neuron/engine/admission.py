@@ -13,6 +13,9 @@ MEMORY_SECONDS = 10.0  # of work, after which a measurement has faded to a third
 OVERBOOKING = 2
 # A new voice gathers this much sound for each other voice that has less than SAFE_LEAD_SECONDS in hand.
 BUFFER_SECONDS, MOST_BUFFER_SECONDS, SAFE_LEAD_SECONDS = 0.5, 2.0, 4.0
+# With less than that in hand, a voice counts twice, because each of its chunks is twice as long as the last.
+# The first few are spared: a capacity that was measured on so few understates what batches can do.
+UNCHARGED_VOICES = 2
 
 
 class Capacity:
@@ -50,7 +53,8 @@ def may_work(others: Sequence[Listener], capacity: float) -> bool:
 
 def may_play(gathered: float, others: Sequence[Listener], capacity: float, now: float) -> bool:
     """Whether a voice may begin to play, with so many seconds of sound. A lone one always may."""
-    playing = sum(each.is_playing for each in others)
+    leads = [gathered, *(each.lead(now) for each in others if each.is_playing)]
+    demand = len(leads) + max(0, sum(lead < SAFE_LEAD_SECONDS for lead in leads) - UNCHARGED_VOICES)
     rivals = sum(each.lead(now) < SAFE_LEAD_SECONDS for each in others)
-    has_room = not playing or playing + 1 <= capacity
+    has_room = len(leads) == 1 or demand <= capacity
     return has_room and gathered >= min(BUFFER_SECONDS * rivals, MOST_BUFFER_SECONDS)

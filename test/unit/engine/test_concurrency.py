@@ -83,8 +83,8 @@ def test_speech_about_to_run_dry_goes_first_but_starves_nobody(omni, monkeypatch
     )
     names = [component for component, _ in calls]
     during_dit = names[names.index("dit") : len(names) - names[::-1].index("dit")]
-    assert during_dit.count("dit") == 36
-    assert 10 <= during_dit.count("thinker") <= 12
+    assert during_dit.count("dit") == 9
+    assert 2 <= during_dit.count("thinker") <= 3
 
 
 def test_one_failure_leaves_the_others_whole(omni, monkeypatch):

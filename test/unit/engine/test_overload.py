@@ -54,6 +54,7 @@ def test_a_lone_voice_never_waits_and_others_need_room_and_sound():
     assert not may_work([safe], capacity=0.9) and may_work([safe], capacity=1)
     assert not may_play(9, [safe], capacity=1.9, now=0) and may_play(0.1, [safe], capacity=2, now=0)
     assert not may_play(0.1, [hurried], capacity=2, now=0) and may_play(1, [hurried], capacity=2, now=0)
+    assert may_play(2, [safe] * 3, capacity=4, now=0) and not may_play(2, [hurried] * 3, capacity=5.9, now=0)
 
 
 def test_the_engine_measures_streams_and_nothing_else(compiled):

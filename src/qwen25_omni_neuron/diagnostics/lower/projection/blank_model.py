@@ -38,10 +38,8 @@ class BlankModel:
         tokenizer = SimpleNamespace(backend_tokenizer=Tokenizer(WordLevel({"a": 0}, "a")), eos_token_id=-1)
         dit = config.of("dit")
         voice = Voice("blank", 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
-        self.prompts, self.weights = (
-            SimpleNamespace(tokenizer=tokenizer),
-            SimpleNamespace(voice=lambda _: voice),
-        )
+        self.prompts = SimpleNamespace(tokenizer=tokenizer)
+        self.weights = SimpleNamespace(voice=lambda _: voice)
 
     def runner(self, name: str) -> Any:
         """The runner of a component or of the vocoder."""

@@ -1,7 +1,6 @@
 """What the projection needs to know of a graph, read from its HLO."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import mode
 
@@ -23,15 +22,14 @@ class GraphSummary:
 
 
 def summarize(graph: LoweredGraph, ranks: int) -> GraphSummary:
-    """A graph that runs its network several times reads its weights and its cache each time."""
+    """Counts one call. A graph that runs its network several times reads the weights each time."""
     traffic, flops = cost.traffic(graph), cost.matmul_flops(graph)
-    uses = Counter(weight for _, weight in _reads(graph, graph.tensors.keys() - graph.states.keys(), "dot"))
+    uses = Counter(_weights_read(graph))
     passes, width = mode(uses.values()), mode(size for weight in uses for size in weight.results[0].shape)
-    gathered = sum(gather.results[0].bytes for gather, _ in _reads(graph, graph.states, "gather"))
     float32 = flops.pop("f32", 0)
     narrow, wide = (sum(flops.values()), 0) if width <= NARROW_WIDTH else (0, sum(flops.values()))
     work = Work(
-        bytes=passes * traffic.weights + max(gathered, traffic.cache_read) + traffic.cache_written,
+        bytes=passes * traffic.weights + traffic.cache_read + traffic.cache_written,
         layers=passes * (len(uses) // MATMULS_IN_A_LAYER),
         wide_flops=wide,
         narrow_flops=narrow,
@@ -44,11 +42,11 @@ def summarize(graph: LoweredGraph, ranks: int) -> GraphSummary:
     return GraphSummary(work, returned[: len(returned) - len(graph.states)])
 
 
-def _reads(graph: LoweredGraph, names: Iterable[str], opcode: str) -> list[tuple[Instruction, Instruction]]:
-    """Each instruction of this opcode that reads one of these tensors, with that tensor's parameter."""
-    numbers = {graph.tensors[name] for name in names}
+def _weights_read(graph: LoweredGraph) -> list[Instruction]:
+    """The parameter that each matmul with a weight reads."""
+    numbers = {number for name, number in graph.tensors.items() if name not in graph.states}
     view_of = {each.name: each for each in graph.find("parameter") if each.parameter_number in numbers}
     for each in graph.instructions.values():
         if each.opcode in VIEWS and each.operands[0] in view_of:
             view_of[each.name] = view_of[each.operands[0]]
-    return [(each, view_of[name]) for each in graph.find(opcode) for name in each.operands if name in view_of]
+    return [view_of[name] for dot in graph.find("dot") for name in dot.operands if name in view_of]

@@ -80,7 +80,7 @@ def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = 
         request.samples_read += sum(map(len, request.audio))
         request.audio.clear()
 
-    latest = None
+    latest = None  # the call that ended last, which is what a stage that now goes on was waiting for
     while request.stages:
         for stage in list(request.stages):
             while isinstance(stage.waits_for, Until) and stage.waits_for.condition():

@@ -7,7 +7,7 @@ from qwen25_omni_neuron.diagnostics.lower.projection.recording import SPEECH_SEC
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 
 SEED = 0
-CROWD = 48  # replies that arrive within the length of one, which is more than any chip carries
+CROWD = 36  # replies that arrive within the length of one, which is more than any chip carries
 ROUNDS, EXTRA_WAIT_SECONDS = 3, 2.0  # for `prompt_voices`
 WORTHWHILE_GAIN = 1.1
 
