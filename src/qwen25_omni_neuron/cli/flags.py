@@ -136,7 +136,9 @@ settings_flags = combined(
         "--buckets",
         multiple=True,
         metavar="KIND=SIZES",
-        callback=parsed_by(_buckets, "write NAME=VALUE, like dit=2,8 or thinker_decode=1x8192,4x8192"),
+        callback=parsed_by(
+            _buckets, "write NAME=VALUE, like dit=2,8, thinker_decode=1x8192 or dit_steps=none"
+        ),
         help="Compile these input sizes, such as vision=1024,4096, thinker_decode=1x8192 or dit_steps=none. "
         "Repeatable.",
     ),
