@@ -53,6 +53,10 @@ def request_flag(name: str) -> Decorator:
     return click.option(flag, type=kind, default=option.default, show_default=True, help=option.help)
 
 
+def _default_flag(name: str, kind: Any, meaning: str) -> Decorator:
+    return click.option(flag_of(name), type=kind, help=f"{meaning}, for requests that do not set it.")
+
+
 def take_load_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the values of `load_flags` from `options`, and returns them."""
     return {name: options.pop(name) for name in ("weights", "lora", "chips")}
@@ -82,7 +86,9 @@ load_flags = combined(
 
 service_flags = combined(
     click.option(
-        "--served-model-name", help="The model's name for clients.  [default: the name given to `compile`]"
+        "--served-model-name",
+        multiple=True,
+        help="A name for clients to ask for. Repeatable.  [default: the name given to `compile`]",
     ),
     click.option(
         "--allow-host",
@@ -91,6 +97,10 @@ service_flags = combined(
         metavar="HOST[:PORT]",
         help="Let requests name URLs on this host. Repeatable.",
     ),
+    _default_flag("speech_quality", click.Choice(OPTIONS["speech_quality"].choices), "The quality of speech"),
+    _default_flag("max_speech_tokens", int, "The most tokens of speech, at 50 a second"),
+    _default_flag("max_new_tokens", int, "The most tokens of text"),
+    _default_flag("max_pixels", int, "The most pixels of an image or a video's frame"),
 )
 
 request_flags = combined(

@@ -59,7 +59,7 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/chat/completions", openapi_extra=_body_schema())
     async def chat_completions(http: Request) -> Response:
         service.check_ready()
-        request = await parse_chat(await _json_body(http), service.turns)
+        request = await parse_chat(await _json_body(http), service)
         completion = Completion(service, request)
         if not request.stream:
             return json_response(await cancel_on_disconnect(http.receive, completion.whole()))
@@ -78,13 +78,14 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         service.check_ready()
-        return json_response({"object": "list", "data": [_model_card(service)]})
+        cards = [_model_card(service, name) for name in service.model_names]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_ready()
         service.check_model(name)
-        return json_response(_model_card(service))
+        return json_response(_model_card(service, name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -115,9 +116,9 @@ def _add_page(app: FastAPI) -> None:
             add("/" if file.name == "index.html" else f"/page/{file.name}", file)
 
 
-def _model_card(service: Service) -> dict[str, Any]:
+def _model_card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.model_name,
+        "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "qwen25-omni-neuron",

@@ -1,10 +1,14 @@
 """What an operator decides about a server. It imports little, so the command's help can show its defaults."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.limits import MAX_PIXELS
+from qwen25_omni_neuron.validation import check_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +17,18 @@ class ServerConfig:
 
     compiled: str
     load_options: dict[str, Any] = field(default_factory=dict)  # for `Omni.load`
-    served_model_name: str | None = None  # None: as the model was named to `compile`
+    served_model_name: str | Sequence[str] | None = None  # None: as the model was named to `compile`
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
     allowed_folders: tuple[str, ...] | None = ()  # None allows any
     allowed_hosts: tuple[str, ...] | None = ()
+
+    # For requests that do not set them.
+    speech_quality: str | None = None
+    max_speech_tokens: int | None = None
+    max_new_tokens: int | None = None
+    max_pixels: int | None = None
 
     max_body_mib: int = 128
     max_queue: int = 64  # requests beyond those that run
@@ -36,3 +46,19 @@ class ServerConfig:
             if isinstance(value, float) and math.isnan(value):  # it passes every check of a range
                 message = f"{name} is not a number. Give a number of seconds, or inf for no limit."
                 raise InputError(message, code="invalid_option", option=name)
+        Options(**self.default_options)
+        if self.max_pixels is not None:
+            check_whole("max_pixels", self.max_pixels, 1, MAX_PIXELS)
+
+    @property
+    def default_options(self) -> dict[str, Any]:
+        """The request options that a server can give another default. None leaves the usual one."""
+        return {
+            name: getattr(self, name) for name in ("speech_quality", "max_speech_tokens", "max_new_tokens")
+        }
+
+    @property
+    def model_names(self) -> list[str]:
+        """Each of `served_model_name` once, in order."""
+        names = self.served_model_name or ()
+        return [names] if isinstance(names, str) else list(dict.fromkeys(names))

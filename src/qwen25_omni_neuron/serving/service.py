@@ -13,6 +13,7 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Event, Reply
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.inputs.access import Access
+from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.types import Prompt
@@ -23,6 +24,7 @@ from qwen25_omni_neuron.serving.media_workers.backlog import Backlog
 from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
 from qwen25_omni_neuron.serving.turns import SpokenTurns
+from qwen25_omni_neuron.serving.voices import voice_named
 
 Result = TypeVar("Result")
 _NOT_READY = {"loading": "is still loading", "stopping": "is stopping", "failed": "has lost its engine"}
@@ -55,7 +57,8 @@ class Service:
         )
         engine = self.omni.engine
         self.info = engine.info()
-        self.model_name = self.config.served_model_name or self.info.name
+        self.model_names = self.config.model_names or [self.info.name]
+        self.model_name = self.model_names[0]
         engine.max_voices = self.config.max_voices or self.info.slots
         self.media_workers = MediaWorkers(engine.model.prompts.recipe, self.config)
         if preload:
@@ -88,9 +91,17 @@ class Service:
 
     def check_model(self, name: str | None) -> None:
         """Refuses a request for another model with 404."""
-        if name not in (None, self.model_name):
-            message = f"There is no model {str(name)[:200]!r} here. This server has {self.model_name!r}."
+        if name not in (None, *self.model_names):
+            served = ", ".join(map(repr, self.model_names))
+            message = f"There is no model {str(name)[:200]!r} here. This server has {served}."
             raise HttpError(404, "model_not_found", message, "model")
+
+    def options(self, **given: Any) -> Options:
+        """Checks a request's options. None takes the server's default, and OpenAI's voices become ours."""
+        given = {name: value for name, value in given.items() if value is not None}
+        if isinstance(given.get("voice"), str):
+            given["voice"] = voice_named(given["voice"], self.info.voices)
+        return Options(**self.config.default_options | given)
 
     def check_engine(self) -> str | None:
         """If the engine has died or hangs, fails all requests and returns why. Call it regularly."""
@@ -155,8 +166,11 @@ class Service:
 
     async def _build(self, messages: Any, options: Options, queued: ExitStack) -> tuple[Prompt, float]:
         """Returns the prompt, and the seconds spent waiting. Its media is backlog until `queued` closes."""
-        build = partial(_build_prompt, messages, self.omni.prompt_options(options))
+        prompt_options = self.omni.prompt_options(options)
         items = items_of(await asyncio.to_thread(parse_messages, messages, self.access))
+        if items and self.config.max_pixels:
+            messages = await asyncio.to_thread(with_defaults, messages, max_pixels=self.config.max_pixels)
+        build = partial(_build_prompt, messages, prompt_options)
         if not items:
             return await asyncio.to_thread(build, self.access, self.omni.engine.model.prompts), 0
         backlog = self._backlogs[options.voice is not None]

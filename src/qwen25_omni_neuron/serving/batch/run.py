@@ -111,7 +111,7 @@ async def _answer(service: Service, line: Line) -> Any:
 
 
 async def _chat(service: Service, body: dict[str, Any]) -> Any:
-    request = await parse_chat(body, service.turns)
+    request = await parse_chat(body, service)
     if request.stream:
         raise HttpError(400, "unsupported_option", "A batch is not streamed. Leave stream out.", "stream")
     return await Completion(service, request).whole()

@@ -13,10 +13,11 @@ from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION
 from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
+from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.turns import SpokenTurns
+from qwen25_omni_neuron.serving.voices import DEFAULT_VOICE
 from qwen25_omni_neuron.validation import check_choice
 
-DEFAULT_VOICE = "Chelsie"
 # These never change an answer.
 IGNORED = {
     "user",
@@ -114,7 +115,7 @@ class ChatRequest:
     include_usage: bool
 
 
-async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
+async def parse_chat(raw: Any, service: Service) -> ChatRequest:
     """Checks a body, and replaces each earlier spoken turn with its transcript."""
     body = await asyncio.to_thread(_checked_body, raw)
     audio = body.audio or _AudioOptions()
@@ -129,10 +130,10 @@ async def parse_chat(raw: Any, turns: SpokenTurns) -> ChatRequest:
         "use_audio_in_video": _uses_sound(body),
     }
     with spelled_as(spellings):
-        options = Options(**given)
+        options = service.options(**given)
     messages = body.messages
     if len(messages) <= MAX_MESSAGES:  # more would hold up the event loop, and are refused later
-        messages = [await _message(message, index, turns) for index, message in enumerate(messages)]
+        messages = [await _message(message, index, service.turns) for index, message in enumerate(messages)]
     processor = body.mm_processor_kwargs or _ProcessorOptions()
     if defaults := processor.model_dump(exclude={"use_audio_in_video"}, exclude_none=True):
         with spelled_as({name: f"mm_processor_kwargs.{name}" for name in defaults}):
