@@ -12,8 +12,8 @@ import openai
 import uvicorn
 
 from qwen25_omni_neuron.background import in_background
-from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.server import uvicorn_config
 from qwen25_omni_neuron.serving.service import Service
 from support.spying import wait_until
 
@@ -45,7 +45,8 @@ def running_server(compiled, **settings):
     settings = {"served_model_name": MODEL, "load_options": {"progress": False}, **settings}
     service = Service(ServerConfig(compiled=str(compiled), **settings))
     in_background(service.load).result()  # Playwright keeps an event loop running on this thread
-    http = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
+    http = uvicorn.Server(uvicorn_config(service))
+    http.config.timeout_graceful_shutdown = 1
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         thread.start()

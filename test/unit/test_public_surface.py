@@ -80,6 +80,7 @@ COMMANDS = {
     "serve": f"""DIR {SERVED} --host=127.0.0.1 --port=0 --api-key=key --allow-folder=DIR --max-body-mib=1
         --max-queue=0 --max-wait-seconds=1.5 --max-voices=1 --decode-workers=1 --decode-seconds=1.5
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
+        --max-sessions=2 --idle-seconds=1.5
         --replicas=2 --replicas=auto --ray-address=auto""",
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",
     "verify": f"DIR {LOAD} --report=FILE --json",

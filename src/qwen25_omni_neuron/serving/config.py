@@ -34,6 +34,8 @@ class ServerConfig:
     max_queue: int = 64  # requests beyond those that run
     max_wait_seconds: float = 120
     max_voices: int | None = None  # None: as many as there are slots
+    max_sessions: int = 64
+    idle_seconds: float = 600  # for a session with no event from its client, and no reply under way
     decode_workers: int = 2
     decode_seconds: float = 120
     decode_mib: int = 8192

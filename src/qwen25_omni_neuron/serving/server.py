@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import socket
@@ -19,10 +20,12 @@ from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import is_loopback
+from qwen25_omni_neuron.serving.http.websockets import MAX_MESSAGE_BYTES
 from qwen25_omni_neuron.serving.service import Service
 
 TICK_SECONDS = 0.1
 GOODBYE_SECONDS = 5  # for aborted requests to send their errors
+LAST_EVENT_SECONDS = 2  # for aborted sessions to send theirs
 CLOSE_SECONDS = 20
 
 
@@ -85,12 +88,23 @@ def listen(config: ServerConfig) -> socket.socket:
         ) from error
 
 
+def uvicorn_config(service: Service) -> uvicorn.Config:
+    """The app, and how uvicorn is to run it."""
+    stall_seconds = service.config.stall_seconds
+    return uvicorn.Config(
+        create_app(service),
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=GOODBYE_SECONDS,
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_ping_timeout=stall_seconds if math.isfinite(stall_seconds) else None,
+        ws_per_message_deflate=False,  # it would compress all audio on the event loop's thread
+    )
+
+
 async def _run(service: Service, listener: socket.socket) -> str | None:
     """Returns what was wrong with the engine, or None after an orderly stop."""
-    settings = uvicorn.Config(
-        create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=GOODBYE_SECONDS
-    )
-    http = _Uvicorn(settings)
+    http = _Uvicorn(uvicorn_config(service))
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, _stop, service, signals, number)
@@ -106,6 +120,8 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
         Progress().say(f"Serving {service.model_name} at {url_of(host, port)}")
         return await _watch(service, signals, http.server_state.tasks)
     finally:
+        if requests := http.server_state.tasks:  # uvicorn would close each WebSocket before its last error
+            await asyncio.wait(requests, timeout=LAST_EVENT_SECONDS)
         http.should_exit = True
         await serving
 

@@ -43,6 +43,8 @@ def _replicas(value: str) -> int | str:
 @_setting("--max-queue", click.IntRange(min=0), "Let this many requests wait. More get status 429.")
 @_setting("--max-wait-seconds", SECONDS, "Refuse a request that has waited this long, with status 429.")
 @_setting("--max-voices", POSITIVE, "The most spoken replies at once.  [default: as many as can run]")
+@_setting("--max-sessions", POSITIVE, "The most realtime sessions at once.")
+@_setting("--idle-seconds", SECONDS, "End a realtime session in which nothing has happened for this long.")
 @_setting("--decode-workers", POSITIVE, "Decode the media of this many requests at once.")
 @_setting("--decode-seconds", SECONDS, "The time allowed for reading one request's media.")
 @_setting("--decode-mib", POSITIVE, "The memory allowed for decoding one request's media.")

@@ -1,1 +1,1 @@
-"""What every route shares: the guard, errors, responses and metrics."""
+"""What every route shares: the guard, errors, responses, WebSockets and metrics."""

@@ -1,8 +1,10 @@
-"""What every request passes first: the key, the browser's origin, and the body's size."""
+"""What every request and WebSocket passes first: the key, the browser's origin, and the body's size."""
 
 import asyncio
+import base64
 import ipaddress
 import secrets
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -11,6 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.responses import error_response
+
+# A browser cannot set a WebSocket's headers, so it gives the key in a subprotocol. OpenAI's form holds only
+# the characters of an HTTP token, and ours holds any key.
+PLAIN_KEY, ENCODED_KEY = "openai-insecure-api-key.", "base64url-api-key."
 
 
 def is_loopback(host: str) -> bool:
@@ -26,19 +32,19 @@ class Guard:
         self._app, self._config = app, config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if path not in ("/", "/health") and not path.startswith("/page/"):
-                self._check_caller(headers)
+                self._check_caller(headers, scope.get("subprotocols", ()))
             declared = headers.get("content-length", "")
             self._check_size(int(declared) if declared.isdecimal() else 0)
         except HttpError as error:
             await error_response(error)(scope, receive, send)
             return
-        await self._run(scope, self._limited(receive), send)
+        await self._run(scope, self._limited(receive) if scope["type"] == "http" else receive, send)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Uvicorn would answer a stray error in plain text, and log a message that may quote a prompt."""
@@ -56,13 +62,9 @@ class Guard:
             if not started:
                 await response(scope, receive, send)
 
-    def _check_caller(self, headers: Headers) -> None:
+    def _check_caller(self, headers: Headers, subprotocols: Sequence[str]) -> None:
         if key := self._config.api_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if (
-                not secrets.compare_digest(given.encode("latin-1"), key.encode())
-                or scheme.lower() != "bearer"
-            ):
+            if not _gives_key(key.encode(), headers, subprotocols):
                 raise HttpError(
                     401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`."
                 )
@@ -108,6 +110,15 @@ class Guard:
             raise HttpError(
                 413, "body_too_large", f"The body is over this server's {limit} MiB. Send smaller media."
             )
+
+
+def _gives_key(key: bytes, headers: Headers, subprotocols: Sequence[str]) -> bool:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    pairs = [(bearer, key)] if scheme.lower() == "bearer" else []
+    for prefix, expected in ((PLAIN_KEY, key), (ENCODED_KEY, base64.urlsafe_b64encode(key).rstrip(b"="))):
+        offered = [name.removeprefix(prefix) for name in subprotocols if name.startswith(prefix)]
+        pairs += [(given, expected) for given in offered[:1]]  # so that one handshake cannot try many keys
+    return any(secrets.compare_digest(given.encode("latin-1"), expected) for given, expected in pairs)
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -17,6 +17,7 @@ class Metrics:
             "qwen25_omni_queue_length", "Requests that wait for a turn", registry=self.registry
         )
         self.running = Gauge("qwen25_omni_running_requests", "Requests in the engine", registry=self.registry)
+        self.sessions = Gauge("qwen25_omni_sessions", "Open realtime sessions", registry=self.registry)
         self._tokens = Counter(
             "qwen25_omni_tokens", "Tokens of finished replies", ["kind"], registry=self.registry
         )
