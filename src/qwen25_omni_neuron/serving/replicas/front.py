@@ -1,29 +1,34 @@
 """The Ray Serve ingress, which every request passes. Ray picks the replica."""
 
+import asyncio
 import json
 from contextlib import suppress
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from sse_starlette import ServerSentEvent
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
+from starlette.websockets import WebSocketState
 
 from qwen25_omni_neuron.serving.app import guarded_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError, describe
 from qwen25_omni_neuron.serving.http.responses import cancel_on_disconnect, error_response, json_response
+from qwen25_omni_neuron.serving.http.websockets import CLOSED, close_with_error
+from qwen25_omni_neuron.serving.replicas.inbox import InboxAddress
 from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
 
 _REQUEST_LINE = ("method", "scheme", "root_path", "path", "raw_path", "query_string", "http_version")
+_FORWARDED = ("type", "headers", "subprotocols", *_REQUEST_LINE)
 
 
 class Front:
-    """Answers `/health` and `/metrics` for all replicas, and forwards every other request to one."""
+    """Answers `/health` and `/metrics` for all replicas, and forwards all else to one."""
 
     def __init__(self, config: ServerConfig, replicas: Any, shared: Any) -> None:
         self._config, self._replicas, self._shared = config, replicas.options(stream=True), shared
@@ -45,7 +50,54 @@ class Front:
         async def forward(http: Request) -> Response:
             return _Forwarded(self._replicas, await http.body())
 
+        @app.websocket("/v1/realtime")
+        async def realtime(websocket: WebSocket) -> None:
+            await _relay_session(self._replicas, websocket)
+
         return app
+
+
+def _portable(scope: Scope) -> Scope:
+    """The part of a scope that can go to another process."""
+    return {key: scope[key] for key in _FORWARDED if key in scope}
+
+
+async def _relay_session(replicas: Any, websocket: WebSocket) -> None:
+    """Passes a WebSocket's messages both ways, until the replica ends the session or dies."""
+    messages = replicas.converse.remote(_portable(websocket.scope))
+    try:
+        forwarding = asyncio.ensure_future(_forward_input(websocket, await anext(messages)))
+        try:
+            async for message in messages:
+                with suppress(*CLOSED):  # the replica hears of it from the input
+                    await websocket.send(message)
+        finally:
+            forwarding.cancel()
+    except (RayError, RayServeException):
+        error = HttpError(
+            503, "replica_died", "The replica that had this session has stopped. Connect again."
+        )
+        await close_with_error(websocket, error)
+    finally:
+        messages.cancel()
+
+
+async def _forward_input(websocket: WebSocket, inbox: InboxAddress) -> None:
+    """One call is in flight at a time. The next takes all that has arrived meanwhile."""
+    arrived: asyncio.Queue[Message] = asyncio.Queue()
+
+    async def read() -> None:
+        while websocket.client_state is not WebSocketState.DISCONNECTED:
+            arrived.put_nowait(await websocket.receive())
+
+    reading = asyncio.ensure_future(read())
+    try:
+        with suppress(RayError):  # the output reports a death
+            while True:
+                first = await arrived.get()
+                await inbox.put([first, *(arrived.get_nowait() for _ in range(arrived.qsize()))])
+    finally:
+        reading.cancel()
 
 
 class _Forwarded(Response):
@@ -58,8 +110,7 @@ class _Forwarded(Response):
             await cancel_on_disconnect(receive, self._relay(scope, receive, send))
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = {key: scope[key] for key in ("type", "headers", *_REQUEST_LINE) if key in scope}
-        messages = self._replicas.answer.remote(request, self._request_body)
+        messages = self._replicas.answer.remote(_portable(scope), self._request_body)
         start, streaming, complete = None, False, False
         try:
             async for message in messages:

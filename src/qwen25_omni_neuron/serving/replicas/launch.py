@@ -12,6 +12,8 @@ from tempfile import TemporaryDirectory
 import ray
 import torch
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Progress
@@ -21,6 +23,7 @@ from qwen25_omni_neuron.serving.replicas.cores import count_replicas
 from qwen25_omni_neuron.serving.server import listen, url_of, warn_if_open
 
 NAME = "qwen25-omni"
+STOP_SECONDS = 5  # for the replicas to hear that they are stopping
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 
 
@@ -59,6 +62,10 @@ def _deploy(app: serve.Application) -> None:
 def _drain(seconds: float) -> None:
     """Deletes only this application, since a cluster may run others. A second signal ends the wait."""
     deadline = time.monotonic() + seconds
+    with suppress(RayError, RayServeException, TimeoutError):  # the replicas may have died, or never started
+        if NAME in serve.status().applications:
+            stopping = serve.get_deployment_handle("Replica", NAME).broadcast("stop")
+            stopping.results(timeout_s=STOP_SECONDS, return_exceptions=True)
     serve.delete(NAME, _blocking=False)  # the blocking form gives up after a minute
     while NAME in serve.status().applications and time.monotonic() < deadline:
         time.sleep(0.2)

@@ -3,19 +3,21 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
 import torch
 from prometheus_client import generate_latest
-from starlette.types import Message, Scope
+from starlette.types import Message, Receive, Scope
 
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.replicas.cores import own_chips, share_of_threads
+from qwen25_omni_neuron.serving.replicas.inbox import Inbox, InboxAddress, reachable
 from qwen25_omni_neuron.serving.replicas.shared_state import RemoteTurns
 from qwen25_omni_neuron.serving.service import Service
 
@@ -37,15 +39,36 @@ class Replica:
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """Runs one HTTP request. Cancelling the call stops its work, as a client's leaving does."""
         incoming: asyncio.Queue[Message] = asyncio.Queue()
-        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
-        work = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
-        work.add_done_callback(lambda _: outgoing.put_nowait(None))
-        try:
+        with self._running(scope, incoming.get) as outgoing:
             while message := await outgoing.get():
                 yield message
+
+    async def converse(self, scope: Scope) -> AsyncIterator[InboxAddress | Message]:
+        """Runs one WebSocket. Yields where to send the client's messages, and then the server's.
+
+        The call lasts as long as the session, so Ray counts the session as load when it picks a replica.
+        """
+        inbox = Inbox()
+        with reachable(inbox) as address, self._running(scope, inbox.get) as outgoing:
+            yield address
+            while message := await outgoing.get():
+                yield message
+
+    @contextmanager
+    def _running(self, scope: Scope, receive: Receive) -> Iterator[asyncio.Queue[Message | None]]:
+        """Runs the app until the block ends. The queue gets what it sends, and then None."""
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        work = asyncio.ensure_future(self._app(scope, receive, outgoing.put))
+        work.add_done_callback(lambda _: outgoing.put_nowait(None))
+        try:
+            yield outgoing
         finally:
             work.cancel()
+
+    async def stop(self) -> None:
+        """Refuses new work, and ends each session once it is idle. Ray would wait for them all."""
+        self._service.state = "stopping"
 
     async def check_health(self) -> None:
         """Ray calls it every few seconds, and replaces a replica where it raises."""
