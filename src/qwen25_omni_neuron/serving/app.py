@@ -111,9 +111,9 @@ def _add_page(app: FastAPI) -> None:
 
         app.add_route(url, page, include_in_schema=False)
 
-    for file in PAGE.iterdir():
+    for file in PAGE.rglob("*"):
         if file.suffix in PAGE_TYPES:
-            add("/" if file.name == "index.html" else f"/page/{file.name}", file)
+            add("/" if file.name == "index.html" else f"/page/{file.relative_to(PAGE)}", file)
 
 
 def _model_card(service: Service, name: str) -> dict[str, Any]:

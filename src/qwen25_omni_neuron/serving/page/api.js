@@ -8,6 +8,12 @@ export function useKey(given) {
   key = given;
 }
 
+/** The key as WebSocket subprotocols, since a socket has no headers and a URL ends up in logs. */
+export function keyProtocols() {
+  const base64url = btoa(keyBytes()).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+  return key ? [`base64url-api-key.${base64url}`] : [];
+}
+
 export async function modelCard() {
   const [card] = (await (await call("v1/models")).json()).data;
   maxBodyBytes = card.max_body_mib * 2 ** 20;
@@ -38,8 +44,7 @@ export async function* complete(request, signal) {
 
 async function call(url, options) {
   const headers = { "Content-Type": "application/json" };
-  // A header holds bytes, and the server compares them as UTF-8.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (key) headers.Authorization = `Bearer ${keyBytes()}`;
   const response = await fetch(url, { ...options, headers }).catch(() => {
     throw failure("The server cannot be reached. Check that it is running, then try again.", { down: true });
   });
@@ -48,6 +53,11 @@ async function call(url, options) {
   const error = (await response.json().catch(() => null))?.error;
   if (error?.message) throw refusal(error, status);
   throw failure(`The server answered with status ${status}. Try again shortly.`, { status, down: status >= 502 });
+}
+
+/** A header holds bytes, and the server compares them as UTF-8. */
+function keyBytes() {
+  return String.fromCharCode(...new TextEncoder().encode(key));
 }
 
 function refusal({ message, code }, status) {

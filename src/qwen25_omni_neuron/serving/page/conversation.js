@@ -20,6 +20,21 @@ export class Conversation {
     return Boolean(this.#running);
   }
 
+  /** The turns that have text, each as `role` and `text`. */
+  get transcript() {
+    return this.#turns
+      .map(({ message, reply }) => ({ role: reply ? "assistant" : "user", text: (reply ?? message).text }))
+      .filter(({ text }) => text.trim());
+  }
+
+  /** Takes over the text of a live conversation's turns, up to its last reply. They are in the log already. */
+  adopt(turns) {
+    const worded = turns.filter(({ view }) => view.text.trim());
+    for (const { role, view } of worded.slice(0, worded.findLastIndex(({ role }) => role === "assistant") + 1)) {
+      this.#turns.push(role === "user" ? { message: { text: view.text, files: [] }, node: view.node } : { reply: view });
+    }
+  }
+
   /**
    * Adds a message, and gets one reply to it and to any before it that have none.
    * If that fails before any text, it throws, and the caller should `takeBack` the messages.

@@ -2,16 +2,17 @@
 
 import { maxBodyBytes, modelCard, useKey } from "./api.js";
 import { Conversation } from "./conversation.js";
-import { element } from "./dom.js";
+import { $, element } from "./dom.js";
 import { Draft } from "./draft.js";
 import { roomForFiles } from "./files.js";
+import { LivePanel } from "./live/panel.js";
 import { holdToTalk } from "./microphone.js";
 import { follow } from "./view.js";
 
 const RETRY_MS = 2000;
-const $ = (id) => document.getElementById(id);
 const draft = new Draft($("text"), $("attachments"), onRemove);
 const conversation = new Conversation($("log"));
+const live = new LivePanel(conversation, showError);
 let shown = null; // the error above the message box
 let retry;
 
@@ -86,7 +87,16 @@ function takeBack() {
   draft.putBack(conversation.takeBack());
 }
 
+async function goLive() {
+  if (!$("key-form").hidden && !(await connect())) return;
+  cancelRecording();
+  stop();
+  showError(null);
+  live.start($("voice").value);
+}
+
 function stop() {
+  live.end();
   conversation.stop();
   takeBack();
 }
@@ -136,6 +146,7 @@ $("key-form").onsubmit = (event) => {
   event.preventDefault();
   connect();
 };
+$("live").onclick = goLive;
 $("stop").onclick = stop;
 addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || event.isComposing) return;
@@ -156,6 +167,7 @@ for (const type of ["dragover", "dragleave", "drop"]) {
   addEventListener(type, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
+    if (live.open) return; // the message box is hidden
     document.body.classList.toggle("dropping", type === "dragover");
     if (type === "drop") attach(event.dataTransfer.files);
   });

@@ -1,11 +1,9 @@
 // Hold to talk, by pointer or by keyboard. The microphone is open only while the button is held.
 
+import { openDevice } from "./devices.js";
+
 const SHORTEST_MS = 300;
 const KEYS = [" ", "Enter"];
-const PROBLEMS = {
-  NotAllowedError: "The microphone is blocked. Allow it in this site's settings, then try again.",
-  NotFoundError: "No microphone was found. Connect one, or attach a recording.",
-};
 
 /** Wires the button, and returns a function that throws away the recording under way. */
 export function holdToTalk(button, { onPress, onRecording, onError }) {
@@ -26,7 +24,7 @@ export function holdToTalk(button, { onPress, onRecording, onError }) {
       const file = await recording;
       if (!cancelled) onRecording(file);
     } catch (error) {
-      if (!cancelled) onError(new Error(PROBLEMS[error.name] ?? error.message));
+      if (!cancelled) onError(error);
     } finally {
       release = null;
       button.ariaPressed = "false";
@@ -50,8 +48,8 @@ export function holdToTalk(button, { onPress, onRecording, onError }) {
 }
 
 async function record(released, onListening) {
-  if (!navigator.mediaDevices) throw new Error("Browsers give the microphone only to localhost or HTTPS pages.");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+  const control = new AbortController();
+  const stream = await openDevice("microphone", { audio: true }, control.signal);
   try {
     const recorder = new MediaRecorder(stream);
     const recorded = new Promise((resolve) => (recorder.ondataavailable = resolve));
@@ -64,6 +62,6 @@ async function record(released, onListening) {
     const { data } = await recorded;
     return new File([data], "Recording", { type: data.type.split(";")[0] });
   } finally {
-    for (const track of stream.getTracks()) track.stop();
+    control.abort();
   }
 }

@@ -1,13 +1,22 @@
 // Plays pcm16 chunks back to back.
 
 const RATE = 24000;
-const LEAD_SECONDS = 0.15; // absorbs uneven arrival
 
 export class Player {
   #context;
-  #sources = new Set();
+  #leadSeconds;
+  #sources = new Map(); // each with the time at which it starts
   #nextFrame = 0; // in whole frames, so that rounding never opens a gap
   #ended = Promise.resolve();
+
+  /** Sound starts `leadSeconds` late, which absorbs uneven arrival. */
+  constructor(leadSeconds = 0.15) {
+    this.#leadSeconds = leadSeconds;
+  }
+
+  get context() {
+    return this.#context;
+  }
 
   /** Call it from a click or a key press: browsers start sound only then. */
   wake() {
@@ -16,6 +25,7 @@ export class Player {
     this.#context.resume();
   }
 
+  /** Schedules a chunk, and returns its `start` on the context's clock and its length in `seconds`. */
   play(base64) {
     const samples = decode(base64);
     const buffer = new AudioBuffer({ length: samples.length, sampleRate: RATE });
@@ -23,11 +33,13 @@ export class Player {
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     source.connect(this.#context.destination);
     const now = this.#context.currentTime;
-    if (this.#nextFrame <= now * RATE) this.#nextFrame = Math.ceil((now + LEAD_SECONDS) * RATE);
-    source.start(this.#nextFrame / RATE);
+    if (this.#nextFrame <= now * RATE) this.#nextFrame = Math.ceil((now + this.#leadSeconds) * RATE);
+    const start = this.#nextFrame / RATE;
+    source.start(start);
     this.#nextFrame += samples.length;
-    this.#sources.add(source);
+    this.#sources.set(source, start);
     this.#ended = new Promise((resolve) => (source.onended = resolve)).then(() => this.#sources.delete(source));
+    return { start, seconds: buffer.duration };
   }
 
   /** Settles once all that is scheduled has been played or stopped. */
@@ -35,12 +47,17 @@ export class Player {
     return this.#ended;
   }
 
+  /** Returns the seconds of sound that were left unplayed. */
   stop() {
-    for (const source of this.#sources) {
+    let unplayed = 0;
+    for (const [source, start] of this.#sources) {
+      const played = Math.max(0, this.#context.currentTime - start);
+      unplayed += Math.max(0, source.buffer.duration - played);
       source.stop();
       source.onended(); // a suspended context would never say so
     }
     this.#nextFrame = 0;
+    return unplayed;
   }
 }
 

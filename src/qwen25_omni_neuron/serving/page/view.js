@@ -6,7 +6,7 @@ import { render } from "./markdown.js";
 
 export function userTurn({ text, files }) {
   const turn = element("article", { className: "turn user", ariaLabel: "You" });
-  if (files.length) turn.append(element("div", { className: "media" }, ...files.map(preview)));
+  if (files.length) turn.append(previews(files));
   if (text.trim()) turn.append(element("p", { className: "text", dir: "auto" }, text.trim()));
   return turn;
 }
@@ -15,6 +15,24 @@ export function removeTurns(...turns) {
   for (const turn of turns) {
     for (const media of turn.querySelectorAll("[src]")) URL.revokeObjectURL(media.src);
     turn.remove();
+  }
+}
+
+/** What the user says in a live conversation. It takes its place when they start, and gets its words later. */
+export class SpokenTurn {
+  text = "";
+  #body = element("p", { className: "text", dir: "auto" });
+  node = element("article", { className: "turn user", ariaLabel: "You", ariaBusy: "true" }, this.#body);
+
+  showFrame(canvas) {
+    const show = (blob) => this.node.prepend(previews([new File([blob], "Camera", { type: blob.type })]));
+    canvas.toBlob(show, "image/jpeg"); // a canvas for each turn would fill memory in a long call
+  }
+
+  finish(text) {
+    this.text = this.#body.textContent = text.trim();
+    if (!this.text) this.node.append(element("p", { className: "note" }, "Spoken, with no transcript"));
+    this.node.ariaBusy = "false";
   }
 }
 
@@ -61,6 +79,10 @@ export function follow(scroller, log) {
   const sizes = new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight));
   sizes.observe(log);
   sizes.observe(scroller); // it shrinks as the message box grows
+}
+
+function previews(files) {
+  return element("div", { className: "media" }, ...files.map(preview));
 }
 
 function preview(file) {

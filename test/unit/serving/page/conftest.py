@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.page import CAPS, CHAT
-from support.serving import MODEL
+from support.serving import MODEL, running_server
 
 FLAGS = [
     "--use-fake-device-for-media-stream",
@@ -24,24 +26,45 @@ node.start = function (when) {
   played.push({ when, seconds: this.buffer.duration, first: this.buffer.getChannelData(0)[0] });
   start.call(this, when);
 };
-node.stop = function () { stopped++; stop.call(this); };
+node.stop = function () { stopped++; window.stoppedAt = this.context.currentTime; stop.call(this); };
+"""
+WATCH_DEVICES = """
+window.tracks = [];
+const open = navigator.mediaDevices?.getUserMedia.bind(navigator.mediaDevices);
+if (open) navigator.mediaDevices.getUserMedia = async (constraints) => {
+  const stream = await open(constraints);
+  tracks.push(...stream.getTracks());
+  return stream;
+};
 """
 
 
 @pytest.fixture(scope="module")
-def browser(server):
+def browser_flags():
+    return []
+
+
+@pytest.fixture(scope="module")
+def browser(server, browser_flags):
     """The server comes first, because it cannot load once Playwright's event loop holds this thread."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH.")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS + browser_flags)
+
+
+@pytest.fixture
+def locked(compiled):
+    """A server with a key. It loads on another thread, because Playwright's event loop holds this one."""
+    with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        yield thread.submit(stack.enter_context, running_server(compiled, api_key="sésame")).result()
 
 
 @pytest.fixture
 def tab(browser):
     """`tab.sent` lists its chat requests. A script error or a breach of the policy fails the test."""
-    with browser.new_context(permissions=["microphone"]) as context:
+    with browser.new_context(permissions=["microphone", "camera"]) as context:
         tab, faults = context.new_page(), []
         tab.sent = []
 
@@ -50,7 +73,7 @@ def tab(browser):
             route.continue_(post_data=json.dumps(tab.sent[-1] | CAPS))
 
         tab.route(CHAT, capped)
-        tab.add_init_script(WATCH_SOUND)
+        tab.add_init_script(WATCH_SOUND + WATCH_DEVICES)
         tab.on("pageerror", lambda error: faults.append(error))
         tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         yield tab

@@ -1,21 +1,10 @@
 """How the page is served, and how it gets through to the server."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-
 import httpx
-import pytest
 from playwright.sync_api import expect
 
 from support.page import refuse_once, reply, say
-from support.serving import MODEL, running_server
-
-
-@pytest.fixture
-def locked(compiled):
-    """A server with a key. It loads on another thread, because Playwright's event loop holds this one."""
-    with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
-        yield thread.submit(stack.enter_context, running_server(compiled, api_key="sésame")).result()
+from support.serving import MODEL
 
 
 def test_only_the_pages_files_are_served_and_under_a_strict_policy(server):
