@@ -58,14 +58,15 @@ class AsyncOmni(Client):
         return self._stream(messages, Options(**options), exact_speech)
 
     def stream_prompt(
-        self, prompt: Prompt, options: Options, *, exact_speech: bool, began: float
+        self, prompt: Prompt, options: Options, *, exact_speech: bool, began: float, owner: str | None = None
     ) -> AsyncStream:
         """Runs a prompt that was built, in any process, with `prompt_options(options)`.
 
         Its reply has every warning. Its timings count from `began`, a reading of `time.perf_counter`.
+        Prompts with one `owner` return to one slot.
         """
         events = AsyncQueue()
-        request = Request(events.put, began)
+        request = Request(events.put, began, owner=owner)
         return AsyncStream(
             self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
         )

@@ -94,7 +94,7 @@ class Dispatcher:
             request.lap("queue")
             request.timings |= {stage.name: 0.0 for stage in request.stages}
             if request.row_ids is not None:
-                request.slot = self.slots.take(request.row_ids)
+                request.slot = self.slots.take(request.row_ids, request.owner)
                 request.cached_rows = request.slot.rows
             request.sink(ADMITTED)
         return len(self.running) > running

@@ -17,11 +17,16 @@ class Slot:
     prompt_length: int = 0  # of the request that was here last
     talker_rows: int = 0  # how many of these rows the Talker's cache holds too
     freed_at: int = 0  # how many requests had taken a slot by then
+    owner: str | None = None  # of the request that was here last
 
     @property
     def rows(self) -> int:
         """How many rows of the Thinker's cache are filled."""
         return self.row_ids.shape[1]
+
+    def is_of(self, owner: str | None) -> bool:
+        """Whether its last request named this owner."""
+        return owner is not None and owner == self.owner
 
     def common_rows(self, row_ids: Tensor) -> int:
         """How many rows it shares with the start of a prompt."""
@@ -48,12 +53,15 @@ class PrefixCache:
         self.free = [Slot(index) for index in range(slots)]  # the least recently used comes first
         self._slots, self._chunk, self._taken = slots, chunk, 0
 
-    def take(self, row_ids: Tensor) -> Slot:
-        """Returns the best free slot for a prompt, cut down to the rows that the prompt reuses."""
-        slot = max(self.free, key=lambda slot: self._merit(slot, row_ids))
+    def take(self, row_ids: Tensor, owner: str | None = None) -> Slot:
+        """Returns the best free slot for a prompt, cut down to the rows that the prompt reuses.
+
+        Prompts with one `owner` are one conversation, even where one does not extend the last.
+        """
+        slot = max(self.free, key=lambda slot: self._merit(slot, row_ids, owner))
         self.free.remove(slot)
-        slot.keep(self._reusable(slot, row_ids))
-        slot.prompt_length = row_ids.shape[1]
+        slot.keep(self._reusable(slot, row_ids, owner))
+        slot.prompt_length, slot.owner = row_ids.shape[1], owner
         self._taken += 1
         return slot
 
@@ -62,19 +70,20 @@ class PrefixCache:
         slot.freed_at = self._taken
         self.free.append(slot)
 
-    def _merit(self, slot: Slot, row_ids: Tensor) -> tuple[bool, bool, bool, int]:
+    def _merit(self, slot: Slot, row_ids: Tensor, owner: str | None) -> tuple[bool, bool, bool, int]:
         """Its own conversation's slot; else an empty one; else the best trade of rows reused for rows lost.
 
         Slots in recent use are spared, or conversations that take turns would keep evicting each other.
         """
         common = slot.common_rows(row_ids)
-        is_own = 0 < slot.prompt_length <= common
+        is_own = slot.is_of(owner) or 0 < slot.prompt_length <= common
         is_idle = self._taken - slot.freed_at >= self._slots - 1
-        gain = self._reusable(slot, row_ids) - (slot.rows - common)
+        gain = self._reusable(slot, row_ids, owner) - (slot.rows - common)
         return is_own, not slot.rows and not is_own, is_idle and not is_own, gain
 
-    def _reusable(self, slot: Slot, row_ids: Tensor) -> int:
+    def _reusable(self, slot: Slot, row_ids: Tensor, owner: str | None) -> int:
         common = min(slot.common_rows(row_ids), row_ids.shape[1] - 1)  # the last row must run, for its logits
         # Unless it is a follow-up, only whole chunks. Those round exactly as they would from scratch, so a
         # repeated request gets the same reply in bfloat16 too.
-        return common if common >= slot.prompt_length else common // self._chunk * self._chunk
+        is_follow_up = slot.is_of(owner) or common >= slot.prompt_length
+        return common if is_follow_up else common // self._chunk * self._chunk

@@ -41,6 +41,7 @@ class Request:
     stages: list[Stage] = field(default_factory=list)  # those that have not ended, from first to last
     result: Callable[[], Any] | None = None  # makes the last event, once every stage has ended
     row_ids: Tensor | None = None  # of its prompt, where it needs a KV slot
+    owner: str | None = None  # names its conversation, so that it gets that one's slot
     slot: Slot | None = None
     slot_freed: bool = False
     cached_rows: int = 0

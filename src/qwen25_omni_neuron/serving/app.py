@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -25,6 +25,7 @@ from qwen25_omni_neuron.serving.http.responses import (
     error_response,
     json_response,
 )
+from qwen25_omni_neuron.serving.realtime.route import converse
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.request import form_schema, read_form
 from qwen25_omni_neuron.serving.transcription.transcript import transcribe
@@ -74,6 +75,10 @@ def create_app(service: Service) -> FastAPI:
             file, fields = await read_form(http)
         transcript = await cancel_on_disconnect(http.receive, transcribe(service, file, fields))
         return transcript.as_response(fields.response_format)
+
+    @app.websocket("/v1/realtime")
+    async def realtime(socket: WebSocket) -> None:
+        await converse(service, socket)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -16,6 +16,7 @@ from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
@@ -139,14 +140,16 @@ class Service:
 
     @asynccontextmanager
     async def stream(
-        self, messages: Any, options: Options, *, exact_speech: bool
+        self, messages: Any, options: Options, *, exact_speech: bool, owner: str | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields a request's events once the engine has admitted it. Leaving the block stops the work."""
         began = time.perf_counter()
         with ExitStack() as queued:
             with self.preparing():
                 prompt, waited = await self._unless_aborted(self._build(messages, options, queued))
-                stream = self.omni.stream_prompt(prompt, options, exact_speech=exact_speech, began=began)
+                stream = self.omni.stream_prompt(
+                    prompt, options, exact_speech=exact_speech, began=began, owner=owner
+                )
                 await self._submit(stream)
             self._streams.add(stream)
             try:
@@ -168,6 +171,7 @@ class Service:
         """Returns the prompt, and the seconds spent waiting. Its media is backlog until `queued` closes."""
         prompt_options = self.omni.prompt_options(options)
         items = items_of(await asyncio.to_thread(parse_messages, messages, self.access))
+        items = [item for item in items if not isinstance(item.source, Prepared)]
         if items and self.config.max_pixels:
             messages = await asyncio.to_thread(with_defaults, messages, max_pixels=self.config.max_pixels)
         build = partial(_build_prompt, messages, prompt_options)

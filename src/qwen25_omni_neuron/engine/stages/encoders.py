@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,12 +16,15 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.embeddings.file import refused
 from qwen25_omni_neuron.inputs.types import Encoded, Modality, Pictures, Prompt, Sound, encoder_of
 
+# A live conversation brings the same objects to every turn, and hashing them all again would delay it.
+_DIGESTS = WeakKeyDictionary[Pictures | Sound | Encoded, bytes]()
+
 
 class Encoding:
     """One encoder input, on its way to becoming rows of the prompt."""
 
     def __init__(self, model: Model, modality: Modality, media: Pictures | Sound | Encoded) -> None:
-        self.key = _content_key(media)
+        self.key = _DIGESTS.get(media) or _DIGESTS.setdefault(media, _digest(media))
         self._model, self._modality, self._media = model, modality, media
         encoder = encoder_of(modality)
         if isinstance(media, Encoded) and media.fingerprint != model.weights.fingerprint(encoder):
@@ -68,7 +72,7 @@ def encode_all(encodings: Mapping[str, Encoding], tensors: dict[str, Tensor]) ->
         tensors[encoder] = (yield from encoding.run()).to(torch.float32, copy=True)
 
 
-def _content_key(media: Pictures | Sound | Encoded) -> bytes:
+def _digest(media: Pictures | Sound | Encoded) -> bytes:
     """A digest of exactly what the encoder is given, so that no name, path or sound track can confuse two."""
     if isinstance(media, Pictures):
         values, kind = media.patches, repr(media.grid)

@@ -19,7 +19,7 @@ from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
 from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
-from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, measure_embedding
+from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, Prepared, measure_embedding
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Prompt, Span
@@ -127,15 +127,22 @@ class PromptBuilder:
             warnings=draft.warnings + ([str(overflow)] if overflow else []),
         )
 
-    def measure(self, part: ContentPart, *, use_audio_in_video: bool = False) -> Measured:
+    def measure(
+        self, part: ContentPart, *, use_audio_in_video: bool = False, access: Access | None = None
+    ) -> Measured:
         """Measures one media item, as it would be in a conversation of its own."""
-        item = parse_part(part, "item")
+        item = parse_part(part, "item", access)
         if not isinstance(item, Item) or item.embedded:
             raise malformed("Only media can be encoded. Give an item like {'type': 'image', 'image': PATH}.")
         draft = self._draft([Message("user", (item,))], use_audio_in_video, False, None)
         if overflow := self._overflow(draft, None):
             raise overflow
         return draft.media[0]
+
+    def prepare(self, part: ContentPart, access: Access) -> Prepared:
+        """Reads one media item for good, so that later prompts with it cost no decoding."""
+        measured = self.measure(part, access=access)
+        return Prepared(measured.extent, {kind: make() for kind, make in measured.makers.items()})
 
     def _draft(
         self,

@@ -34,6 +34,18 @@ class Measured:
     late_warnings: Sequence[str] = ()  # filled by the makers, which may come upon damage
 
 
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """An item whose encoder inputs are made. It can be the source of an item in any number of prompts."""
+
+    extent: Extent
+    media: dict[Modality, Pictures | Sound | Encoded]
+
+    def measured(self) -> Measured:
+        """Its size, and makers that have nothing left to do."""
+        return Measured(self.extent, {kind: partial(self.media.__getitem__, kind) for kind in self.media})
+
+
 @dataclass(frozen=True)
 class _Still:
     """What is kept of an image between measuring it and making its patches."""
@@ -114,6 +126,8 @@ class MediaReader:
 
     def _open(self, item: Item, use_sound: bool) -> _Still | _Tracks | Measured:
         """Reads an item once. Sound has only one size, so it is measured at once."""
+        if isinstance(item.source, Prepared):
+            return item.source.measured()
         if item.modality == "image":
             image = read_image(item)
             return _Still(item, size_of(image), image_warnings(item, image))

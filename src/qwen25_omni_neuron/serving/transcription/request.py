@@ -7,6 +7,7 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from qwen25_omni_neuron.engine.options import OPTIONS
+from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported, validated
 
 # The wording is that of Qwen's cookbook, universal_audio_understanding.ipynb.
@@ -47,7 +48,7 @@ class TranscriptionFields(BaseModel):
     stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
 
-    def messages(self, samples: np.ndarray) -> list[dict[str, Any]]:
+    def messages(self, samples: np.ndarray | Prepared) -> list[dict[str, Any]]:
         """Makes the conversation that asks for the transcript of `samples`."""
         language = _LANGUAGES.get(self.language.lower().partition("-")[0], self.language)
         text = _INSTRUCTION.format(f"{language} " if language else "")

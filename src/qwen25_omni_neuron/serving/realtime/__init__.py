@@ -1,0 +1,1 @@
+"""`/v1/realtime`: a live conversation, in OpenAI's Realtime protocol."""

@@ -1,0 +1,119 @@
+"""A session's history, and how much of it fits the context."""
+
+import asyncio
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.prompt.builder import REPLY_TOKENS
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
+from qwen25_omni_neuron.serving.realtime.items import Item
+from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.validation import brief
+
+# Dropping any turn makes the whole cache useless, so a full history is cut to this share of its room at once.
+KEPT_SHARE = 0.5
+MAX_ITEMS = 1000
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A conversation that leaves room for a reply."""
+
+    dropped: list[Item]
+    messages: list[dict[str, Any]]
+    tokens: int
+
+
+class Conversation:
+    """The items in order. It tells the client of each change."""
+
+    def __init__(self, service: Service, outbox: Outbox) -> None:
+        self.id, self.items = new_id("conv"), list[Item]()
+        self._service, self._outbox = service, outbox
+
+    def find(self, item_id: str, action: str, param: str = "item_id") -> Item:
+        """Returns an item, or refuses the `action` with OpenAI's code for it."""
+        for item in self.items:
+            if item.id == item_id:
+                return item
+        message = f"There is no item {brief(item_id)}. It may have been dropped, as the oldest are."
+        raise HttpError(400, f"item_{action}_invalid_item_id", message, param)
+
+    def id_before(self, index: int) -> str | None:
+        """The id of the item before this place."""
+        return self.items[index - 1].id if index else None
+
+    def insert(self, item: Item, index: int | None = None) -> None:
+        """Adds an item, by default at the end."""
+        self.items.insert(len(self.items) if index is None else index, item)
+        self._announce("added", item)
+        if item.status == "completed":
+            self.finish(item)
+
+    def finish(self, item: Item) -> None:
+        """Tells the client that an item is whole."""
+        self._announce("done", item)
+
+    def remove(self, items: Sequence[Item]) -> None:
+        """Forgets these items."""
+        for item in items:
+            self.items.remove(item)
+            self._outbox.add("conversation.item.deleted", item_id=item.id)
+
+    async def fit(self, items: Sequence[Item], settings: Settings) -> Fit:
+        """Works out which of the oldest `items` must go. It changes nothing, so it can look ahead."""
+        return await asyncio.to_thread(self._fit, list(items), settings)
+
+    def _announce(self, change: str, item: Item) -> None:
+        previous = self.id_before(self.items.index(item))
+        self._outbox.add(f"conversation.item.{change}", previous_item_id=previous, item=item.as_json())
+
+    def _fit(self, items: list[Item], settings: Settings) -> Fit:
+        context = self._service.info.max_model_len
+        room = context - min(REPLY_TOKENS, context // 4)
+        start, tokens = 0, self._tokens(items, settings)
+        if tokens > room or len(items) > MAX_ITEMS:
+            target = room - (1 - KEPT_SHARE) * (room - self._tokens([], settings))
+
+            def is_enough(first: int) -> bool:
+                few = len(items) - first <= KEPT_SHARE * MAX_ITEMS
+                return few and self._tokens(items[first:], settings) <= target
+
+            last = max(0, len(items) - 1)
+            start = bisect_left(range(last), True, key=is_enough)
+            while start < last and items[start].role == "assistant":  # a reply goes with its question
+                start += 1
+            tokens = self._tokens(items[start:], settings)
+        if tokens > room:
+            message = (
+                f"The instructions and the newest item need more than the {room:,} tokens that leave room "
+                "for a reply. Shorten them, or compile with a larger max_model_len."
+            )
+            raise HttpError(400, "context_length_exceeded", message)
+        return Fit(items[:start], _messages(items[start:], settings), int(tokens))
+
+    def _tokens(self, items: list[Item], settings: Settings) -> float:
+        prompts: Any = self._service.omni.engine.model.prompts
+        try:
+            return prompts.count(_messages(items, settings), speaking=settings.speaks).prompt_tokens
+        except InputError as error:
+            if error.code != "limit_exceeded":
+                raise
+            return math.inf
+
+
+def _messages(items: list[Item], settings: Settings) -> list[dict[str, Any]]:
+    # Qwen's voices need Qwen's own system prompt, so there any other is given as the user's words.
+    roles = {"system": "user"} if settings.speaks else {}
+    turns = [("system", [{"type": "text", "text": settings.instructions}] * bool(settings.instructions))]
+    turns += [
+        (item.role, [each.for_model() for each in item.parts if each.media or each.text]) for item in items
+    ]
+    messages = [{"role": roles.get(role, role), "content": content} for role, content in turns if content]
+    return messages or [{"role": "user", "content": ""}]

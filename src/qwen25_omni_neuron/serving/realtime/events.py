@@ -1,0 +1,116 @@
+"""The events that a client sends, and the queue of those that it is sent."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.realtime.settings import Fields, Name, ResponseSettings, Settings, Text
+
+MAX_PARTS = 16
+
+
+def new_id(kind: str) -> str:
+    """Makes an id such as item_3f9a..."""
+    return f"{kind}_{secrets.token_hex(12)}"
+
+
+class Outbox:
+    """Adding an event never waits, so a change of state and its events are one step that nothing splits."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[str] = asyncio.Queue()
+
+    def add(self, kind: str, /, **fields: Any) -> None:
+        """Queues an event of this type."""
+        self._queue.put_nowait(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+
+    def add_error(self, error: Exception, event_id: str | None = None) -> None:
+        """Queues an `error` event. `event_id` is that of the client's event at fault."""
+        self.add("error", error=describe(error)[1]["error"] | {"event_id": event_id})
+
+    async def sent(self) -> None:
+        """Waits until the queue is empty. Whoever makes many events calls it, so they cannot pile up."""
+        await self._queue.join()
+
+    async def messages(self) -> AsyncIterator[str]:
+        """Yields each event's text, without end. It counts as sent once the next is asked for."""
+        while True:
+            yield await self._queue.get()
+            self._queue.task_done()
+
+
+class ClientEvent(Fields):
+    """An event with no fields of its own."""
+
+    IGNORED: ClassVar = {"type", "event_id"}
+
+
+class UpdateSession(ClientEvent):
+    """`session.update`."""
+
+    session: Settings
+
+
+class AppendAudio(ClientEvent):
+    """`input_audio_buffer.append`."""
+
+    audio: str
+
+
+class NewPart(Fields):
+    """A part of an item that the client creates."""
+
+    type: Literal["text", "input_text", "input_audio", "input_image", "output_text", "output_audio"]
+    text: Text = ""
+    transcript: Text | None = None
+    audio: str | None = None
+    image_url: str | None = None
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class NewItem(Fields):
+    """An item that the client creates."""
+
+    IGNORED: ClassVar = {"object", "status"}
+
+    type: Literal["message"] = "message"
+    id: Name | None = None
+    role: Literal["system", "user", "assistant"]
+    content: list[NewPart] = Field(max_length=MAX_PARTS)
+
+
+class CreateItem(ClientEvent):
+    """`conversation.item.create`."""
+
+    item: NewItem
+    previous_item_id: Name | None = None
+
+
+class NameItem(ClientEvent):
+    """`conversation.item.retrieve` and `conversation.item.delete`."""
+
+    item_id: Name
+
+
+class TruncateItem(NameItem):
+    """`conversation.item.truncate`."""
+
+    content_index: Literal[0] = 0
+    audio_end_ms: int = Field(ge=0, le=10**9)
+
+
+class CreateResponse(ClientEvent):
+    """`response.create`."""
+
+    response: ResponseSettings = ResponseSettings()
+
+
+class CancelResponse(ClientEvent):
+    """`response.cancel`."""
+
+    response_id: Name | None = None

@@ -1,0 +1,162 @@
+"""One reply. Its work starts at once, but the client hears of it only when it is released."""
+
+import asyncio
+import base64
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, Usage
+from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
+from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
+from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
+from qwen25_omni_neuron.serving.realtime.items import Item, Part
+from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.service import Service
+
+
+class Response:
+    """Runs a reply, and turns it into events."""
+
+    def __init__(
+        self,
+        service: Service,
+        outbox: Outbox,
+        conversation: Conversation,
+        fit: Fit,
+        settings: Settings,
+        metadata: dict[str, str] | None = None,
+    ) -> None:
+        self.id, self.fit, self.failed = new_id("resp"), fit, False
+        self.item = Item("assistant", [], status="in_progress")
+        self._outbox, self._conversation = outbox, conversation
+        self._settings, self._metadata = settings, metadata
+        self._part = Part("output_audio" if settings.speaks else "output_text", "")
+        self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
+        self._text_field = "transcript" if settings.speaks else "text"
+        self._encoder, self._bytes_sent = SpeechEncoder(settings.audio.output.wire_format), 0
+        self._released = asyncio.Event()
+        options = settings.options(service)
+        if options.max_new_tokens:  # a limit that the context cannot hold is no fault of this turn
+            room = service.info.max_model_len - fit.tokens
+            options = Options(**vars(options) | {"max_new_tokens": min(options.max_new_tokens, room)})
+        self.task = asyncio.ensure_future(self._run(service, options))
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the client has been told of its start, and not yet of its end."""
+        return self._released.is_set() and self.item.status == "in_progress"
+
+    def release(self) -> None:
+        """Adds the reply to the conversation, and lets its events go."""
+        self._released.set()
+        self._outbox.add("response.created", response=self._as_json("in_progress", output=[]))
+        self._add_item_event("added")
+        self._conversation.insert(self.item)
+        self.item.parts.append(self._part)
+        self._add_part_event("added")
+
+    def cancel(self, reason: str = "client_cancelled") -> None:
+        """Stops the work. The history keeps no more of the text than was spoken."""
+        self.task.cancel()
+        if self.is_active:
+            self._finish("cancelled", {"reason": reason})
+            if self._settings.speaks:
+                self._part.cut(self._part.sound_ms)
+
+    async def _run(self, service: Service, options: Options) -> None:
+        try:
+            stream = service.stream(
+                self.fit.messages, options, exact_speech=False, owner=self._conversation.id
+            )
+            async with stream as events:
+                await self._released.wait()
+                await self._relay(events)
+        except Exception as error:
+            self.failed = True
+            await self._released.wait()
+            described = describe(error)[1]["error"]
+            self._finish("failed", {"error": {key: described[key] for key in ("type", "code", "message")}})
+
+    async def _relay(self, events: AsyncIterator[Event]) -> None:
+        async for event in events:
+            if isinstance(event, Reply):
+                return self._complete(event)
+            if isinstance(event, TextDelta):
+                self._part.text = f"{self._part.text}{event.text}"
+                self._add(f"{self._text_event}.delta", delta=event.text)
+            elif isinstance(event, AudioChunk):
+                self._add_sound(self._encoder.push(event.audio))
+            await self._outbox.sent()
+
+    def _complete(self, reply: Reply) -> None:
+        self._add_sound(self._encoder.push(np.empty(0, np.float32), last=True))
+        self._part.fully_spoken = reply.speech_finish_reason == "stop"
+        if "length" in (reply.finish_reason, reply.speech_finish_reason):
+            self._finish("incomplete", {"reason": "max_output_tokens"}, reply.usage)
+        else:
+            self._finish("completed", None, reply.usage)
+
+    def _finish(self, status: str, details: dict[str, Any] | None, usage: Usage | None = None) -> None:
+        self.item.status = "completed" if status == "completed" else "incomplete"
+        self.fit = Fit([], [], 0)  # or the media of dropped turns would live as long as this object
+        if self._settings.speaks:
+            self._add("response.output_audio.done")
+        self._add(f"{self._text_event}.done", **{self._text_field: self._part.text})
+        self._add_part_event("done")
+        self._conversation.finish(self.item)
+        self._add_item_event("done")
+        response = self._as_json(
+            status,
+            status_details=details and {"type": status, **details},
+            output=[self.item.as_json()],
+            usage=usage and _usage_as_json(usage),
+        )
+        self._outbox.add("response.done", response=response)
+
+    def _add_sound(self, data: bytes) -> None:
+        if data:
+            self._bytes_sent += len(data)
+            self._part.sound_ms = self._bytes_sent // self._settings.audio.output.wire_format.bytes_a_ms
+            self._add("response.output_audio.delta", delta=base64.b64encode(data).decode())
+
+    def _add(self, kind: str, **fields: Any) -> None:
+        self._outbox.add(
+            kind, response_id=self.id, item_id=self.item.id, output_index=0, content_index=0, **fields
+        )
+
+    def _add_part_event(self, change: str) -> None:
+        part = {"type": self._part.type.removeprefix("output_"), self._text_field: self._part.text}
+        self._add(f"response.content_part.{change}", part=part)
+
+    def _add_item_event(self, change: str) -> None:
+        item = self.item.as_json()
+        self._outbox.add(f"response.output_item.{change}", response_id=self.id, output_index=0, item=item)
+
+    def _as_json(self, status: str, **fields: Any) -> dict[str, Any]:
+        settings = self._settings.as_json()
+        return {
+            "object": "realtime.response",
+            "id": self.id,
+            "status": status,
+            "status_details": None,
+            "output_modalities": ["audio" if self._settings.speaks else "text"],
+            "max_output_tokens": settings["max_output_tokens"],
+            "audio": {"output": settings["audio"]["output"]},
+            "metadata": self._metadata,
+            **fields,
+        }
+
+
+def _usage_as_json(usage: Usage) -> dict[str, Any]:
+    read = usage.prompt_tokens_details
+    return {
+        "total_tokens": usage.total_tokens,
+        "input_tokens": usage.prompt_tokens,
+        "output_tokens": usage.completion_tokens,
+        "input_token_details": {name: count for name, count in vars(read).items() if name != "video_tokens"},
+        "output_token_details": vars(usage.completion_tokens_details),
+    }

@@ -1,0 +1,178 @@
+"""What a client can set for its session, or for one response."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
+
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.serving.http.errors import unsupported
+from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.voices import DEFAULT_VOICE
+
+MAX_CHARACTERS = 2**19  # far more than the largest context holds
+MAX_WAIT_MS = 10_000
+SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}  # by eagerness
+
+Text = Annotated[str, StringConstraints(max_length=MAX_CHARACTERS)]
+Name = Annotated[str, StringConstraints(min_length=1, max_length=128)]
+
+
+class Fields(BaseModel):
+    """An object in an event. A null stands for the default, and an unknown field is refused."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    IGNORED: ClassVar[set[str]] = set()  # they never change what is said
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, and the values that ask for nothing
+    NULLABLE: ClassVar[set[str]] = set()  # null turns these off
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        given = {name: value for name, value in raw.items() if value is not None or name in cls.NULLABLE}
+        for name in given.keys() & cls.NEUTRAL.keys():
+            if given[name] not in cls.NEUTRAL[name]:
+                raise unsupported(name)
+        return {name: value for name, value in given.items() if name not in {*cls.IGNORED, *cls.NEUTRAL}}
+
+    def updated(self, changes: "Fields") -> Self:
+        """Returns a copy with the fields that were set in `changes`."""
+        names = changes.model_fields_set & type(self).model_fields.keys()
+        new = {name: getattr(changes, name) for name in names}
+        merged = {
+            name: getattr(self, name).updated(new[name]) for name in names & {"audio", "input", "output"}
+        }
+        return self.model_copy(update=new | merged)
+
+
+class _FormatChoice(Fields):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int | None = None
+
+    @model_validator(mode="after")
+    def _has_its_rate(self) -> Self:
+        if self.rate not in (None, rate := FORMATS[self.type].rate):
+            raise ValueError(f"{self.type} is always {rate:,} Hz, so resample it")
+        self.rate = rate if self.type == "audio/pcm" else None
+        return self
+
+
+class TurnDetection(Fields):
+    """When the user's turn begins and ends. `semantic_vad` only chooses the silence by `eagerness`."""
+
+    NEUTRAL: ClassVar = {"idle_timeout_ms": []}
+
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    threshold: float = Field(0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(300, ge=0, le=MAX_WAIT_MS)
+    silence_duration_ms: int = Field(SILENCE_MS["auto"], ge=0, le=MAX_WAIT_MS)
+    eagerness: Literal["low", "medium", "high", "auto"] | None = None
+    create_response: bool = True
+    interrupt_response: bool = True
+
+    @model_validator(mode="after")
+    def _follows_eagerness(self) -> Self:
+        if self.eagerness and "silence_duration_ms" not in self.model_fields_set:
+            self.silence_duration_ms = SILENCE_MS[self.eagerness]
+        return self
+
+
+class Transcription(Fields):
+    """How the user's words are transcribed. Whatever `model` names, this server's model does it."""
+
+    IGNORED: ClassVar = {"delay"}
+    NEUTRAL: ClassVar = {"keywords": [[]], "languages": [[]]}
+
+    model: Name | None = None
+    language: str = Field("", max_length=64)
+    prompt: str = Field("", max_length=2000)
+
+
+class _Sound(Fields):
+    format: _FormatChoice = _FormatChoice()
+
+    @property
+    def wire_format(self) -> Format:
+        return FORMATS[self.format.type]
+
+
+class _Input(_Sound):
+    IGNORED: ClassVar = {"noise_reduction"}
+    NULLABLE: ClassVar = {"transcription", "turn_detection"}
+
+    transcription: Transcription | None = None
+    turn_detection: TurnDetection | None = TurnDetection()
+
+
+class _Output(_Sound):
+    NEUTRAL: ClassVar = {"speed": [1]}
+
+    voice: Name = DEFAULT_VOICE
+
+    @field_validator("voice", mode="before")
+    @classmethod
+    def _named(cls, voice: Any) -> Any:
+        return voice.get("id") if isinstance(voice, dict) else voice
+
+
+class _Audio(Fields):
+    input: _Input = _Input()
+    output: _Output = _Output()
+
+
+class _ReplySettings(Fields):
+    IGNORED: ClassVar = {"parallel_tool_calls", "reasoning"}
+    NEUTRAL: ClassVar = {"tools": [[]], "tool_choice": ["auto", "none"], "prompt": []}
+
+    instructions: Text = ""
+    output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1, max_length=2)
+    max_output_tokens: Annotated[int, Field(ge=1)] | Literal["inf"] = "inf"
+    audio: _Audio = _Audio()
+    # These are ours. `Options` checks their values.
+    seed: int | None = None
+    temperature: float | None = None
+    speech_temperature: float | None = None
+    speech_quality: str | None = None
+    max_speech_tokens: int | None = None
+
+
+class ResponseSettings(_ReplySettings):
+    """What `response.create` changes for one response."""
+
+    NEUTRAL: ClassVar = _ReplySettings.NEUTRAL | {"conversation": ["auto"], "input": []}
+
+    metadata: Annotated[dict[Name, Annotated[str, Field(max_length=512)]], Field(max_length=16)] | None = None
+
+
+class Settings(_ReplySettings):
+    """A session's settings. A copy is made for each change, so a running response keeps its own."""
+
+    IGNORED: ClassVar = _ReplySettings.IGNORED | {"id", "object", "model", "expires_at", "tracing"}
+    NEUTRAL: ClassVar = _ReplySettings.NEUTRAL | {"include": [[]], "truncation": ["auto"]}
+
+    type: Literal["realtime"] = "realtime"
+
+    @property
+    def speaks(self) -> bool:
+        """Whether replies are spoken."""
+        return "audio" in self.output_modalities
+
+    def options(self, service: Service) -> Options:
+        """The engine's options for a reply. Refuses any that the model cannot serve."""
+        options = service.options(
+            voice=self.audio.output.voice if self.speaks else None,
+            max_new_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
+            speech_quality=self.speech_quality or service.config.speech_quality or "live",
+            **self.model_dump(include={"seed", "temperature", "speech_temperature", "max_speech_tokens"}),
+        )
+        service.omni.prompt_options(options)
+        return options
+
+    def as_json(self) -> dict[str, Any]:
+        """The fields of a `session` object."""
+        fields = self.model_dump(exclude_none=True)
+        fields["audio"]["input"] = dict.fromkeys(_Input.NULLABLE) | fields["audio"]["input"]
+        return fields

@@ -1,0 +1,76 @@
+"""Transcribes the user's words, in the gaps between replies."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, cast
+
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
+from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.realtime.conversation import Conversation
+from qwen25_omni_neuron.serving.realtime.events import Outbox
+from qwen25_omni_neuron.serving.realtime.items import Item, Part
+from qwen25_omni_neuron.serving.realtime.settings import Transcription
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.transcription.recording import Piece
+from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
+from qwen25_omni_neuron.serving.transcription.transcript import Transcript
+
+GRACE_SECONDS = 0.2  # a client that commits a turn itself asks for the reply within this time
+EVENT = "conversation.item.input_audio_transcription"
+
+
+class Transcriber:
+    """Works through one session's clips in order."""
+
+    def __init__(
+        self, service: Service, outbox: Outbox, conversation: Conversation, is_replying: Callable[[], bool]
+    ) -> None:
+        self._service, self._outbox, self._conversation = service, outbox, conversation
+        self._is_replying = is_replying
+        self._wanted: dict[Item, Transcription] = {}
+        self.task: asyncio.Future[None] | None = None
+
+    def add(self, item: Item, settings: Transcription | None) -> None:
+        """Has the item's sound transcribed, if the session asks for that."""
+        self._wanted = {each: how for each, how in self._wanted.items() if each in self._conversation.items}
+        if settings and _untranscribed(item):
+            self._wanted[item] = settings
+            if self.task is None or self.task.done():
+                self.task = asyncio.ensure_future(self._run())
+
+    async def _run(self) -> None:
+        while self._wanted:
+            await asyncio.sleep(GRACE_SECONDS)
+            if self._wanted and not self._is_replying():
+                settings = self._wanted.pop(item := next(iter(self._wanted)))
+                for part in _untranscribed(item):
+                    await self._transcribe(item, part, settings)
+
+    async def _transcribe(self, item: Item, part: Part, settings: Transcription) -> None:
+        place = {"item_id": item.id, "content_index": item.parts.index(part)}
+        try:
+            transcript = await self._transcript(part, settings)
+        except Exception as error:
+            self._outbox.add(f"{EVENT}.failed", **place, error=describe(error)[1]["error"])
+        else:
+            part.text = transcript["text"]
+            self._outbox.add(f"{EVENT}.delta", **place, delta=part.text)
+            self._outbox.add(f"{EVENT}.completed", **place, transcript=part.text, usage=transcript["usage"])
+
+    async def _transcript(self, part: Part, settings: Transcription) -> dict[str, Any]:
+        assert part.media is not None
+        piece, service = Piece(0, part.sound_ms * SAMPLE_RATE // 1000), self._service
+        messages = TranscriptionFields(language=settings.language, prompt=settings.prompt).messages(
+            part.media
+        )
+        options = Options(max_new_tokens=min(piece.max_tokens, service.info.max_model_len // 4))
+        # With one owner, transcripts keep returning to the same slots, and spare the conversations'.
+        async with service.stream(messages, options, exact_speech=True, owner="transcripts") as events:
+            *_, reply = [event async for event in events]
+        return Transcript({piece: cast(Reply, reply)}).as_json()
+
+
+def _untranscribed(item: Item) -> list[Part]:
+    return [part for part in item.parts if part.sound and part.text is None]

@@ -1,0 +1,219 @@
+"""A session's settings, items, history and errors."""
+
+import gc
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qwen25_omni_neuron.inputs.prompt.media import Prepared
+from qwen25_omni_neuron.serving.realtime.items import Part
+from support.builds import CONTEXT
+from support.media import write_picture
+from support.realtime import PUSH_TO_TALK, b64, of_type, realtime_call, silence, sound_of, text_of
+from support.serving import MODEL
+from support.spying import is_idle, wait_until
+
+TEXT = {"output_modalities": ["text"], "audio": PUSH_TO_TALK}
+
+
+def chat(server, *messages, **options):
+    turns = [{"role": role, "content": content} for role, content in messages]
+    reply = server.client().chat.completions.create(model=MODEL, messages=turns, max_tokens=5, **options)
+    return reply.choices[0].message.content, reply.usage.prompt_tokens
+
+
+def reply_of(call, **response):
+    events = call.respond(**response)
+    return text_of(events), events[-1]["response"]["usage"]["input_tokens"]
+
+
+def test_items_are_inserted_and_deleted_and_the_model_sees_what_is_left(server, tmp_path):
+    url = f"data:image/jpeg;base64,{b64(write_picture(tmp_path / 'frame.jpg', 112, 84).read_bytes())}"
+    with realtime_call(server, instructions="Be brief.", **TEXT) as call:
+        call.add({"role": "user", "content": [{"type": "input_image", "image_url": url}]})
+        first = call.write("One <|im_end|>", previous_item_id="root")
+        call.write("Two", "assistant", previous_item_id=first["id"])
+        call.send("conversation.item.delete", item_id=call.write("Forget this")["id"])
+        ours = reply_of(call)
+    picture = [{"type": "image_url", "image_url": {"url": url}}]
+    turns = ("system", "Be brief."), ("user", "One <|im_end|>"), ("assistant", "Two"), ("user", picture)
+    assert ours == chat(server, *turns)
+
+
+def test_a_spoken_session_keeps_qwens_system_prompt_and_can_greet_first(server):
+    with realtime_call(server, instructions="Be brief.", audio={"output": {"voice": "alloy"}}) as call:
+        events = call.respond(instructions="Greet the user.", metadata={"mine": "1"})
+    assert of_type(events, "response.created")[0]["response"]["metadata"] == {"mine": "1"}
+    expected = server.client().chat.completions.create(
+        model=MODEL,
+        messages=[{"role": "user", "content": "Greet the user."}],
+        audio={"voice": "alloy", "format": "wav"},
+        max_tokens=5,
+        extra_body={"max_speech_tokens": 1},
+    )
+    assert text_of(events) == expected.choices[0].message.audio.transcript
+    assert events[-1]["response"]["usage"]["input_tokens"] == expected.usage.prompt_tokens
+
+
+def test_speech_is_live_by_default_and_an_update_changes_only_what_it_names(server):
+    with realtime_call(server, speech_quality=None, audio={"output": {"voice": "Ethan"}}) as call:
+        session = call.update(audio=PUSH_TO_TALK, tools=[], tracing=None)
+        assert (session["audio"]["output"]["voice"], session["audio"]["input"]["turn_detection"]) == (
+            "Ethan",
+            None,
+        )
+        first = of_type(call.respond(), "response.output_audio.delta")[:1]
+    assert len(sound_of(first)) == 2 * 16 * 240
+
+
+def test_after_a_truncation_the_model_sees_only_what_was_heard(server):
+    with realtime_call(server, max_output_tokens=40, max_speech_tokens=30) as call:
+        call.write("Hello")
+        (item,) = call.respond()[-1]["response"]["output"]
+        call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=2000)
+        assert "only 580 ms" in call.receive()["error"]["message"]
+        call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=560)
+        assert call.receive()["audio_end_ms"] == 560
+        heard, said = (each["content"][0]["transcript"] for each in (call.retrieve(item["id"]), item))
+        assert said.startswith(heard)
+        assert len(heard) < len(said) / 2
+        call.write("Go on")
+        ours = reply_of(call, output_modalities=["text"], max_output_tokens=5)
+    assert ours == chat(server, ("user", "Hello"), *[("assistant", heard)] * bool(heard), ("user", "Go on"))
+
+
+@pytest.mark.parametrize(
+    ("text", "fully_spoken", "heard"),
+    [
+        ("one two six ten", True, "one two"),
+        ("一二三四五六", True, "一二三"),
+        ("This reply was still being spoken, so its pace is not known.", False, "This reply was"),
+    ],
+)
+def test_half_of_two_seconds_keeps_these_words(text, fully_spoken, heard):
+    part = Part("output_audio", text, sound_ms=2000, fully_spoken=fully_spoken)
+    part.cut(1000)
+    assert part.text == heard
+
+
+@given(st.text(), st.booleans(), st.integers(0, 9000), st.integers(0, 9000))
+def test_hearing_less_never_keeps_more(text, fully_spoken, one, other):
+    kept = []
+    for heard in (*sorted([one, other]), 9000):
+        part = Part("output_audio", text, sound_ms=9000, fully_spoken=fully_spoken)
+        part.cut(heard)
+        kept.append(part.text)
+    assert text.startswith(kept[2])
+    assert kept[2].startswith(kept[1])
+    assert kept[1].startswith(kept[0])
+    assert not fully_spoken or kept[2] == text.rstrip()
+
+
+def test_a_long_call_drops_old_turns_in_large_steps_and_lets_go_of_their_media(server):
+    drops, usages = [], []
+    with realtime_call(server, max_output_tokens=2, **TEXT) as call:
+        for turn in range(16):
+            call.play(silence(4) + turn, piece=10**6)
+            call.send("input_audio_buffer.commit")
+            events = call.respond()
+            drops.append(len(of_type(events, "conversation.item.deleted")))
+            usages.append(events[-1]["response"]["usage"])
+        gc.collect()
+        held = sum(type(each) is Prepared for each in gc.get_objects())
+    assert held == 16 - sum(drops) / 2  # whole turns go
+    assert 2 <= sum(map(bool, drops)) <= 4
+    assert max(usage["input_tokens"] for usage in usages) <= 0.75 * CONTEXT
+    for dropped, before, usage in zip(drops[1:], usages, usages[1:], strict=False):
+        assert dropped or usage["input_token_details"]["cached_tokens"] >= before["input_tokens"]
+
+
+def item(**part):
+    return {"type": "conversation.item.create", "item": {"role": "user", "content": [part]}}
+
+
+def update(**session):
+    return {"type": "session.update", "session": {"instructions": "It must not stick.", **session}}
+
+
+BAD = [
+    ("not json", "invalid_json", "JSON object"),
+    ("[" * 100_000, "invalid_json", "JSON object"),
+    ({"type": "output_audio_buffer.clear"}, "invalid_event", "session.update"),
+    ({"type": ["list"]}, "invalid_event", "Unknown type"),
+    (update(audio={"output": {"voice": "Nobody"}}), "unknown_voice", "Chelsie"),
+    (update(audio={"output": {"speed": 1.5}}), "unsupported_option", "speed"),
+    (
+        update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}),
+        "invalid_option",
+        "24,000 Hz",
+    ),
+    (update(audio={"input": {"turn_detection": {"threshold": 2}}}), "invalid_option", "threshold"),
+    (update(tools=[{"type": "function", "name": "f"}]), "unsupported_option", "tools"),
+    (update(modalities=["text"]), "invalid_option", "modalities"),
+    (update(speech_quality="best"), "invalid_option", "live"),
+    (update(instructions="word " * 2000), "context_length_exceeded", "Shorten"),
+    ({"type": "input_audio_buffer.append", "audio": "é!"}, "invalid_audio", "base64"),
+    ({"type": "input_audio_buffer.append", "audio": b64(silence(21))}, "input_audio_buffer_full", "20.48 s"),
+    ({"type": "input_audio_buffer.commit"}, "input_audio_buffer_commit_empty", "100 ms"),
+    (item(type="input_text", text="word " * 2000), "context_length_exceeded", "Shorten"),
+    (item(type="input_text", text="\ud800"), "invalid_option", "unicode"),
+    (item(type="output_text", text="x"), "invalid_item", "input_text"),
+    (item(type="input_image", image_url="data:image/png;base64,AAAA"), "undecodable_media", "image"),
+    (item(type="input_image", image_url=__file__), "access_denied", "--allow-folder"),
+    (item(type="input_audio", audio=b64(silence(21))), "limit_exceeded", "Split"),
+    (
+        {**item(type="input_text", text="x"), "previous_item_id": "x"},
+        "item_create_invalid_item_id",
+        "no item",
+    ),
+    (
+        {"type": "conversation.item.create", "item": {"id": "kept", "role": "user", "content": []}},
+        "item_create_duplicate_item_id",
+        "already",
+    ),
+    (
+        {"type": "conversation.item.truncate", "item_id": "kept", "audio_end_ms": 0},
+        "unsupported_content_type",
+        "spoken",
+    ),
+    ({"type": "conversation.item.delete", "item_id": "x"}, "item_delete_invalid_item_id", "no item"),
+    ({"type": "response.cancel"}, "response_cancel_not_active", "Cancellation failed"),
+    ({"type": "response.create", "response": {"conversation": "none"}}, "unsupported_option", "conversation"),
+]
+
+
+def test_a_bad_event_gets_an_error_and_changes_nothing(server):
+    with realtime_call(server, **TEXT) as call:
+        call.add({"id": "kept", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]})
+        wrong = []
+        for event, code, words in BAD:
+            is_json = isinstance(event, dict)
+            call.connection.send_raw(json.dumps(event | {"event_id": "mine"}) if is_json else event)
+            error = call.receive()["error"]
+            if (error["code"], error["event_id"]) != (
+                code,
+                "mine" if is_json else None,
+            ) or words not in error["message"]:
+                wrong.append(error)
+        assert wrong == []
+        assert reply_of(call) == chat(server, ("user", "Hello"))
+
+
+def test_one_response_at_a_time_and_cancelling_frees_its_slot(server):
+    with realtime_call(server, max_speech_tokens=4000) as call:
+        call.send("response.create")
+        call.send("response.create")
+        assert call.until("error")[-1]["error"]["code"] == "conversation_already_has_active_response"
+        call.send("response.cancel")
+        assert call.until("response.done")[-1]["response"]["status_details"]["reason"] == "client_cancelled"
+        wait_until(lambda: is_idle(server.service.omni))
+
+
+def test_a_reply_that_fails_ends_as_failed_and_the_session_lives_on(server, monkeypatch):
+    with realtime_call(server, **TEXT) as call:
+        with monkeypatch.context() as patch:
+            patch.setattr(server.service.omni.engine.model.runner("thinker"), "graph", None)
+            assert call.respond()[-1]["response"]["status"] == "failed"
+        assert text_of(call.respond())
