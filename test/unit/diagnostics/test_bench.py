@@ -24,6 +24,7 @@ from qwen25_omni_neuron.diagnostics.bench import (
     machine,
     requests,
     token2wav,
+    turn,
     vocoder,
     voices,
 )
@@ -45,6 +46,7 @@ def little_work():
         patch.setattr(machine, "STREAMED_BYTES", 1 << 20)
         patch.setattr(requests, "BATCH_TOKENS", 6)
         patch.setattr(requests, "SPOKEN_TOKENS", 6)
+        patch.setattr(turn, "SPOKEN_TOKENS", 6)
         patch.setattr(token2wav, "WARM_UP_FRAMES", 4)
         patch.setattr(host, "ROUNDS", 1)
         patch.setattr(host, "TOKENS", 6)
@@ -87,6 +89,13 @@ def test_the_request_is_spoken(report):
     assert request["speech_seconds"] == pytest.approx(0.3)
     assert request["real_time_factor"] == request["timings"]["total"] / request["speech_seconds"]
     assert {"thinker", "talker", "dit", "vocoder", "first_token", "first_audio"} <= set(request["timings"])
+
+
+def test_the_turn_is_a_follow_up_that_computes_only_what_is_new(report):
+    timed = report["turn"]
+    assert min(timed["new_tokens"], timed["cached_tokens"]) > 3 * 25 > timed["new_tokens"] / 2
+    assert timed["ready"] == 0.128 + timed["first_audio"]
+    assert timed["voice_to_voice"] == max(0.512, timed["ready"])
 
 
 def test_the_host_rows_are_set_against_a_greedy_token(report):

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from qwen25_omni_neuron.diagnostics.lower.projection import report, voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphSummary
-from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, record
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, record, record_turn
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 from qwen25_omni_neuron.engine import dispatcher
 from qwen25_omni_neuron.engine.outputs import AudioChunk
@@ -27,6 +28,9 @@ def blank_graphs(config, settings):
     """Outputs of the right shapes, without lowering anything."""
 
     def shapes(name, bucket, inputs):
+        if name == "audio":
+            chunks, frames, _ = inputs[0].shape
+            return [("f32", (chunks, frames // 4, config.of("thinker").hidden_size))]
         if name == "dit":
             return [("f32", inputs[0].shape), ("f32", inputs[-2].shape)]
         (batch, tokens, *_), own = inputs[0].shape, config.of(name)
@@ -39,13 +43,15 @@ def blank_graphs(config, settings):
         (name, bucket): GraphSummary(
             Work(1e9, 24), tuple(Array(*each) for each in shapes(name, bucket, inputs))
         )
-        for name in SPEAKING
+        for name in (*SPEAKING, "audio")
         for bucket, inputs in graph_spec(name, config, settings).buckets.items()
     }
 
 
 def seconds_like_a_chip(name, bucket):
     size, last = (int(number) for number in (2 * re.findall(r"\d+", bucket))[:2])
+    if name == "audio":
+        return 5e-3 * size
     if name == "dit":
         return (last if "evaluations" in bucket else 1) * (1.5e-3 + 0.15e-3 * size)
     step = {"thinker": 10e-3, "talker": 4e-3}[name]
@@ -107,8 +113,38 @@ def test_a_recording_has_the_calls_and_chunks_of_the_real_engine(omni, config, m
     assert recorded == pytest.approx(chunks, abs=239)  # its vocoder lags by whole frames
 
 
+def test_a_turn_encodes_and_prefills_what_the_real_engine_does(omni, config, monkeypatch):
+    options = {"voice": "Ethan", "max_new_tokens": 2, "max_speech_tokens": 2, "speech_quality": "live"}
+    opening, settings = user("A turn that no other test takes"), omni.engine.model.settings
+    first = omni.generate(opening, **options)
+    clip = np.random.default_rng(15).uniform(-0.1, 0.1, 3 * 16000).astype(np.float32)
+    messages = [*opening, {"role": "assistant", "content": ""}, *user({"type": "audio", "audio": clip})]
+    with graph_calls(omni, "audio", "thinker", "talker") as calls:
+        usage = omni.generate(messages, **options).usage
+    monkeypatch.setattr(recording_module, "PROMPT_TOKENS", first.usage.prompt_tokens)
+    template = usage.prompt_tokens - first.usage.prompt_tokens - 75  # a stand-in's tokens are shorter
+    monkeypatch.setattr(recording_module, "TEMPLATE_TOKENS", template)
+    monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 1)
+    scripts = record_turn(BlankModel(blank_graphs(config, settings), config, settings), 1).scripts
+    for stage, name in (("encoders", "audio"), ("thinker", "thinker"), ("talker", "talker")):
+        real = [bucket for component, bucket in calls if component == name and "decode" not in bucket]
+        assert [bucket for bucket in scripts[stage].buckets if "decode" not in bucket] == real
+
+
+def test_a_reply_that_is_ready_early_waits_for_the_end_of_the_turn(model, machine):
+    quick, slow = (
+        replace(machine, graph_seconds=dict.fromkeys(machine.graph_seconds, seconds))
+        for seconds in (1e-3, 0.1)
+    )
+    turn = report.project_turn(record_turn(model, 30), [quick, slow])
+    ready = turn.ready_seconds
+    assert ready.stages["encoders"] == pytest.approx((1e-3, 0.1))
+    assert 0.128 < ready.total.best < 0.512 < ready.total.worst
+    assert turn.voice_to_voice_seconds == (0.512, ready.total.worst)
+
+
 def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live, machine):
-    seconds = {name: {"thinker": 10, "talker": 1, "dit": 0.1}[name[0]] for name in machine.graph_seconds}
+    seconds = {name: {"thinker": 10, "talker": 1}.get(name[0], 0.1) for name in machine.graph_seconds}
     slow = replace(
         machine, graph_seconds=seconds, host_cores=2, vocoder_core_seconds=1, vocoder_serial_share=0.5
     )
@@ -198,6 +234,7 @@ def test_the_report_calls_itself_a_projection(graphs, config, settings, monkeypa
     projection = report.project(graphs, config, settings)
     written = json.loads(json.dumps(projection.as_json()))
     assert str(projection).startswith("Projection, not a measurement")
+    assert "voice to voice" in str(projection) and len(written["turn"]["voice_to_voice_seconds"]) == 2
     assert len(written["calls"]) == len(graphs) and written["assumptions"]["speech_seconds"] == 9
     assert [(each["reply_tokens"], each["streamed"], each["quality"]) for each in written["speech"]] == [
         (*kind, quality)

@@ -15,7 +15,7 @@ from qwen25_omni_neuron.cli.output import print_report
 @click.option(
     "--only",
     metavar="A,B",
-    help="Run only these sections: request, speech, vocoder, decode, batch, host, buckets, voices.",
+    help="Run only these sections: request, turn, speech, vocoder, decode, batch, host, buckets, voices.",
 )
 @click.option("--speech-seconds", default=9.12, show_default=True, help="The length of the speech to time.")
 @click.option("--evaluations", type=int, help="Time only this many of the DiT's 36 steps, and scale up.")

@@ -34,6 +34,10 @@ class AudioRunner(Runner):
         chunks = list(map(self._chunks, clips))
         return sum(chunks) <= self._bucket_for(min(chunks))
 
+    def bucket(self, clips: Sequence[Tensor]) -> str:
+        """The name of the graph that runs these clips."""
+        return bucket_name(self._bucket_for(sum(map(self._chunks, clips))))
+
     def run(self, clips: Sequence[Tensor]) -> list[Tensor]:
         starts = [0, *accumulate(self._chunks(clip) * self.chunk_frames for clip in clips)]
         bucket = self._bucket_for(starts.pop() // self.chunk_frames)

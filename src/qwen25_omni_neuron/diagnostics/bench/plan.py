@@ -12,7 +12,7 @@ from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole
 
-SECTIONS = ("request", "speech", "vocoder", "decode", "batch", "host", "buckets", "voices")
+SECTIONS = ("request", "turn", "speech", "vocoder", "decode", "batch", "host", "buckets", "voices")
 MAX_VOICES = 256
 CODES_A_SECOND = 50
 EVALUATIONS = {"high": 36, "fast": 9}  # of the DiT, by `speech_quality`

@@ -91,6 +91,24 @@ class Playback:
         return [f"{self.arrival:.2f} s", *times, str(len(self.gaps)), _duration(max(self.gaps, default=None))]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """A spoken follow-up and its reply, in seconds."""
+
+    TITLES: ClassVar = ("Spoken turn", "New tokens", "Cached", "First audio", "Reply ready", "Voice to voice")
+
+    clip_seconds: float
+    new_tokens: int
+    cached_tokens: int
+    first_audio: float  # from the reply's start. The other two count from the end of the user's speech.
+    ready: float
+    voice_to_voice: float
+
+    def _cells(self) -> list[str]:
+        times = map(_duration, (self.first_audio, self.ready, self.voice_to_voice))
+        return [_duration(self.clip_seconds), str(self.new_tokens), str(self.cached_tokens), *times]
+
+
 @dataclass(kw_only=True)
 class Report:
     """The machine, the build, and what each section measured on them."""
@@ -98,6 +116,7 @@ class Report:
     machine: dict[str, Any]
     settings: dict[str, Any]
     request: dict[str, Any] | None = None
+    turn: Turn | None = None
     rows: list[Row] = field(default_factory=list)
     host: list[HostTime] = field(default_factory=list)
     buckets: list[BucketTime] = field(default_factory=list)
@@ -114,7 +133,7 @@ class Report:
         request = _request_lines(self.request) if self.request else []
         tables = [
             table([rows[0].TITLES, *(row._cells() for row in rows)])
-            for rows in (self.rows, self.host, self.buckets, self.voices)
+            for rows in ([self.turn] if self.turn else [], self.rows, self.host, self.buckets, self.voices)
             if rows
         ]
         return "\n\n".join(filter(None, [heading, "\n".join(request), *tables, "\n".join(self.notes)]))

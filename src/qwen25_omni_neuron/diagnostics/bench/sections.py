@@ -14,21 +14,23 @@ from qwen25_omni_neuron.diagnostics.bench.plan import Bench, Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Report
 from qwen25_omni_neuron.diagnostics.bench.requests import measure_batch, measure_request
 from qwen25_omni_neuron.diagnostics.bench.token2wav import measure_speech
+from qwen25_omni_neuron.diagnostics.bench.turn import measure_turn
 from qwen25_omni_neuron.diagnostics.bench.vocoder import measure_vocoder
 from qwen25_omni_neuron.diagnostics.bench.voices import measure_voices
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 
-# Each with the component that it needs. The request is first, so that the peak memory is its own.
+# Each with the components that it needs. The request is first, so that the peak memory is its own.
 MEASURES = {
-    "request": (measure_request, "thinker"),
-    "speech": (measure_speech, "dit"),
-    "vocoder": (measure_vocoder, "dit"),
-    "decode": (measure_decode, "thinker"),
-    "batch": (measure_batch, "thinker"),
-    "host": (measure_host, "thinker"),
-    "buckets": (measure_buckets, "thinker"),
-    "voices": (measure_voices, "dit"),
+    "request": (measure_request, ["thinker"]),
+    "turn": (measure_turn, ["dit", "audio"]),
+    "speech": (measure_speech, ["dit"]),
+    "vocoder": (measure_vocoder, ["dit"]),
+    "decode": (measure_decode, ["thinker"]),
+    "batch": (measure_batch, ["thinker"]),
+    "host": (measure_host, ["thinker"]),
+    "buckets": (measure_buckets, ["thinker"]),
+    "voices": (measure_voices, ["dit"]),
 }
 REPORTED_SETTINGS = ("backend", "place", "tensor_parallel_size", "max_num_seqs", "dtype", "speech_dtype")
 
@@ -37,7 +39,7 @@ def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress)
     """Runs the plan's sections, and notes those that the build lacks a component for."""
     bench = Bench(plan, open_model, progress)
     with closing(open_model()) as model:
-        model.require(*(MEASURES[name][1] for name in sorted(plan.named_sections)))
+        model.require(*(each for name in sorted(plan.named_sections) for each in MEASURES[name][1]))
     report = Report(
         machine={"cpu": cpu_name(), "threads": torch.get_num_threads(), "has_bfloat16": has_bfloat16()},
         settings={
@@ -46,11 +48,11 @@ def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress)
             **asdict(plan),
         },
     )
-    for name, (measure, component) in MEASURES.items():
+    for name, (measure, components) in MEASURES.items():
         if name not in plan.sections(model.settings):
             continue
-        if component in model.settings.components:
-            measure(bench, report)
+        if missing := [each for each in components if each not in model.settings.components]:
+            report.notes.append(f"The {name} section is left out, because this build has no {missing[0]}.")
         else:
-            report.notes.append(f"The {name} section is left out, because this build has no {component}.")
+            measure(bench, report)
     return report

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch import Tensor
@@ -33,12 +34,13 @@ class BlankModel:
         self.config, self.settings, self._graphs = config, settings, graphs
         self._runners = {
             name: CATALOG[name].runner(partial(self._call, name), config.of(name), settings, _Zeros())
-            for name in SPEAKING
+            for name in (*SPEAKING, "audio")
         } | {"vocoder": _SilentVocoder(config.of("vocoder"))}
         tokenizer = SimpleNamespace(backend_tokenizer=Tokenizer(WordLevel({"a": 0}, "a")), eos_token_id=-1)
         dit = config.of("dit")
         voice = Voice("blank", 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
         self.prompts = SimpleNamespace(tokenizer=tokenizer)
+        self.media_cache = LRUCache[bytes, Tensor](0)  # so that each recording encodes its clip
         self.weights = SimpleNamespace(voice=lambda _: voice)
 
     def runner(self, name: str) -> Any:

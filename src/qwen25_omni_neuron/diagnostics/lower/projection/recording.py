@@ -9,15 +9,18 @@ from torch import Tensor
 from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankModel
+from qwen25_omni_neuron.diagnostics.turn_taking import CLIP_SECONDS
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.request import Request, Stage
-from qwen25_omni_neuron.inputs.types import Prompt
+from qwen25_omni_neuron.inputs.types import Prompt, Sound, Span
 
 PROMPT_TOKENS, SPEECH_SECONDS, CODES_A_SECOND = 100, 9, 50
+FRAMES_A_SECOND = 100  # of log-mel features. Four make a token.
+TEMPLATE_TOKENS = 12  # that the chat template puts around a follow-up's clip
 
 
 class Wait(NamedTuple):
@@ -57,8 +60,29 @@ class Recording:
 
 def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
     """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
-    request = Request(lambda _: None, slot=Slot(0))
-    positions = torch.arange(PROMPT_TOKENS).expand(3, -1)
+    return _record(model, _prompt(PROMPT_TOKENS), Slot(0), quality, reply_tokens, streamed)
+
+
+def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
+    """Records the `live` reply to a spoken follow-up, in the slot that one earlier reply has left."""
+    cached, frames = PROMPT_TOKENS + reply_tokens, CLIP_SECONDS * FRAMES_A_SECOND
+    sound = Sound(torch.zeros(frames, model.config.of("audio").num_mel_bins))
+    clip = Span("audio", sound, cached + torch.arange(frames // 4))
+    slot = Slot(0, talker_rows=PROMPT_TOKENS)  # the Talker has yet to read the earlier reply as a prompt
+    states = model.runner("thinker").embed([0] * cached)
+    slot.extend(torch.zeros(4, cached, dtype=torch.int64), states)
+    prompt = _prompt(cached + len(clip.rows) + TEMPLATE_TOKENS, clip)
+    return _record(model, prompt, slot, "live", reply_tokens, streamed=True)
+
+
+def _prompt(tokens: int, *spans: Span) -> Prompt:
+    return Prompt(torch.zeros(tokens, dtype=torch.int64), torch.arange(tokens).expand(3, -1), spans, ())
+
+
+def _record(
+    model: BlankModel, prompt: Prompt, slot: Slot, quality: str, reply_tokens: int, streamed: bool
+) -> Recording:
+    request = Request(lambda _: None, slot=slot, cached_rows=slot.rows)
     options = Options(
         voice="blank",
         max_new_tokens=reply_tokens + 1,  # the last token, which ends a reply, is not spoken
@@ -66,7 +90,6 @@ def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = 
         speech_temperature=0,  # so that no draw ends the speech
         speech_quality=quality,
     )
-    prompt = Prompt(torch.zeros(PROMPT_TOKENS, dtype=torch.int64), positions, (), ())
     pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
     scripts = {stage.name: Script(stage.needs_slot) for stage in request.stages}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.diagnostics import turn_taking
 from qwen25_omni_neuron.diagnostics.lower.projection import costs, voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import CORES, Range, call_seconds
@@ -15,6 +16,7 @@ from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
     SPEECH_SECONDS,
     Recording,
     record,
+    record_turn,
 )
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 from qwen25_omni_neuron.diagnostics.table import table
@@ -22,6 +24,7 @@ from qwen25_omni_neuron.engine.options import OPTIONS
 
 REPLY_TOKENS = (30, 100)
 CONTEXT = PROMPT_TOKENS + max(REPLY_TOKENS) + 1
+TURN_CONTEXT = 256  # holds an earlier exchange, a spoken follow-up and its reply
 NEEDS = (
     f"It needs TP={CORES}, the Thinker, Talker and DiT on the device, and a context of at least {CONTEXT} "
     "tokens."
@@ -63,12 +66,29 @@ class SpeechProjection:
 
 
 @dataclass(frozen=True)
+class TurnProjection:
+    """The `live` reply to a spoken follow-up. Its times count from the end of the user's speech."""
+
+    ready_seconds: Figure  # when its first audio is made
+    voice_to_voice_seconds: Range  # when that is sent, with the default silence_duration_ms
+
+    def _rows(self) -> list[list[str]]:
+        return [
+            [f"A spoken turn of {turn_taking.CLIP_SECONDS} s", "live"],
+            ["voice to voice, ms", _span(self.voice_to_voice_seconds, 1e3)],
+            ["reply ready, ms", _span(self.ready_seconds.total, 1e3)],
+            *([f"  {name}", _span(each, 1e3)] for name, each in self.ready_seconds.stages.items()),
+        ]
+
+
+@dataclass(frozen=True)
 class Projection:
     """The projected time of each graph call, and of each kind of spoken reply."""
 
     settings: Settings
     calls: dict[GraphName, Range]  # in seconds
     speech: list[SpeechProjection]
+    turn: TurnProjection | None = None
 
     def as_json(self) -> dict[str, Any]:
         """The `projection` object of `lower --json`."""
@@ -83,12 +103,15 @@ class Projection:
                 "vocoder_core_seconds": costs.VOCODER_CORE_SECONDS[self.settings.speech_dtype],
                 "vocoder_serial_share": costs.VOCODER_SERIAL_SHARE,
                 "extra_wait_seconds": voices.EXTRA_WAIT_SECONDS,
+                "turn_seconds": turn_taking.CLIP_SECONDS,
+                "turn_input_seconds": costs.TURN_INPUT_SECONDS,
             },
             "calls": [
                 {"component": component, "bucket": bucket, "seconds": seconds}
                 for (component, bucket), seconds in self.calls.items()
             ],
             "speech": [asdict(each) for each in self.speech],
+            "turn": asdict(self.turn) if self.turn else None,
         }
 
     def __str__(self) -> str:
@@ -100,9 +123,10 @@ class Projection:
             columns = [list(_cells(each)) for each in alike]
             rows.append([""] * (1 + len(columns)))
             rows += [[row[0][0], *(cell for _, cell in row)] for row in zip(*columns, strict=True)]
+        turn = f"{table(self.turn._rows(), str.rjust)}\n\n" if self.turn else ""
         return (
             f"Projection, not a measurement: {SPEECH_SECONDS} s of {self.settings.speech_dtype} speech on "
-            f"one trn2 chip, with {self.settings.max_num_seqs} slots.\n{table(rows, str.rjust)}\n\n"
+            f"one trn2 chip, with {self.settings.max_num_seqs} slots.\n{table(rows, str.rjust)}\n\n{turn}"
             "Ranges run from best to worst. An indented row is one stage's own time."
         )
 
@@ -124,7 +148,9 @@ def project(graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, setti
         replace(project_alone(each, graphs, ends), load=_project_load(each, ends) if each.streamed else None)
         for each in recordings
     ]
-    return Projection(settings, calls, speech)
+    hears = any(component == "audio" for component, _ in calls) and settings.max_model_len >= TURN_CONTEXT
+    turn = project_turn(record_turn(model, REPLY_TOKENS[0]), ends) if hears else None
+    return Projection(settings, calls, speech, turn)
 
 
 def graph_seconds(graphs: Mapping[GraphName, GraphSummary], settings: Settings) -> dict[GraphName, Range]:
@@ -182,6 +208,22 @@ def project_alone(
     )
 
 
+def project_turn(recording: Recording, ends: Sequence[Machine]) -> TurnProjection:
+    """Projects the reply to a spoken turn, on a chip that has nothing else to do."""
+    playbacks = [Simulation(machine).play([(0, recording)])[0] for machine in ends]
+    inputs = costs.TURN_INPUT_SECONDS
+    first_audio = [before + each.first_audio for before, each in zip(inputs, playbacks, strict=True)]
+    stages = {
+        "silence": Range(turn_taking.START_SECONDS, turn_taking.START_SECONDS),
+        "inputs": inputs,
+        **{name: Range(*(each.before_audio[name] for each in playbacks)) for name in recording.scripts},
+    }
+    return TurnProjection(
+        Figure(Range(*map(turn_taking.ready_seconds, first_audio)), stages),
+        Range(*map(turn_taking.voice_to_voice_seconds, first_audio)),
+    )
+
+
 def _project_load(recording: Recording, ends: Sequence[Machine]) -> Load:
     loads = [(machine, voices.full_load(machine, recording)) for machine in ends]
     return Load(
@@ -192,25 +234,25 @@ def _project_load(recording: Recording, ends: Sequence[Machine]) -> Load:
     )
 
 
+def _span(values: Range, scale: float = 1, digits: int = 0) -> str:
+    return "-".join(dict.fromkeys(f"{value * scale:.{digits}f}" for value in values))
+
+
 def _cells(speech: SpeechProjection) -> Iterator[tuple[str, str]]:
     """One column of a table, with the label of each cell."""
-
-    def span(values: Range, scale: float = 1, digits: int = 0) -> str:
-        return "-".join(dict.fromkeys(f"{value * scale:.{digits}f}" for value in values))
-
     factor, first = speech.real_time_factor, speech.first_audio_seconds
     yield f"{'Streamed' if speech.streamed else 'Whole'}, {speech.reply_tokens} tokens", speech.quality
     if load := speech.load:
-        yield "voices at full load", span(load.voices)
-        yield "their worst gaps, ms", span(load.silence_seconds, 1e3)
+        yield "voices at full load", _span(load.voices)
+        yield "their worst gaps, ms", _span(load.silence_seconds, 1e3)
         yield "they are bound by", "-".join(dict.fromkeys(load.bound_by))
-        yield f"voices that wait under {voices.EXTRA_WAIT_SECONDS:g} s", span(load.prompt_voices)
-        yield "gapless start, ms", span(speech.gapless_start_seconds, 1e3)
-        yield "first audio, ms", span(first.total, 1e3)
+        yield f"voices that wait under {voices.EXTRA_WAIT_SECONDS:g} s", _span(load.prompt_voices)
+        yield "gapless start, ms", _span(speech.gapless_start_seconds, 1e3)
+        yield "first audio, ms", _span(first.total, 1e3)
     in_detail = speech.streamed and speech.reply_tokens == REPLY_TOKENS[0]
-    yield from ((f"  {name}", span(each, 1e3)) for name, each in first.stages.items() if in_detail)
-    yield "real-time factor", span(factor.total, digits=2)
+    yield from ((f"  {name}", _span(each, 1e3)) for name, each in first.stages.items() if in_detail)
+    yield "real-time factor", _span(factor.total, digits=2)
     if in_detail:
-        yield from ((f"  {name}", span(each, digits=2)) for name, each in factor.stages.items())
+        yield from ((f"  {name}", _span(each, digits=2)) for name, each in factor.stages.items())
         yield "graph calls", str(speech.graph_calls)
         yield "the DiT's collectives", str(speech.collectives["dit"])

@@ -21,6 +21,7 @@ from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall
 from qwen25_omni_neuron.errors import OmniError
 
 _ROW_IDS = torch.zeros(4, 1, dtype=torch.int64)  # a request needs some in order to take a slot
+_COMPONENTS = {"encoders": "audio"}  # the other stages have their component's name
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Simulation:
     def _run(self, batch: list[ReadyCall]) -> Outcome:
         runner: Any = batch[0].call.runner
         bucket = runner.bucket([each.call.item for each in batch])
-        self._advance(seconds := self._machine.graph_seconds[batch[0].owner[1].name, bucket])
+        component = _COMPONENTS.get(stage := batch[0].owner[1].name, stage)
+        self._advance(seconds := self._machine.graph_seconds[component, bucket])
         return Outcome(batch, [None] * len(batch), seconds)
 
     def _request(self, playback: Playback, recording: Recording) -> Request:
