@@ -64,7 +64,8 @@ CONVERSATION = f"""{MEDIA} --prompt=Hi --system=Hi --image-embeds=FILE --audio-e
 REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperature=0.7 --top-k=20 --top-p=0.9
     --repetition-penalty=1.1 --stop=a --speech-temperature=0.5 --speech-quality=high --speech-quality=fast
     --use-audio-in-video --seed=0 --speak=FILE"""
-SERVED = f"{LOAD} --served-model-name=omni --allow-host=localhost"
+SERVED = f"""{LOAD} --served-model-name=omni --served-model-name=tts-1 --allow-host=localhost
+    --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176"""
 COMMANDS = {
     "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json"
     " --voices=2 --speech-quality=live",
@@ -82,6 +83,8 @@ COMMANDS = {
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
         --max-sessions=2 --idle-seconds=1.5
         --replicas=2 --replicas=auto --ray-address=auto""",
+    "speak": f"""DIR Hi {LOAD} -o FILE --output-file=FILE --format=mp3 --voice=Ethan --max-speech-tokens=5
+        --speech-temperature=0.5 --speech-quality=live --seed=0""",
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",
     "verify": f"DIR {LOAD} --report=FILE --json",
     "vllm": """DIR --revision=main --prepare-only=DIR --cache-dir=DIR --tp=2 --tensor-parallel-size=2
@@ -92,6 +95,7 @@ COMMANDS = {
 ROUTES = [
     ("POST", "/v1/chat/completions", 503),
     ("POST", "/v1/audio/transcriptions", 503),
+    ("POST", "/v1/audio/speech", 503),
     ("GET", "/v1/models", 503),
     ("GET", "/v1/models/NAME", 503),
     ("GET", "/health", 503),
@@ -181,6 +185,12 @@ def test_a_stream(omni):
     chunks = [event for event in events if isinstance(event, AudioChunk)]
     assert {chunk.sample_rate for chunk in chunks} == {24000}
     assert np.array_equal(np.concatenate([chunk.audio for chunk in chunks]), reply.audio)
+
+
+def test_a_text_read_aloud(omni):
+    options = {name: OPTIONS[name] for name in OPTIONS if "speech" in name or name in ("voice", "seed")}
+    *_, streamed = omni.stream_speech(text="Hi", exact_speech=False, **options)
+    assert omni.speak(text="Hi", **options).codes == streamed.codes
 
 
 def test_a_batch(omni):

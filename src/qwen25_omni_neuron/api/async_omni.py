@@ -12,7 +12,7 @@ from qwen25_omni_neuron.api.stream import AsyncQueue, AsyncStream
 from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.options import Options, RequestOptions
+from qwen25_omni_neuron.engine.options import Options, RequestOptions, SpeechOptions, speech_options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
@@ -56,6 +56,26 @@ class AsyncOmni(Client):
     ) -> AsyncStream:
         """Yields the events of `Omni.stream` to `async for`. Bad messages are raised by the first read."""
         return self._stream(messages, Options(**options), exact_speech)
+
+    async def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Reply:
+        """Reads a text aloud, word for word. A long one is split at sentences, and its speech is joined."""
+        events = [event async for event in self.stream_speech(text, exact_speech=True, **options)]
+        return cast(Reply, events[-1])
+
+    def stream_speech(
+        self, text: str, *, exact_speech: bool = False, **options: Unpack[SpeechOptions]
+    ) -> AsyncStream:
+        """Yields the events of `Omni.stream_speech` to `async for`. Bad text is raised by the first read."""
+        events = AsyncQueue()
+        request, checked = Request(events.put), speech_options(options)
+
+        async def prepare() -> None:
+            self.engine.check_open()  # before a thread is used, since a forked child has none
+            script, loads = await asyncio.to_thread(self._script, request, text, checked)
+            await _wait(loads)
+            pipelines.speak(request, self.engine.model, script, checked, exact_speech)
+
+        return AsyncStream(self, request, events, prepare)
 
     def stream_prompt(
         self, prompt: Prompt, options: Options, *, exact_speech: bool, began: float, owner: str | None = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.core import Engine
 from qwen25_omni_neuron.engine.model import Model
@@ -16,6 +17,7 @@ from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Measured
+from qwen25_omni_neuron.inputs.script.passages import Script, build_script
 from qwen25_omni_neuron.inputs.types import Prompt, encoder_of
 
 
@@ -53,6 +55,11 @@ class Client:
     def _load_for_chat(self, request: Request, prompt: Prompt, options: Options) -> list[Future[Any]]:
         request.lap("inputs")
         return self.engine.load(*pipelines.components_for(prompt, options))
+
+    def _script(self, request: Request, text: str, options: Options) -> tuple[Script, list[Future[Any]]]:
+        self.prompt_options(options)
+        script = build_script(text, self.engine.model.prompts, options.max_speech_tokens / CODES_A_SECOND)
+        return script, self._load_for_chat(request, script.passages[0].prompt, options)
 
     def _measure(self, item: ContentPart, use_audio_in_video: bool) -> tuple[Measured, list[Future[Any]]]:
         self.engine.check_open()

@@ -12,7 +12,7 @@ from qwen25_omni_neuron.api.stream import Stream
 from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.options import Options, RequestOptions
+from qwen25_omni_neuron.engine.options import Options, RequestOptions, SpeechOptions, speech_options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request, Sink
 from qwen25_omni_neuron.errors import InputError, OmniError
@@ -64,6 +64,22 @@ class Omni(Client):
         With `exact_speech` it equals that of `generate`, and starts only after the last code.
         """
         return self._stream(messages, Options(**options), exact_speech)
+
+    def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Reply:
+        """Reads a text aloud, word for word. A long one is split at sentences, and its speech is joined."""
+        *_, reply = self.stream_speech(text, exact_speech=True, **options)
+        return cast(Reply, reply)
+
+    def stream_speech(
+        self, text: str, *, exact_speech: bool = False, **options: Unpack[SpeechOptions]
+    ) -> Stream:
+        """Yields the reply of `speak` as it is made, in the events of `stream`."""
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        request, checked = Request(events.put), speech_options(options)
+        script, loads = self._script(request, text, checked)
+        _wait(loads)
+        pipelines.speak(request, self.engine.model, script, checked, exact_speech)
+        return self._submitted(request, events)
 
     def generate_batch(
         self, conversations: Iterable[Messages], **options: Unpack[RequestOptions]

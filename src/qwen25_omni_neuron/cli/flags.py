@@ -8,7 +8,7 @@ import click
 
 from qwen25_omni_neuron.cli.output import flag_of
 from qwen25_omni_neuron.components.buckets import NO_SIZES
-from qwen25_omni_neuron.engine.options import OPTIONS
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -66,7 +66,7 @@ def voice_for(voice: str | None, speak: str | None) -> str | None:
     """Returns the voice that --voice and --speak ask for, or None for text alone."""
     if voice and not speak:
         raise click.UsageError("--voice needs --speak OUT.wav, or the speech would be lost.")
-    return (voice or "Chelsie") if speak else None
+    return (voice or DEFAULT_VOICE) if speak else None
 
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")

@@ -1,7 +1,6 @@
-"""Writes a reply as it arrives: its text to the terminal, and its speech to a WAV file or a pipe."""
+"""Writes a reply as it arrives: its text to the terminal, and its speech to a file or a pipe."""
 
 import re
-import struct
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,11 +8,10 @@ from pathlib import Path
 from typing import BinaryIO, Self, TextIO
 
 from qwen25_omni_neuron.cli.output import check_writable, print_warnings
-from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, Samples, TextDelta, as_pcm16
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.serving.audio_formats import FileEncoder, encode_file, wav_header
 
-UNKNOWN_LENGTH = 0x7FFFFFF0  # players read such a header to the end of the pipe
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -37,7 +35,7 @@ class WavWriter:
         try:
             if self._file is None:
                 self._file = sys.stdout.buffer if self.piped else self._path.open("wb")
-                self._file.write(_header(UNKNOWN_LENGTH))
+                self._file.write(wav_header())
             self._file.write(data)
             self._file.flush()
         except BrokenPipeError:
@@ -53,7 +51,7 @@ class WavWriter:
         if self._file is not None and not self.piped:
             with suppress(OSError), self._file:  # a failure to write has been reported already
                 self._file.seek(0)
-                self._file.write(_header(self._bytes))
+                self._file.write(wav_header(self._bytes))
 
 
 def show(events: Iterable[Event], text: TextIO | None, wav: WavWriter | None) -> Reply:
@@ -74,8 +72,23 @@ def show(events: Iterable[Event], text: TextIO | None, wav: WavWriter | None) ->
     return event
 
 
-def _header(data_bytes: int) -> bytes:
-    """The `wave` module cannot stream to a pipe: it seeks back to the header when it closes."""
-    pcm_mono_16_bit = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
-    total, data = struct.pack("<I", 36 + data_bytes), struct.pack("<I", data_bytes)
-    return b"RIFF%sWAVEfmt %sdata%s" % (total, pcm_mono_16_bit, data)
+def pipe_speech(events: Iterable[Event], audio_format: str) -> Reply:
+    """Writes a stream's speech to standard output as it arrives. Returns the whole reply."""
+    encoder = FileEncoder(audio_format)
+    for event in events:
+        if not isinstance(event, TextDelta):
+            sys.stdout.buffer.write(
+                encoder.finish() if isinstance(event, Reply) else encoder.push(event.audio)
+            )
+            sys.stdout.buffer.flush()
+    assert isinstance(event, Reply)
+    return event
+
+
+def save_speech(reply: Reply, audio_format: str, path: Path) -> None:
+    """Writes a reply's speech to a file."""
+    assert reply.audio is not None
+    try:
+        path.write_bytes(encode_file(audio_format, reply.audio))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.", code="cannot_write") from error

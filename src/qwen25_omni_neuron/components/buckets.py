@@ -10,6 +10,7 @@ from typing import Any
 from qwen25_omni_neuron.errors import InputError
 
 MAX_SPEECH_TOKENS = 4096
+CODES_A_SECOND = 50
 SHORT_CACHE = 2048  # a decoder also has graphs that read only this much of its cache
 
 Pairs = tuple[tuple[int, int], ...]

@@ -1,6 +1,6 @@
 """The options of a request. The Python API, the server and the command line all take them from here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from types import SimpleNamespace
@@ -11,6 +11,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import brief, check_choice, check_number, check_whole
 
 DEFAULT_MAX_NEW_TOKENS = 1024
+DEFAULT_VOICE = "Chelsie"
 # Stop strings are searched for at every token, on the thread that all requests share.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1000
 
@@ -77,6 +78,17 @@ class RequestOptions(TypedDict, total=False):
     ]
 
 
+class SpeechOptions(TypedDict, total=False):
+    """Those of `RequestOptions` that apply to a text that is read aloud."""
+
+    voice: str | None
+    max_speech_tokens: int | None
+    speech_temperature: float | None
+    speech_quality: str | None
+    seed: int | None
+
+
+SPEECH_OPTIONS = tuple(SpeechOptions.__annotations__)
 OPTIONS: dict[str, Option] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(RequestOptions, include_extras=True).items()
 }
@@ -115,6 +127,13 @@ class Options(SimpleNamespace):
         if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1):
             return ["top_k and top_p have no effect on a greedy reply. Set a temperature above 0 to sample."]
         return []
+
+
+def speech_options(given: Mapping[str, Any]) -> Options:
+    """Checks the options for reading a text aloud, which always has a voice."""
+    for name in given:
+        check_choice("option", name, SPEECH_OPTIONS)
+    return Options(**{**given, "voice": DEFAULT_VOICE} if given.get("voice") is None else given)
 
 
 def _checked_strings(name: str, value: Any) -> tuple[str, ...]:

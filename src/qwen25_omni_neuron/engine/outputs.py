@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -76,15 +77,16 @@ class AudioChunk:
 Event = TextDelta | AudioChunk | Reply
 
 
-def count_usage(prompt: Prompt, cached: int, text: int, codes: int) -> Usage:
+def count_usage(prompts: Sequence[Prompt], cached: int, text: int, codes: int) -> Usage:
     """Returns the usage of a reply with this many tokens of text and of speech."""
-    audio, image, video = prompt.count("audio"), prompt.count("image"), prompt.count("video")
+    read = sum(map(len, prompts))
+    audio, image, video = (sum(each.count(kind) for each in prompts) for kind in ("audio", "image", "video"))
     return Usage(
-        prompt_tokens=len(prompt),
+        prompt_tokens=read,
         completion_tokens=text + codes,
-        total_tokens=len(prompt) + text + codes,
+        total_tokens=read + text + codes,
         prompt_tokens_details=PromptTokensDetails(
-            text_tokens=len(prompt) - audio - image - video,
+            text_tokens=read - audio - image - video,
             audio_tokens=audio,
             image_tokens=image,
             video_tokens=video,

@@ -16,10 +16,12 @@ from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.scheduler import Listener
 from qwen25_omni_neuron.engine.stages.decoders import talk, think
+from qwen25_omni_neuron.engine.stages.dictation import Reading, dictate, make_mels, make_waveforms, talk_all
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.media import Measured
+from qwen25_omni_neuron.inputs.script.passages import Script
 from qwen25_omni_neuron.inputs.types import Encoded, Prompt, encoder_of
 
 
@@ -47,7 +49,25 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
             Stage("dit", make_mel(request, model, voice, options, generators.noise, states, codes, mel)),
             Stage("vocoder", make_waveform(request, model, options, mel)),
         ]
-    request.result = partial(_reply, request, prompt, options, codes.items)
+    request.result = partial(_reply, request, [prompt], codes.items, [*options.warnings, *prompt.warnings])
+    request.lap("loading")
+
+
+def speak(request: Request, model: Model, script: Script, options: Options, exact_speech: bool) -> None:
+    """Feeds a text to the Thinker as its own reply, and then runs the stages of speech."""
+    voice = model.weights.voice(options.voice)
+    readings = [Reading(passage, Generators.from_seed(options.seed)) for passage in script.passages]
+    request.text, request.finish_reason = script.text, "stop"
+    request.token_ids = [token for passage in script.passages for token in passage.token_ids]
+    request.row_ids = row_ids_of(script.passages[0].prompt, [])
+    request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
+    request.stages = [
+        Stage("thinker", dictate(request, model, readings), needs_slot=True),
+        Stage("talker", talk_all(request, model, options, readings), needs_slot=True),
+        Stage("dit", make_mels(request, model, voice, options, readings)),
+        Stage("vocoder", make_waveforms(request, model, options, readings)),
+    ]
+    request.result = partial(_read_aloud, request, options, readings)
     request.lap("loading")
 
 
@@ -67,9 +87,21 @@ def encode(request: Request, model: Model, item: Measured) -> None:
     )
 
 
-def _reply(request: Request, prompt: Prompt, options: Options, codes: list[int]) -> Reply:
+def _read_aloud(request: Request, options: Options, readings: list[Reading]) -> Reply:
+    warnings = []
+    if cut := sum(each.is_cut for each in readings):
+        warnings.append(
+            f"Words may be missing: in {cut} of {len(readings)} passages the speech reached "
+            f"max_speech_tokens, which is {options.max_speech_tokens:,}."
+        )
+    if silent := sum(not each.codes.items and not each.is_cut for each in readings):
+        warnings.append(f"The model made no sound for {silent} of {len(readings)} passages.")
+    codes = [code for each in readings for code in each.codes.items]
+    return _reply(request, [each.passage.prompt for each in readings], codes, warnings)
+
+
+def _reply(request: Request, prompts: list[Prompt], codes: list[int], warnings: list[str]) -> Reply:
     assert request.finish_reason is not None
-    warnings = [*options.warnings, *prompt.warnings]
     if request.speaks and not codes:
         warnings.append("The reply was too short to speak, so its audio is empty.")
     request.mark("total")
@@ -79,7 +111,7 @@ def _reply(request: Request, prompt: Prompt, options: Options, codes: list[int])
         codes=codes,
         audio=torch.cat([torch.empty(0), *request.audio]).numpy() if request.speaks else None,
         sample_rate=SAMPLE_RATE,
-        usage=count_usage(prompt, request.cached_rows, len(request.token_ids), len(codes)),
+        usage=count_usage(prompts, request.cached_rows, len(request.token_ids), len(codes)),
         finish_reason=request.finish_reason,
         speech_finish_reason=request.speech_finish_reason,
         warnings=warnings,

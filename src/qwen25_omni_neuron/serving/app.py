@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -27,6 +28,8 @@ from qwen25_omni_neuron.serving.http.responses import (
 )
 from qwen25_omni_neuron.serving.realtime.route import converse
 from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.speech.request import SpeechBody, parse_speech
+from qwen25_omni_neuron.serving.speech.response import speech_response
 from qwen25_omni_neuron.serving.transcription.request import form_schema, read_form
 from qwen25_omni_neuron.serving.transcription.transcript import transcribe
 
@@ -57,7 +60,7 @@ def create_app(service: Service) -> FastAPI:
     """Makes the app that answers every route from `service`."""
     app = guarded_app(service.config)
 
-    @app.post("/v1/chat/completions", openapi_extra=_body_schema())
+    @app.post("/v1/chat/completions", openapi_extra=_body_schema(ChatBody))
     async def chat_completions(http: Request) -> Response:
         service.check_ready()
         request = await parse_chat(await _json_body(http), service)
@@ -75,6 +78,12 @@ def create_app(service: Service) -> FastAPI:
             file, fields = await read_form(http)
         transcript = await cancel_on_disconnect(http.receive, transcribe(service, file, fields))
         return transcript.as_response(fields.response_format)
+
+    @app.post("/v1/audio/speech", openapi_extra=_body_schema(SpeechBody))
+    async def speech(http: Request) -> Response:
+        service.check_ready()
+        body = await asyncio.to_thread(parse_speech, await _json_body(http))
+        return await cancel_on_disconnect(http.receive, speech_response(service, body))
 
     @app.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
@@ -141,9 +150,9 @@ async def _json_body(http: Request) -> Any:
         raise HttpError(400, "invalid_json", f"The body is not JSON that can be read: {error}.") from None
 
 
-def _body_schema() -> dict[str, Any]:
+def _body_schema(body: type[BaseModel]) -> dict[str, Any]:
     """The body is parsed by hand, for OpenAI's errors, so its schema is attached by hand too."""
-    schema = ChatBody.model_json_schema()
+    schema = body.model_json_schema()
     parts = schema.pop("$defs")
 
     def inlined(node: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from qwen25_omni_neuron.api.async_omni import AsyncOmni
 from qwen25_omni_neuron.api.stream import AsyncStream
-from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.options import SPEECH_OPTIONS, Options
 from qwen25_omni_neuron.engine.outputs import Event, Reply
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.inputs.access import Access
@@ -146,20 +146,23 @@ class Service:
         began = time.perf_counter()
         with ExitStack() as queued:
             with self.preparing():
-                prompt, waited = await self._unless_aborted(self._build(messages, options, queued))
+                prompt, waited = await self.unless_aborted(self._build(messages, options, queued))
                 stream = self.omni.stream_prompt(
                     prompt, options, exact_speech=exact_speech, began=began, owner=owner
                 )
                 await self._submit(stream)
-            self._streams.add(stream)
-            try:
-                async with self._limited_wait(waited):
-                    await self._unless_aborted(stream.admitted())
+            async with self._admitted(stream, waited) as events:
                 queued.close()
-                yield self._events(stream)
-            finally:
-                stream.close()
-                self._streams.remove(stream)
+                yield events
+
+    @asynccontextmanager
+    async def speak(self, text: str, options: Options) -> AsyncIterator[AsyncIterator[Event]]:
+        """The same as `stream`, for a text that is read aloud."""
+        with self.preparing():
+            given = {name: getattr(options, name) for name in SPEECH_OPTIONS}
+            await self._submit(stream := self.omni.stream_speech(text, **given))
+        async with self._admitted(stream) as events:
+            yield events
 
     async def generate(self, messages: Any, options: Options) -> Reply:
         """Returns the whole reply, with the exact speech."""
@@ -189,10 +192,21 @@ class Service:
 
     async def _submit(self, stream: AsyncStream) -> None:
         try:
-            await self._unless_aborted(stream.submit())
+            await self.unless_aborted(stream.submit())
         except EngineError:
             self.omni.engine.check_open()  # an engine that has just died knows why; its model is only closed
             raise
+
+    @asynccontextmanager
+    async def _admitted(self, stream: AsyncStream, waited: float = 0) -> AsyncIterator[AsyncIterator[Event]]:
+        self._streams.add(stream)
+        try:
+            async with self._limited_wait(waited):
+                await self.unless_aborted(stream.admitted())
+            yield self._events(stream)
+        finally:
+            stream.close()
+            self._streams.remove(stream)
 
     @asynccontextmanager
     async def _limited_wait(self, waited: float = 0) -> AsyncIterator[None]:
@@ -207,7 +221,7 @@ class Service:
             ) from None
 
     async def _events(self, stream: AsyncStream) -> AsyncIterator[Event]:
-        while event := await self._unless_aborted(anext(stream, None)):
+        while event := await self.unless_aborted(anext(stream, None)):
             if isinstance(event, Reply):
                 self.metrics.observe(event)
             yield event
@@ -219,10 +233,10 @@ class Service:
             async with self._downloads.fetched(items) as access:
                 return await self.media_workers.run(partial(job, access))
 
-        return await self._unless_aborted(download_and_run())
+        return await self.unless_aborted(download_and_run())
 
-    async def _unless_aborted(self, work: Awaitable[Result]) -> Result:
-        """A hung engine never returns, so this also waits for `abort`."""
+    async def unless_aborted(self, work: Awaitable[Result]) -> Result:
+        """Awaits `work`, or raises the error given to `abort`, since a hung engine never returns."""
         result, aborted = asyncio.ensure_future(work), self._abortion()
         either: list[asyncio.Future[Any]] = [result, aborted]
         try:

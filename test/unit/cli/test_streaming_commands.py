@@ -1,8 +1,9 @@
-"""`run --speak -` and `chat`."""
+"""`run --speak -`, `speak` and `chat`."""
 
 import io
 import wave
 
+import av
 import numpy as np
 import pytest
 
@@ -33,6 +34,24 @@ def test_piped_speech_is_alone_on_standard_output(compiled, omni, capsysbinary):
     *_, expected = omni.stream(user("Hi"), voice="Chelsie", **OPTIONS)
     assert np.array_equal(samples(output.out), (expected.audio * 32767).round())
     assert expected.text.encode() in output.err
+
+
+def test_speak_writes_a_file_by_its_ending_or_streams(compiled, omni, tmp_path, monkeypatch, capsysbinary):
+    options = {"voice": "Ethan", "max_speech_tokens": 9, "speech_quality": "fast", "seed": 0}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert command("speak", compiled, "Hi", "-o", tmp_path / "hi.flac", *flags) == 0
+    with av.open(tmp_path / "hi.flac") as file:
+        saved = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+    assert np.array_equal(saved, (omni.speak("Hi", **options).audio * 32767).round())
+    assert b"reached --max-speech-tokens" in capsysbinary.readouterr().err
+
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
+    assert command("speak", compiled, "-", "-o", "-", *flags) == 0
+    *_, expected = omni.stream_speech("Hi", **options)
+    assert np.array_equal(samples(capsysbinary.readouterr().out), (expected.audio * 32767).round())
+
+    for output in (tmp_path / "hi.txt", tmp_path / "nowhere" / "hi.wav"):
+        assert command("speak", compiled, "Hi", "-o", output) == 2
 
 
 def test_chat_keeps_turns_and_attachments_and_survives_mistakes(compiled, tmp_path, monkeypatch, capsys):

@@ -31,10 +31,12 @@ def make_mel(
     states: Channel[Tensor],
     codes: Channel[int],
     mel: Channel[MelPiece],
+    frames_before: int = 0,
 ) -> Steps[None]:
     """Writes the exact mel after the last code, or for a listener, a stretch at a time as the codes arrive.
 
     The stretches follow from the numbers of codes and of `states` alone, never from when they arrive.
+    `frames_before` are those of the request's earlier passages.
     """
     dit, quality = model.runner("dit"), options.speech_quality
     if request.listener is None:
@@ -44,9 +46,9 @@ def make_mel(
         stream = MelStream(dit, voice, noise, quality, lambda: len(states.items))
         frame = model.runner("vocoder").samples_per_frame
         while (yield from codes.wait_for(stream.codes_wanted)):
-            yield from _wait_for_reader(request, stream.finished_frames * frame)
+            yield from _wait_for_reader(request, (frames_before + stream.finished_frames) * frame)
             mel.items.append((yield from stream.advance(codes.items)))
-        yield from _wait_for_reader(request, stream.finished_frames * frame)
+        yield from _wait_for_reader(request, (frames_before + stream.finished_frames) * frame)
         mel.items.append((yield from stream.finish(codes.items)))
     mel.closed = True
 

@@ -127,6 +127,10 @@ class PromptBuilder:
             warnings=draft.warnings + ([str(overflow)] if overflow else []),
         )
 
+    def tokenize(self, text: str) -> list[int]:
+        """Returns the token ids of text alone. A marker in it stays text."""
+        return self._template._tokenize(text)
+
     def measure(
         self, part: ContentPart, *, use_audio_in_video: bool = False, access: Access | None = None
     ) -> Measured:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
-from qwen25_omni_neuron.serving.chat.audio_formats import StreamEncoder, encode_whole
+from qwen25_omni_neuron.serving.chat.audio import StreamEncoder, encode_whole
 from qwen25_omni_neuron.serving.chat.request import ChatRequest
 from qwen25_omni_neuron.serving.http.errors import spelled_as
 from qwen25_omni_neuron.serving.service import Service

@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
-from qwen25_omni_neuron.engine.options import OPTIONS, Options, RequestOptions, our_name_for
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, Options, RequestOptions, our_name_for
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION
-from qwen25_omni_neuron.serving.chat.audio_formats import FORMATS
+from qwen25_omni_neuron.serving.chat.audio import FORMATS
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.turns import SpokenTurns
-from qwen25_omni_neuron.serving.voices import DEFAULT_VOICE
+from qwen25_omni_neuron.serving.voices import VoiceId
 from qwen25_omni_neuron.validation import check_choice
 
 # These never change an answer.
@@ -48,12 +48,8 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class _VoiceId(_Strict):
-    id: str
-
-
 class _AudioOptions(_Strict):
-    voice: str | _VoiceId | None = None
+    voice: str | VoiceId | None = None
     format: str = "wav"
 
 

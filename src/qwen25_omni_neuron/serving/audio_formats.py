@@ -1,8 +1,7 @@
 """Speech in the formats that OpenAI's clients ask for, encoded as it is made."""
 
-import base64
 import io
-import wave
+import struct
 from typing import cast
 
 import av
@@ -17,7 +16,15 @@ _COMPRESSED = {
     "opus": ("ogg", "libopus"),
     "aac": ("adts", "aac"),
 }
-FORMATS = ("wav", "pcm16", *_COMPRESSED)
+MEDIA_TYPES = {
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+    "mp3": "audio/mpeg",
+    "flac": "audio/flac",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+}
+UNKNOWN_LENGTH = 0x7FFFFFF0  # players read a WAV with such a header to the end of the pipe
 
 
 class _Pipe:
@@ -29,6 +36,10 @@ class _Pipe:
     def write(self, data: bytes) -> int:
         self.data += data
         return len(data)
+
+    def take(self) -> bytes:
+        data, self.data = bytes(self.data), bytearray()
+        return data
 
 
 class _Compressor:
@@ -54,44 +65,43 @@ class _Compressor:
         self._container.close()
 
 
-def encode_whole(name: str, samples: Samples) -> str:
-    """Encodes speech as a complete file, in base64."""
-    file = io.BytesIO()
-    if name == "pcm16":
-        file.write(as_pcm16(samples).tobytes())
-    elif name == "wav":
-        with wave.open(file, "wb") as wav:
-            wav.setparams((1, 2, SAMPLE_RATE, len(samples), "NONE", ""))
-            wav.writeframes(as_pcm16(samples).tobytes())
-    else:
-        compressor = _Compressor(name, file)
-        compressor.write(samples)
-        compressor.close()
-    return base64.b64encode(file.getvalue()).decode()
+def wav_header(data_bytes: int = UNKNOWN_LENGTH) -> bytes:
+    """Opens a 16-bit mono WAV. The `wave` module cannot stream: it seeks back to the header as it closes."""
+    pcm_mono_16_bit = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
+    total, data = struct.pack("<I", 36 + data_bytes), struct.pack("<I", data_bytes)
+    return b"RIFF%sWAVEfmt %sdata%s" % (total, pcm_mono_16_bit, data)
 
 
-class StreamEncoder:
-    """Encodes speech piece by piece. Streamed `wav` is headerless PCM, as Qwen's clients expect."""
+def encode_file(name: str, samples: Samples) -> bytes:
+    """Encodes speech as a complete file, whose header has its length."""
+    if name not in _COMPRESSED:
+        data = as_pcm16(samples).tobytes()
+        return wav_header(len(data)) + data if name == "wav" else data
+    compressor = _Compressor(name, file := io.BytesIO())
+    compressor.write(samples)
+    compressor.close()
+    return file.getvalue()
+
+
+class FileEncoder:
+    """Encodes speech piece by piece. The pieces join into one file, which a player can start on at once."""
 
     def __init__(self, name: str) -> None:
         self._pipe = _Pipe()
         self._compressor = _Compressor(name, self._pipe) if name in _COMPRESSED else None
+        if name == "wav":
+            self._pipe.write(wav_header())
 
-    def push(self, samples: Samples) -> str:
-        """Adds samples, and returns in base64 the bytes that are ready."""
+    def push(self, samples: Samples) -> bytes:
+        """Adds samples, and returns the bytes that are ready."""
         if self._compressor:
             self._compressor.write(samples)
         else:
             self._pipe.write(as_pcm16(samples).tobytes())
-        # Whole samples and no base64 padding, because clients join the strings before they decode them.
-        return self._take(len(self._pipe.data) // 6 * 6)
+        return self._pipe.take()
 
-    def finish(self) -> str:
-        """Returns the remaining bytes, in base64."""
+    def finish(self) -> bytes:
+        """Returns the remaining bytes."""
         if self._compressor:
             self._compressor.close()
-        return self._take(len(self._pipe.data))
-
-    def _take(self, count: int) -> str:
-        data, self._pipe.data = self._pipe.data[:count], self._pipe.data[count:]
-        return base64.b64encode(data).decode()
+        return self._pipe.take()
