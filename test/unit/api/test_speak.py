@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -84,6 +85,16 @@ def test_a_long_text_is_its_passages_joined_and_a_cut_is_reported(omni):
     assert whole.usage.total_tokens == sum(each.usage.total_tokens for each in parts)
     assert (whole.text, whole.speech_finish_reason) == (text, "length")
     assert "in 2 of 2 passages" in whole.warnings[0]
+
+
+def test_a_passage_that_ends_by_itself_hides_no_earlier_cut(omni, monkeypatch):
+    first, second = (omni.speak(each, **SHORT).codes for each in SENTENCES)
+    end = next(code for code in second[1:] if code not in (*first, second[0]))
+    talker = omni.engine.model.runner("talker")
+    monkeypatch.setattr(talker, "config", replace(talker.config, tts_codec_end_token_id=end))
+    alone, joined = omni.speak(SENTENCES[1], **SHORT), omni.speak(" ".join(SENTENCES), **SHORT)
+    assert (alone.speech_finish_reason, alone.warnings) == ("stop", [])
+    assert joined.speech_finish_reason == "length" and "in 1 of 2 passages" in joined.warnings[0]
 
 
 def test_a_stream_waits_for_its_reader_across_passages_and_holds_no_slot(omni, monkeypatch):

@@ -85,6 +85,16 @@ def test_shards_share_out_every_line_once():
     assert sum(each.problem is None for shard in shards for each in shard) == 50
 
 
+def test_flags_give_the_models_names_and_the_defaults(compiled, tmp_path):
+    (tmp_path / "in").write_bytes(line("a", model="b", messages=user("Hi"), voice="alloy"))
+    names = ["--served-model-name=a", "--served-model-name=b"]
+    defaults = ["--max-new-tokens=2", "--max-speech-tokens=3", "--speech-quality=fast"]
+    assert run(compiled, tmp_path, *names, *defaults) == 0
+    body = results(tmp_path)[0]["response"]["body"]
+    assert body["model"] == "a"
+    assert body["usage"]["completion_tokens_details"] == {"text_tokens": 2, "audio_tokens": 2}
+
+
 def test_the_input_is_read_lazily():
     file = io.BytesIO(line("a") + b"\n" + line("b"))
     next(lines_to_run(file, (1, 1), IdSet()))

@@ -35,7 +35,7 @@ def speech(server, **fields):
 
 def streaming(server, **fields):
     body = {"input": TWO_PASSAGES, "response_format": "pcm", **SHORT, **fields}
-    return httpx.stream("POST", f"{server.url}/v1/audio/speech", json=body, timeout=60)
+    return httpx.stream("POST", f"{server.url}/v1/audio/speech", content=json.dumps(body), timeout=60)
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +138,8 @@ def test_a_client_that_leaves_stops_the_work(server, stream_format):
         ({"input": None}, 400, "input"),
         ({"voice": "Nobody"}, 400, "voice"),
         ({"voice": ""}, 400, "voice"),
+        ({"speed": float("nan")}, 400, "speed"),
+        ({"input": "\ud800"}, 400, "input"),
         ({"speed": 5}, 400, "speed"),
         ({"response_format": "pcm16"}, 400, "response_format"),
         ({"stream_format": "json"}, 400, "stream_format"),
