@@ -112,6 +112,7 @@ def test_a_stream_waits_for_its_reader_across_passages_and_holds_no_slot(omni, m
     wait_until(lambda: is_idle(omni))
 
 
+@pytest.mark.slow
 def test_asyncio_gets_the_same(compiled, omni):
     async def use():
         async with await AsyncOmni.load(compiled, progress=False) as loaded:
@@ -157,6 +158,7 @@ def test_bad_input_is_refused_by_the_call(omni, text, options, said):
         omni.stream_speech(text, **options)
 
 
+@pytest.mark.slow
 def test_a_third_entry_of_spk_dict_is_a_voice(compiled, standin, tmp_path):
     folder = shutil.copytree(standin, tmp_path / "weights")
     voices = torch.load(folder / "spk_dict.pt")

@@ -36,6 +36,7 @@ def test_piped_speech_is_alone_on_standard_output(compiled, omni, capsysbinary):
     assert expected.text.encode() in output.err
 
 
+@pytest.mark.slow
 def test_speak_writes_a_file_by_its_ending_or_streams(compiled, omni, tmp_path, monkeypatch, capsysbinary):
     options = {"voice": "Ethan", "max_speech_tokens": 9, "speech_quality": "fast", "seed": 0}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]

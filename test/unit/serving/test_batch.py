@@ -85,6 +85,7 @@ def test_shards_share_out_every_line_once():
     assert sum(each.problem is None for shard in shards for each in shard) == 50
 
 
+@pytest.mark.slow
 def test_flags_give_the_models_names_and_the_defaults(compiled, tmp_path):
     (tmp_path / "in").write_bytes(line("a", model="b", messages=user("Hi"), voice="alloy"))
     names = ["--served-model-name=a", "--served-model-name=b"]

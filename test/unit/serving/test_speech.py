@@ -162,6 +162,7 @@ def test_openais_voices_become_ours_unless_the_checkpoint_has_the_name():
     assert set(theirs) == OPENAI_VOICES.keys()
 
 
+@pytest.mark.slow
 def test_a_server_has_several_names_and_its_own_defaults(compiled):
     defaults = {"max_new_tokens": 2, "max_speech_tokens": 5, "speech_quality": "fast", "max_pixels": 3136}
     with running_server(compiled, served_model_name=(MODEL, "tts-1"), decode_workers=1, **defaults) as server:
