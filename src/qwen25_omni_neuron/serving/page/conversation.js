@@ -31,7 +31,8 @@ export class Conversation {
   adopt(turns) {
     const worded = turns.filter(({ view }) => view.text.trim());
     for (const { role, view } of worded.slice(0, worded.findLastIndex(({ role }) => role === "assistant") + 1)) {
-      this.#turns.push(role === "user" ? { message: { text: view.text, files: [] }, node: view.node } : { reply: view });
+      const message = { text: view.text, files: [] };
+      this.#turns.push(role === "user" ? { message, node: view.node } : { reply: view });
     }
   }
 

@@ -88,7 +88,8 @@ function takeBack() {
 }
 
 async function goLive() {
-  if (!$("key-form").hidden && !(await connect())) return;
+  const connected = $("key-form").hidden && !$("voice").hidden;
+  if (!connected && !(await connect())) return;
   cancelRecording();
   stop();
   showError(null);

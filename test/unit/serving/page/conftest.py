@@ -23,10 +23,12 @@ WATCH_SOUND = """
 window.played = []; window.stopped = 0;
 const node = AudioBufferSourceNode.prototype, { start, stop } = node;
 node.start = function (when) {
-  played.push({ when, seconds: this.buffer.duration, first: this.buffer.getChannelData(0)[0] });
+  window.audio = this.context;
+  const [seconds, first] = [this.buffer.duration, this.buffer.getChannelData(0)[0]];
+  played.push({ when, seconds, first, latency: audio.outputLatency });
   start.call(this, when);
 };
-node.stop = function () { stopped++; window.stoppedAt = this.context.currentTime; stop.call(this); };
+node.stop = function () { stopped++; stop.call(this); };
 """
 WATCH_DEVICES = """
 window.tracks = [];

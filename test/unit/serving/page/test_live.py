@@ -101,7 +101,7 @@ def test_turns_keep_their_order_and_their_text_passes_to_and_from_the_typed_chat
 
     notes = tab.get_by_text("First sound").all_text_contents()
     waits = [float(re.search(r"\d+\.\d+", note)[0]) for note in notes]
-    starts = tab.evaluate("played.map((chunk) => chunk.when)")
+    starts = tab.evaluate("played.map((chunk) => chunk.when + chunk.latency)")
     assert waits[0] >= 0.5
     assert waits[1] - waits[0] == pytest.approx(starts[1] - starts[0] - 0.3, abs=0.03)
 
@@ -121,10 +121,10 @@ def test_speech_silences_a_reply_and_truncates_it_to_what_was_played(tab, script
     script.user_speaks("a")
     script.answer("a", "One", 0.1)
     expect(tab.get_by_role("status")).to_have_text("The model is speaking")
-    tab.wait_for_timeout(400)  # a gap in the sound, which was not heard
+    tab.wait_for_function("() => audio.currentTime > played[0].when + 0.3")  # a gap in the sound
     script.go_on("a", " two", 30)
-    tab.wait_for_function("() => played.length === 2")
-    tab.wait_for_timeout(200)
+    tab.wait_for_function("() => audio.currentTime > played[1]?.when + 0.2")
+    second = tab.evaluate("audio.suspend().then(() => audio.currentTime - played[1].when)")  # stops the clock
     script.send("input_audio_buffer.speech_started", item_id="b")
     script.go_on("a", " late", 1)
     script.finish("a", "cancelled")
@@ -132,9 +132,8 @@ def test_speech_silences_a_reply_and_truncates_it_to_what_was_played(tab, script
     expect(tab.get_by_text("Spoken, with no transcript")).to_be_visible()
 
     [cut] = script.got("conversation.item.truncate")
-    second = max(0, tab.evaluate("stoppedAt - played[1].when"))
-    assert (cut.item_id, cut.audio_end_ms) == ("item_a", pytest.approx(100 + 1000 * second, abs=30))
-    assert tab.evaluate("played.length") == 2
+    assert (cut.item_id, cut.audio_end_ms) == ("item_a", pytest.approx(100 + 1000 * second, abs=1.5))
+    assert tab.evaluate("[played.length, stopped]") == [2, 1]
     expect(tab.get_by_role("status")).to_have_text("You are speaking")
     expect(tab.locator(".reply .text")).to_have_text("One two")
     expect(tab.get_by_text("Interrupted after")).to_be_visible()
@@ -172,6 +171,10 @@ def test_an_error_is_shown_and_a_lost_or_refused_socket_ends_the_call(tab, scrip
     expect(alert).to_have_text("<i>Bad</i> frame.")
     script.user_speaks("a")
     expect(alert).to_be_hidden()
+    script.send("error", error={"message": "The turn is too long."})
+    expect(alert).to_be_visible()
+    expect(tab.get_by_role("status")).to_have_text("Listening")
+    script.user_speaks("b")
     script.send("response.created", response={"id": "a"})
     script.finish("a", "failed", status_details={"error": {"message": "The queue is full."}})
     expect(alert).to_have_text("The reply failed. The queue is full.")

@@ -49,8 +49,11 @@ export class Call {
   #begin(voice, history) {
     const audio = { input: { transcription: {}, turn_detection: { type: "server_vad" } } };
     if (voice) audio.output = { voice };
-    this.#send("session.update", { session: { type: "realtime", output_modalities: [voice ? "audio" : "text"], audio } });
-    for (const { role, text } of history) this.#addItem(role, { type: role === "user" ? "input_text" : "output_text", text });
+    const session = { type: "realtime", output_modalities: [voice ? "audio" : "text"], audio };
+    this.#send("session.update", { session });
+    for (const { role, text } of history) {
+      this.#addItem(role, { type: role === "user" ? "input_text" : "output_text", text });
+    }
     this.#capture.listen((piece) => this.#send("input_audio_buffer.append", { audio: piece }));
     this.#page.onState("listening");
   }

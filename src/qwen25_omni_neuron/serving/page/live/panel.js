@@ -35,7 +35,10 @@ export class LivePanel {
       log: $("log"),
       camera: this.#camera,
       onState: (state) => this.#showState(state),
-      onError: this.#showError,
+      onError: (error) => {
+        if ($("state").className === "thinking") this.#showState("listening"); // the turn may have been refused
+        this.#showError(error);
+      },
       onLost: (error) => {
         this.end();
         this.#showError(error);
