@@ -61,8 +61,8 @@ class Session:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the user is speaking, or a reply or a transcript is being made."""
-        return self._buffer.speaking or any(not task.done() for task in self._tasks())
+        """Whether a reply or a transcript is being made."""
+        return any(not task.done() for task in self._tasks())
 
     async def handle(self, message: str) -> None:
         """Acts on one event. A bad one gets an `error` event, and changes nothing."""

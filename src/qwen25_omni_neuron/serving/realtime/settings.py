@@ -66,9 +66,9 @@ class TurnDetection(Fields):
     NEUTRAL: ClassVar = {"idle_timeout_ms": []}
 
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
-    threshold: float = Field(0.5, ge=0, le=1)
-    prefix_padding_ms: int = Field(300, ge=0, le=MAX_WAIT_MS)
-    silence_duration_ms: int = Field(SILENCE_MS["auto"], ge=0, le=MAX_WAIT_MS)
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0, le=MAX_WAIT_MS)
+    silence_duration_ms: int = Field(default=SILENCE_MS["auto"], ge=0, le=MAX_WAIT_MS)
     eagerness: Literal["low", "medium", "high", "auto"] | None = None
     create_response: bool = True
     interrupt_response: bool = True
@@ -87,8 +87,8 @@ class Transcription(Fields):
     NEUTRAL: ClassVar = {"keywords": [[]], "languages": [[]]}
 
     model: Name | None = None
-    language: str = Field("", max_length=64)
-    prompt: str = Field("", max_length=2000)
+    language: str = Field(default="", max_length=64)
+    prompt: str = Field(default="", max_length=2000)
 
 
 class _Sound(Fields):
@@ -128,7 +128,7 @@ class _ReplySettings(Fields):
     NEUTRAL: ClassVar = {"tools": [[]], "tool_choice": ["auto", "none"], "prompt": []}
 
     instructions: Text = ""
-    output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1, max_length=2)
+    output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1, max_length=2)
     max_output_tokens: Annotated[int, Field(ge=1)] | Literal["inf"] = "inf"
     audio: _Audio = _Audio()
     # These are ours. `Options` checks their values.

@@ -14,7 +14,7 @@ from qwen25_omni_neuron.serving.realtime.items import Item, Part
 from qwen25_omni_neuron.serving.realtime.settings import Transcription
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.recording import Piece
-from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
+from qwen25_omni_neuron.serving.transcription.request import parse_fields
 from qwen25_omni_neuron.serving.transcription.transcript import Transcript
 
 GRACE_SECONDS = 0.2  # a client that commits a turn itself asks for the reply within this time
@@ -62,9 +62,7 @@ class Transcriber:
     async def _transcript(self, part: Part, settings: Transcription) -> dict[str, Any]:
         assert part.media is not None
         piece, service = Piece(0, part.sound_ms * SAMPLE_RATE // 1000), self._service
-        messages = TranscriptionFields(language=settings.language, prompt=settings.prompt).messages(
-            part.media
-        )
+        messages = parse_fields(settings.model_dump(include={"language", "prompt"})).messages(part.media)
         options = Options(max_new_tokens=min(piece.max_tokens, service.info.max_model_len // 4))
         # With one owner, transcripts keep returning to the same slots, and spare the conversations'.
         async with service.stream(messages, options, exact_speech=True, owner="transcripts") as events:

@@ -191,7 +191,9 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(server):
         for event, code, words in BAD:
             is_json = isinstance(event, dict)
             call.connection.send_raw(json.dumps(event | {"event_id": "mine"}) if is_json else event)
-            error = call.receive()["error"]
+            answer = call.receive()
+            assert answer["type"] == "error", str(event)[:200]
+            error = answer["error"]
             if (error["code"], error["event_id"]) != (
                 code,
                 "mine" if is_json else None,
