@@ -129,7 +129,7 @@ class PromptBuilder:
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the token ids of text alone. A marker in it stays text."""
-        return self._template._tokenize(text)
+        return self._template.tokenize(text)
 
     def measure(
         self, part: ContentPart, *, use_audio_in_video: bool = False, access: Access | None = None

@@ -71,7 +71,7 @@ class ChatTemplate:
                     "Either shorten the text, or compile with a larger max_model_len.",
                     code="context_length_exceeded",
                 )
-            ids += self._tokenize(piece)
+            ids += self.tokenize(piece)
         self._check_placeholders(ids, messages)
         return ids
 
@@ -79,10 +79,11 @@ class ChatTemplate:
         """Whether a text is known to pass `room` tokens. A long one is counted in slices, until it does."""
         if len(text) <= _SLICE or room == math.inf:
             return room < 0
-        counts = (len(self._tokenize(text[start : start + _SLICE])) for start in range(0, len(text), _SLICE))
+        counts = (len(self.tokenize(text[start : start + _SLICE])) for start in range(0, len(text), _SLICE))
         return any(total > room for total in accumulate(counts))
 
-    def _tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
+        """Returns the ids of plain text, in which a marker is text too."""
         # Only the batch call lets other threads run. A short text is done before they would notice.
         if len(text) <= _SHORT:
             return self._plain.encode(text, add_special_tokens=False).ids

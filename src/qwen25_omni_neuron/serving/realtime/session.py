@@ -107,6 +107,8 @@ class Session:
     async def _update(self, event: events.UpdateSession) -> None:
         settings = self._settings.updated(event.session)
         settings.options(self._service)
+        if "voice" in event.session.audio.output.model_fields_set and self._service.info.voices:
+            settings.model_copy(update={"output_modalities": ["audio"]}).options(self._service)
         await self._conversation.fit([], settings)
         old, new, self._settings = self._settings.audio.input, settings.audio.input, settings
         if old.wire_format != new.wire_format:

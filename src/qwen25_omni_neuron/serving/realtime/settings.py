@@ -4,11 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
-from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options
 from qwen25_omni_neuron.serving.http.errors import unsupported
 from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.voices import DEFAULT_VOICE
 
 MAX_CHARACTERS = 2**19  # far more than the largest context holds
 MAX_WAIT_MS = 10_000
