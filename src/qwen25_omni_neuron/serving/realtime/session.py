@@ -272,6 +272,7 @@ class Session:
             self._outbox.add_error(error)
 
     def _start(self, fit: Fit, settings: Settings, metadata: dict[str, str] | None = None) -> Response:
+        self._transcriber.make_way()
         return Response(self._service, self._outbox, self._conversation, fit, settings, metadata)
 
     def _release(self, response: Response) -> None:

@@ -40,13 +40,19 @@ class Transcriber:
             if self.task is None or self.task.done():
                 self.task = asyncio.ensure_future(self._run())
 
+    def make_way(self) -> None:
+        """Gives up its slot, and starts that clip again later, if a reply would otherwise wait for one."""
+        if self.task and self._service.demand >= self._service.info.slots and self.task.cancel():
+            self.task = asyncio.ensure_future(self._run())
+
     async def _run(self) -> None:
         while self._wanted:
             await asyncio.sleep(GRACE_SECONDS)
             if self._wanted and not self._is_replying():
-                settings = self._wanted.pop(item := next(iter(self._wanted)))
+                item, settings = next(iter(self._wanted.items()))
                 for part in _untranscribed(item):
                     await self._transcribe(item, part, settings)
+                self._wanted.pop(item, None)
 
     async def _transcribe(self, item: Item, part: Part, settings: Transcription) -> None:
         place = {"item_id": item.id, "content_index": item.parts.index(part)}

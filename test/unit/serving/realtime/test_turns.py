@@ -3,6 +3,8 @@
 import base64
 import io
 import sys
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -251,6 +253,27 @@ def test_the_transcript_is_the_transcription_routes_and_comes_after_the_reply(se
         soundfile.write(wav, np.frombuffer(clip_of(call, events), "<i2"), RATE, format="wav")
     expected = server.client().audio.transcriptions.create(model=MODEL, file=("clip.wav", wav.getvalue()))
     assert events[-1]["transcript"] == expected.text != ""
+
+
+def test_a_transcript_gives_the_last_slot_to_a_reply_and_is_made_afterwards(server, monkeypatch):
+    monkeypatch.setattr(server.service, "info", replace(server.service.info, slots=1))
+    listening = {"input": {"turn_detection": None, "transcription": {}}}
+    reached, go = threading.Event(), threading.Event()
+
+    def hold(*_):
+        reached.set()
+        go.wait(60)
+
+    with realtime_call(server, audio=listening, output_modalities=["text"]) as call:
+        with graph_calls(server.service.omni, "thinker", before=hold):
+            call.play(spoken("Hello"))
+            call.send("input_audio_buffer.commit")
+            assert reached.wait(60)
+            (transcribing,) = server.service.omni.engine._dispatcher.running
+            call.send("response.create")
+            wait_until(lambda: transcribing.aborted)
+            go.set()
+        assert of_type(call.until("conversation.item.input_audio_transcription.completed"), "response.done")
 
 
 def test_the_detector_leaves_pytorchs_threads_alone(server):
