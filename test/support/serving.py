@@ -4,12 +4,15 @@ import asyncio
 import json
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import httpx
 import openai
+import pytest
 import uvicorn
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
 
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -38,6 +41,58 @@ def unread_request(url, body):
         head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         client.sendall((head + data).encode())
         yield
+
+
+def dial(server, query="", **options):
+    """A bare WebSocket to the Realtime route."""
+    url = f"{server.url.replace('http', 'ws')}/v1/realtime{query}"
+    return connect(url, proxy=None, open_timeout=120, **options)
+
+
+def socket_of(call):
+    """The bare WebSocket under the official client."""
+    return call.connection._connection
+
+
+def next_event(connection):
+    return json.loads(connection.recv(120))
+
+
+def refusal(server, **options):
+    """The status and code with which a handshake is refused."""
+    with pytest.raises(InvalidStatus) as refused, dial(server, **options):
+        pass
+    response = refused.value.response
+    return response.status_code, json.loads(response.body)["error"]["code"]
+
+
+def ending(connection):
+    """Reads until the server closes. Returns the code of its last event, an error, and the close code."""
+    with suppress(ConnectionClosed):
+        while True:
+            last = next_event(connection)
+    return last["error"]["code"], connection.close_code
+
+
+def drop(connection):
+    """Cuts a WebSocket with no closing handshake."""
+    connection.socket.shutdown(socket.SHUT_RDWR)
+
+
+def open_sessions(service):
+    return service.metrics.registry.get_sample_value("qwen25_omni_sessions")
+
+
+def check_message_limit(server):
+    """A message of 16 MiB is read, and one byte more ends the session."""
+    clear = json.dumps({"type": "input_audio_buffer.clear"})
+    with dial(server) as connection:
+        assert next_event(connection)["type"] == "session.created"
+        connection.send(clear.ljust(16 << 20))
+        assert next_event(connection)["type"] == "input_audio_buffer.cleared"
+        with pytest.raises(ConnectionClosed):
+            connection.send(clear.ljust((16 << 20) + 1))
+            next_event(connection)
 
 
 @contextmanager

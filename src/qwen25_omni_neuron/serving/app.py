@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, WebSocket
+from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
@@ -26,7 +26,7 @@ from qwen25_omni_neuron.serving.http.responses import (
     error_response,
     json_response,
 )
-from qwen25_omni_neuron.serving.realtime.route import converse
+from qwen25_omni_neuron.serving.realtime.route import RealtimeRoute
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.speech.request import SpeechBody, parse_speech
 from qwen25_omni_neuron.serving.speech.response import speech_response
@@ -85,9 +85,7 @@ def create_app(service: Service) -> FastAPI:
         body = await asyncio.to_thread(parse_speech, await _json_body(http))
         return await cancel_on_disconnect(http.receive, speech_response(service, body))
 
-    @app.websocket("/v1/realtime")
-    async def realtime(socket: WebSocket) -> None:
-        await converse(service, socket)
+    app.add_api_websocket_route("/v1/realtime", RealtimeRoute(service).serve)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -28,7 +28,7 @@ from qwen25_omni_neuron.serving.service import Service
 from support.builds import user
 from support.files import image_bytes
 from support.media import picture
-from support.serving import running_server, unread_request
+from support.serving import Running, dial, ending, next_event, running_server, unread_request
 from support.spying import graph_calls, is_idle, wait_until
 
 ROUTE = "/v1/chat/completions"
@@ -286,7 +286,10 @@ def test_a_real_server_from_loading_to_sigterm(compiled, omni, tmp_path):
 
         running = ThreadPoolExecutor().submit(post, url, SHORT, headers=key)
         wait_until((tmp_path / "stepping").exists)
-        process.terminate()
+        with dial(Running(url), additional_headers=key) as session:
+            assert next_event(session)["type"] == "session.created"
+            process.terminate()
+            assert ending(session) == ("server_stopping", 1013)
         wait_until(lambda: health(url) == (503, "stopping"))
         assert last_error(post(url, SHORT, headers=key))["code"] == "server_stopping"
         (tmp_path / "step").touch()

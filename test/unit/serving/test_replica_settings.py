@@ -1,17 +1,20 @@
-"""What is decided before Ray starts. No test here starts it."""
+"""What replicas decide without a running Ray. No test here starts it."""
 
+import asyncio
 import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import yaml
 
 from qwen25_omni_neuron.compilation.folder import MANIFEST
 from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.replicas.cores import cores_for, count_replicas, own_chips, share_of_threads
 
 
@@ -89,6 +92,44 @@ def test_ray_gets_a_home_that_stops_its_metadata_queries(tmp_path, monkeypatch):
         assert (Path.home() / ".cache" / "weights").read_text() == "kept"
     assert os.environ["HOME"] == str(tmp_path)
     assert sorted(path.name for path in tmp_path.rglob("*")) == [".cache", "weights"]
+
+
+def test_an_inbox_limits_what_is_unread_and_not_what_has_passed(monkeypatch):
+    module = pytest.importorskip("qwen25_omni_neuron.serving.replicas.inbox")
+    monkeypatch.setattr(module, "MAX_UNREAD_BYTES", 10)
+    messages = [{"type": "websocket.receive", "text": text} for text in ("first", "later")]
+
+    async def fill():
+        inbox = module.Inbox()
+        for _ in range(3):
+            inbox.put(messages)
+            assert [await inbox.get(), await inbox.get()] == messages
+        inbox.put(messages * 2)
+        with pytest.raises(HttpError, match="more slowly"):
+            await inbox.get()
+
+    asyncio.run(fill())
+
+
+@pytest.mark.parametrize(
+    ("kind", "ends"), [(b"text/event-stream; charset=utf-8", True), (b"audio/mpeg", False)]
+)
+def test_a_death_in_mid_body_is_an_event_only_among_events(kind, ends):
+    front = pytest.importorskip("qwen25_omni_neuron.serving.replicas.front")
+    sent = []
+
+    async def dying():
+        yield {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
+        yield {"type": "http.response.body", "body": b"begun", "more_body": True}
+        raise front.RayError
+
+    async def send(message):
+        sent.append(message)
+
+    replicas = MagicMock()
+    replicas.answer.remote.return_value.__aiter__ = lambda _: dying()
+    asyncio.run(front._Forwarded(replicas, b"")({"type": "http"}, asyncio.Event().wait, send))
+    assert (b"replica_died" in sent[-1]["body"]) == ends == (not sent[-1].get("more_body"))
 
 
 def test_without_ray_the_server_imports_and_replicas_say_why_not():

@@ -10,15 +10,18 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
+from websockets.exceptions import ConnectionClosed
 
 from support.builds import user
-from support.serving import MODEL, Running
+from support.realtime import PUSH_TO_TALK, b64, realtime_call, sound_of, text_of
+from support.serving import MODEL, Running, check_message_limit, dial, drop, ending, refusal, socket_of
 
 pytest.importorskip("ray.serve")
 
@@ -118,6 +121,36 @@ def test_a_follow_up_works_on_each_replica(server, ask, omni):
         )
 
 
+def test_the_guard_and_the_limits_of_a_session(server):
+    assert refusal(server, origin="http://other.example") == (403, "cross_site_request")
+    with dial(server, "?model=other", subprotocols=["realtime"]) as connection:
+        assert connection.subprotocol == "realtime"
+        assert ending(connection) == ("model_not_found", 1008)
+    check_message_limit(server)
+
+
+def test_sessions_are_spread_keep_their_order_and_are_freed(server):
+    with ExitStack() as stack:
+        calls = [stack.enter_context(realtime_call(server, audio=PUSH_TO_TALK)) for _ in range(6)]
+        eventually(lambda: sum(by_replica(server.url, "sessions").values()) == len(calls))
+        assert all(by_replica(server.url, "sessions").values())
+        clips = [
+            np.random.default_rng(seed).integers(-9000, 9000, 12000, "<i2") for seed in range(len(calls))
+        ]
+        for call, clip in zip(calls, clips, strict=True):
+            call.play(clip, piece=480)
+            call.send("input_audio_buffer.commit")
+        for call, clip in zip(calls, clips, strict=True):
+            heard = call.retrieve(call.until("conversation.item.done")[-1]["item"]["id"])
+            assert heard["content"][0]["audio"] == b64(clip)
+        reply = calls[0].respond()
+        assert sound_of(reply)
+        assert text_of(reply) == reply[-1]["response"]["output"][0]["content"][0]["transcript"]
+        for call in calls[::2]:
+            drop(socket_of(call))
+    eventually(lambda: list(by_replica(server.url, "sessions").values()) == [0, 0])
+
+
 def outcome(http, question, stream):
     """The text that arrived, and the error that ended it, if one did."""
     body = {"messages": user(question), "max_tokens": 100, "stream": stream}
@@ -132,7 +165,29 @@ def outcome(http, question, stream):
     return text, None if last == "[DONE]" else json.loads(last)["error"]
 
 
-def test_a_replica_dies_under_load(command, http, omni):
+@pytest.fixture
+def calls(server):
+    """Idle sessions, with some on each replica."""
+    with ExitStack() as stack:
+        calls = []
+
+        def on_each_replica():
+            calls.append(stack.enter_context(realtime_call(server)))
+            counts = by_replica(server.url, "sessions").values()
+            return len(counts) == 2 and all(counts)
+
+        eventually(on_each_replica)
+        yield calls
+
+
+def fate(call):
+    """The code with which a session has ended, or None if it still answers."""
+    with suppress(ConnectionClosed):
+        call.send("input_audio_buffer.clear")
+    return call.receive().get("error", {}).get("code")
+
+
+def test_a_replica_dies_under_load(command, http, omni, calls):
     process, url = command
     questions = [f"Tell me about {number} ducks." for number in range(8)]
     expected = {question: omni.generate(user(question), max_new_tokens=100).text for question in questions}
@@ -166,11 +221,12 @@ def test_a_replica_dies_under_load(command, http, omni):
             assert expected[question].startswith(text)
         else:
             assert text == expected[question]
+    assert {fate(call) for call in calls} - {None} == {"replica_died"}
     eventually(lambda: len(by_replica(url).keys() - {victim}) == 2)
     assert outcome(http, questions[0], False) == (expected[questions[0]], None)
 
 
-def test_sigterm_ends_every_process(command):
+def test_sigterm_ends_every_session_and_process(command, calls):
     process, _ = command
     children = psutil.Process(process.pid).children(recursive=True)
 
@@ -179,5 +235,6 @@ def test_sigterm_ends_every_process(command):
             return child.is_running() and child.status() != psutil.STATUS_ZOMBIE
 
     process.terminate()
+    assert {ending(socket_of(call)) for call in calls} == {("server_stopping", 1013)}
     assert process.wait(180) == 0
     eventually(lambda: not any(map(is_alive, children)), 90)

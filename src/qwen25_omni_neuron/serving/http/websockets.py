@@ -1,7 +1,7 @@
 """What a WebSocket needs on a single server and at the replicas' front: its handshake, and its ending."""
 
 import json
-import uuid
+import secrets
 from contextlib import suppress
 
 from starlette import status
@@ -28,18 +28,12 @@ async def accept(websocket: WebSocket) -> None:
     await websocket.accept(SUBPROTOCOL if offered else None)
 
 
-async def send_error(websocket: WebSocket, error: Exception) -> int:
-    """Sends an `error` event, and returns the error's HTTP status."""
-    http_status, body = describe(error)
-    event = {"type": "error", "event_id": f"event_{uuid.uuid4().hex}", "error": body["error"]}
-    await websocket.send_text(json.dumps(event))
-    return http_status
-
-
 async def close_with_error(websocket: WebSocket, error: Exception) -> None:
     """Sends a last `error` event and closes. A browser could not read the reason of a refused handshake."""
+    http_status, body = describe(error)
+    event = {"type": "error", "event_id": f"event_{secrets.token_hex(12)}", **body}
     with suppress(*CLOSED):
         if websocket.application_state is WebSocketState.CONNECTING:
             await accept(websocket)
-        http_status = await send_error(websocket, error)
+        await websocket.send_text(json.dumps(event))
         await websocket.close(_CLOSE_CODES.get(http_status, status.WS_1008_POLICY_VIOLATION))

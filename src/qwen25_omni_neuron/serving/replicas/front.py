@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from sse_starlette import ServerSentEvent
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocketState
@@ -127,10 +128,11 @@ class _Forwarded(Response):
             error = HttpError(
                 503, "replica_died", "The replica that had this request has stopped. Send it again."
             )
-            if streaming:
+            if not (start and streaming):
+                await error_response(error)(scope, receive, send)
+            elif Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream"):
                 event = ServerSentEvent(json.dumps(describe(error)[1]), sep="\n")
                 await send({"type": "http.response.body", "body": event.encode()})
-            else:
-                await error_response(error)(scope, receive, send)
+            # Any other body is left unfinished, so the client sees a broken transfer and not a short file.
         finally:
             messages.cancel()
