@@ -5,9 +5,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 NEWEST := 3.13
 CONDA_PYTHON := build/python/bin/python$(NEWEST)
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(CONDA_PYTHON))
+CLIENTS := build/clients
 INSTALL_TESTS := test/unit/inputs test/unit/backends/test_lowering_pipeline.py
 
-.PHONY: browser demo test test-install
+.PHONY: browser demo test test-clients test-install test-slow
 
 demo: .venv/installed
 	$(BIN)/qwen25-omni standin out/standin
@@ -25,6 +26,18 @@ test: .venv/installed-for-tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 $(BIN)/pytest contrib/models/Qwen2.5-Omni-7B/test
 
+test-slow: .venv/installed-for-tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+
+# The agent frameworks pin libraries of their own, so they get their own environment.
+test-clients: .venv/installed-for-tests $(CLIENTS)/installed
+	OMP_NUM_THREADS=1 QWEN25_OMNI_CLIENTS_ENV=$(CLIENTS) $(BIN)/pytest -m clients test/clients
+
+$(CLIENTS)/installed: test/clients/requirements.txt
+	$(PYTHON) -m venv --clear $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	@touch $@
+
 # constraints.txt hides what a new release breaks, so this installs the wheel without it.
 test-install: $(filter $(CONDA_PYTHON),$(NEWEST_PYTHON))
 	test/install/run $(NEWEST_PYTHON) $(INSTALL_TESTS)
@@ -32,12 +45,12 @@ test-install: $(filter $(CONDA_PYTHON),$(NEWEST_PYTHON))
 $(CONDA_PYTHON):
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python=$(NEWEST)
 
-# The page's tests need Chromium, and skip without it.
+# The page's tests need Chromium, and those that speak to the server need espeak-ng. They skip without them.
 browser:
-	@if command -v chromium >/dev/null; then :; \
+	@if command -v chromium >/dev/null && command -v espeak-ng >/dev/null; then :; \
 	elif [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
-		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; \
-	else echo "Install Chromium to run the page's tests."; fi
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium espeak-ng; \
+	else echo "Install Chromium and espeak-ng to run the tests of the page and of live conversation."; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

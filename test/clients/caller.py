@@ -1,0 +1,93 @@
+"""The person on a call with an agent. It runs in the clients' environment, which lacks our package."""
+
+import asyncio
+import io
+import json
+import os
+import subprocess
+import sys
+
+import soundfile
+import soxr
+
+RATE = 24000
+FRAME_BYTES = 2 * RATE // 50
+SILENCE = bytes(2 * RATE)  # a second of it, which ends a turn
+KEY = os.environ["QWEN25_OMNI_API_KEY"]
+GREETING, INTERRUPTED, LAST = range(3)  # the replies of a call
+SECONDS_BEFORE_INTERRUPTING = 0.2
+SENTENCE = "Ducks sleep with one eye open."
+
+
+class Caller:
+    """Hears a greeting, asks a question, speaks over its answer, and hears the next answer."""
+
+    def __init__(self):
+        self.microphone = asyncio.Queue()
+        self.events, self.errors = [], []  # from the server, and from the client library
+        self.heard = [bytearray()]  # each reply's samples. The last is still playing.
+
+    @property
+    def seconds_heard(self):
+        return len(self.heard[-1]) / (2 * RATE)
+
+    @property
+    def is_interrupting(self):
+        """Playback stands still from here until the agent stops it, so no clock decides the outcome."""
+        return len(self.heard) - 1 == INTERRUPTED and self.seconds_heard >= SECONDS_BEFORE_INTERRUPTING
+
+    def end_reply(self):
+        if self.heard[-1]:
+            self.heard.append(bytearray())
+
+    async def call(self):
+        await self.until(lambda: len(self.heard) > GREETING + 1)
+        self._say("Where do ducks sleep at night?")
+        self._send(SILENCE)
+        await self.until(lambda: self.is_interrupting)
+        self._say("Sorry, I meant to ask about geese.")
+        # We outrun real time. If the turn ended now, a late `response.cancel` would stop its reply.
+        await self.until(lambda: any(each["type"] == "conversation.item.truncated" for each in self.events))
+        self._send(SILENCE)
+        await self.until(lambda: len(self.heard) > LAST + 1)
+
+    def report(self):
+        """Prints what happened, for the test to judge."""
+        heard = [{"seconds": len(each) / (2 * RATE), "is_silent": not any(each)} for each in self.heard]
+        print(json.dumps({"heard": heard[:-1], "events": self.events, "errors": self.errors}))
+
+    def _say(self, text):
+        wav = subprocess.run(["espeak-ng", "--stdout", text], capture_output=True, check=True).stdout
+        samples, rate = soundfile.read(io.BytesIO(wav), dtype="int16")
+        self._send(soxr.resample(samples, rate, RATE).tobytes())
+
+    def _send(self, sound):
+        for start in range(0, len(sound) - FRAME_BYTES, FRAME_BYTES):
+            self.microphone.put_nowait(sound[start : start + FRAME_BYTES])
+
+    async def until(self, condition):
+        while not condition() and not self.errors:
+            await asyncio.sleep(0.02)
+
+
+def main(**scenarios):
+    """Runs the scenario that the command line names, against the server at its port."""
+    name, port = sys.argv[1:]
+    caller = Caller()
+
+    def refuse_other_hosts(event, arguments):
+        if event == "socket.getaddrinfo":
+            address = arguments[:2]
+        elif event in ("socket.connect", "socket.sendto"):
+            address = arguments[1]
+        else:
+            return
+        if address != ("127.0.0.1", int(port)):
+            caller.errors.append(f"The client tried to reach {address}.")
+            raise OSError(caller.errors[-1])
+
+    sys.addaudithook(refuse_other_hosts)
+    try:
+        asyncio.run(asyncio.wait_for(scenarios[name](caller, f"127.0.0.1:{port}"), 240))
+    finally:
+        caller.report()

@@ -1,0 +1,80 @@
+"""Runs a LiveKit agent with no room, or its TTS class: with_livekit.py conversation|speech PORT."""
+
+import logging
+import time
+
+import aiohttp
+from caller import INTERRUPTED, KEY, RATE, SENTENCE, main
+from livekit import rtc
+from livekit.agents import Agent, AgentSession
+from livekit.agents.voice import io
+from livekit.plugins import openai
+
+
+class Microphone(io.AudioInput):
+    def __init__(self, caller):
+        super().__init__(label="microphone")
+        self.caller = caller
+
+    async def __anext__(self):
+        sound = await self.caller.microphone.get()
+        return rtc.AudioFrame(sound, RATE, 1, len(sound) // 2)
+
+
+class Speaker(io.AudioOutput):
+    def __init__(self, caller):
+        super().__init__(label="speaker", capabilities=io.AudioOutputCapabilities(pause=False))
+        self.caller = caller
+
+    async def capture_frame(self, frame):
+        await super().capture_frame(frame)
+        if not self.caller.seconds_heard:
+            self.on_playback_started(created_at=time.time())
+        if not self.caller.is_interrupting:
+            self.caller.heard[-1] += frame.data.tobytes()
+
+    def flush(self):
+        super().flush()
+        if len(self.caller.heard) - 1 != INTERRUPTED:
+            self.finish(interrupted=False)
+
+    def clear_buffer(self):
+        self.finish(interrupted=True)
+
+    def finish(self, interrupted):
+        if seconds := self.caller.seconds_heard:
+            self.caller.end_reply()
+            self.on_playback_finished(playback_position=seconds, interrupted=interrupted)
+
+
+def note_errors(caller):
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = lambda record: caller.errors.append(handler.format(record))
+    # LiveKit logs this for any reply that reaches its limit, as all of a stand-in's do, and then goes on.
+    handler.addFilter(lambda record: "response incomplete: max_output_tokens" not in handler.format(record))
+    logging.basicConfig(level=logging.INFO, handlers=[handler, logging.StreamHandler()])
+
+
+async def conversation(caller, address):
+    note_errors(caller)
+    async with aiohttp.ClientSession() as http:  # a LiveKit job would supply this
+        model = openai.realtime.RealtimeModel(base_url=f"http://{address}/v1", api_key=KEY, http_session=http)
+        # Otherwise the session mutes the caller for 3 s, while an echo canceller settles.
+        session, agent = AgentSession(llm=model, aec_warmup_duration=None), Agent(instructions="Be brief.")
+        session.input.audio, session.output.audio = Microphone(caller), Speaker(caller)
+        await session.start(agent, record=False)
+        agent.realtime_llm_session.on("openai_server_event_received", caller.events.append)
+        session.generate_reply(instructions="Say hello.")
+        await caller.call()
+        await session.aclose()
+
+
+async def speech(caller, address):
+    note_errors(caller)
+    async with openai.TTS(base_url=f"http://{address}/v1", api_key=KEY) as tts:
+        caller.heard[-1] += (await tts.synthesize(SENTENCE).collect()).data.tobytes()
+    caller.end_reply()
+
+
+if __name__ == "__main__":
+    main(conversation=conversation, speech=speech)

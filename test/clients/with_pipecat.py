@@ -1,0 +1,106 @@
+"""Runs examples/voice_agent.py, or pipecat's TTS class: with_pipecat.py conversation|speech PORT."""
+
+import asyncio
+import json
+import runpy
+from pathlib import Path
+
+from caller import KEY, RATE, SENTENCE, main
+from loguru import logger
+from pipecat.frames import frames
+from pipecat.services.openai.realtime import events
+from pipecat.services.openai.tts import OpenAITTSService
+from pipecat.tests.utils import run_test
+from pipecat.transports.base_input import BaseInputTransport
+from pipecat.transports.base_output import BaseOutputTransport
+from pipecat.transports.base_transport import BaseTransport, TransportParams
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "voice_agent.py"
+PARAMS = TransportParams(
+    audio_in_enabled=True,
+    audio_out_enabled=True,
+    audio_out_end_silence_secs=0,
+    audio_out_write_timeout_secs=120,
+)
+
+
+class Microphone(BaseInputTransport):
+    def __init__(self, caller):
+        super().__init__(PARAMS)
+        self.caller = caller
+
+    async def start(self, frame):
+        await super().start(frame)
+        await self.set_transport_ready(frame)
+        self.sending = asyncio.create_task(self.send())
+
+    async def send(self):
+        while True:
+            await self.push_audio_frame(
+                frames.InputAudioRawFrame(await self.caller.microphone.get(), RATE, 1)
+            )
+
+
+class Speaker(BaseOutputTransport):
+    def __init__(self, caller):
+        super().__init__(PARAMS)
+        self.caller = caller
+
+    async def start(self, frame):
+        await super().start(frame)
+        await self.set_transport_ready(frame)
+
+    async def write_audio_frame(self, frame):
+        if self.caller.is_interrupting:
+            await self.caller.until(lambda: not self.caller.is_interrupting)
+            return False
+        self.caller.heard[-1] += frame.audio
+        return True
+
+    async def push_frame(self, frame, *direction):
+        if isinstance(frame, frames.TTSStoppedFrame | frames.InterruptionFrame):
+            self.caller.end_reply()
+        await super().push_frame(frame, *direction)
+
+
+class Line(BaseTransport):
+    def __init__(self, caller):
+        super().__init__()
+        self.microphone, self.speaker = Microphone(caller), Speaker(caller)
+
+    def input(self):
+        return self.microphone
+
+    def output(self):
+        return self.speaker
+
+
+def note_errors(caller):
+    logger.add(lambda message: caller.errors.append(str(message)), level="ERROR")
+
+
+async def conversation(caller, address):
+    def noting(message, parse=events.parse_server_event):
+        caller.events.append(json.loads(message))
+        return parse(message)
+
+    note_errors(caller)
+    events.parse_server_event = noting
+    line, converse = Line(caller), runpy.run_path(str(EXAMPLE))["converse"]
+    agent = asyncio.create_task(converse(line, f"ws://{address}/v1/realtime"))
+    await caller.call()
+    await line.microphone.push_frame(frames.CancelWorkerFrame())
+    await agent
+
+
+async def speech(caller, address):
+    note_errors(caller)
+    # By default it gives up after 3 s without audio, which a busy CPU can take.
+    tts = OpenAITTSService(base_url=f"http://{address}/v1", api_key=KEY, stop_frame_timeout_s=120)
+    made, _ = await run_test(tts, frames_to_send=[frames.TTSSpeakFrame(SENTENCE)], start_timeout=60)
+    caller.heard[-1] += b"".join(each.audio for each in made if isinstance(each, frames.TTSAudioRawFrame))
+    caller.end_reply()
+
+
+if __name__ == "__main__":
+    main(conversation=conversation, speech=speech)
