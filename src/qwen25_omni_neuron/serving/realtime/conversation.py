@@ -77,26 +77,28 @@ class Conversation:
     def _fit(self, items: list[Item], settings: Settings) -> Fit:
         context = self._service.info.max_model_len
         room = context - min(REPLY_TOKENS, context // 4)
-        start, tokens = 0, self._tokens(items, settings)
-        if tokens > room or len(items) > MAX_ITEMS:
-            target = room - (1 - KEPT_SHARE) * (room - self._tokens([], settings))
+        # A system item that opens the conversation is an instruction for all of it, so it stays.
+        opening = [item for item in items[:1] if item.role == "system"]
+        turns, start, tokens = items[len(opening) :], 0, self._tokens(items, settings)
+        if tokens > room or len(turns) > MAX_ITEMS:
+            target = room - (1 - KEPT_SHARE) * (room - self._tokens(opening, settings))
 
             def is_enough(first: int) -> bool:
-                few = len(items) - first <= KEPT_SHARE * MAX_ITEMS
-                return few and self._tokens(items[first:], settings) <= target
+                few = len(turns) - first <= KEPT_SHARE * MAX_ITEMS
+                return few and self._tokens(opening + turns[first:], settings) <= target
 
-            last = max(0, len(items) - 1)
+            last = max(0, len(turns) - 1)
             start = bisect_left(range(last), True, key=is_enough)
-            while start < last and items[start].role == "assistant":  # a reply goes with its question
+            while start < last and turns[start].role == "assistant":  # a reply goes with its question
                 start += 1
-            tokens = self._tokens(items[start:], settings)
+            tokens = self._tokens(opening + turns[start:], settings)
         if tokens > room:
             message = (
                 f"The instructions and the newest item need more than the {room:,} tokens that leave room "
                 "for a reply. Shorten them, or compile with a larger max_model_len."
             )
             raise HttpError(400, "context_length_exceeded", message)
-        return Fit(items[:start], _messages(items[start:], settings), int(tokens))
+        return Fit(turns[:start], _messages(opening + turns[start:], settings), int(tokens))
 
     def _tokens(self, items: list[Item], settings: Settings) -> float:
         prompts: Any = self._service.omni.engine.model.prompts

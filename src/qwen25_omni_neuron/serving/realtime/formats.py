@@ -72,7 +72,11 @@ class SpeechEncoder:
 def from_base64(text: str, param: str) -> bytes:
     """Decodes the sound in an event."""
     try:
-        return base64.b64decode(text, validate=True)
+        data = base64.b64decode(text, validate=True)
     except ValueError:
-        message = f"{param} is not base64. Encode the samples alone, with no header or prefix."
+        message = f"{param} is not base64. Encode the samples alone, with no prefix."
         raise HttpError(400, "invalid_audio", message, param) from None
+    if data[:4] + data[8:12] == b"RIFFWAVE":
+        message = f"{param} is a WAV file. Send its samples alone, in the session's input format and rate."
+        raise HttpError(400, "invalid_audio", message, param)
+    return data

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options
 from qwen25_omni_neuron.serving.http.errors import unsupported
@@ -25,12 +26,16 @@ class Fields(BaseModel):
     IGNORED: ClassVar[set[str]] = set()  # they never change what is said
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, and the values that ask for nothing
     NULLABLE: ClassVar[set[str]] = set()  # null turns these off
+    MOVED: ClassVar[dict[str, str]] = {}  # what to write for the beta protocol's fields
+    FORM: ClassVar[str] = "an object"
 
     @model_validator(mode="before")
     @classmethod
     def _given(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
-            return raw
+            raise PydanticCustomError("object", "Input should be {form}", {"form": cls.FORM})
+        for name in raw.keys() & cls.MOVED.keys():
+            raise unsupported(name, f"That is the beta protocol's name. Use {cls.MOVED[name]}")
         given = {name: value for name, value in raw.items() if value is not None or name in cls.NULLABLE}
         for name in given.keys() & cls.NEUTRAL.keys():
             if given[name] not in cls.NEUTRAL[name]:
@@ -48,13 +53,15 @@ class Fields(BaseModel):
 
 
 class _FormatChoice(Fields):
+    FORM: ClassVar = 'an object such as {"type": "audio/pcm"}'
+
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: int | None = None
 
     @model_validator(mode="after")
     def _has_its_rate(self) -> Self:
         if self.rate not in (None, rate := FORMATS[self.type].rate):
-            raise ValueError(f"{self.type} is always {rate:,} Hz, so resample it")
+            raise unsupported("rate", f"{self.type} is always {rate:,} Hz, so resample the sound")
         self.rate = rate if self.type == "audio/pcm" else None
         return self
 
@@ -125,6 +132,15 @@ class _Audio(Fields):
 class _ReplySettings(Fields):
     IGNORED: ClassVar = {"parallel_tool_calls", "reasoning"}
     NEUTRAL: ClassVar = {"tools": [[]], "tool_choice": ["auto", "none"], "prompt": []}
+    MOVED: ClassVar = {
+        "modalities": "output_modalities",
+        "max_response_output_tokens": "max_output_tokens",
+        "voice": "audio.output.voice",
+        "output_audio_format": "audio.output.format",
+        "input_audio_format": "audio.input.format",
+        "input_audio_transcription": "audio.input.transcription",
+        "turn_detection": "audio.input.turn_detection",
+    }
 
     instructions: Text = ""
     output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1, max_length=2)

@@ -114,12 +114,14 @@ def test_hearing_less_never_keeps_more(text, fully_spoken, one, other):
 def test_a_long_call_drops_old_turns_in_large_steps_and_lets_go_of_their_media(server):
     drops, usages = [], []
     with realtime_call(server, max_output_tokens=2, **TEXT) as call:
+        opening = call.write("Be brief.", "system")
         for turn in range(16):
             call.play(silence(4) + turn, piece=10**6)
             call.send("input_audio_buffer.commit")
             events = call.respond()
             drops.append(len(of_type(events, "conversation.item.deleted")))
             usages.append(events[-1]["response"]["usage"])
+        assert call.retrieve(opening["id"]) == opening
         gc.collect()
         held = sum(type(each) is Prepared for each in gc.get_objects())
     assert held == 16 - sum(drops) / 2  # whole turns go
@@ -146,12 +148,15 @@ BAD = [
     (update(audio={"output": {"speed": 1.5}}), "unsupported_option", "speed"),
     (
         update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}),
-        "invalid_option",
+        "unsupported_option",
         "24,000 Hz",
     ),
     (update(audio={"input": {"turn_detection": {"threshold": 2}}}), "invalid_option", "threshold"),
     (update(tools=[{"type": "function", "name": "f"}]), "unsupported_option", "tools"),
-    (update(modalities=["text"]), "invalid_option", "modalities"),
+    (update(modalities=["text"]), "unsupported_option", "Use output_modalities"),
+    (update(audio={"input": {"format": "pcm16"}}), "invalid_option", '{"type": "audio/pcm"}'),
+    (update(colour="red"), "invalid_option", "session.colour"),
+    ({"type": "input_audio_buffer.append", "audio": b64(b"RIFF\0\0\0\0WAVEfmt ")}, "invalid_audio", "WAV"),
     (update(speech_quality="best"), "invalid_option", "live"),
     (update(instructions="word " * 2000), "context_length_exceeded", "Shorten"),
     ({"type": "input_audio_buffer.append", "audio": "é!"}, "invalid_audio", "base64"),
