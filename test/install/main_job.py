@@ -3,6 +3,7 @@
 It needs only the base install, so a package that the product uses but does not declare fails here.
 """
 
+import base64
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import wave
 from pathlib import Path
 
 import numpy as np
+from websockets.sync.client import connect
 
 from support.media import write_mp3, write_picture, write_video
 
@@ -48,6 +50,40 @@ def main():
         samples = np.frombuffer(wav.readframes(wav.getnframes()), "<i2")
     assert len(samples) == len(reply["codes"]) * SPEECH_RATE // CODES_PER_SECOND
     assert samples.std() > 100, "the speech is silent"
+
+    command = [
+        PROGRAM,
+        "serve",
+        "compiled",
+        "--port",
+        "0",
+        "--max-new-tokens",
+        "4",
+        "--max-speech-tokens",
+        "8",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+            converse(url.replace("http", "ws"), samples)
+        finally:
+            server.terminate()
+
+
+def converse(url, samples):
+    """At a threshold of 0 the detector takes any sound for speech, but it must still load and run."""
+    detection = {"audio": {"input": {"turn_detection": {"type": "server_vad", "threshold": 0}}}}
+    with connect(f"{url}/v1/realtime", proxy=None) as call:
+        call.send(json.dumps({"type": "session.update", "session": detection}))
+        call.send(
+            json.dumps({"type": "input_audio_buffer.append", "audio": base64.b64encode(samples).decode()})
+        )
+        call.send(json.dumps({"type": "input_audio_buffer.commit"}))
+        call.send(json.dumps({"type": "response.create"}))
+        kinds = set()
+        while kinds.isdisjoint({"response.done", "error"}):
+            kinds.add((event := json.loads(call.recv(timeout=300)))["type"])
+    assert {"input_audio_buffer.speech_started", "response.output_audio.delta"} <= kinds, event
 
 
 if __name__ == "__main__":
