@@ -193,8 +193,10 @@ class Service:
     async def _submit(self, stream: AsyncStream) -> None:
         try:
             await self.unless_aborted(stream.submit())
-        except EngineError:
-            self.omni.engine.check_open()  # an engine that has just died knows why; its model is only closed
+        except BaseException as error:
+            stream.close()  # a cancellation can come just after the engine has taken the request
+            if isinstance(error, EngineError):
+                self.omni.engine.check_open()  # an engine that has just died knows why; its model only closed
             raise
 
     @asynccontextmanager

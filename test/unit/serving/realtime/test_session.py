@@ -1,5 +1,6 @@
 """A session's settings, items, history and errors."""
 
+import asyncio
 import gc
 import json
 
@@ -7,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.serving.realtime.items import Part
-from support.builds import CONTEXT
+from support.builds import CONTEXT, user
 from support.media import write_picture
 from support.realtime import PUSH_TO_TALK, b64, of_type, realtime_call, silence, sound_of, text_of
 from support.serving import MODEL
@@ -216,6 +218,24 @@ def test_one_response_at_a_time_and_cancelling_frees_its_slot(server):
         call.send("response.cancel")
         assert call.until("response.done")[-1]["response"]["status_details"]["reason"] == "client_cancelled"
         wait_until(lambda: is_idle(server.service.omni))
+
+
+def test_a_cancel_that_comes_as_the_engine_takes_the_request_stops_it(server, monkeypatch):
+    service, engine, requests = server.service, server.service.omni.engine, []
+
+    async def reply():
+        async with service.stream(user("Hello"), Options(max_new_tokens=900), exact_speech=False):
+            pass
+
+    async def cancelled_reply():
+        task, submit = asyncio.ensure_future(reply()), engine.submit
+        monkeypatch.setattr(
+            engine, "submit", lambda each: [submit(each), requests.append(each), task.cancel()]
+        )
+        await asyncio.wait([task])
+        return requests[0].aborted  # while the task, which a session keeps, still holds the stream
+
+    assert asyncio.run_coroutine_threadsafe(cancelled_reply(), server.loop).result(60)
 
 
 def test_a_reply_that_fails_ends_as_failed_and_the_session_lives_on(server, monkeypatch):
