@@ -69,6 +69,7 @@ def test_a_jpeg_an_mp3_and_an_mp4_give_the_references_text_codes_and_waveform(
     assert snr_db(reply.audio, expected.audio) >= 60
 
 
+@pytest.mark.slow
 def test_every_bfloat16_graph_is_within_the_limits_of_verify(backend, standin, tmp_path):
     folder = compile_model(standin, tmp_path, **BUILD, dtype="bfloat16", speech_dtype="bfloat16")
     report = verify_model(Model(folder, Progress(False)), Progress(False))

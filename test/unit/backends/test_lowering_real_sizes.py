@@ -11,11 +11,11 @@ from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.components.settings import COMPONENTS
 from qwen25_omni_neuron.diagnostics.lower.projection import voices
-from support.hlo_sizes import REAL_SIZES, real_config, write_real_config
+from support.hlo_sizes import real_config, write_real_config
 from support.shared import real_checkpoint
 
 
-@pytest.fixture(scope="module", params=REAL_SIZES)
+@pytest.fixture(scope="module", params=["7b", pytest.param("3b", marks=pytest.mark.slow)])
 def size(request):
     return request.param
 

@@ -24,6 +24,7 @@ from support.realtime import PUSH_TO_TALK, b64, realtime_call, sound_of, text_of
 from support.serving import MODEL, Running, check_message_limit, dial, drop, ending, refusal, socket_of
 
 pytest.importorskip("ray.serve")
+pytestmark = pytest.mark.slow
 
 # The single server's tests and their fixtures, which here get this file's `server`.
 CHAT = runpy.run_path(str(Path(__file__).with_name("test_chat.py")))

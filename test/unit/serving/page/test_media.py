@@ -55,8 +55,8 @@ def test_sent_media_is_shown_and_the_sample_video_plays(page, tmp_path, monkeypa
     ]:
         expect(page.locator(f".user {tag}")).to_be_visible()
         expect(page.locator(f".user {tag}")).to_have_js_property(name, value)
-    page.locator("video").evaluate("(video) => video.play()")
-    expect(page.locator("video")).to_have_js_property("ended", True)
+    page.locator(".user video").evaluate("(video) => video.play()")
+    expect(page.locator(".user video")).to_have_js_property("ended", True)
 
 
 def test_media_that_the_browser_cannot_show_is_named(page, tmp_path):
