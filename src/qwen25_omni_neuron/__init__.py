@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.api.async_omni import AsyncOmni
     from qwen25_omni_neuron.api.omni import Omni
     from qwen25_omni_neuron.compilation.compiling import compile_model
-    from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta
+    from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta, ToolCall, ToolCallDelta
     from qwen25_omni_neuron.inputs.embeddings.file import Embedding
     from qwen25_omni_neuron.inputs.messages.types import Messages
     from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
@@ -29,6 +29,8 @@ __all__ = [
     "Reply",
     "TextDelta",
     "TokenCount",
+    "ToolCall",
+    "ToolCallDelta",
     "compile_model",
 ]
 
@@ -43,6 +45,8 @@ _HOMES = {
     "AsyncOmni": "api.async_omni",
     "Reply": "engine.outputs",
     "TextDelta": "engine.outputs",
+    "ToolCall": "engine.outputs",
+    "ToolCallDelta": "engine.outputs",
     "AudioChunk": "engine.outputs",
     "Embedding": "inputs.embeddings.file",
     "Messages": "inputs.messages.types",

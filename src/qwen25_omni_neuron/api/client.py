@@ -13,12 +13,14 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request, Sink
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.script.passages import Script, build_script
 from qwen25_omni_neuron.inputs.types import Prompt, encoder_of
+from qwen25_omni_neuron.validation import brief
 
 
 class Client:
@@ -36,6 +38,12 @@ class Client:
         self.engine.check_open()
         if options.voice is not None:
             self.engine.model.weights.voice(options.voice)
+        vocabulary = self.engine.model.config.thinker.vocab_size
+        if (token := max(options.logit_bias or [0])) >= vocabulary:
+            problem = (
+                f"logit_bias names the token {brief(token)}, but this model's ids end at {vocabulary - 1}."
+            )
+            raise InputError(problem, code="invalid_option", option="logit_bias")
         return {
             "use_audio_in_video": options.use_audio_in_video,
             "speaking": options.voice is not None,

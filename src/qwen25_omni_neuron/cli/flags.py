@@ -1,5 +1,6 @@
 """Flags that several commands share. Each is an option of the Python API, with dashes."""
 
+import json
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -45,7 +46,12 @@ def _buckets(values: tuple[str, ...]) -> dict[str, Any]:
 def request_flag(name: str) -> Decorator:
     """Makes the flag for one of the engine's request options. The engine checks its range."""
     option, flag = OPTIONS[name], flag_of(name)
+    if option.kind is dict:
+        return click.option(
+            flag, metavar="JSON", callback=parsed_by(json.loads, "Give JSON."), help=option.help
+        )
     if option.kind is bool:
+        flag += f"/--no-{flag[2:]}" if option.default else ""
         return click.option(flag, is_flag=True, default=option.default, help=option.help)
     if option.kind is list:
         return click.option(flag, multiple=True, default=option.default, help=f"{option.help} Repeatable.")

@@ -1,8 +1,9 @@
 """The options of a request. The Python API, the server and the command line all take them from here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
@@ -14,6 +15,7 @@ DEFAULT_MAX_NEW_TOKENS = 1024
 DEFAULT_VOICE = "Chelsie"
 # Stop strings are searched for at every token, on the thread that all requests share.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1000
+MAX_BIASES = 4096
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,19 @@ class Option:
     """What an option means, and which values it takes."""
 
     help: str
-    kind: type  # int, float, bool, str, or list for one or more strings
+    kind: type  # int, float, bool, str, list for one or more strings, or dict for any JSON
     default: Any = None
     least: float = 0
     most: float = inf
     choices: tuple[str, ...] = ()
+    parse: Callable[[Any], Any] | None = None  # checks JSON, and returns its one spelling
 
     def checked(self, name: str, value: Any) -> Any:
         """Returns the value, or the default for None. Refuses a value that the option does not take."""
         if value is None:
             return self.default
+        if self.parse:
+            return self.parse(value)
         if self.kind is list:
             return _checked_strings(name, value)
         if self.kind in (int, float):
@@ -38,6 +43,21 @@ class Option:
         elif self.choices or self.kind is bool:
             check_choice(name, value, self.choices or (True, False))
         return value
+
+
+def _checked_biases(biases: Any) -> dict[int, float]:
+    if not isinstance(biases, Mapping) or len(biases) > MAX_BIASES:
+        problem = f"logit_bias must map up to {MAX_BIASES:,} token ids to numbers, not {brief(biases)}."
+        raise InputError(problem, code="invalid_option", option="logit_bias")
+    checked = {}
+    for key, bias in biases.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key  # from JSON
+        if not isinstance(token, Integral) or token < 0:
+            problem = f"The keys of logit_bias must be token ids, not {brief(key)}."
+            raise InputError(problem, code="invalid_option", option="logit_bias")
+        check_number("logit_bias", bias, -100, 100)
+        checked[int(token)] = float(bias)
+    return checked
 
 
 class RequestOptions(TypedDict, total=False):
@@ -58,9 +78,42 @@ class RequestOptions(TypedDict, total=False):
         float | None,
         Option("Sample from the likeliest tokens whose probabilities add up to this.", float, 1.0, most=1),
     ]
+    min_p: Annotated[
+        float | None,
+        Option("Sample from the tokens that have this share of the likeliest's chance.", float, 0.0, most=1),
+    ]
     repetition_penalty: Annotated[
         float | None, Option("Above 1, tokens already seen become less likely.", float, 1.0, 0.01, 100)
     ]
+    presence_penalty: Annotated[
+        float | None, Option("Taken from the logit of each token that the reply has used.", float, 0.0, -2, 2)
+    ]
+    frequency_penalty: Annotated[
+        float | None,
+        Option("Taken from a token's logit each time that the reply uses it.", float, 0.0, -2, 2),
+    ]
+    logit_bias: Annotated[
+        Mapping[Any, float] | None,
+        Option(
+            "Maps token ids to a number from -100 to 100, added to their logits.", dict, parse=_checked_biases
+        ),
+    ]
+    logprobs: Annotated[bool | None, Option("Give the log probability of each token.", bool, False)]
+    top_logprobs: Annotated[
+        int | None,
+        Option("With logprobs, also give this many likeliest tokens at each step.", int, 0, most=20),
+    ]
+    ignore_eos: Annotated[bool | None, Option("Go on past the end token, to the token limit.", bool, False)]
+    response_format: Annotated[
+        Mapping[str, Any] | None, Option("Hold the reply to JSON, or to a schema.", dict)
+    ]
+    tools: Annotated[
+        Sequence[Mapping[str, Any]] | None, Option("The functions that the model may call.", dict)
+    ]
+    tool_choice: Annotated[
+        str | Mapping[str, Any] | None, Option("auto, none, required, or the name of a tool.", str, "auto")
+    ]
+    parallel_tool_calls: Annotated[bool | None, Option("Allow several tool calls in a reply.", bool, True)]
     stop: Annotated[str | Sequence[str] | None, Option("End the reply before this text.", list, ())]
     speech_temperature: Annotated[float | None, Option("How random the speech is. 0 is greedy.", float, 0.9)]
     speech_quality: Annotated[
@@ -120,12 +173,17 @@ class Options(SimpleNamespace):
                 raise InputError(f"{name} is transformers' option. Here, use {ours}.", code="invalid_option")
             check_choice("option", name, OPTIONS)
         super().__init__(**{name: option.checked(name, given.get(name)) for name, option in OPTIONS.items()})
+        if self.top_logprobs and not self.logprobs:
+            raise InputError(
+                "top_logprobs needs logprobs. Set that too.", code="invalid_option", option="top_logprobs"
+            )
 
     @property
     def warnings(self) -> list[str]:
         """Sentences about options that have no effect."""
-        if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1):
-            return ["top_k and top_p have no effect on a greedy reply. Set a temperature above 0 to sample."]
+        if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1 or self.min_p):
+            unused = "min_p has" if self.top_k <= 1 and self.top_p == 1 else "top_k and top_p have"
+            return [f"{unused} no effect on a greedy reply. Set a temperature above 0 to sample."]
         return []
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qwen25_omni_neuron.inputs.types import Prompt
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 Samples = NDArray[np.float32]
 
 
@@ -43,6 +43,26 @@ class Usage:
     completion_tokens_details: CompletionTokensDetails
 
 
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token, and the natural log of the probability that the model gave it before any option applied."""
+
+    token_id: int
+    token: str
+    bytes: tuple[int, ...]  # in UTF-8. A token can hold part of a character, which `token` cannot show.
+    logprob: float
+    top_logprobs: tuple["TokenLogprob", ...] = ()  # the likeliest at this step, from the first
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A function that the model asks the caller to run."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Reply:
     """The whole answer to one request."""
@@ -57,6 +77,8 @@ class Reply:
     speech_finish_reason: FinishReason | None
     warnings: list[str]
     timings: dict[str, float]  # seconds
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = field(default=None, repr=False)  # without the end token
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,17 @@ class TextDelta:
     """The next piece of a streamed reply's text."""
 
     text: str
+    logprobs: tuple[TokenLogprob, ...] = field(default=(), repr=False)  # of the tokens since the last piece
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """The next piece of the arguments of a streamed reply's tool call."""
+
+    index: int  # in the reply's `tool_calls`
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +107,7 @@ class AudioChunk:
     sample_rate: int
 
 
-Event = TextDelta | AudioChunk | Reply
+Event = TextDelta | ToolCallDelta | AudioChunk | Reply
 
 
 def count_usage(prompts: Sequence[Prompt], cached: int, text: int, codes: int) -> Usage:

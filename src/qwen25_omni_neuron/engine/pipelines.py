@@ -15,9 +15,10 @@ from qwen25_omni_neuron.engine.outputs import Reply, count_usage
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.scheduler import Listener
-from qwen25_omni_neuron.engine.stages.decoders import talk, think
 from qwen25_omni_neuron.engine.stages.dictation import Reading, dictate, make_mels, make_waveforms, talk_all
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
+from qwen25_omni_neuron.engine.stages.talker import talk
+from qwen25_omni_neuron.engine.stages.thinker import think
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.media import Measured
@@ -116,4 +117,5 @@ def _reply(request: Request, prompts: list[Prompt], codes: list[int], warnings: 
         speech_finish_reason=request.speech_finish_reason,
         warnings=warnings,
         timings=request.timings,
+        logprobs=request.logprobs,
     )

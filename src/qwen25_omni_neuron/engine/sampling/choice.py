@@ -1,4 +1,4 @@
-"""Draws a token under temperature, top-k and top-p, exactly and without sorting the vocabulary.
+"""Draws a token under temperature, top-k, top-p and min-p, exactly and without sorting the vocabulary.
 
 Top-k keeps every token that ties with the last. For top-p, the lower id of two equal scores is the likelier.
 """
@@ -18,12 +18,23 @@ ONE_THREAD = 32_000  # PyTorch gives longer work to its threads, which may be wa
 Draw = Callable[[], float]  # uniform in [0, 1)
 
 
-def choose(scores: np.ndarray, temperature: float, top_k: int, top_p: float, draw: Draw) -> int:
+def choose(
+    scores: np.ndarray, temperature: float, top_k: int, top_p: float, draw: Draw, min_p: float = 0
+) -> int:
     """Returns an index into the float32 `scores`. Among few candidates, it takes exactly one draw."""
     coldness = min(max(1 / temperature, 1e-30), 1e30)  # past these no chance changes, and float32 overflows
     if top_p * len(scores) < 1:  # the likeliest token alone has more than that
         draw()
         return int(scores.argmax())
+    if min_p:
+        kept = scores >= float(scores.max()) + math.log(min_p) / coldness
+        (ids,) = kept.nonzero()
+        if top_p < 1:  # it comes before min-p, so it is a share of all that top-k leaves
+            weights = _weights(scores, coldness)
+            if 0 < top_k < len(scores):
+                weights *= scores >= _nth_highest(scores, top_k)
+            top_p = min(1, top_p * _block_sums(weights).sum() / _block_sums(weights.take(ids)).sum())
+        return int(ids[choose(scores.take(ids), temperature, top_k, top_p, draw)])
     if 0 < top_k < len(scores):
         kept = scores >= _nth_highest(scores, top_k)
         if np.count_nonzero(kept) > max(FEW, len(scores) // 3):  # too many to be worth picking out
@@ -34,6 +45,20 @@ def choose(scores: np.ndarray, temperature: float, top_k: int, top_p: float, dra
     if len(scores) <= FEW:
         return _among_few(scores, coldness, top_p, draw)
     return _among_many(scores, _weights(scores, coldness), top_p, draw)
+
+
+def likeliest(scores: np.ndarray, count: int) -> list[int]:
+    """Returns the indices of the highest scores, from the first."""
+    if not count:
+        return []
+    last = _nth_highest(scores, min(count, len(scores)))
+    ids = np.concatenate([(scores > last).nonzero()[0], (scores == last).nonzero()[0][:count]])
+    return ids[(-scores[ids]).argsort(kind="stable")[:count]].tolist()
+
+
+def log_total(scores: np.ndarray) -> float:
+    """Returns what is taken from a logit to give a log probability."""
+    return float(scores.max()) + math.log(_block_sums(_weights(scores, 1)).sum())
 
 
 def _nth_highest(scores: np.ndarray, rank: int) -> float:

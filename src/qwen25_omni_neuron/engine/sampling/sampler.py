@@ -1,8 +1,8 @@
 """Chooses the next token on the host, with transformers' rules in transformers' order."""
 
 import secrets
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -34,7 +34,7 @@ class Generators:
 
 
 class Sampler:
-    """Called with logits, it returns the next token, and remembers it for the repetition penalty."""
+    """Called with logits, it returns the next token, and remembers it for the penalties."""
 
     def __init__(
         self,
@@ -47,6 +47,10 @@ class Sampler:
         repetition_penalty: float,
         history: Sequence[int],
         forbidden: Sequence[int] = (),
+        min_p: float = 0,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> None:
         self._generator, self.temperature = generator, float(temperature)
         self._top_k, self._top_p, self._penalty = int(top_k), float(top_p), float(repetition_penalty)
@@ -55,14 +59,24 @@ class Sampler:
         self._factors[np.array(history, np.intp)] = self._penalty
         self._forbidden = np.array(forbidden, np.intp)
         self._draws: deque[float] = deque()
+        self._min_p, self._presence, self._frequency = float(min_p), presence_penalty, frequency_penalty
+        self._biases = self._costs = None
+        if logit_bias:
+            self._biases = np.zeros(vocab_size, np.float32)
+            self._biases[list(logit_bias)] = list(logit_bias.values())
+        if presence_penalty or frequency_penalty:
+            self._costs = np.zeros(vocab_size, np.float32)
+        self._uses = Counter[int]()
 
-    def __call__(self, logits: Tensor) -> int:
+    def __call__(self, logits: Tensor, allowed: np.ndarray | None = None) -> int:
+        """`allowed` is a mask of the tokens to choose among."""
         scores = self._scores(logits.numpy())
-        if self.temperature == 0:
-            token = int(scores.argmax())
+        if allowed is None:
+            token = self._choose(scores)
         else:
-            token = choose(scores, self.temperature, self._top_k, self._top_p, self._draw)
-        self._factors[token] = self._penalty
+            (ids,) = allowed.nonzero()
+            token = int(ids[self._choose(scores.take(ids))])
+        self._remember(token)
         return token
 
     @property
@@ -82,7 +96,18 @@ class Sampler:
         """Goes on as if it had chosen these tokens, which a graph chose with `next_draws`."""
         for token in tokens:
             self._draw()
-            self._factors[token] = self._penalty
+            self._remember(token)
+
+    def _choose(self, scores: np.ndarray) -> int:
+        if self.temperature == 0:
+            return int(scores.argmax())
+        return choose(scores, self.temperature, self._top_k, self._top_p, self._draw, self._min_p)
+
+    def _remember(self, token: int) -> None:
+        self._factors[token] = self._penalty
+        if self._costs is not None:
+            self._uses[token] += 1
+            self._costs[token] = self._presence + self._frequency * self._uses[token]
 
     def _draw(self) -> float:
         if not self._draws:
@@ -95,6 +120,10 @@ class Sampler:
                 "The model's logits are not finite. Check the weights, or compile with --dtype float32.",
                 code="not_finite",
             )
+        scores = self._after_repetition(logits if self._biases is None else logits + self._biases)
+        return scores if self._costs is None else scores - self._costs
+
+    def _after_repetition(self, logits: np.ndarray) -> np.ndarray:
         if self._penalty == 1 and not len(self._forbidden):
             return logits
         # A positive logit is divided and a negative one multiplied, so a penalty above 1 takes the lesser.

@@ -15,8 +15,9 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import TextDelta
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
-from qwen25_omni_neuron.engine.stages.decoders import Sequence, talk
 from qwen25_omni_neuron.engine.stages.encoders import row_ids_of
+from qwen25_omni_neuron.engine.stages.sequence import Sequence
+from qwen25_omni_neuron.engine.stages.talker import talk
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
 from qwen25_omni_neuron.inputs.script.passages import Passage
 

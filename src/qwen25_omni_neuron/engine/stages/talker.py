@@ -1,56 +1,20 @@
-"""The stages that decode: the Thinker writes the text, and the Talker turns its states into speech codes."""
+"""The stage that turns the Thinker's states into speech codes."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Call, Steps
-from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, RunOutput
 from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
 from qwen25_omni_neuron.components.talker.runner import StepsRun, TalkerRunner
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
-from qwen25_omni_neuron.engine.outputs import TextDelta
+from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
-from qwen25_omni_neuron.engine.sampling.detokenizer import Detokenizer
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
+from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
-
-
-class Sequence:
-    """One request's place in a decoder's slot."""
-
-    def __init__(self, runner: DecoderRunner, slot: int, positions: Tensor, cached: int) -> None:
-        """`positions` are the whole prompt's, of which the slot already holds `cached` rows."""
-        self._runner, self._slot, self._positions, self._length = runner, slot, positions, cached
-        # Generated tokens count on from the prompt's highest position, which need not be its last.
-        self._position_offset = int(positions.max()) + 1 - positions.shape[1]
-
-    @property
-    def prompt_left(self) -> int:
-        """How many rows of the prompt are still to prefill."""
-        return self._positions.shape[1] - self._length
-
-    def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
-        """Runs the next chunk of the whole prompt's `inputs`, and says which rows those were."""
-        rows = slice(self._length, self._length + self._runner.chunk_length(self._length, self.prompt_left))
-        return rows, (yield from self._run(tuple(each[rows] for each in inputs), self._positions[:, rows]))
-
-    def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
-        """Runs one more token, and says which position it had."""
-        position = self._next_positions(1)
-        return position, (yield from self._run(inputs, position))
-
-    def _next_positions(self, count: int) -> Tensor:
-        first = self._length + self._position_offset
-        return torch.from_numpy(np.array([range(first, first + count)] * 3))
-
-    def _run(self, inputs: tuple[Tensor, ...], positions: Tensor) -> Steps[RunOutput]:
-        output = yield Call(self._runner, Run(self._slot, self._length, inputs, positions))
-        self._length += positions.shape[1]
-        return output
 
 
 class Speech(Sequence):
@@ -87,67 +51,6 @@ class Speech(Sequence):
 
 def _as_input(codes: list[int]) -> Tensor:
     return torch.from_numpy(np.array(codes, np.int32))  # several times as fast as torch.tensor
-
-
-def think(
-    request: Request,
-    model: Model,
-    prompt: Prompt,
-    options: Options,
-    generator: torch.Generator,
-    embeddings: Channel[Tensor],
-    states: Channel[Tensor],
-) -> Steps[None]:
-    """Sends the reply's text, and writes a state for each of its tokens that is to be spoken.
-
-    A state is a row's last hidden state, plus its embedding where it is a real token. The last token is never
-    fed, so it is never spoken. Nor is any part of a stop string.
-    """
-    thinker, tokenizer, slot, row_ids = (
-        model.runner("thinker"),
-        model.prompts.tokenizer,
-        request.slot,
-        request.row_ids,
-    )
-    assert slot is not None and row_ids is not None
-    sequence = Sequence(thinker, slot.index, prompt.positions, slot.rows)
-    yield from embeddings.wait_for(1)
-    inputs = embeddings.items.pop()
-    while sequence.prompt_left:
-        rows, output = yield from sequence.prefill_chunk(inputs)
-        slot.extend(row_ids[:, rows], output.hidden + inputs[rows] * (row_ids[0, rows, None] >= 0))
-    del inputs
-
-    sample = Sampler(
-        generator,
-        thinker.config.vocab_size,
-        temperature=options.temperature,
-        top_k=options.top_k,
-        top_p=options.top_p,
-        repetition_penalty=options.repetition_penalty,
-        history=prompt.token_ids.tolist(),
-    )
-    detokenizer, fed = Detokenizer(tokenizer.backend_tokenizer, options.stop), []
-    end_tokens = model.config.prompt.eos_token_ids or (tokenizer.eos_token_id,)
-    limit = options.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, model.settings.max_model_len - len(prompt))
-    while True:
-        request.token_ids.append(token := sample(output.logits))
-        text = "" if token in end_tokens else detokenizer.add(token)
-        if token in end_tokens or detokenizer.stopped or len(request.token_ids) == limit:
-            text += detokenizer.finish()
-            request.finish_reason = "stop" if token in end_tokens or detokenizer.stopped else "length"
-        request.mark("first_token")
-        if text:
-            request.sink(TextDelta(text))
-        if not request.finish_reason:
-            embedding = thinker.embed([token])
-            position, output = yield from sequence.decode(embedding)
-            slot.extend(torch.cat([torch.tensor([[token]]), position]), output.hidden + embedding)
-            fed.append(slot.states[-1][0])
-        states.items += fed[len(states.items) : detokenizer.released_tokens if options.stop else None]
-        if request.finish_reason:
-            request.text, states.closed = detokenizer.text, True
-            return
 
 
 def talk(

@@ -1,0 +1,42 @@
+"""Feeds one request's rows to a decoder: the Thinker or the Talker."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, RunOutput
+
+
+class Sequence:
+    """One request's place in a decoder's slot."""
+
+    def __init__(self, runner: DecoderRunner, slot: int, positions: Tensor, cached: int) -> None:
+        """`positions` are the whole prompt's, of which the slot already holds `cached` rows."""
+        self._runner, self._slot, self._positions, self._length = runner, slot, positions, cached
+        # Generated tokens count on from the prompt's highest position, which need not be its last.
+        self._position_offset = int(positions.max()) + 1 - positions.shape[1]
+
+    @property
+    def prompt_left(self) -> int:
+        """How many rows of the prompt are still to prefill."""
+        return self._positions.shape[1] - self._length
+
+    def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
+        """Runs the next chunk of the whole prompt's `inputs`, and says which rows those were."""
+        rows = slice(self._length, self._length + self._runner.chunk_length(self._length, self.prompt_left))
+        return rows, (yield from self._run(tuple(each[rows] for each in inputs), self._positions[:, rows]))
+
+    def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
+        """Runs one more token, and says which position it had."""
+        position = self._next_positions(1)
+        return position, (yield from self._run(inputs, position))
+
+    def _next_positions(self, count: int) -> Tensor:
+        first = self._length + self._position_offset
+        return torch.from_numpy(np.array([range(first, first + count)] * 3))
+
+    def _run(self, inputs: tuple[Tensor, ...], positions: Tensor) -> Steps[RunOutput]:
+        output = yield Call(self._runner, Run(self._slot, self._length, inputs, positions))
+        self._length += positions.shape[1]
+        return output
