@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from gc import collect
 
-from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND, MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS, Settings
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import OPTIONS
@@ -14,7 +14,6 @@ from qwen25_omni_neuron.validation import check_choice, check_number, check_whol
 
 SECTIONS = ("request", "turn", "speech", "vocoder", "decode", "batch", "host", "buckets", "voices")
 MAX_VOICES = 256
-CODES_A_SECOND = 50
 EVALUATIONS = {"high": 36, "fast": 9}  # of the DiT, by `speech_quality`
 # Trained weights stop by themselves, so these ask for more than the limits allow.
 QUESTIONS = tuple(

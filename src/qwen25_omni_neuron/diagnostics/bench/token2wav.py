@@ -11,10 +11,11 @@ from torch import Tensor
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
-from qwen25_omni_neuron.diagnostics.bench.plan import CODES_A_SECOND, EVALUATIONS, Bench, Plan
+from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import load_reference, reference_mel, seeded, snr_db
 from qwen25_omni_neuron.engine.model import Model

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankModel
@@ -18,7 +19,7 @@ from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.inputs.types import Prompt, Sound, Span
 
-PROMPT_TOKENS, SPEECH_SECONDS, CODES_A_SECOND = 100, 9, 50
+PROMPT_TOKENS, SPEECH_SECONDS = 100, 9
 FRAMES_A_SECOND = 100  # of log-mel features. Four make a token.
 TEMPLATE_TOKENS = 12  # that the chat template puts around a follow-up's clip
 
