@@ -48,6 +48,7 @@ class Client:
             "use_audio_in_video": options.use_audio_in_video,
             "speaking": options.voice is not None,
             "max_new_tokens": options.max_new_tokens,
+            "tools": options.tools,
         }
 
     def _preload(self, preload: bool | None) -> list[Future[Any]]:

@@ -29,7 +29,8 @@ _CONFIG_KEYS = {
 }
 _CHAT_MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _OTHER_MARKERS = ["<|box_end|>", "<|quad_start|>", "<|quad_end|>", "<|vision_pad|>"]
-_PLAIN_MARKERS = ["<tool_call>", "</tool_call>"] + [
+_TOOL_MARKERS = ["<tool_call>", "</tool_call>"]
+_PLAIN_MARKERS = _TOOL_MARKERS + [
     f"<|{name}|>" for name in ("fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep")
 ]
 
@@ -71,8 +72,9 @@ def _merging(words: list[str]) -> Any:
 
 
 def omni_tokenizer(backend: Tokenizer, **named_tokens: str | None) -> Any:
-    """Adds the media markers to `backend`, and wraps it in the class that Qwen's processor requires."""
+    """Adds the media and tool markers to `backend`, and wraps it in the class of Qwen's processor."""
     backend.add_special_tokens(list(MEDIA_MARKERS.values()))
+    backend.add_tokens([AddedToken(marker, normalized=False) for marker in _TOOL_MARKERS])
     return Qwen2TokenizerFast(
         tokenizer_object=backend,
         extra_special_tokens=MEDIA_MARKERS,

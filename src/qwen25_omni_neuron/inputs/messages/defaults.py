@@ -34,7 +34,7 @@ def with_defaults(
         added[video] |= _rate(video, rate)
     completed = []
     for message, checked in zip(messages, parsed, strict=True):
-        if isinstance(message["content"], str):
+        if not isinstance(message.get("content"), list | tuple):
             completed.append(message)
             continue
         parts = zip(message["content"], checked.parts, strict=True)

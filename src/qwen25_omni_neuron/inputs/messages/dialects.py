@@ -1,7 +1,6 @@
 """Rewrites the content parts of OpenAI, DashScope, vLLM and transformers in Qwen's form."""
 
 import re
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.refusals import malformed
+from qwen25_omni_neuron.validation import brief
 
 # Each of Qwen's types, and its other names. Any of them may be the type or the key of the value.
 SPELLINGS = {
@@ -32,7 +32,7 @@ def unpack(part: Mapping[Any, Any], place: str) -> tuple[str, Any, dict[str, Any
     fields = {key: value for key, value in _given(part).items() if key not in _HINTS}
     named = fields.pop("type", None) or next((key for key in fields if key in _KINDS), None)
     if not isinstance(named, str) or named not in _KINDS:
-        raise malformed(f"{place} has the type {reprlib.repr(named)}. Use one of: {', '.join(SPELLINGS)}.")
+        raise malformed(f"{place} has the type {brief(named)}. Use one of: {', '.join(SPELLINGS)}.")
     kind = _KINDS[named]
     keys = (kind, *SPELLINGS[kind], *(() if kind == "text" else ("url", "path")))
     key = _only_key(fields, keys, place, repr("text" if kind == "text" else named))
@@ -105,6 +105,6 @@ def _jpeg_frames(url: str, place: str) -> str | list[str]:
 def _apply_detail(options: dict[str, Any], place: str) -> None:
     detail = options.pop("detail", "auto")
     if not isinstance(detail, str) or detail not in _DETAILS:
-        raise malformed(f"detail at {place} is {reprlib.repr(detail)}. Use one of: {', '.join(_DETAILS)}.")
+        raise malformed(f"detail at {place} is {brief(detail)}. Use one of: {', '.join(_DETAILS)}.")
     if _DETAILS[detail]:
         options.setdefault("max_pixels", _DETAILS[detail])

@@ -37,7 +37,8 @@ def _parse_json(data: bytes, name: str) -> Any:
         raise malformed(f"{name} is not valid Unicode at byte {error.start:,}. Save it as UTF-8.") from error
     except ValueError as error:
         raise malformed(f"{name} is not valid JSON ({error}). Correct it there.") from error
-    _check_nesting(value, name)
+    if is_too_deep(value):
+        raise _too_deep(name)
     return value
 
 
@@ -49,13 +50,13 @@ def _unique(pairs: list[tuple[str, Any]], name: str) -> dict[str, Any]:
     return fields
 
 
-def _check_nesting(value: Any, name: str) -> None:
+def is_too_deep(value: Any) -> bool:
+    """Whether parsed JSON has more than `MAX_NESTING` levels."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
         level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise _too_deep(name)
+    return bool(level)
 
 
 def _too_deep(name: str) -> InputError:

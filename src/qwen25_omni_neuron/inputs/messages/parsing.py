@@ -2,8 +2,7 @@
 
 import os
 import re
-import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -12,11 +11,13 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.dialects import unpack
+from qwen25_omni_neuron.inputs.messages.tool_calls import PastCall, parse_call_id, parse_tool_calls
 from qwen25_omni_neuron.inputs.messages.types import AudioOptions, ImageOptions, VideoOptions
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality
+from qwen25_omni_neuron.validation import brief
 
-ROLES = {"system": "system", "user": "user", "assistant": "assistant", "developer": "system"}
+ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool", "developer": "system"}
 OPTIONS = {
     "image": tuple(ImageOptions.__annotations__),
     "audio": tuple(AudioOptions.__annotations__),
@@ -25,7 +26,7 @@ OPTIONS = {
 MAX_OPTION = 1e12
 MAX_PARTS = 100_000
 MAX_CHARACTERS = 2**22  # the largest context, filled with the longest token
-_CONTENT_ELSEWHERE = ("tool_calls", "function_call", "images", "audio")  # keys of other APIs' messages
+_CONTENT_ELSEWHERE = ("images", "audio")  # keys of other APIs' messages
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,8 @@ class Message:
 
     role: str
     parts: tuple[str | Item, ...]
+    calls: tuple[PastCall, ...] = ()  # an assistant's
+    call_id: str | None = None  # the call that a tool's result answers
 
     @property
     def text(self) -> str:
@@ -67,11 +70,12 @@ def parse_messages(messages: Any, access: Access | None = None) -> list[Message]
     if not isinstance(messages, list | tuple) or not messages:
         raise malformed("messages must be a list such as [{'role': 'user', 'content': 'Hello'}].")
     _check_limit(len(messages), limits.MAX_MESSAGES, "messages")
-    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-    _check_limit(sum(len(each) for each in contents if isinstance(each, list | tuple)), MAX_PARTS, "parts")
+    _check_limit(_count_listed(messages, "content"), MAX_PARTS, "parts")
+    _check_limit(_count_listed(messages, "tool_calls"), limits.MAX_TOOL_CALLS, "tool calls")
     parsed = [_message(message, f"messages[{index}]", access) for index, message in enumerate(messages)]
     _check_limit(len(items_of(parsed)), limits.MAX_ITEMS, "images, clips and videos")
-    texts = (part for message in parsed for part in message.parts if isinstance(part, str))
+    texts = [part for message in parsed for part in message.parts if isinstance(part, str)]
+    texts += [call.arguments for message in parsed for call in message.calls]
     _check_limit(sum(map(len, texts)), MAX_CHARACTERS, "characters of text")
     return parsed
 
@@ -101,27 +105,57 @@ def _message(message: Any, place: str, access: Access | None) -> Message:
         raise malformed(f"{place} must be a dict with 'role' and 'content', not {type(message).__name__}.")
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in ROLES:
-        raise malformed(f"{place} has the role {reprlib.repr(role)}. Use system, user or assistant.")
+        raise malformed(f"{place} has the role {brief(role)}. Use system, user, assistant or tool.")
     for key in _CONTENT_ELSEWHERE:
-        if (value := message.get(key)) is not None and not (isinstance(value, list) and not value):
+        if _has(message, key):
             raise malformed(f"{place} has {key!r}, which the model would not see. Move it into 'content'.")
+    calls = _calls(message, place)
+    call_id = parse_call_id(message.get("tool_call_id"), f"{place}.tool_call_id") if role == "tool" else None
+    if content is None and (calls or role == "tool"):
+        content = ""
+    return Message(ROLES[role], _parts(content, place, access), calls, call_id)
+
+
+def _has(message: Mapping[Any, Any], key: str) -> bool:
+    value = message.get(key)
+    return value is not None and not (isinstance(value, list) and not value)
+
+
+def _calls(message: Mapping[Any, Any], place: str) -> tuple[PastCall, ...]:
+    if _has(message, "function_call"):
+        raise malformed(f"{place} has 'function_call', which is OpenAI's older form. Use 'tool_calls'.")
+    if not _has(message, "tool_calls"):
+        return ()
+    if message["role"] != "assistant":
+        raise malformed(f"{place} has 'tool_calls'. Move them to a message with the role assistant.")
+    calls = parse_tool_calls(message["tool_calls"], f"{place}.tool_calls")
+    for index, call in enumerate(calls):
+        _text(call.arguments, f"{place}.tool_calls[{index}]")
+    return calls
+
+
+def _parts(content: Any, place: str, access: Access | None) -> tuple[str | Item, ...]:
     if isinstance(content, str):
-        return Message(ROLES[role], (_text(content, place),))
+        return (_text(content, place),)
     if not isinstance(content, list | tuple):
         raise malformed(f"{place} needs a 'content' that is a string or a list of items.")
-    parts = (parse_part(part, f"{place}.content[{index}]", access) for index, part in enumerate(content))
-    return Message(ROLES[role], tuple(parts))
+    return tuple(parse_part(part, f"{place}.content[{index}]", access) for index, part in enumerate(content))
 
 
 def _check_option(kind: str, key: Any, value: Any, place: str) -> None:
     if key not in OPTIONS.get(kind, ()):
         known = ", ".join(OPTIONS.get(kind, ())) or "no options"
-        raise malformed(f"{place} has the key {reprlib.repr(key)}, but {kind} items take {known}. Remove it.")
+        raise malformed(f"{place} has the key {brief(key)}, but {kind} items take {known}. Remove it.")
     is_start = key.endswith("_start")
     number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else -1
     if not (0 < number <= MAX_OPTION or (is_start and number == 0)):
         wanted = "a number of seconds, from 0" if is_start else "a positive number"
-        raise malformed(f"{key} at {place} must be {wanted}, not {reprlib.repr(value)}.")
+        raise malformed(f"{key} at {place} must be {wanted}, not {brief(value)}.")
+
+
+def _count_listed(messages: Sequence[Any], key: str) -> int:
+    values = (message.get(key) for message in messages if isinstance(message, Mapping))
+    return sum(len(value) for value in values if isinstance(value, list | tuple))
 
 
 def _check_limit(count: int, limit: int, what: str) -> None:

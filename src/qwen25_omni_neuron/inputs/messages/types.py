@@ -89,5 +89,36 @@ class ChatMessage(TypedDict):
     content: str | Sequence[ContentPart]
 
 
+class CalledFunction(TypedDict):
+    """The function that a call names, and its arguments as a JSON string or a dict."""
+
+    name: str
+    arguments: str | Mapping[str, Any]
+
+
+class ToolCallPart(TypedDict, total=False):
+    """One call in an assistant's message."""
+
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class ToolCallMessage(TypedDict, total=False):
+    """An assistant's turn that calls tools."""
+
+    role: Literal["assistant"]
+    content: str | Sequence[ContentPart] | None
+    tool_calls: Sequence[ToolCallPart]
+
+
+class ToolMessage(TypedDict):
+    """The result of a call."""
+
+    role: Literal["tool"]
+    tool_call_id: str
+    content: str | Sequence[ContentPart]
+
+
 # mypy infers list[object] where one message's content is a string and another's is a list.
-Messages = Sequence[ChatMessage | Mapping[str, Any]] | list[object]
+Messages = Sequence[ChatMessage | ToolCallMessage | ToolMessage | Mapping[str, Any]] | list[object]

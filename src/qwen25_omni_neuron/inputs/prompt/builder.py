@@ -21,6 +21,7 @@ from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
 from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, Prepared, measure_embedding
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
+from qwen25_omni_neuron.inputs.prompt.tools import Tools, in_call_order
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
@@ -93,10 +94,12 @@ class PromptBuilder:
         use_audio_in_video: bool = False,
         speaking: bool = False,
         max_new_tokens: int | None = None,
+        tools: Tools | None = None,
         access: Access | None = None,
     ) -> Prompt:
         """Returns the prompt, or refuses it if it leaves no room for the reply."""
-        draft = self._draft(parse_messages(messages, access), use_audio_in_video, speaking, max_new_tokens)
+        conversation = parse_messages(messages, access)
+        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, tools)
         if overflow := self._overflow(draft, max_new_tokens):
             raise overflow
         token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
@@ -111,11 +114,12 @@ class PromptBuilder:
         use_audio_in_video: bool = False,
         speaking: bool = False,
         max_new_tokens: int | None = None,
+        tools: Tools | None = None,
         access: Access | None = None,
     ) -> TokenCount:
         """Counts the tokens that `build` would make, even if they do not fit."""
         conversation = parse_messages(messages, access)
-        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, count_all=True)
+        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, tools, count_all=True)
         items = [_count(item, each) for item, each in zip(draft.items, draft.media, strict=True)]
         total, overflow = draft.tokens().total(), self._overflow(draft, max_new_tokens)
         return TokenCount(
@@ -154,10 +158,12 @@ class PromptBuilder:
         use_sound: bool,
         speaking: bool,
         max_new_tokens: int | None,
+        tools: Tools | None = None,
         count_all: bool = False,
     ) -> _Draft:
         conversation, warnings = _for_speech(conversation) if speaking else (conversation, [])
-        template_ids = self._template.encode(conversation, math.inf if count_all else self._max_model_len)
+        conversation, limit = in_call_order(conversation), math.inf if count_all else self._max_model_len
+        template_ids = self._template.encode(conversation, limit, tools)
         items = items_of(conversation)
         room = self._max_model_len - (len(template_ids) - len(items))
         measured: dict[Item, Measured] = {}
@@ -172,7 +178,8 @@ class PromptBuilder:
         measured |= zip(raw, self._media.measure_all(raw, use_sound, room - reply, spare), strict=True)
         media = [measured[item] for item in items]
         if any(item.modality != each.extent.modality for item, each in measured.items()):
-            template_ids = self._template.encode([_as_measured(each, measured) for each in conversation])
+            conversation = [_as_measured(each, measured) for each in conversation]
+            template_ids = self._template.encode(conversation, tools=tools)
         warnings += [text for each in media for text in each.warnings]
         return _Draft(template_ids, items, media, warnings)
 
@@ -208,7 +215,7 @@ def _as_measured(message: Message, measured: dict[Item, Measured]) -> Message:
         part if isinstance(part, str) else replace(part, modality=measured[part].extent.modality)
         for part in message.parts
     )
-    return Message(message.role, tuple(parts))
+    return replace(message, parts=tuple(parts))
 
 
 def _count(item: Item, measured: Measured) -> ItemCount:

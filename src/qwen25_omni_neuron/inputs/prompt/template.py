@@ -2,7 +2,8 @@
 
 import math
 import re
-from itertools import accumulate
+from dataclasses import replace
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,24 @@ from tokenizers import Tokenizer
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of
+from qwen25_omni_neuron.inputs.messages.tool_calls import PastCall
 from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer, read_json, wrong_checkpoint
+from qwen25_omni_neuron.inputs.prompt.tools import (
+    Clean,
+    Tools,
+    as_plain_turns,
+    cleaned,
+    escape_tags,
+    tool_fields,
+    uses_tools,
+)
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality, encoder_of
 
 # Counting stops this many tokens past the context. Cutting a text adds a few tokens at each cut, and the
 # longest text has 128 cuts, so a text that fits never comes near.
 COUNTING_MARGIN = 4096
+DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 _SLICE = 2**15  # characters counted at a time
 _SHORT = 2**11  # characters that take about a millisecond to tokenise
 
@@ -51,11 +63,15 @@ class ChatTemplate:
         starts = {marker[0] for marker in self._markers}
         self._masks = {start: chr(0xD800 + index) for index, start in enumerate(starts)}
         self._takes_items = self._renders_items()
+        self._takes_tools = self._renders_tools()
+        self._system_prompt = self._own_system_prompt()
 
-    def encode(self, messages: list[Message], max_model_len: float = math.inf) -> list[int]:
+    def encode(
+        self, messages: list[Message], max_model_len: float = math.inf, tools: Tools | None = None
+    ) -> list[int]:
         """Returns the token ids. Refuses text that is far beyond `max_model_len` without reading it all."""
         try:
-            text = self._render([{"role": each.role, "content": self._content(each)} for each in messages])
+            text = self._write(messages, tools or ())
         except (TemplateError, TypeError) as error:
             refusal = f"The checkpoint's chat template refuses these messages: {error}"
             raise malformed(self._unmask(refusal)) from error
@@ -74,6 +90,18 @@ class ChatTemplate:
             ids += self.tokenize(piece)
         self._check_placeholders(ids, messages)
         return ids
+
+    def _write(self, messages: list[Message], tools: Tools) -> str:
+        """The prompt's text, with the caller's own markers masked."""
+        clean = self._mask_with_tags if uses_tools(messages, tools) else self._mask
+        messages = [_with_clean_text(message, clean) for message in messages]
+        if not self._takes_tools:
+            messages, tools = as_plain_turns(messages, tools, clean, self._system_prompt), ()
+        turns = [
+            {"role": each.role, "content": self._content(each), **tool_fields(each, clean)}
+            for each in messages
+        ]
+        return self._render(turns, cleaned(tools, clean) or None)
 
     def _exceeds(self, text: str, room: float) -> bool:
         """Whether a text is known to pass `room` tokens. A long one is counted in slices, until it does."""
@@ -94,6 +122,10 @@ class ChatTemplate:
             text = text.replace(start, mask)
         return text
 
+    def _mask_with_tags(self, text: str) -> str:
+        valid = text.encode(errors="replace").decode()  # a lone surrogate in a tool would pass for a mask
+        return self._mask(escape_tags(valid))
+
     def _unmask(self, text: str) -> str:
         for start, mask in self._masks.items():
             text = text.replace(mask, start)
@@ -108,7 +140,7 @@ class ChatTemplate:
         return opening, self.tokenizer.convert_ids_to_tokens(self.placeholders[modality]), closing
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
-        parts = [self._mask(part) if isinstance(part, str) else part for part in message.parts]
+        parts = message.parts
         if self._takes_items and any(isinstance(part, Item) for part in parts):
             return [
                 {"type": "text", "text": part} if isinstance(part, str) else _blank(part.modality)
@@ -120,15 +152,40 @@ class ChatTemplate:
 
     def _renders_items(self) -> bool:
         """Whether the template writes media markers. A text model's does not, so we write them for it."""
-        try:
-            text = self._render([{"role": "user", "content": [_blank(modality) for modality in self._slots]}])
-        except (TemplateError, TypeError):
-            return False
+        text = self._probe([{"role": "user", "content": [_blank(modality) for modality in self._slots]}])
         return all("".join(slot) in text for slot in self._slots.values())
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _renders_tools(self) -> bool:
+        """Whether the template writes tools, calls and results. Qwen2.5-Omni's does not."""
+        function = {
+            "name": "f",
+            "description": "probed_tool",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        call = Message("assistant", (), (PastCall("probed_id", "probed_call", "{}"),))
+        turns = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", **tool_fields(call, str)},
+            {"role": "tool", "content": "probed_result", "tool_call_id": "probed_id"},
+        ]
+        text = self._probe(turns, [{"type": "function", "function": function}])
+        return all(f"probed_{part}" in text for part in ("tool", "call", "result"))
+
+    def _own_system_prompt(self) -> str:
+        """What the template writes where a conversation has no system prompt."""
+        text = self._probe([{"role": "user", "content": "Hi"}])
+        found = re.search(r"<\|im_start\|>system\n(.*?)<\|im_end\|>", text, re.DOTALL)
+        return found[1] if found else DEFAULT_SYSTEM_PROMPT
+
+    def _probe(self, messages: list[dict[str, Any]], tools: Tools | None = None) -> str:
+        try:
+            return self._render(messages, tools)
+        except (TemplateError, TypeError):
+            return ""
+
+    def _render(self, messages: list[dict[str, Any]], tools: Tools | None) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, chat_template=self.source, tokenize=False, add_generation_prompt=True
+            messages, tools=tools, chat_template=self.source, tokenize=False, add_generation_prompt=True
         )
 
     def _check_placeholders(self, ids: list[int], messages: list[Message]) -> None:
@@ -139,6 +196,15 @@ class ChatTemplate:
                 f"The checkpoint's chat template does not place the {len(items)} media items in order. "
                 "Move them to user messages, or use Qwen2.5-Omni's own template."
             )
+
+
+def _with_clean_text(message: Message, clean: Clean) -> Message:
+    """Texts that touch are cleaned as one, since a tag could be split between them."""
+    parts: list[str | Item] = []
+    for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
+        touching = list(run)
+        parts += [clean("".join(map(str, touching)))] if is_text else touching
+    return replace(message, parts=tuple(parts))
 
 
 def _blank(modality: Modality) -> dict[str, str]:
