@@ -6,6 +6,7 @@ NEWEST := 3.13
 CONDA_PYTHON := build/python/bin/python$(NEWEST)
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(CONDA_PYTHON))
 CLIENTS := build/clients
+SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 INSTALL_TESTS := test/unit/inputs test/unit/backends/test_lowering_pipeline.py
 
 .PHONY: browser demo test test-clients test-install test-slow
@@ -29,13 +30,16 @@ test: .venv/installed-for-tests
 test-slow: .venv/installed-for-tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
-# The agent frameworks pin libraries of their own, so they get their own environment.
+# The clients pin libraries of their own, so they get their own environment.
 test-clients: .venv/installed-for-tests $(CLIENTS)/installed
 	OMP_NUM_THREADS=1 QWEN25_OMNI_CLIENTS_ENV=$(CLIENTS) $(BIN)/pytest -m clients test/clients
 
-$(CLIENTS)/installed: test/clients/requirements.txt
-	$(PYTHON) -m venv --clear $(CLIENTS)
-	$(CLIENTS)/bin/pip install --quiet --requirement $<
+# uv installs these in a fraction of pip's time. guidellm needs PyTorch, which it borrows from .venv through a .pth file.
+$(CLIENTS)/installed: test/clients/requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv --clear $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet uv==0.13.15
+	echo torch | $(CLIENTS)/bin/uv pip install --quiet --python $(CLIENTS) --requirements $< --excludes -
+	$(BIN)/python -c $(SITE_PACKAGES) > "$$($(CLIENTS)/bin/python -c $(SITE_PACKAGES))/borrowed.pth"
 	@touch $@
 
 # constraints.txt hides what a new release breaks, so this installs the wheel without it.

@@ -1,18 +1,9 @@
-"""Pipecat's and LiveKit's own classes, at their defaults, against `qwen25-omni serve` on a stand-in.
-
-They run in the environment that QWEN25_OMNI_CLIENTS_ENV names. `make test-clients` builds it.
-"""
+"""Pipecat's and LiveKit's own classes, at their defaults, against `qwen25-omni serve` on a stand-in."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import httpx
 import pytest
 
 pytestmark = [
@@ -21,7 +12,6 @@ pytestmark = [
     pytest.mark.parametrize("client", ["pipecat", "livekit"]),
 ]
 
-KEY = "the-key"
 SPEECH_SECONDS = 2
 FLAGS = [
     *(f"--served-model-name={name}" for name in ("gpt-realtime", "gpt-realtime-2.1", "gpt-4o-mini-tts")),
@@ -31,43 +21,16 @@ FLAGS = [
 
 
 @pytest.fixture(scope="module")
-def port(compiled):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "qwen25_omni_neuron", "serve", compiled, "--port", str(port), *FLAGS]
-    with subprocess.Popen(command, env={**os.environ, "QWEN25_OMNI_API_KEY": KEY}) as server:
-        try:
-            while not is_ready(port):
-                assert server.poll() is None
-                time.sleep(0.2)
-            yield port
-        finally:
-            server.terminate()
-
-
-def is_ready(port):
-    try:
-        return httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).is_success
-    except httpx.TransportError:
-        return False
+def port(serve, compiled):
+    return serve(compiled, *FLAGS)
 
 
 @pytest.fixture
-def run(client, port, tmp_path):
-    """Runs a scenario, which must end with no error. It inherits no key, proxy or telemetry address."""
+def run(client, port, python):
+    """Runs a scenario, which must end with no error."""
 
     def report_of(scenario):
-        python = Path(os.environ["QWEN25_OMNI_CLIENTS_ENV"], "bin", "python")
-        environment = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(tmp_path),
-            "QWEN25_OMNI_API_KEY": KEY,
-            "OTEL_SDK_DISABLED": "true",
-            "ORT_DISABLE_TELEMETRY": "1",
-            "HF_HUB_OFFLINE": "1",
-        }
-        command = [python, Path(__file__).with_name(f"with_{client}.py"), scenario, str(port)]
-        result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, timeout=400)
+        result = python(Path(__file__).with_name(f"with_{client}.py"), scenario, port)
         report = json.loads(result.stdout)
         assert (report["errors"], result.returncode) == ([], 0)
         assert not any(reply["is_silent"] for reply in report["heard"])

@@ -1,0 +1,93 @@
+"""A server on loopback, and a way to run clients against it.
+
+The clients run in the environment that QWEN25_OMNI_CLIENTS_ENV names. `make test-clients` builds it.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import pytest
+
+KEY = "the-key"
+GUARD = Path(__file__).with_name("guard")
+OFFLINE = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LANGSMITH_TRACING": "false",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "true",
+    "LITELLM_MODE": "PRODUCTION",  # or it looks for a .env file
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+}
+
+
+@pytest.fixture(scope="module")
+def serve():
+    """Starts `qwen25-omni serve` for the rest of the module, and returns its port."""
+
+    def start(compiled, *flags):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", "qwen25_omni_neuron", "serve", compiled, "--port", str(port), *flags]
+        server = stack.enter_context(
+            subprocess.Popen(command, env={**os.environ, "QWEN25_OMNI_API_KEY": KEY})
+        )
+        stack.callback(server.terminate)
+        while not is_ready(port):
+            assert server.poll() is None
+            time.sleep(0.2)
+        return port
+
+    with ExitStack() as stack:
+        yield start
+
+
+def is_ready(port):
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).is_success
+    except httpx.TransportError:
+        return False
+
+
+@pytest.fixture
+def key():
+    return KEY
+
+
+@pytest.fixture
+def python(port, tmp_path_factory):
+    """Runs the clients' Python, which may reach only `port`. It inherits no key or proxy."""
+    program = Path(os.environ["QWEN25_OMNI_CLIENTS_ENV"], "bin", "python").absolute()
+    home = tmp_path_factory.mktemp("home")  # short enough for a socket's path
+    refused = home / "refused"
+    refused.touch()
+    environment = {
+        **OFFLINE,
+        "PATH": os.environ["PATH"],
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PYTHONPATH": str(GUARD),
+        "SERVER_PORT": str(port),
+        "QWEN25_OMNI_API_KEY": KEY,
+        "OPENAI_API_KEY": KEY,
+        "OPENAI_BASE_URL": f"http://127.0.0.1:{port}/v1",
+    }
+
+    def run(*arguments):
+        command = [program, *map(str, arguments)]
+        result = subprocess.run(
+            command, env=environment, cwd=home, stdout=subprocess.PIPE, text=True, timeout=600
+        )
+        assert not refused.read_text(), "The client tried to reach other addresses."
+        return result
+
+    return run
