@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
-from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, Options, RequestOptions, our_name_for
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options, RequestOptions, our_name_for
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION
 from qwen25_omni_neuron.serving.chat.audio import FORMATS
+from qwen25_omni_neuron.serving.http.bodies import option_field
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.turns import SpokenTurns
@@ -68,13 +69,9 @@ class _ProcessorOptions(_Strict):
     fps: _Rates | None = None
 
 
-def _field(option: str, **rules: Any) -> Any:
-    return Field(None, description=OPTIONS[option].help, **rules)
-
-
 # Every request option keeps its name over HTTP, except the one that OpenAI calls max_tokens.
 _SAME_NAME: dict[str, Any] = {
-    name: (hint, _field(name))
+    name: (hint, option_field(name))
     for name, hint in get_type_hints(RequestOptions).items()
     if name != "max_new_tokens"
 }
@@ -92,10 +89,10 @@ class ChatBody(_OptionFields):
     stream_options: _StreamOptions | None = None
     modalities: list[Literal["text", "audio"]] | None = None
     audio: _AudioOptions | None = None
-    max_tokens: int | None = _field("max_new_tokens", ge=1)
-    max_completion_tokens: int | None = _field("max_new_tokens", ge=1)
+    max_tokens: int | None = option_field("max_new_tokens", ge=1)
+    max_completion_tokens: int | None = option_field("max_new_tokens", ge=1)
     mm_processor_kwargs: _ProcessorOptions | None = None
-    speaker: str | None = _field("voice")
+    speaker: str | None = option_field("voice")
 
 
 @dataclass(frozen=True)

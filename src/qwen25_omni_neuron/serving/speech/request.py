@@ -4,18 +4,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.serving.audio_formats import MEDIA_TYPES
+from qwen25_omni_neuron.serving.http.bodies import option_field
 from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported, validated
 from qwen25_omni_neuron.serving.speech.tempo import FASTEST, SLOWEST
 from qwen25_omni_neuron.serving.voices import VoiceId
 from qwen25_omni_neuron.validation import check_choice
 
 MAX_INPUT_CHARACTERS = 4096  # as at OpenAI
-
-
-def _field(option: str) -> Any:
-    return Field(None, description=OPTIONS[option].help)
 
 
 class SpeechBody(BaseModel):
@@ -25,14 +21,14 @@ class SpeechBody(BaseModel):
 
     input: str = Field(max_length=MAX_INPUT_CHARACTERS, description="The words to speak.")
     model: str | None = None
-    voice: str | VoiceId | None = _field("voice")
+    voice: str | VoiceId | None = option_field("voice")
     response_format: str | None = Field(None, description=f"One of {', '.join(MEDIA_TYPES)}. By default mp3.")
     stream_format: Literal["audio", "sse"] | None = None
     speed: float | None = Field(None, ge=SLOWEST, le=FASTEST)
-    max_speech_tokens: int | None = _field("max_speech_tokens")
-    speech_temperature: float | None = _field("speech_temperature")
-    speech_quality: str | None = _field("speech_quality")
-    seed: int | None = _field("seed")
+    max_speech_tokens: int | None = option_field("max_speech_tokens")
+    speech_temperature: float | None = option_field("speech_temperature")
+    speech_quality: str | None = option_field("speech_quality")
+    seed: int | None = option_field("seed")
 
     @property
     def audio_format(self) -> str:
