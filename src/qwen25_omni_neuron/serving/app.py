@@ -8,25 +8,30 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route, WebSocketRoute
 
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import ChatBody, parse_chat
+from qwen25_omni_neuron.serving.chat.tokenize import TokenizeBody, tokenize
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import Guard
 from qwen25_omni_neuron.serving.http.responses import (
     EventStream,
+    NamedEventStream,
     cancel_on_disconnect,
     error_response,
     json_response,
 )
 from qwen25_omni_neuron.serving.realtime.route import RealtimeRoute
+from qwen25_omni_neuron.serving.responses.request import ResponsesBody, parse_responses
+from qwen25_omni_neuron.serving.responses.response import ModelResponse
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.speech.request import SpeechBody, parse_speech
 from qwen25_omni_neuron.serving.speech.response import speech_response
@@ -70,6 +75,23 @@ def create_app(service: Service) -> FastAPI:
         chunks = completion.chunks()
         first = await cancel_on_disconnect(http.receive, anext(chunks))  # so far an error has its own status
         return EventStream(first, chunks, service.config.stall_seconds)
+
+    @app.post("/v1/responses", openapi_extra=_body_schema(ResponsesBody))
+    async def responses(http: Request) -> Response:
+        service.check_ready()
+        request = await parse_responses(await _json_body(http), service)
+        response = ModelResponse(service, request)
+        if not request.chat.stream:
+            return json_response(await cancel_on_disconnect(http.receive, response.whole()))
+        events = response.events()
+        first = await cancel_on_disconnect(http.receive, anext(events))
+        return NamedEventStream(first, events, service.config.stall_seconds)
+
+    @app.post("/tokenize", openapi_extra=_body_schema(TokenizeBody))
+    async def count_tokens(http: Request) -> Response:
+        service.check_ready()
+        body = await _json_body(http)
+        return json_response(await cancel_on_disconnect(http.receive, tokenize(body, service)))
 
     @app.post("/v1/audio/transcriptions", openapi_extra=form_schema())
     async def transcriptions(http: Request) -> Response:
@@ -148,9 +170,9 @@ async def _json_body(http: Request) -> Any:
         raise HttpError(400, "invalid_json", f"The body is not JSON that can be read: {error}.") from None
 
 
-def _body_schema(body: type[BaseModel]) -> dict[str, Any]:
+def _body_schema(body: Any) -> dict[str, Any]:
     """The body is parsed by hand, for OpenAI's errors, so its schema is attached by hand too."""
-    schema = body.model_json_schema()
+    schema = TypeAdapter(body).json_schema()
     parts = schema.pop("$defs")
 
     def inlined(node: Any) -> Any:
@@ -162,12 +184,22 @@ def _body_schema(body: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
+def _routes(app: FastAPI) -> list[str]:
+    """Each route's method and path, without the page's files."""
+    return [
+        f"{min(route.methods or ()) if isinstance(route, Route) else 'WebSocket'} {route.path_format}"
+        for route in app.routes
+        if isinstance(route, Route | WebSocketRoute) and not route.path.startswith("/page/")
+    ]
+
+
+async def _on_error(http: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if not isinstance(error, HTTPException):
         return error_response(error)
     code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
-    response = error_response(HttpError(error.status_code, code, f"{error.detail}."))
+    routes = f" This server has {', '.join(_routes(http.app))}." if error.status_code == 404 else ""
+    response = error_response(HttpError(error.status_code, code, f"{error.detail}.{routes}"))
     response.headers.update(error.headers or {})
     return response

@@ -16,6 +16,7 @@ from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -170,13 +171,28 @@ class Service:
             *_, reply = [event async for event in events]
         return cast(Reply, reply)
 
-    async def _build(self, messages: Any, options: Options, queued: ExitStack) -> tuple[Prompt, float]:
-        """Returns the prompt, and the seconds spent waiting. Its media is backlog until `queued` closes."""
-        prompt_options = self.omni.prompt_options(options)
+    async def count(self, messages: Any, options: Options) -> TokenCount:
+        """Counts the tokens of the prompt that `stream` would run, even if they do not fit."""
+        with self.preparing():
+            prompt_options = self.omni.prompt_options(options)
+            messages, items = await self._with_media_defaults(messages)
+            count = partial(_count_prompt, messages, prompt_options)
+            if not items:
+                return await asyncio.to_thread(count, self.access, self.omni.engine.model.prompts)
+            return await self.decode(items, count)
+
+    async def _with_media_defaults(self, messages: Any) -> tuple[Any, list[Item]]:
+        """Returns the messages with the server's `max_pixels`, and their media that is yet to be read."""
         items = items_of(await asyncio.to_thread(parse_messages, messages, self.access))
         items = [item for item in items if not isinstance(item.source, Prepared)]
         if items and self.config.max_pixels:
             messages = await asyncio.to_thread(with_defaults, messages, max_pixels=self.config.max_pixels)
+        return messages, items
+
+    async def _build(self, messages: Any, options: Options, queued: ExitStack) -> tuple[Prompt, float]:
+        """Returns the prompt, and the seconds spent waiting. Its media is backlog until `queued` closes."""
+        prompt_options = self.omni.prompt_options(options)
+        messages, items = await self._with_media_defaults(messages)
         build = partial(_build_prompt, messages, prompt_options)
         if not items:
             return await asyncio.to_thread(build, self.access, self.omni.engine.model.prompts), 0
@@ -257,3 +273,9 @@ class Service:
 
 def _build_prompt(messages: Any, options: dict[str, Any], access: Access, builder: PromptBuilder) -> Prompt:
     return builder.build(messages, **options, access=access)
+
+
+def _count_prompt(
+    messages: Any, options: dict[str, Any], access: Access, builder: PromptBuilder
+) -> TokenCount:
+    return builder.count(messages, **options, access=access)

@@ -17,6 +17,8 @@ import numpy as np
 import openai
 import pytest
 from openai.resources.chat import Completions
+from openai.types.chat import ChatCompletion
+from transformers import AutoTokenizer
 
 from qwen25_omni_neuron import AudioChunk
 from qwen25_omni_neuron.engine.options import OPTIONS
@@ -109,7 +111,17 @@ def assert_holds(data, format, expected):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"temperature": 1.5, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.3, "seed": 7}]
+    "options",
+    [
+        {},
+        {"temperature": 1.5, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.3, "min_p": 0.1, "seed": 7},
+        {
+            "logit_bias": {"70": 100, "71": 100},
+            "presence_penalty": 2,
+            "frequency_penalty": 2,
+            "ignore_eos": True,
+        },
+    ],
 )
 def test_text_equals_the_python_api(ask, omni, options):
     reply = omni.generate(HELLO, max_new_tokens=6, **options)
@@ -130,6 +142,22 @@ def test_stream_helper_with_a_stop_string(client, omni):
         completion = stream.get_final_completion()
     assert_same(completion, reply)
     assert (completion.choices[0].message.role, completion.choices[0].finish_reason) == ("assistant", "stop")
+
+
+def test_logprobs_equal_the_python_api_whole_and_streamed(ask, client, omni):
+    options = {"logprobs": True, "top_logprobs": 2}
+    tokens = omni.generate(HELLO, max_new_tokens=4, **options).logprobs
+    with client.chat.completions.stream(model=MODEL, messages=HELLO, max_tokens=4, **options) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    whole = ChatCompletion.model_validate(ask(**options).to_dict(), strict=True)
+    for completion in (whole, streamed):
+        sent = completion.choices[0].logprobs.content
+        assert len(sent) == 4
+        for ours, token in zip(sent, tokens, strict=True):
+            for one, other in zip([ours, *ours.top_logprobs], [token, *token.top_logprobs], strict=True):
+                assert (one.token, tuple(one.bytes)) == (other.token, other.bytes)
+                assert one.logprob == pytest.approx(other.logprob, abs=1e-4)
+    assert ask().choices[0].logprobs is None
 
 
 def test_stream_helper_joins_speech(client, spoken, streamed):
@@ -257,9 +285,8 @@ def test_processor_options_are_defaults_for_the_items(ask, omni, http, tmp_path)
     ("fields", "code", "said"),
     [
         ({"n": 2}, "unsupported_option", "set it to 1"),
-        ({"logprobs": True}, "unsupported_option", "set it to false"),
-        ({"ignore_eos": True}, "unsupported_option", "set it to false"),
-        ({"tools": [{"type": "function"}]}, "unsupported_option", "tools"),
+        ({"reasoning_effort": "high"}, "unsupported_option", 'set it to "none"'),
+        ({"functions": [{"name": "f"}]}, "unsupported_option", "Use tools"),
         ({"max_new_tokens": 3}, "unsupported_option", "Use max_tokens"),
         ({"do_sample": True}, "unsupported_option", "Use temperature"),
         ({"audio": {"format": "ogg"}}, "unknown_format", "pcm16, mp3"),
@@ -367,8 +394,17 @@ def test_every_spoken_reply_under_its_own_system_prompt_is_warned(ask):
 
 
 def test_options_that_ask_for_nothing(ask):
-    from_vllm = {"top_k": -1, "ignore_eos": False}
-    neutral = ask(n=1, tools=[], presence_penalty=0, user="me", seed=None, extra_body=from_vllm)
+    from_openai = {"n": 1, "user": "me", "seed": None, "reasoning_effort": "none", "verbosity": "medium"}
+    no_tools = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "function_call": "none"}
+    plain = {"presence_penalty": 0, "logit_bias": {}, "top_logprobs": 0, "response_format": {"type": "text"}}
+    from_vllm = {"top_k": -1, "ignore_eos": False, "chat_template_kwargs": {"enable_thinking": False}}
+    neutral = ask(
+        [{**HELLO[0], "name": "Ann", "refusal": None, "annotations": []}],
+        stop=None,
+        stream_options={"continuous_usage_stats": True},
+        extra_body=from_vllm,
+        **from_openai | no_tools | plain,
+    )
     assert neutral.choices[0].message == ask().choices[0].message
 
 
@@ -380,6 +416,43 @@ def test_models_and_health(ask, client, http):
     with pytest.raises(openai.NotFoundError, match=MODEL) as caught:
         ask(model="other")
     assert caught.value.code == "model_not_found"
+
+
+def test_an_unknown_route_lists_those_that_exist(http):
+    response = http.post("/v1/embeddings", json={})
+    assert response.status_code == 404
+    message = response.json()["error"]["message"]
+    for route in ("POST /v1/responses", "POST /tokenize", "WebSocket /v1/realtime", "GET /health"):
+        assert route in message
+    assert "/page/" not in message
+
+
+def test_tokenize_counts_the_prompt_that_chat_runs(ask, http, tmp_path):
+    picture = {"image_url": data_url(write_picture(tmp_path / "a.png"))}
+    body = {
+        "messages": user(picture, {"text": "Hi"}),
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    counted, usage = http.post("/tokenize", json=body).json(), ask(**body).usage
+    assert (counted["count"], counted["max_model_len"], counted["fits"]) == (usage.prompt_tokens, 1024, True)
+    assert counted["items"][0]["tokens"] == usage.prompt_tokens_details.image_tokens
+    long = http.post("/tokenize", json={"messages": user("a b " * 2000)}).json()
+    assert long["count"] > 1024 and not long["fits"]
+
+
+def test_tokenize_a_text(http, standin):
+    tokens = AutoTokenizer.from_pretrained(standin).encode("Ducks, 鸭子.")
+    answer = http.post("/tokenize", json={"prompt": "Ducks, 鸭子.", "add_special_tokens": True}).json()
+    assert answer == {"count": len(tokens), "max_model_len": 1024, "tokens": tokens}
+
+
+def test_tokenize_refuses_what_chat_refuses(http, tmp_path):
+    local = user({"image": str(write_picture(tmp_path / "a.png"))})
+    refused = http.post("/tokenize", json={"messages": local})
+    assert (refused.status_code, refused.json()) == (400, post(http, messages=local).json())
+    for body in ({}, [], {"prompt": "a", "messages": HELLO}, {"prompt": "\ud800"}, {"prompt": ["a"]}):
+        assert http.post("/tokenize", content=json.dumps(body)).status_code == 400
+    assert http.post("/tokenize", json={"prompt": "a", "model": "other"}).status_code == 404
 
 
 def test_the_example_client(server, spoken, streamed, tmp_path, monkeypatch, capsys):

@@ -22,7 +22,8 @@ SPELLINGS = {
     "video_embeds": (),
 }
 _KINDS = {name: kind for kind, others in SPELLINGS.items() for name in (kind, *others)}
-_HINTS = ("uuid", "cache_control", "annotations", "logprobs")  # none of them changes a reply
+# None of these changes a reply.
+_HINTS = ("uuid", "cache_control", "prompt_cache_breakpoint", "annotations", "logprobs")
 _DETAILS = {"auto": None, "high": None, "original": None, "low": 512 * 512}  # as max_pixels
 _JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's list of frames, with commas between them
 

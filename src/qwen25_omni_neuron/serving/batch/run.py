@@ -19,12 +19,13 @@ from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import parse_chat
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError, describe
+from qwen25_omni_neuron.serving.responses.request import parse_responses
+from qwen25_omni_neuron.serving.responses.response import ModelResponse
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.request import parse_fields
 from qwen25_omni_neuron.serving.transcription.transcript import transcribe
 from qwen25_omni_neuron.validation import check_choice
 
-CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 TICK_SECONDS = 0.5
 
 
@@ -104,17 +105,24 @@ async def _answer(service: Service, line: Line) -> Any:
         raise HttpError(400, *line.problem)
     url, body = line.request.get("url"), line.request.get("body")
     check_choice("method", line.request.get("method", "POST"), ("POST",), code="invalid_request")
-    check_choice("url", url, (CHAT, TRANSCRIPTIONS), code="invalid_request")
+    check_choice("url", url, _ROUTES, code="invalid_request")
     if not isinstance(body, dict):
         raise HttpError(400, "invalid_request", "A line needs a body that is an object.", "body")
-    return await (_chat if url == CHAT else _transcription)(service, body)
+    return await _ROUTES[url](service, body)
 
 
 async def _chat(service: Service, body: dict[str, Any]) -> Any:
-    request = await parse_chat(body, service)
-    if request.stream:
+    return await Completion(service, await parse_chat(_unstreamed(body), service)).whole()
+
+
+async def _response(service: Service, body: dict[str, Any]) -> Any:
+    return await ModelResponse(service, await parse_responses(_unstreamed(body), service)).whole()
+
+
+def _unstreamed(body: dict[str, Any]) -> dict[str, Any]:
+    if body.get("stream"):
         raise HttpError(400, "unsupported_option", "A batch is not streamed. Leave stream out.", "stream")
-    return await Completion(service, request).whole()
+    return body
 
 
 async def _transcription(service: Service, body: dict[str, Any]) -> Any:
@@ -122,3 +130,10 @@ async def _transcription(service: Service, body: dict[str, Any]) -> Any:
     if not isinstance(source, str):
         raise HttpError(400, "invalid_option", "Give the recording's path or URL as `file`.", "file")
     return (await transcribe(service, source, parse_fields(body))).as_json()
+
+
+_ROUTES = {
+    "/v1/chat/completions": _chat,
+    "/v1/responses": _response,
+    "/v1/audio/transcriptions": _transcription,
+}

@@ -1,48 +1,24 @@
 """The body of a chat completion, in OpenAI's, DashScope's and vLLM's spellings."""
 
 import asyncio
-import json
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options, RequestOptions, our_name_for
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, Options
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION
 from qwen25_omni_neuron.serving.chat.audio import FORMATS
-from qwen25_omni_neuron.serving.http.bodies import option_field
-from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as, unsupported, validated
+from qwen25_omni_neuron.serving.http.bodies import checked_body, option_field, option_fields
+from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.turns import SpokenTurns
 from qwen25_omni_neuron.serving.voices import VoiceId
 from qwen25_omni_neuron.validation import check_choice
 
-# These never change an answer.
-IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-}
-# Options that we lack, with the values that ask for nothing. Any other option or value is refused.
-NEUTRAL: dict[str, list[Any]] = {
-    "n": [1],
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "response_format": [{"type": "text"}],
-    "ignore_eos": [False],
-}
+_CURES = {"functions": "Use tools", "function_call": "Use tool_choice", "max_new_tokens": "Use max_tokens"}
 
 
 class _Strict(BaseModel):
@@ -62,7 +38,9 @@ _Positive = Annotated[float, Field(gt=0, le=MAX_OPTION)]
 _Rates = Annotated[list[_Positive], BeforeValidator(lambda fps: fps if isinstance(fps, list) else [fps])]
 
 
-class _ProcessorOptions(_Strict):
+class ProcessorOptions(_Strict):
+    """vLLM's `mm_processor_kwargs`."""
+
     use_audio_in_video: bool | list[bool] | None = None
     min_pixels: _Positive | None = None
     max_pixels: _Positive | None = None
@@ -70,18 +48,14 @@ class _ProcessorOptions(_Strict):
 
 
 # Every request option keeps its name over HTTP, except the one that OpenAI calls max_tokens.
-_SAME_NAME: dict[str, Any] = {
-    name: (hint, option_field(name))
-    for name, hint in get_type_hints(RequestOptions).items()
-    if name != "max_new_tokens"
-}
-_OptionFields: Any = create_model("OptionFields", **_SAME_NAME)
+_SAME_NAME = [name for name in OPTIONS if name != "max_new_tokens"]
+_OptionFields: Any = option_fields(_SAME_NAME)
 
 
 class ChatBody(_OptionFields):
     """The fields of a chat completion."""
 
-    model_config = ConfigDict(extra="allow", strict=True)
+    model_config = ConfigDict(strict=True)
 
     messages: list[dict[str, Any]] = Field(min_length=1)
     model: str | None = None
@@ -91,7 +65,7 @@ class ChatBody(_OptionFields):
     audio: _AudioOptions | None = None
     max_tokens: int | None = option_field("max_new_tokens", ge=1)
     max_completion_tokens: int | None = option_field("max_new_tokens", ge=1)
-    mm_processor_kwargs: _ProcessorOptions | None = None
+    mm_processor_kwargs: ProcessorOptions | None = None
     speaker: str | None = option_field("voice")
 
 
@@ -110,7 +84,7 @@ class ChatRequest:
 
 async def parse_chat(raw: Any, service: Service) -> ChatRequest:
     """Checks a body, and replaces each earlier spoken turn with its transcript."""
-    body = await asyncio.to_thread(_checked_body, raw)
+    body = await asyncio.to_thread(checked_body, ChatBody, raw, "messages", _CURES)
     audio = body.audio or _AudioOptions()
     check_choice("audio.format", audio.format, FORMATS, code="unknown_format")
     voice_field, voice = _voice(body)
@@ -119,33 +93,21 @@ async def parse_chat(raw: Any, service: Service) -> ChatRequest:
     given = {name: getattr(body, name) for name in _SAME_NAME} | {
         "voice": voice,
         "max_new_tokens": getattr(body, limit_field),
+        "stop": body.stop or None,
         "top_k": 0 if body.top_k == -1 else body.top_k,  # vLLM's way to turn it off
         "use_audio_in_video": _uses_sound(body),
     }
     with spelled_as(spellings):
-        options = service.options(**given)
+        options = await asyncio.to_thread(service.options, **given)  # schemas take time to check
     messages = body.messages
     if len(messages) <= MAX_MESSAGES:  # more would hold up the event loop, and are refused later
         messages = [await _message(message, index, service.turns) for index, message in enumerate(messages)]
-    processor = body.mm_processor_kwargs or _ProcessorOptions()
+    processor = body.mm_processor_kwargs or ProcessorOptions()
     if defaults := processor.model_dump(exclude={"use_audio_in_video"}, exclude_none=True):
         with spelled_as({name: f"mm_processor_kwargs.{name}" for name in defaults}):
             messages = await asyncio.to_thread(with_defaults, messages, **defaults)
     usage = bool(body.stream_options and body.stream_options.include_usage)
     return ChatRequest(body.model, messages, options, spellings, audio.format, bool(body.stream), usage)
-
-
-def _checked_body(raw: Any) -> ChatBody:
-    if not isinstance(raw, dict):
-        raise HttpError(400, "invalid_option", "The body must be a JSON object with `messages`.")
-    body = validated(ChatBody, raw)
-    for name, value in body.model_extra.items():
-        if value is not None and name not in IGNORED and value not in NEUTRAL.get(name, []):
-            if ours := our_name_for(name):
-                raise unsupported(name, f"Use {ours.replace('max_new_tokens', 'max_tokens')}")
-            only = f", or set it to {json.dumps(NEUTRAL[name][0])}" if name in NEUTRAL else ""
-            raise unsupported(name, f"Leave it out{only}")
-    return body
 
 
 def _voice(body: ChatBody) -> tuple[str, str | None]:
@@ -171,8 +133,9 @@ def _uses_sound(body: ChatBody) -> bool | None:
 
 async def _message(message: dict[str, Any], index: int, turns: SpokenTurns) -> dict[str, Any]:
     place = f"messages[{index}]"
-    if message.get("tool_calls") or message.get("function_call"):
-        raise HttpError(400, "unsupported_option", f"{place} calls a tool, which is not supported.", place)
+    if message.get("function_call"):
+        problem = f"{place} has a function_call, which is not supported. Use tool_calls."
+        raise HttpError(400, "unsupported_option", problem, place)
     audio = message.get("audio")
     if message.get("role") != "assistant" or not isinstance(audio, dict):
         return message  # whole, so that media outside `content` is refused and not lost

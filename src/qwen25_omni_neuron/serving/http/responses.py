@@ -61,7 +61,7 @@ class EventStream(EventSourceResponse):
             with suppress(SendTimeoutError):  # a client that stops reading is dropped
                 await super().__call__(scope, receive, send)
 
-    async def _data(self) -> AsyncIterator[str]:
+    async def _data(self) -> AsyncIterator[Any]:
         yield json.dumps(self._first)
         try:
             async for event in self._rest:
@@ -69,3 +69,12 @@ class EventStream(EventSourceResponse):
             yield "[DONE]"
         except Exception as error:
             yield json.dumps(describe(error)[1])
+
+
+class NamedEventStream(EventStream):
+    """Streams events under the names of their types. They report their own ending, and their own errors."""
+
+    async def _data(self) -> AsyncIterator[Any]:
+        yield {"event": self._first["type"], "data": json.dumps(self._first)}
+        async for event in self._rest:
+            yield {"event": event["type"], "data": json.dumps(event)}

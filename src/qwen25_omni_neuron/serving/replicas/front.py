@@ -23,6 +23,7 @@ from qwen25_omni_neuron.serving.http.responses import cancel_on_disconnect, erro
 from qwen25_omni_neuron.serving.http.websockets import CLOSED, close_with_error
 from qwen25_omni_neuron.serving.replicas.inbox import InboxAddress
 from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
+from qwen25_omni_neuron.serving.responses.response import error_event
 
 _REQUEST_LINE = ("method", "scheme", "root_path", "path", "raw_path", "query_string", "http_version")
 _FORWARDED = ("type", "headers", "subprotocols", *_REQUEST_LINE)
@@ -112,15 +113,15 @@ class _Forwarded(Response):
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         messages = self._replicas.answer.remote(_portable(scope), self._request_body)
-        start, streaming, complete = None, False, False
+        start, sent, complete = None, 0, False
         try:
             async for message in messages:
                 if message["type"] == "http.response.start":
                     start = message  # held back, so that a death before the body still gets its status
                     continue
-                if start and not streaming:
+                if start and not sent:
                     await send(start)
-                streaming, complete = True, not message.get("more_body")
+                sent, complete = sent + 1, not message.get("more_body")
                 await send(message)
         except (RayError, RayServeException):
             if complete:
@@ -128,10 +129,12 @@ class _Forwarded(Response):
             error = HttpError(
                 503, "replica_died", "The replica that had this request has stopped. Send it again."
             )
-            if not (start and streaming):
+            if not (start and sent):
                 await error_response(error)(scope, receive, send)
             elif Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream"):
-                event = ServerSentEvent(json.dumps(describe(error)[1]), sep="\n")
+                named = scope["path"].endswith("/v1/responses")  # whose events are numbered, one a message
+                data = error_event(error, sent) if named else describe(error)[1]
+                event = ServerSentEvent(json.dumps(data), event=data.get("type"), sep="\n")
                 await send({"type": "http.response.body", "body": event.encode()})
             # Any other body is left unfinished, so the client sees a broken transfer and not a short file.
         finally:

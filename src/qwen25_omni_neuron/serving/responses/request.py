@@ -1,0 +1,195 @@
+"""The body of a request for a response, and its translation into a chat request."""
+
+import asyncio
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from qwen25_omni_neuron.engine.options import OPTIONS, SPEECH_OPTIONS
+from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.serving.chat.request import ChatRequest, ProcessorOptions, parse_chat
+from qwen25_omni_neuron.serving.http.bodies import check_neutral, checked_body, option_field, option_fields
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.responses.input import Conversation, Json
+from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.validation import brief, check_choice
+
+LOGPROBS = "message.output_text.logprobs"
+_STATELESS = "It stores nothing, so send the earlier turns in `input`"
+_CURES = {
+    "previous_response_id": _STATELESS,
+    "conversation": _STATELESS,
+    "background": "It stores nothing, so wait for the response or stream it",
+    "prompt": "It stores nothing, so send the prompt's text as `instructions`",
+    "messages": "Use input",
+    "response_format": "Use text.format",
+    "logprobs": f"Add {LOGPROBS!r} to `include`",
+    **dict.fromkeys(
+        ("max_tokens", "max_completion_tokens", "max_new_tokens", "max_length"), "Use max_output_tokens"
+    ),
+    **dict.fromkeys(
+        ("modalities", "audio", "voice", "speaker", "return_audio"), "For speech, use /v1/chat/completions"
+    ),
+}
+_OWN_SHAPE = {"max_new_tokens", "response_format", "tools", "tool_choice", "logprobs"}
+_SAME_NAME = [
+    name for name in OPTIONS if name not in _OWN_SHAPE and (name == "seed" or name not in SPEECH_OPTIONS)
+]
+_OptionFields: Any = option_fields(_SAME_NAME)
+# How an error about a chat request names a place, and what the other names in it are called here.
+_PLACE = re.compile(r"messages\[\d+\](\.tool_calls\[\d+\]|\.content)?")
+_NAMES = {
+    r"\bresponse_format(\.json_schema)?": "text.format",
+    r"\bmax_tokens\b": "max_output_tokens",
+    r"\btool_call_id\b": "call_id",
+    r"(?<=\])\.function\b|(?<=tool_choice)\.function\b": "",
+}
+
+
+class _Format(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "response"
+    json_schema: Json | None = Field(None, alias="schema")
+    description: str | None = None
+    strict: bool | None = None
+
+    def as_json(self) -> Json:
+        fields = self.model_dump(by_alias=True, exclude={"json_schema"}, exclude_none=True)
+        return {**fields, "schema": self.json_schema} if self.type == "json_schema" else {"type": self.type}
+
+
+class _Text(BaseModel):
+    format: _Format | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(BaseModel):
+    effort: str | None = None
+
+
+class _Tool(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ResponsesBody(_OptionFields):
+    """The fields of a request for a response."""
+
+    model_config = ConfigDict(strict=True)
+
+    input: str | list[Json]
+    instructions: str | None = None
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    max_output_tokens: int | None = option_field("max_new_tokens", ge=1)
+    text: _Text | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: str | Json | None = None
+    include: list[str] | None = Field(None, description=f"Only {LOGPROBS} adds anything.")
+    reasoning: _Reasoning | None = None
+    metadata: dict[str, str] | None = None
+    mm_processor_kwargs: ProcessorOptions | None = None
+
+
+@dataclass(frozen=True)
+class Wording:
+    """Rewrites what is said about the chat request in the terms of the request that the client sent."""
+
+    places: Mapping[str, str]
+
+    def __call__(self, text: str) -> str:
+        text = _PLACE.sub(lambda place: self.places.get(place[0], place[0]), text)
+        for chat_name, name in _NAMES.items():
+            text = re.sub(chat_name, name, text)
+        return text
+
+    @contextmanager
+    def of_errors(self) -> Iterator[None]:
+        """Rewrites an error that is raised inside."""
+        try:
+            yield
+        except OmniError as error:
+            error.args = (self(str(error)),)
+            error.option = "input" if error.option == "messages" else error.option and self(error.option)
+            raise
+
+
+@dataclass(frozen=True)
+class ResponsesRequest:
+    """A checked request for a response."""
+
+    chat: ChatRequest
+    settings: Json  # those that the response repeats
+    wording: Wording
+
+
+async def parse_responses(raw: Any, service: Service) -> ResponsesRequest:
+    """Checks a body, as the chat request that asks for the same."""
+    body = await asyncio.to_thread(checked_body, ResponsesBody, raw, "input", _CURES)
+    text = body.text or _Text()
+    check_neutral("text.verbosity", text.verbosity, ["medium"])
+    check_neutral("reasoning.effort", body.reasoning and body.reasoning.effort, ["none"])
+    conversation = await asyncio.to_thread(Conversation, body.instructions, body.input)
+    text_format = (text.format or _Format.model_validate({"type": "text"})).as_json()
+    chat_body = {name: raw.get(name) for name in (*_SAME_NAME, "model", "stream", "mm_processor_kwargs")} | {
+        "messages": conversation.messages,
+        "max_tokens": body.max_output_tokens,
+        "response_format": _nested(text_format, "json_schema"),
+        "tools": await asyncio.to_thread(_chat_tools, body.tools or []),
+        "tool_choice": _chat_tool_choice(body.tool_choice),
+        "logprobs": LOGPROBS in (body.include or ()) or bool(body.top_logprobs),
+    }
+    wording = Wording(conversation.places)
+    with wording.of_errors():
+        chat = await parse_chat(chat_body, service)
+    settings = {
+        "instructions": body.instructions,
+        "max_output_tokens": chat.options.max_new_tokens,
+        "temperature": chat.options.temperature,
+        "top_p": chat.options.top_p,
+        "text": {"format": text_format},
+        "tools": [dict(tool) for tool in body.tools or []],
+        "tool_choice": body.tool_choice or "auto",
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "metadata": body.metadata or {},
+    }
+    return ResponsesRequest(chat, settings, wording)
+
+
+def _nested(flat: Json, kind: str) -> Json:
+    """Chat puts the fields of a function or a schema one level down, under the name of its type."""
+    if flat["type"] != kind:
+        return flat
+    return {"type": kind, kind: {key: flat[key] for key in flat if key != "type" and flat[key] is not None}}
+
+
+def _chat_tools(tools: list[_Tool]) -> list[Json]:
+    for index, tool in enumerate(tools):
+        _check_function(tool.type, f"tools[{index}]")
+    return [_nested(dict(tool), "function") for tool in tools]
+
+
+def _chat_tool_choice(choice: str | Json | None) -> str | Json | None:
+    if not isinstance(choice, dict):
+        check_choice("tool_choice", "auto" if choice is None else choice, ("auto", "none", "required"))
+        return choice
+    _check_function(choice.get("type"), "tool_choice")
+    return _nested(choice, "function")
+
+
+def _check_function(kind: Any, place: str) -> None:
+    if kind != "function":
+        problem = f"{place} has the type {brief(kind)}, which this server does not support"
+        raise HttpError(400, "unsupported_option", f"{problem}. Use a `function` that you run.", place)
