@@ -122,9 +122,10 @@ def large_chunks(monkeypatch):
     """Makes each stream's first chunk more than the kernel's buffers hold. Lists the chunks that are made."""
     made, chunk = [], Completion._chunk
 
-    def padded(self, delta, *rest):
+    def padded(self, delta, *rest, **named):
         made.append(delta)
-        return chunk(self, delta, *rest) | ({"padding": " " * (16 << 20)} if "role" in delta else {})
+        padding = {"padding": " " * (16 << 20)} if "role" in delta else {}
+        return chunk(self, delta, *rest, **named) | padding
 
     monkeypatch.setattr(Completion, "_chunk", padded)
     return made
