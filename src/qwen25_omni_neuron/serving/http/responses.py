@@ -1,19 +1,19 @@
-"""Responses in JSON and in server-sent events, and the work behind them stopped when the client goes."""
+"""Responses in JSON, bytes and server-sent events, and the work behind them stopped when the client goes."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
-from fastapi.responses import Response
-from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from fastapi.responses import Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from qwen25_omni_neuron.serving.http.errors import describe
 
 RETRY_SECONDS = 2
+_UNBUFFERED = {"Cache-Control": "no-cache", "Connection": "keep-alive", "X-Accel-Buffering": "no"}
 Result = TypeVar("Result")
 
 
@@ -48,33 +48,65 @@ async def cancel_on_disconnect(receive: Receive, work: Awaitable[Result]) -> Res
         watching.cancel()
 
 
-class EventStream(EventSourceResponse):
+def encode_event(data: Any, name: str | None = None) -> bytes:
+    """One server-sent event. JSON has no line break, so one `data` line holds it."""
+    head = f"event: {name}\n" if name else ""
+    return f"{head}data: {json.dumps(data)}\n\n".encode()
+
+
+class ByteStream(StreamingResponse):
+    """Streams `first` and then `rest`. An error leaves the body unfinished, which every client notices."""
+
+    def __init__(self, first: Any, rest: AsyncGenerator[Any], stall_seconds: float, media_type: str) -> None:
+        self._first, self._rest, self._stall_seconds = first, rest, stall_seconds
+        self._pieces = self._data()
+        super().__init__(self._pieces, media_type=media_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest), aclosing(self._pieces):
+            try:
+                with suppress(ClientDisconnect, TimeoutError):  # a client that stops reading is dropped
+                    await cancel_on_disconnect(receive, self._send_all(send))
+            except Exception as error:
+                describe(error)  # logs a fault of ours, without its message
+
+    async def _send_all(self, send: Send) -> None:
+        async def send_body(data: bytes, more: bool) -> None:
+            async with asyncio.timeout(self._stall_seconds):
+                await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        async for data in self._pieces:
+            await send_body(data, True)
+        await send_body(b"", False)
+
+    async def _data(self) -> AsyncGenerator[bytes]:
+        yield self._first
+        async for data in self._rest:
+            yield data
+
+
+class EventStream(ByteStream):
     """Streams `first`, then `rest`, then `[DONE]`. An error is sent as the last event instead."""
 
     def __init__(self, first: Any, rest: AsyncGenerator[Any], stall_seconds: float) -> None:
-        self._first, self._rest = first, rest
-        headers = {"Cache-Control": "no-cache"}
-        super().__init__(self._data(), headers=headers, ping=0, sep="\n", send_timeout=stall_seconds)
+        super().__init__(first, rest, stall_seconds, "text/event-stream")
+        self.headers.update(_UNBUFFERED)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):
-            with suppress(SendTimeoutError):  # a client that stops reading is dropped
-                await super().__call__(scope, receive, send)
-
-    async def _data(self) -> AsyncIterator[Any]:
-        yield json.dumps(self._first)
+    async def _data(self) -> AsyncGenerator[bytes]:
+        yield encode_event(self._first)
         try:
             async for event in self._rest:
-                yield json.dumps(event)
-            yield "[DONE]"
+                yield encode_event(event)
+            yield b"data: [DONE]\n\n"
         except Exception as error:
-            yield json.dumps(describe(error)[1])
+            yield encode_event(describe(error)[1])
 
 
 class NamedEventStream(EventStream):
     """Streams events under the names of their types. They report their own ending, and their own errors."""
 
-    async def _data(self) -> AsyncIterator[Any]:
-        yield {"event": self._first["type"], "data": json.dumps(self._first)}
+    async def _data(self) -> AsyncGenerator[bytes]:
+        yield encode_event(self._first, self._first["type"])
         async for event in self._rest:
-            yield {"event": event["type"], "data": json.dumps(event)}
+            yield encode_event(event, event["type"])

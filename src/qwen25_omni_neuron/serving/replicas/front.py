@@ -1,7 +1,6 @@
 """The Ray Serve ingress, which every request passes. Ray picks the replica."""
 
 import asyncio
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +9,6 @@ from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from sse_starlette import ServerSentEvent
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
@@ -19,7 +17,12 @@ from starlette.websockets import WebSocketState
 from qwen25_omni_neuron.serving.app import guarded_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError, describe
-from qwen25_omni_neuron.serving.http.responses import cancel_on_disconnect, error_response, json_response
+from qwen25_omni_neuron.serving.http.responses import (
+    cancel_on_disconnect,
+    encode_event,
+    error_response,
+    json_response,
+)
 from qwen25_omni_neuron.serving.http.websockets import CLOSED, close_with_error
 from qwen25_omni_neuron.serving.replicas.inbox import InboxAddress
 from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
@@ -134,8 +137,8 @@ class _Forwarded(Response):
             elif Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream"):
                 named = scope["path"].endswith("/v1/responses")  # whose events are numbered, one a message
                 data = error_event(error, sent) if named else describe(error)[1]
-                event = ServerSentEvent(json.dumps(data), event=data.get("type"), sep="\n")
-                await send({"type": "http.response.body", "body": event.encode()})
+                event = encode_event(data, data.get("type"))
+                await send({"type": "http.response.body", "body": event})
             # Any other body is left unfinished, so the client sees a broken transfer and not a short file.
         finally:
             messages.cancel()

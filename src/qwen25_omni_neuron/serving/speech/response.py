@@ -3,18 +3,16 @@
 import asyncio
 import base64
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
-from fastapi.responses import Response, StreamingResponse
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from fastapi.responses import Response
 
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, SPEECH_OPTIONS
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, Samples
 from qwen25_omni_neuron.serving.audio_formats import MEDIA_TYPES, FileEncoder
-from qwen25_omni_neuron.serving.http.errors import describe, log, spelled_as
-from qwen25_omni_neuron.serving.http.responses import EventStream, cancel_on_disconnect
+from qwen25_omni_neuron.serving.http.errors import log, spelled_as
+from qwen25_omni_neuron.serving.http.responses import ByteStream, EventStream
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.speech.request import SpeechBody
 from qwen25_omni_neuron.serving.speech.tempo import Tempo
@@ -31,7 +29,7 @@ async def speech_response(service: Service, body: SpeechBody) -> Response:
         events = _events(parts)
         return EventStream(await anext(events), events, stall_seconds)
     data = _data(parts)
-    return _AudioStream(await anext(data, b""), data, MEDIA_TYPES[body.audio_format], stall_seconds)
+    return ByteStream(await anext(data, b""), data, stall_seconds, MEDIA_TYPES[body.audio_format])
 
 
 async def _parts(service: Service, body: SpeechBody) -> Parts:
@@ -75,30 +73,3 @@ async def _data(parts: Parts) -> AsyncGenerator[bytes]:
                 continue
             for warning in part.warnings:  # the headers have gone, and a file has no place for them
                 log.warning("%s", warning)
-
-
-class _AudioStream(StreamingResponse):
-    """Streams `first` and then `rest`. An error leaves the body unfinished, which every client notices."""
-
-    def __init__(self, first: bytes, rest: AsyncGenerator[bytes], kind: str, stall_seconds: float) -> None:
-        super().__init__(rest, media_type=kind)
-        self._first, self._rest, self._stall_seconds = first, rest, stall_seconds
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):
-            try:
-                with suppress(ClientDisconnect, TimeoutError):  # a client that stops reading is dropped
-                    await cancel_on_disconnect(receive, self._send_all(send))
-            except Exception as error:
-                describe(error)  # logs a fault of ours, without its message
-
-    async def _send_all(self, send: Send) -> None:
-        async def send_body(data: bytes, more: bool) -> None:
-            async with asyncio.timeout(self._stall_seconds):
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await send_body(self._first, True)
-        async for data in self._rest:
-            await send_body(data, True)
-        await send_body(b"", False)
