@@ -53,7 +53,8 @@ class Client:
 
     def _preload(self, preload: bool | None) -> list[Future[Any]]:
         names = self.engine.model.settings.components if preload else ["thinker"] if preload is None else []
-        return self.engine.load(*names)
+        # Indexing the vocabulary for grammars holds the GIL, which would stall any request that is running.
+        return [*self.engine.load(*names), self.engine.model.grammars.load()] if names else []
 
     def _prompt(self, messages: Messages, options: Options) -> Prompt:
         return self.engine.model.prompts.build(messages, **self.prompt_options(options))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from qwen25_omni_neuron.api.client import Client
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, TextDelta
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, TextDelta, ToolCallDelta
 from qwen25_omni_neuron.engine.request import ADMITTED, Request
 from qwen25_omni_neuron.errors import OmniError
 
@@ -22,7 +22,7 @@ class _Reader:
         if isinstance(event, AudioChunk):
             self._request.samples_read += len(event.audio)
             self._client.engine.wake()
-        elif not isinstance(event, TextDelta):
+        elif not isinstance(event, TextDelta | ToolCallDelta):
             self.close()
         if isinstance(event, OmniError):
             raise event
@@ -39,7 +39,7 @@ class _Reader:
 
 
 class Stream(_Reader):
-    """Yields `TextDelta` and `AudioChunk`, and last the `Reply`. Any thread may close it."""
+    """Yields `TextDelta`, `ToolCallDelta` and `AudioChunk`, and last the `Reply`. Any thread may close it."""
 
     def __init__(self, client: Client, request: Request, events: "queue.SimpleQueue[Any]") -> None:
         super().__init__(client, request)

@@ -17,6 +17,7 @@ from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
 from qwen25_omni_neuron.compilation.recipes import CATALOG, backends_by_component, changes_since, graph_spec
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
+from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
 from qwen25_omni_neuron.engine.weights import Weights
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
@@ -62,6 +63,9 @@ class Model:
             max_model_len=self.settings.max_model_len,
             max_patches=max(self.settings.buckets.vision),
         )
+        tokenizer = self.prompts.tokenizer
+        end_tokens = self.config.prompt.eos_token_ids or (tokenizer.eos_token_id,)
+        self.grammars = GrammarCompiler(tokenizer, self.config.thinker.vocab_size, end_tokens)
         self.media_cache = LRUCache[bytes, Any](MEDIA_CACHE_BYTES, getsizeof=lambda rows: rows.nbytes)
         self._loads: dict[str, Future[Any]] = {}
         self._starting, self._loading = threading.Lock(), threading.Lock()

@@ -8,6 +8,12 @@ from types import SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
 from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.engine.json_options import (
+    callable_functions,
+    checked_response_format,
+    checked_tool_choice,
+    checked_tools,
+)
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import brief, check_choice, check_number, check_whole
 
@@ -105,13 +111,21 @@ class RequestOptions(TypedDict, total=False):
     ]
     ignore_eos: Annotated[bool | None, Option("Go on past the end token, to the token limit.", bool, False)]
     response_format: Annotated[
-        Mapping[str, Any] | None, Option("Hold the reply to JSON, or to a schema.", dict)
+        Mapping[str, Any] | None,
+        Option("Hold the reply to JSON, or to a schema.", dict, parse=checked_response_format),
     ]
     tools: Annotated[
-        Sequence[Mapping[str, Any]] | None, Option("The functions that the model may call.", dict)
+        Sequence[Mapping[str, Any]] | None,
+        Option("The functions that the model may call.", dict, parse=checked_tools),
     ]
     tool_choice: Annotated[
-        str | Mapping[str, Any] | None, Option("auto, none, required, or the name of a tool.", str, "auto")
+        str | Mapping[str, Any] | None,
+        Option(
+            "Whether to call a tool: auto, none, required, or its name.",
+            str,
+            "auto",
+            parse=checked_tool_choice,
+        ),
     ]
     parallel_tool_calls: Annotated[bool | None, Option("Allow several tool calls in a reply.", bool, True)]
     stop: Annotated[str | Sequence[str] | None, Option("End the reply before this text.", list, ())]
@@ -177,14 +191,22 @@ class Options(SimpleNamespace):
             raise InputError(
                 "top_logprobs needs logprobs. Set that too.", code="invalid_option", option="top_logprobs"
             )
+        callable_functions(self.tools, self.tool_choice)
 
     @property
     def warnings(self) -> list[str]:
         """Sentences about options that have no effect."""
+        warnings = []
         if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1 or self.min_p):
             unused = "min_p has" if self.top_k <= 1 and self.top_p == 1 else "top_k and top_p have"
-            return [f"{unused} no effect on a greedy reply. Set a temperature above 0 to sample."]
-        return []
+            warnings.append(f"{unused} no effect on a greedy reply. Set a temperature above 0 to sample.")
+        if self.response_format or self.tool_choice not in ("auto", "none"):
+            warnings += [
+                f"{name} has no effect on JSON or on a tool call, which ends when it is whole."
+                for name in ("stop", "ignore_eos")
+                if getattr(self, name)
+            ]
+        return warnings
 
 
 def speech_options(given: Mapping[str, Any]) -> Options:

@@ -9,6 +9,7 @@ from qwen25_omni_neuron.components.dit.stream import MelPiece
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.channels import Channel
+from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply, count_usage
@@ -35,12 +36,14 @@ def components_for(prompt: Prompt, options: Options) -> list[str]:
 def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact_speech: bool) -> None:
     """Encoders, then the Thinker, and with a voice the stages of speech. The result is a `Reply`."""
     generators = Generators.from_seed(options.seed)
+    parser = ReplyParser(model.prompts.tokenizer.backend_tokenizer, model.grammars, options)
     encodings = [Encoding(model, span.modality, span.media) for span in prompt.spans]
     embeddings, states, codes = Channel[Tensor](), Channel[Tensor](), Channel[int]()
     request.row_ids = row_ids_of(prompt, encodings)
+    thinking = think(request, model, prompt, options, parser, generators.text, embeddings, states)
     request.stages = [
         Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
-        Stage("thinker", think(request, model, prompt, options, generators.text, embeddings, states), True),
+        Stage("thinker", thinking, needs_slot=True),
     ]
     if options.voice is not None:
         voice, mel = model.weights.voice(options.voice), Channel[MelPiece]()
@@ -103,7 +106,8 @@ def _read_aloud(request: Request, options: Options, readings: list[Reading]) -> 
 
 def _reply(request: Request, prompts: list[Prompt], codes: list[int], warnings: list[str]) -> Reply:
     assert request.finish_reason is not None
-    if request.speaks and not codes:
+    only_calls = request.tool_calls and not request.text.strip()
+    if request.speaks and not codes and not only_calls:
         warnings.append("The reply was too short to speak, so its audio is empty.")
     request.mark("total")
     return Reply(
@@ -115,7 +119,8 @@ def _reply(request: Request, prompts: list[Prompt], codes: list[int], warnings: 
         usage=count_usage(prompts, request.cached_rows, len(request.token_ids), len(codes)),
         finish_reason=request.finish_reason,
         speech_finish_reason=request.speech_finish_reason,
-        warnings=warnings,
+        warnings=[*warnings, *request.warnings],
         timings=request.timings,
+        tool_calls=request.tool_calls,
         logprobs=request.logprobs,
     )

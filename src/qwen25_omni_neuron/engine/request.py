@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.engine.channels import Until
-from qwen25_omni_neuron.engine.outputs import FinishReason, TokenLogprob
+from qwen25_omni_neuron.engine.outputs import FinishReason, TokenLogprob, ToolCall
 from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.scheduler import Listener
 
@@ -53,11 +53,13 @@ class Request:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
     audio: list[Tensor] = field(default_factory=list)  # in chunks, which the dispatcher sends on
     chunks_sent: int = 0
     finish_reason: FinishReason | None = None
     speech_finish_reason: FinishReason | None = None
+    warnings: list[str] = field(default_factory=list)  # from its stages
     timings: dict[str, float] = field(default_factory=dict)
 
     def lap(self, name: str) -> None:

@@ -12,11 +12,16 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self.text = ""  # released so far
-        self.stopped = False
+        self.stop: str | None = None  # the stop string that ended it
         self._tokenizer, self._stream, self._stops = tokenizer, DecodeStream(skip_special_tokens=True), stops
         self._held = ""
         self._pending: list[int] = []  # tokens whose bytes end inside a character
         self._ends: list[int] = []  # for each other token, the length of the text through it
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended the text."""
+        return self.stop is not None
 
     @property
     def released_tokens(self) -> int:
@@ -42,9 +47,9 @@ class Detokenizer:
         held = self._held + text
         self._ends += [len(self.text) + len(held)] * len(self._pending)
         self._pending = []
-        matches = [held.index(stop) for stop in self._stops if stop in held]
+        matches = [(held.index(stop), stop) for stop in self._stops if stop in held]
         if matches:
-            self.stopped, cut = True, min(matches)
+            cut, self.stop = min(matches, key=lambda match: match[0])
         elif final:
             cut = len(held)
         else:

@@ -67,7 +67,8 @@ def talk(
     first_state, config = (yield from states.get(0)), talker.config
     assert slot is not None
     if first_state is None:
-        request.speech_finish_reason, codes.closed = request.finish_reason, True
+        request.speech_finish_reason = "length" if request.finish_reason == "length" else "stop"
+        codes.closed = True
         return
     voice, text_end, text_pad = model.runner("thinker").embed(
         [

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.engine.channels import Channel
+from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
 from qwen25_omni_neuron.engine.outputs import TextDelta, TokenLogprob
 from qwen25_omni_neuron.engine.request import Request
-from qwen25_omni_neuron.engine.sampling.detokenizer import Detokenizer
 from qwen25_omni_neuron.engine.sampling.logprobs import logprob_of
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from qwen25_omni_neuron.engine.stages.sequence import Sequence
@@ -21,14 +21,15 @@ def think(
     model: Model,
     prompt: Prompt,
     options: Options,
+    parser: ReplyParser,
     generator: torch.Generator,
     embeddings: Channel[Tensor],
     states: Channel[Tensor],
 ) -> Steps[None]:
-    """Sends the reply's text, and writes a state for each of its tokens that is to be spoken.
+    """Sends the reply's text and tool calls, and writes a state for each token that is to be spoken.
 
     A state is a row's last hidden state, plus its embedding where it is a real token. The last token is never
-    fed, so it is never spoken. Nor is any part of a stop string.
+    fed, so it is never spoken. Nor is any part of a stop string or of a call.
     """
     thinker, tokenizer, slot, row_ids = (
         model.runner("thinker"),
@@ -53,36 +54,38 @@ def think(
         top_p=options.top_p,
         repetition_penalty=options.repetition_penalty,
         history=prompt.token_ids.tolist(),
+        forbidden=parser.forbidden,
         min_p=options.min_p,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         logit_bias=options.logit_bias,
     )
-    detokenizer, fed = Detokenizer(tokenizer.backend_tokenizer, options.stop), []
-    end_tokens = () if options.ignore_eos else model.config.prompt.eos_token_ids or (tokenizer.eos_token_id,)
+    fed: list[Tensor] = []
     logprobs: list[TokenLogprob] = []
     request.logprobs, sent = logprobs if options.logprobs else None, 0
     limit = options.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, model.settings.max_model_len - len(prompt))
     while True:
-        request.token_ids.append(token := sample(output.logits))
-        if options.logprobs and token not in end_tokens:
+        request.token_ids.append(token := sample(output.logits, parser.allowed()))
+        if options.logprobs and not parser.is_end(token):
             logprobs.append(
                 logprob_of(token, output.logits.numpy(), options.top_logprobs, tokenizer.backend_tokenizer)
             )
-        text = "" if token in end_tokens else detokenizer.add(token)
-        if token in end_tokens or detokenizer.stopped or len(request.token_ids) == limit:
-            text += detokenizer.finish()
-            request.finish_reason = "stop" if token in end_tokens or detokenizer.stopped else "length"
+        text, call_deltas = parser.add(token, is_last=len(request.token_ids) == limit)
+        request.finish_reason = parser.finish_reason
         request.mark("first_token")
         if text or (request.finish_reason and logprobs[sent:]):
             request.sink(TextDelta(text, tuple(logprobs[sent:])))
             sent = len(logprobs)
+        for delta in call_deltas:
+            request.sink(delta)
         if not request.finish_reason:
             embedding = thinker.embed([token])
             position, output = yield from sequence.decode(embedding)
             slot.extend(torch.cat([torch.tensor([[token]]), position]), output.hidden + embedding)
             fed.append(slot.states[-1][0])
-        states.items += fed[len(states.items) : detokenizer.released_tokens if options.stop else None]
+        states.items += fed[len(states.items) : parser.spoken_tokens]
+        states.closed = parser.calling or bool(request.finish_reason)  # so speech does not wait for the calls
         if request.finish_reason:
-            request.text, states.closed = detokenizer.text, True
+            request.text, request.tool_calls = parser.text, parser.tool_calls
+            request.warnings += parser.warnings
             return

@@ -1,0 +1,1 @@
+"""Structured output and tool calls: llguidance says which tokens may come next."""
