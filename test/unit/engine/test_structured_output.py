@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from qwen25_omni_neuron import InputError, TextDelta
 from qwen25_omni_neuron.engine.options import Options
 from support.builds import user
-from support.media import image
+from support.media import picture
 
 HI = user("Hi")
 PET = {
@@ -103,7 +103,7 @@ def test_every_finished_reply_validates(omni):
 
 
 def test_a_stream_with_media_beside_other_requests_equals_the_lone_reply(omni):
-    messages = user({"type": "image", "image": image(56, 56)}, "Which pet?")
+    messages = user({"type": "image", "image": picture(56, 56)}, "Which pet?")
     options = {"response_format": held_to(PET), "temperature": 1, "seed": 1}
     alone, free = omni.generate(messages, **options), omni.generate(HI, max_new_tokens=20)
     streams = [
