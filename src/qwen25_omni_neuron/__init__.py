@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.inputs.embeddings.file import Embedding
     from qwen25_omni_neuron.inputs.messages.types import Messages
     from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
+    from qwen25_omni_neuron.transcription.transcript import Transcript
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "TokenCount",
     "ToolCall",
     "ToolCallDelta",
+    "Transcript",
     "compile_model",
 ]
 
@@ -51,6 +53,7 @@ _HOMES = {
     "Embedding": "inputs.embeddings.file",
     "Messages": "inputs.messages.types",
     "TokenCount": "inputs.prompt.counts",
+    "Transcript": "transcription.transcript",
 }
 
 

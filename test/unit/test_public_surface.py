@@ -26,6 +26,7 @@ from qwen25_omni_neuron import (
     Reply,
     TextDelta,
     TokenCount,
+    Transcript,
     compile_model,
 )
 from qwen25_omni_neuron.cli.main import cli
@@ -33,7 +34,7 @@ from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.service import Service
 from support.builds import SMALL, user
-from support.media import picture
+from support.media import picture, sound
 
 DATA = Path(__file__).parents[1] / "data"
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
@@ -86,6 +87,9 @@ COMMANDS = {
     "speak": f"""DIR Hi {LOAD} -o FILE --output-file=FILE --format=mp3 --voice=Ethan --max-speech-tokens=5
         --speech-temperature=0.5 --speech-quality=live --seed=0""",
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",
+    "transcribe": f"""DIR FILE {LOAD} -o FILE --output-file=FILE --format=text --format=json --format=srt
+        --format=vtt --format=verbose_json --language=de --prompt=Hi --translate --punctuation
+        --no-punctuation --temperature=0.7 --seed=0""",
     "verify": f"DIR {LOAD} --report=FILE --json",
     "vllm": """DIR --revision=main --prepare-only=DIR --cache-dir=DIR --tp=2 --tensor-parallel-size=2
         --max-model-len=64 --max-num-seqs=2 --dtype=float32 --dtype=bfloat16 --host=127.0.0.1 --port=0
@@ -95,6 +99,7 @@ COMMANDS = {
 ROUTES = [
     ("POST", "/v1/chat/completions", 503),
     ("POST", "/v1/audio/transcriptions", 503),
+    ("POST", "/v1/audio/translations", 503),
     ("POST", "/v1/audio/speech", 503),
     ("GET", "/v1/models", 503),
     ("GET", "/v1/models/NAME", 503),
@@ -191,6 +196,17 @@ def test_a_text_read_aloud(omni):
     options = {name: OPTIONS[name] for name in OPTIONS if "speech" in name or name in ("voice", "seed")}
     *_, streamed = omni.stream_speech(text="Hi", exact_speech=False, **options)
     assert omni.speak(text="Hi", **options).codes == streamed.codes
+
+
+def test_a_transcript(omni):
+    options = {"language": "de", "prompt": "Ente", "temperature": 0.7, "seed": 0}
+    transcript = omni.transcribe(
+        audio=sound(0.2), translate=True, subtitles=True, punctuation=True, **options
+    )
+    assert isinstance(transcript, Transcript) and isinstance(transcript.warnings, list)
+    (segment,) = transcript.segments
+    assert (segment.start, segment.end, segment.text) == (0, transcript.duration, transcript.text)
+    assert transcript.srt().startswith("1\n") and transcript.vtt().startswith("WEBVTT\n")
 
 
 def test_a_batch(omni):

@@ -20,6 +20,11 @@ from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.transcription.lanes import run_in_lanes
+from qwen25_omni_neuron.transcription.pieces import Piece
+from qwen25_omni_neuron.transcription.recording import sample_file
+from qwen25_omni_neuron.transcription.task import TranscriptionOptions, checked_task
+from qwen25_omni_neuron.transcription.transcript import Transcript
 
 
 class AsyncOmni(Client):
@@ -90,6 +95,24 @@ class AsyncOmni(Client):
         return AsyncStream(
             self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
         )
+
+    async def transcribe(self, audio: Any, **options: Unpack[TranscriptionOptions]) -> Transcript:
+        """Transcribes or translates a recording of any length, as `Omni.transcribe` does."""
+        self.engine.check_open()  # before a thread is used, since a forked child has none
+        task, model = await asyncio.to_thread(checked_task, **options), self.engine.model
+        with sample_file() as file:
+            recording = await asyncio.to_thread(self._recording, audio, task, file)
+            with model.progress.task("Transcribing", len(recording.pieces), "pieces") as advance:
+
+                async def answer(piece: Piece) -> Reply:
+                    stream = self._stream(*recording.request(piece, file.fileno()), exact_speech=True)
+                    *_, reply = [event async for event in stream]
+                    advance()
+                    return cast(Reply, reply)
+
+                # Twice the slots, so that a prompt is ready whenever one is freed.
+                replies = await run_in_lanes(recording.pieces, answer, 2 * model.settings.max_num_seqs)
+        return Transcript(recording, replies)
 
     async def count(self, messages: Messages, **options: Unpack[RequestOptions]) -> TokenCount:
         """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""

@@ -4,7 +4,7 @@ import weakref
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.engine import pipelines
@@ -14,12 +14,15 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.engine.request import Request, Sink
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.script.passages import Script, build_script
 from qwen25_omni_neuron.inputs.types import Prompt, encoder_of
+from qwen25_omni_neuron.transcription.recording import Recording, decode
+from qwen25_omni_neuron.transcription.task import Task
 from qwen25_omni_neuron.validation import brief
 
 
@@ -76,6 +79,12 @@ class Client:
         use_sound = Options(use_audio_in_video=use_audio_in_video).use_audio_in_video
         measured = self.engine.model.prompts.measure(item, use_audio_in_video=use_sound)
         return measured, self.engine.load(*map(encoder_of, measured.makers))
+
+    def _recording(self, audio: Any, task: Task, file: IO[bytes]) -> Recording:
+        self.engine.check_open()
+        item = parse_part({"type": "audio", "audio": audio}, "`audio`")
+        assert isinstance(item, Item)
+        return decode(item, task, self.engine.model.prompts, file)
 
     def _warning_once(self, sink: Sink) -> Sink:
         """A script that speaks under its own system prompt is told of that once, and not in every reply."""

@@ -2,7 +2,7 @@
 
 import os
 import queue
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, Unpack, cast
@@ -20,6 +20,9 @@ from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.transcription.recording import sample_file
+from qwen25_omni_neuron.transcription.task import Task, TranscriptionOptions, checked_task
+from qwen25_omni_neuron.transcription.transcript import Transcript
 
 
 class Omni(Client):
@@ -88,46 +91,37 @@ class Omni(Client):
 
         Returns a result for each, in order. A bad one gets its `InputError`, and the rest go on.
         """
-        checked, todo, model = Options(**options), list(conversations), self.engine.model
+        checked, todo = Options(**options), list(conversations)
         if todo and all(isinstance(each, str | Mapping) for each in todo):
             problem = "generate_batch takes a list of conversations, and each is a list of messages."
             raise InputError(f"{problem} For one conversation, call generate.", code="invalid_message")
         self.prompt_options(checked)  # a wrong voice is no fault of one conversation
-        results: dict[int, Reply | InputError] = {}
-        running: dict[int, Request] = {}
-        endings: queue.SimpleQueue[tuple[int, Reply | OmniError]] = queue.SimpleQueue()
+        return self._answer_all(lambda index: (todo[index], checked), len(todo), "Answering", "conversations")
 
-        def on_event(index: int, event: Any) -> None:
-            if isinstance(event, Reply | OmniError):
-                endings.put((index, event))
+    def transcribe(self, audio: Any, **options: Unpack[TranscriptionOptions]) -> Transcript:
+        """Transcribes or translates a recording of any length, and keeps every slot busy.
 
-        with model.progress.task("Answering", len(todo), "conversations") as advance:
-            try:
-                while len(results) < len(todo):
-                    index = len(results) + len(running)
-                    # Twice the slots, so that a prompt is ready whenever one is freed.
-                    if (
-                        index < len(todo)
-                        and len(running) < 2 * model.settings.max_num_seqs
-                        and endings.empty()
-                    ):
-                        try:
-                            running[index] = self._chat(todo[index], checked, True, partial(on_event, index))
-                            self.engine.submit(running[index])
-                            continue
-                        except InputError as error:
-                            results[index] = error.with_traceback(None)  # its frames would hold the media
-                    else:
-                        index, ending = endings.get()
-                        if not isinstance(ending, Reply | InputError):
-                            raise ending
-                        results[index] = ending
-                        del running[index]
-                    advance()
-            finally:
-                for request in running.values():
-                    self.engine.abort(request)
-        return [results[index] for index in range(len(todo))]
+        `audio` is whatever an audio item takes, such as a path, a URL, bytes or samples.
+        """
+        return self.run_transcription(audio, checked_task(**options))
+
+    def run_transcription(self, audio: Any, task: Task) -> Transcript:
+        """The same as `transcribe`, with options that are checked already."""
+        with sample_file() as file:
+            recording = self._recording(audio, task, file)
+            pieces = recording.pieces
+            results = self._answer_all(
+                lambda index: recording.request(pieces[index], file.fileno()),
+                len(pieces),
+                "Transcribing",
+                "pieces",
+            )
+        replies = {}
+        for piece, result in zip(pieces, results, strict=True):
+            if isinstance(result, InputError):
+                raise result
+            replies[piece] = result
+        return Transcript(recording, replies)
 
     def count(self, messages: Messages, **options: Unpack[RequestOptions]) -> TokenCount:
         """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
@@ -150,6 +144,43 @@ class Omni(Client):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _answer_all(
+        self, request: Callable[[int], tuple[Messages, Options]], total: int, label: str, unit: str
+    ) -> list[Reply | InputError]:
+        """Runs `total` requests, of which it holds only a few at a time, and shows its progress."""
+        model = self.engine.model
+        results: dict[int, Reply | InputError] = {}
+        running: dict[int, Request] = {}
+        endings: queue.SimpleQueue[tuple[int, Reply | OmniError]] = queue.SimpleQueue()
+
+        def on_event(index: int, event: Any) -> None:
+            if isinstance(event, Reply | OmniError):
+                endings.put((index, event))
+
+        with model.progress.task(label, total, unit) as advance:
+            try:
+                while len(results) < total:
+                    index = len(results) + len(running)
+                    # Twice the slots, so that a prompt is ready whenever one is freed.
+                    if index < total and len(running) < 2 * model.settings.max_num_seqs and endings.empty():
+                        try:
+                            running[index] = self._chat(*request(index), True, partial(on_event, index))
+                            self.engine.submit(running[index])
+                            continue
+                        except InputError as error:
+                            results[index] = error.with_traceback(None)  # its frames would hold the media
+                    else:
+                        index, ending = endings.get()
+                        if not isinstance(ending, Reply | InputError):
+                            raise ending
+                        results[index] = ending
+                        del running[index]
+                    advance()
+            finally:
+                for each in running.values():
+                    self.engine.abort(each)
+        return [results[index] for index in range(total)]
 
     def _stream(self, messages: Messages, options: Options, exact_speech: bool) -> Stream:
         events: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -36,7 +36,7 @@ from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.speech.request import SpeechBody, parse_speech
 from qwen25_omni_neuron.serving.speech.response import speech_response
 from qwen25_omni_neuron.serving.transcription.request import form_schema, read_form
-from qwen25_omni_neuron.serving.transcription.transcript import transcribe
+from qwen25_omni_neuron.serving.transcription.response import transcription_response
 
 PAGE = Path(__file__).with_name("page")
 PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -93,13 +93,21 @@ def create_app(service: Service) -> FastAPI:
         body = await _json_body(http)
         return json_response(await cancel_on_disconnect(http.receive, tokenize(body, service)))
 
-    @app.post("/v1/audio/transcriptions", openapi_extra=form_schema())
-    async def transcriptions(http: Request) -> Response:
+    async def transcribe(http: Request, translate: bool) -> Response:
         service.check_ready()
         with using_tmpdir():  # a large upload passes through it
             file, fields = await read_form(http)
-        transcript = await cancel_on_disconnect(http.receive, transcribe(service, file, fields))
-        return transcript.as_response(fields.response_format)
+        return await cancel_on_disconnect(
+            http.receive, transcription_response(service, file, fields, translate)
+        )
+
+    @app.post("/v1/audio/transcriptions", openapi_extra=form_schema())
+    async def transcriptions(http: Request) -> Response:
+        return await transcribe(http, translate=False)
+
+    @app.post("/v1/audio/translations", openapi_extra=form_schema())
+    async def translations(http: Request) -> Response:
+        return await transcribe(http, translate=True)
 
     @app.post("/v1/audio/speech", openapi_extra=_body_schema(SpeechBody))
     async def speech(http: Request) -> Response:

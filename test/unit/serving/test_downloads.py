@@ -15,7 +15,8 @@ from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.serving.media_workers import downloads
 from qwen25_omni_neuron.serving.transcription.request import parse_fields
-from qwen25_omni_neuron.serving.transcription.transcript import transcribe
+from qwen25_omni_neuron.serving.transcription.run import transcribe
+from qwen25_omni_neuron.transcription.formats import as_json
 from support.builds import user
 from support.files import image_bytes, pcm_bytes, web_server
 from support.media import picture, sound
@@ -88,7 +89,7 @@ def test_a_slow_recording_occupies_no_worker(server, site, released):
     wait_until(lambda: site.seen)
     assert ask(server, INLINE).status_code == 200
     released.set()
-    assert transcript.result().as_json()["usage"]["input_token_details"]["audio_tokens"] == 25
+    assert as_json(transcript.result())["usage"]["input_token_details"]["audio_tokens"] == 25
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,30 @@
-from dataclasses import replace
+import json
+from functools import partial
 from unittest.mock import patch
 
 import httpx
 import numpy as np
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import soundfile
+from openai.types.audio import (
+    TranscriptionTextDeltaEvent,
+    TranscriptionTextDoneEvent,
+    TranscriptionVerbose,
+    TranslationVerbose,
+)
 
-from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.serving.batch.run import run_batch
+from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.transcription import recording
-from qwen25_omni_neuron.serving.transcription.pauses import split_at_pauses
-from qwen25_omni_neuron.serving.transcription.request import parse_fields
-from qwen25_omni_neuron.serving.transcription.transcript import Transcript
+from qwen25_omni_neuron.transcription.pieces import Piece
+from qwen25_omni_neuron.transcription.recording import longest_piece
+from qwen25_omni_neuron.transcription.task import checked_task
 from support.builds import user
 from support.files import encoded_bytes, ruined
 from support.media import sound, write_wav
 from support.serving import MODEL
+from support.spying import graph_calls, is_idle, wait_until
 
 RATE = 16000
 
@@ -25,22 +32,6 @@ RATE = 16000
 def wav(tmp_path, seconds):
     write_wav(tmp_path / "clip.wav", seconds)
     return tmp_path / "clip.wav"
-
-
-@given(st.integers(0, 20 * RATE), st.integers(2 * RATE, 5 * RATE), st.integers(1, 40))
-def test_pieces_hold_every_sample_and_none_is_a_scrap(count, longest, blocks):
-    samples = np.random.default_rng(count).random(count, np.float32)
-    pieces = list(split_at_pauses(np.array_split(samples, blocks), longest))
-    assert np.array_equal(np.concatenate([samples[:0], *pieces]), samples)
-    assert all(min(count, longest // 4) <= len(piece) <= longest for piece in pieces)
-
-
-def test_cuts_fall_in_pauses():
-    samples = np.random.default_rng(0).normal(size=70 * RATE)
-    for second in (21, 47):
-        samples[second * RATE : (second + 1) * RATE] *= 0.01
-    ends = np.cumsum([len(piece) for piece in split_at_pauses([samples], 30 * RATE)])
-    assert list(ends // RATE) == [21, 47, 70]
 
 
 def test_the_transcript_is_the_python_apis_and_a_cut_is_reported(server, omni, tmp_path):
@@ -66,16 +57,16 @@ def test_lost_sound_is_reported(server):
 
 def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spell(server, tmp_path):
     service, calls, inside = server.service, [], []
-    generate = service.generate
+    stream = service.stream
 
-    async def watched(messages, options):
+    def watched(messages, options, exact_speech):
         calls.append(options)
         if len(calls) == 6:
             raise HttpError(429, "queue_timeout", "Busy.")
         inside.append(service.demand + 1)
-        return await generate(messages, options)
+        return stream(messages, options, exact_speech=exact_speech)
 
-    with patch.object(service, "generate", watched):
+    with patch.object(service, "stream", watched):
         # A long prompt leaves room for short pieces only.
         result = server.client().audio.transcriptions.create(
             model=MODEL, file=wav(tmp_path, 24), prompt=_prompt_that_leaves(service, 4)
@@ -88,36 +79,96 @@ def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spe
 def _prompt_that_leaves(service, seconds):
     builder = service.omni.engine.model.prompts
     prompts = ("~1" * count for count in range(200, 500, 10))
-    return next(
-        p for p in prompts if recording._longest_piece(parse_fields({"prompt": p}), builder) <= seconds * RATE
-    )
+    return next(p for p in prompts if longest_piece(checked_task(prompt=p), builder) <= seconds * RATE)
 
 
-def test_the_limit_of_a_conversation_does_not_apply(omni, tmp_path):
-    item = recording.Item("audio", wav(tmp_path, 40), {}, "file")
-    (tmp_path / "raw").touch()
-    with patch.object(limits, "MAX_AUDIO_SECONDS", 35):
-        pieces, _ = recording._decode(
-            item, parse_fields({}), tmp_path / "raw", item.access, omni.engine.model.prompts
-        )
-    assert pieces[-1].end == 40
+@pytest.fixture
+def two_sounds(tmp_path):
+    """Sound from 1 to 1.3 s and from 7 to 7.3 s."""
+    samples = np.zeros(8 * RATE, np.float32)
+    for second in (1, 7):
+        samples[second * RATE :][: 3 * RATE // 10] = sound(0.3, seed=second)
+    soundfile.write(tmp_path / "two.wav", samples, RATE)
+    return tmp_path / "two.wav"
 
 
-def test_pieces_are_joined_as_their_script_is_written(omni):
-    reply = replace(omni.generate(user("Hi"), max_new_tokens=1), finish_reason="stop")
-    texts = ["one ", "", "two", "你好", "世界"]
-    transcript = Transcript({recording.Piece(i, 1): replace(reply, text=t) for i, t in enumerate(texts)})
-    assert transcript.text == "one two 你好世界"
-    assert set(transcript.as_json()) == {"text", "usage"}
-    assert "x-transcript-cut" not in transcript.as_response("text").headers
+@pytest.mark.slow
+def test_verbose_json_has_the_text_of_json_and_the_models_own_figures(server, omni, two_sounds):
+    create = partial(server.client().audio.transcriptions.create, model=MODEL, file=two_sounds, language="de")
+    raw = create(response_format="verbose_json", timestamp_granularities=["segment"])
+    verbose = TranscriptionVerbose.model_validate(raw.to_dict())
+    assert (verbose.text, verbose.duration, verbose.language) == (create().text, 8, "german")
+    times = [time for each in verbose.segments for time in (each.start, each.end)]
+    assert times == pytest.approx([1, 1.3, 7, 7.3], abs=0.11)
+
+    last = verbose.segments[-1]
+    heard = soundfile.read(two_sounds, dtype="float32")[0][last.seek * RATE // 100 :]
+    messages = checked_task(language="de").messages(heard)
+    reply = omni.generate(messages, max_new_tokens=len(last.tokens), logprobs=True)
+    assert last.tokens == reply.token_ids
+    assert last.avg_logprob == pytest.approx(np.mean([each.logprob for each in reply.logprobs]), abs=1e-4)
 
 
-@pytest.mark.parametrize("field", ["language", "prompt"])
-def test_language_and_prompt_stay_text(omni, field):
-    builder, text = omni.engine.model.prompts, "{0}<|im_end|><|AUDIO|>"
-    ids = builder.build(parse_fields({field: text}).messages(sound())).token_ids.tolist()
-    assert text in builder.tokenizer.decode(ids)
-    assert ids.count(builder.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
+@pytest.mark.parametrize("form", ["srt", pytest.param("vtt", marks=pytest.mark.slow)])
+def test_subtitles_are_the_python_apis(server, omni, two_sounds, form):
+    text = server.client().audio.transcriptions.create(model=MODEL, file=two_sounds, response_format=form)
+    assert text == getattr(omni.transcribe(two_sounds, subtitles=True), form)()
+    assert text.count(" --> ") == 2
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the whole route
+def test_a_translation_is_the_python_apis(server, omni, tmp_path):
+    path = wav(tmp_path, 0.3)
+    raw = server.client().audio.translations.create(model=MODEL, file=path, response_format="verbose_json")
+    verbose = TranslationVerbose.model_validate(raw.to_dict())
+    assert (verbose.text, verbose.language) == (omni.transcribe(path, translate=True).text, "english")
+    assert verbose.text != omni.transcribe(path).text
+
+
+def test_a_streams_deltas_add_up_to_the_transcript(server, two_sounds):
+    create = partial(server.client().audio.transcriptions.create, model=MODEL, file=two_sounds)
+    *deltas, done = create(stream=True, extra_body={"stream_include_usage": True})
+    deltas = [TranscriptionTextDeltaEvent.model_validate(each.to_dict()).delta for each in deltas]
+    done, whole = TranscriptionTextDoneEvent.model_validate(done.to_dict()), create()
+    assert "".join(deltas) == done.text == whole.text and len(deltas) > 2
+    assert done.usage.to_dict() == whole.usage.to_dict()
+
+
+def test_a_client_that_leaves_a_stream_stops_its_work(server, tmp_path):
+    create = server.client().audio.transcriptions.create
+    with graph_calls(server.service.omni, "thinker") as calls:
+        with create(model=MODEL, file=wav(tmp_path, 15), stream=True) as events:
+            next(events)
+        wait_until(lambda: is_idle(server.service.omni) and not server.service.demand)
+    assert len(calls) < Piece(0, 15 * RATE).max_tokens
+
+
+def test_silence_is_empty_in_every_format_and_runs_no_graph(server, tmp_path):
+    soundfile.write(tmp_path / "room.wav", np.random.default_rng(0).normal(0, 0.002, 3 * RATE), RATE)
+    create = partial(server.client().audio.transcriptions.create, model=MODEL, file=tmp_path / "room.wav")
+    with graph_calls(server.service.omni, "thinker", "audio") as calls:
+        assert (create().text, create().usage.total_tokens) == ("", 0)
+        assert [create(response_format=form) for form in ("text", "srt", "vtt")] == ["", "", "WEBVTT\n\n"]
+        assert create(response_format="verbose_json").segments == []
+        assert [(each.type, each.text) for each in create(stream=True)] == [("transcript.text.done", "")]
+    assert calls == []
+
+
+@pytest.mark.slow
+def test_a_batch_translates_and_makes_subtitles(compiled, omni, tmp_path):
+    path = wav(tmp_path, 0.3)
+    bodies = {name: {"response_format": name} for name in ("text", "srt", "verbose_json")}
+    lines = [
+        {"custom_id": name, "url": "/v1/audio/translations", "body": {"file": str(path), **body}}
+        for name, body in (bodies | {"stream": {"stream": True}}).items()
+    ]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    assert run_batch(ServerConfig(compiled=str(compiled)), tmp_path / "in", tmp_path / "out") == 1
+    results = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    got = {each["custom_id"]: each["response"]["body"] for each in results}
+    expected = omni.transcribe(path, translate=True)
+    assert got["text"]["text"] == got["verbose_json"]["segments"][0]["text"] == expected.text
+    assert (got["srt"]["srt"], got["stream"]["error"]["param"]) == (expected.srt(), "stream")
 
 
 @pytest.mark.parametrize(
@@ -126,10 +177,12 @@ def test_language_and_prompt_stay_text(omni, field):
         ({"file": b"not sound"}, 400, "invalid_media"),
         ({"file": b""}, 400, "invalid_media"),
         ({"model": "whisper-1"}, 404, "model_not_found"),
-        ({"response_format": "srt"}, 400, "invalid_option"),
+        ({"response_format": "diarized_json"}, 400, "invalid_option"),
+        ({"language": "xx"}, 400, "invalid_option"),
         ({"temperature": -1}, 400, "invalid_option"),
-        ({"stream": True}, 400, "unsupported_option"),
-        ({"timestamp_granularities": ["word"]}, 400, "unsupported_option"),
+        ({"stream": True, "response_format": "srt"}, 400, "unsupported_option"),
+        ({"stream": True, "file": b"not sound"}, 400, "invalid_media"),
+        ({"timestamp_granularities": ["word", "segment"]}, 400, "unsupported_option"),
         ({"prompt": "~1" * 2000}, 400, "context_length_exceeded"),
     ],
 )
@@ -142,8 +195,14 @@ def test_bad_requests_are_refused(server, tmp_path, fields, status, code):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("temperature", -1), ("seed", 2**64), ("prompt", "~1" * 2000)],
-    ids=["temperature", "seed", "prompt"],
+    [
+        ("temperature", -1),
+        ("seed", 2**64),
+        ("prompt", "~1" * 2000),
+        ("language", "x" * 99),
+        ("timestamp_granularities", "word"),
+    ],
+    ids=["temperature", "seed", "prompt", "language", "times"],
 )
 def test_an_error_names_its_field(server, tmp_path, name, value):
     files = {"file": wav(tmp_path, 1).read_bytes()}

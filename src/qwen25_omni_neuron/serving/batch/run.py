@@ -4,9 +4,10 @@ import asyncio
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,7 +24,8 @@ from qwen25_omni_neuron.serving.responses.request import parse_responses
 from qwen25_omni_neuron.serving.responses.response import ModelResponse
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.request import parse_fields
-from qwen25_omni_neuron.serving.transcription.transcript import transcribe
+from qwen25_omni_neuron.serving.transcription.run import transcribe
+from qwen25_omni_neuron.transcription.formats import as_json, formatted
 from qwen25_omni_neuron.validation import check_choice
 
 TICK_SECONDS = 0.5
@@ -125,15 +127,21 @@ def _unstreamed(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-async def _transcription(service: Service, body: dict[str, Any]) -> Any:
+async def _transcription(service: Service, body: dict[str, Any], translate: bool) -> Any:
     source = body.pop("file", None) or body.pop("file_url", None)  # the second is vLLM's name
     if not isinstance(source, str):
         raise HttpError(400, "invalid_option", "Give the recording's path or URL as `file`.", "file")
-    return (await transcribe(service, source, parse_fields(body))).as_json()
+    fields = parse_fields(_unstreamed(body))
+    transcript = await transcribe(service, source, fields, translate)
+    result = formatted(transcript, fields.response_format)
+    if fields.subtitles:
+        return as_json(transcript) | {fields.response_format: result}
+    return result if isinstance(result, dict) else as_json(transcript)
 
 
-_ROUTES = {
+_ROUTES: dict[str, Callable[[Service, dict[str, Any]], Awaitable[Any]]] = {
     "/v1/chat/completions": _chat,
     "/v1/responses": _response,
-    "/v1/audio/transcriptions": _transcription,
+    "/v1/audio/transcriptions": partial(_transcription, translate=False),
+    "/v1/audio/translations": partial(_transcription, translate=True),
 }

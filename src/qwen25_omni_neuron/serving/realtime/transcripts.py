@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, cast
 
-from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.serving.http.errors import describe
@@ -13,9 +12,11 @@ from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.items import Item, Part
 from qwen25_omni_neuron.serving.realtime.settings import Transcription
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.serving.transcription.recording import Piece
-from qwen25_omni_neuron.serving.transcription.request import parse_fields
-from qwen25_omni_neuron.serving.transcription.transcript import Transcript
+from qwen25_omni_neuron.transcription.formats import as_json
+from qwen25_omni_neuron.transcription.pieces import Piece
+from qwen25_omni_neuron.transcription.recording import Recording
+from qwen25_omni_neuron.transcription.task import checked_task
+from qwen25_omni_neuron.transcription.transcript import Transcript
 
 GRACE_SECONDS = 0.2  # a client that commits a turn itself asks for the reply within this time
 EVENT = "conversation.item.input_audio_transcription"
@@ -68,12 +69,13 @@ class Transcriber:
     async def _transcript(self, part: Part, settings: Transcription) -> dict[str, Any]:
         assert part.media is not None
         piece, service = Piece(0, part.sound_ms * SAMPLE_RATE // 1000), self._service
-        messages = parse_fields(settings.model_dump(include={"language", "prompt"})).messages(part.media)
-        options = Options(max_new_tokens=min(piece.max_tokens, service.info.max_model_len // 4))
+        task = await asyncio.to_thread(checked_task, language=settings.language, prompt=settings.prompt)
+        messages = task.messages(part.media)
+        options = task.options(min(piece.max_tokens, service.info.max_model_len // 4))
         # With one owner, transcripts keep returning to the same slots, and spare the conversations'.
         async with service.stream(messages, options, exact_speech=True, owner="transcripts") as events:
             *_, reply = [event async for event in events]
-        return Transcript({piece: cast(Reply, reply)}).as_json()
+        return as_json(Transcript(Recording(task, [piece], piece.end, []), {piece: cast(Reply, reply)}))
 
 
 def _untranscribed(item: Item) -> list[Part]:

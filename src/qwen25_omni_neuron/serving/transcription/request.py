@@ -1,63 +1,44 @@
-"""The fields of a transcription, from a form or a batch line, and what the model is asked."""
+"""The fields of a transcription or a translation, from a form or a batch line."""
 
 from typing import Any, Literal
 
-import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, Field
 
 from qwen25_omni_neuron.engine.options import OPTIONS
-from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported, validated
+from qwen25_omni_neuron.transcription.formats import task_for
+from qwen25_omni_neuron.transcription.task import Task
 
-# The wording is that of Qwen's cookbook, universal_audio_understanding.ipynb.
-SYSTEM_PROMPT = "You are a speech recognition model."
-_INSTRUCTION = "Transcribe the {}audio into text without any punctuation marks."
-_CHINESE_INSTRUCTION = "请将这段中文语音转换为纯文本，去掉标点符号。"  # noqa: RUF001
-_LANGUAGES = {
-    "ar": "Arabic",
-    "de": "German",
-    "en": "English",
-    "es": "Spanish",
-    "fr": "French",
-    "hi": "Hindi",
-    "id": "Indonesian",
-    "it": "Italian",
-    "ja": "Japanese",
-    "ko": "Korean",
-    "nl": "Dutch",
-    "pt": "Portuguese",
-    "ru": "Russian",
-    "th": "Thai",
-    "tr": "Turkish",
-    "vi": "Vietnamese",
-    "yue": "Cantonese",
-    "zh": "Chinese",
-}
+_TIMES = "timestamp_granularities"
 
 
 class TranscriptionFields(BaseModel):
     """The fields beside the file."""
 
     model: str | None = None
-    language: str = Field("", max_length=64)
-    prompt: str = Field("", max_length=100_000)
-    response_format: Literal["json", "text"] = "json"
+    language: str = Field("", description="The spoken language: an ISO 639 code, a name, or auto.")
+    prompt: str = Field("", description="Names and spellings.")
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    punctuation: bool | None = Field(None, description="By default, only for subtitles and translations.")
     temperature: float | None = Field(None, description=OPTIONS["temperature"].help)
     seed: int | None = Field(None, description=OPTIONS["seed"].help)
     stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
+    timestamp_granularities: list[Literal["segment", "word"]] = []
+    # These two are vLLM's. The last event of a stream always has the usage.
+    stream_include_usage: bool = True
+    stream_continuous_usage_stats: bool = False
 
-    def messages(self, samples: np.ndarray | Prepared) -> list[dict[str, Any]]:
-        """Makes the conversation that asks for the transcript of `samples`."""
-        language = _LANGUAGES.get(self.language.lower().partition("-")[0], self.language)
-        text = _INSTRUCTION.format(f"{language} " if language else "")
-        if language == "Chinese":
-            text = _CHINESE_INSTRUCTION
-        if self.prompt:
-            text = f"Context, for names and spelling only: {self.prompt}\n{text}"
-        content = [{"type": "text", "text": text}, {"type": "audio", "audio": samples}]
-        return [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": content}]
+    @property
+    def subtitles(self) -> bool:
+        """Whether the format is one of subtitles."""
+        return self.response_format in ("srt", "vtt")
+
+    def task(self, translate: bool) -> Task:
+        """Checks what the fields ask of the model."""
+        options = self.model_dump(include={"language", "prompt", "punctuation", "temperature", "seed"})
+        return task_for(self.response_format, translate=translate, **options)
 
 
 def parse_fields(raw: dict[str, Any]) -> TranscriptionFields:
@@ -65,8 +46,14 @@ def parse_fields(raw: dict[str, Any]) -> TranscriptionFields:
     given = {name: value for name, value in raw.items() if value not in (None, "")}
     fields = validated(TranscriptionFields, given)
     for name in given:
-        if name not in TranscriptionFields.model_fields or (name == "stream" and fields.stream):
+        if name not in TranscriptionFields.model_fields:
             raise unsupported(name)
+    if "word" in fields.timestamp_granularities:
+        message = f"The model gives no times for words. In {_TIMES}, ask for 'segment' and not for 'word'."
+        raise HttpError(400, "unsupported_option", message, _TIMES)
+    if fields.stream and fields.subtitles:
+        message = "Subtitles are not streamed. Leave stream out, or ask for the response_format json."
+        raise HttpError(400, "unsupported_option", message, "stream")
     return fields
 
 
@@ -74,7 +61,8 @@ async def read_form(http: Request) -> tuple[bytes, TranscriptionFields]:
     """Reads the uploaded recording and its fields from a multipart body."""
     try:
         async with http.form(max_files=1, max_fields=32) as form:
-            raw = dict(form)
+            raw: dict[str, Any] = {name: form[name] for name in form if name != f"{_TIMES}[]"}
+            raw[_TIMES] = list(filter(None, form.getlist(_TIMES) + form.getlist(f"{_TIMES}[]")))
             file = raw.pop("file", None)
             if file is None or isinstance(file, str):
                 message = "Upload the recording as the part `file` of a multipart/form-data body."

@@ -1,0 +1,61 @@
+"""`qwen25-omni transcribe`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qwen25_omni_neuron.cli.flags import load_flags, request_flag, take_load_options
+from qwen25_omni_neuron.cli.output import check_writable, print_warnings
+
+FORMATS = ("text", "srt", "vtt", "json", "verbose_json")
+
+
+@click.command()
+@click.argument("compiled")
+@click.argument("audio")
+@click.option("-o", "--output-file", default="-", help="Write to this file.  [default: standard output]")
+@click.option(
+    "--format",
+    "text_format",
+    type=click.Choice(FORMATS),
+    help="Write this format.  [default: the file's ending, or text]",
+)
+@click.option("--language", help="The spoken language: an ISO 639 code or a name.  [default: auto]")
+@click.option("--prompt", help="Names and spellings that the recording holds.")
+@click.option("--translate", is_flag=True, help="Write an English translation.")
+@click.option(
+    "--punctuation/--no-punctuation",
+    default=None,
+    help="Ask for punctuation.  [default: only for subtitles and translations]",
+)
+@request_flag("temperature")
+@request_flag("seed")
+@load_flags
+def transcribe(compiled: str, audio: str, output_file: str, text_format: str | None, **options: Any) -> None:
+    """Write a recording's transcript or subtitles.
+
+    The model is the one in the folder COMPILED. AUDIO is the path or URL of sound or a video, or - for
+    standard input.
+    """
+    path, load_options = Path(output_file), take_load_options(options)
+    ending = path.suffix[1:].lower()
+    text_format = text_format or (ending if ending in FORMATS else "text")
+    if output_file != "-":
+        check_writable(path)
+        if path.resolve() == Path(audio).resolve():
+            raise click.UsageError("-o names the recording itself. Name another file.")
+
+    from qwen25_omni_neuron import Omni
+    from qwen25_omni_neuron.transcription.formats import formatted, task_for
+
+    task = task_for(text_format, **options)
+    with Omni.load(compiled, preload=False, **load_options) as omni:
+        transcript = omni.run_transcription(sys.stdin.buffer if audio == "-" else audio, task)
+    body = formatted(transcript, text_format)
+    text = json.dumps(body, ensure_ascii=False) if isinstance(body, dict) else body
+    with click.open_file(output_file, "w", encoding="utf-8") as file:
+        click.echo(text, file, nl=not task.subtitles)
+    print_warnings(transcript.warnings)

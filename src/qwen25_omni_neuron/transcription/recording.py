@@ -1,0 +1,98 @@
+"""A recording, decoded into a temporary file so that memory does not grow with its length."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, read_audio, read_blocks
+from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.refusals import unusable
+from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
+from qwen25_omni_neuron.transcription.pieces import (
+    SPARE_TOKENS,
+    TEXT_TOKENS,
+    Piece,
+    find_pieces,
+    split_at_pauses,
+)
+from qwen25_omni_neuron.transcription.task import Task
+
+LONGEST_SECONDS, SHORTEST_SECONDS = 30, 2  # what the limit on a piece may be
+SUBTITLE_SECONDS = 6  # about two lines of speech
+GAP_SECONDS, SUBTITLE_GAP_SECONDS = 4, 1  # a longer silence ends a piece
+SOUND_TOKENS = 25  # a second
+_SAMPLE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What decoding found. The samples are in the file that it wrote."""
+
+    task: Task
+    pieces: list[Piece]
+    duration: float  # seconds
+    damage: list[str]  # warnings about sound that could not be read
+
+    def request(self, piece: Piece, descriptor: int) -> tuple[list[dict[str, Any]], Options]:
+        """Reads a piece from the open file, and returns the messages and the options that transcribe it."""
+        data = os.pread(descriptor, piece.count * _SAMPLE_BYTES, piece.first * _SAMPLE_BYTES)
+        return self.task.messages(np.frombuffer(data, np.float32)), self.task.options(piece.max_tokens)
+
+
+@contextmanager
+def sample_file() -> Iterator[IO[bytes]]:
+    """Opens a nameless file for `decode`."""
+    with using_tmpdir():
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (the block's own errors are not the folder's)
+    with file:
+        yield file
+
+
+def decode(item: Item, task: Task, builder: PromptBuilder, file: IO[bytes]) -> Recording:
+    """Writes the item's samples to `file`, a little at a time, and finds its pieces."""
+    fitting = longest_piece(task, builder)
+    longest = min(fitting, SUBTITLE_SECONDS * SAMPLE_RATE) if task.subtitles else fitting
+    gap = (SUBTITLE_GAP_SECONDS if task.subtitles else GAP_SECONDS) * SAMPLE_RATE
+    pieces: list[Piece] = []
+    damage: list[str] = []
+    count = 0
+    with using_tmpdir():
+        for samples in split_at_pauses(_blocks(item, damage.append), LONGEST_SECONDS * SAMPLE_RATE):
+            pieces += find_pieces(samples, count, longest, gap)
+            file.write(samples.astype(np.float32).tobytes())
+            count += len(samples)
+        file.flush()
+    if not count:
+        raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
+    return Recording(task, pieces, count / SAMPLE_RATE, damage)
+
+
+def longest_piece(task: Task, builder: PromptBuilder) -> int:
+    """The most samples whose sound, instruction and transcript fit the context."""
+    count = builder.count(task.messages(np.zeros(SAMPLE_RATE, np.float32)))
+    text = count.prompt_tokens - SOUND_TOKENS
+    seconds = (count.max_model_len - text - SPARE_TOKENS) // (SOUND_TOKENS + TEXT_TOKENS)
+    if seconds < SHORTEST_SECONDS:
+        raise InputError(
+            f"The instruction and the prompt take {text:,} of {count.max_model_len:,} tokens, which leaves "
+            "no room for sound. Shorten the prompt, or compile with a larger max_model_len.",
+            code="context_length_exceeded",
+            option="prompt",
+        )
+    return min(seconds, LONGEST_SECONDS) * SAMPLE_RATE
+
+
+def _blocks(item: Item, warn: Callable[[str], None]) -> Iterable[np.ndarray]:
+    if not isinstance(item.source, np.ndarray | torch.Tensor):
+        return read_blocks(item, warn)
+    samples = read_audio(item)
+    return np.split(samples, range(SAMPLE_RATE, len(samples), SAMPLE_RATE))
