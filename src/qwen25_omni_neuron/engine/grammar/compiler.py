@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import unicodedata
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -47,11 +48,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: tuple[int, ...]) -> None:
         self.end_tokens = end_tokens
-        self.tag_tokens: dict[str, int] = {
-            token.content: index
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if token.content in (OPENING_TAG, CLOSING_TAG)
-        }
+        self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._vocabulary: Future[LLTokenizer] | None = None
         self._cache, self._lock = LRUCache[str, Grammar](CACHED_GRAMMARS), threading.Lock()
@@ -101,6 +98,8 @@ class GrammarCompiler:
                 calls.append(f"{json.dumps(header_of(function['name']))} arguments_{index}")
                 warnings |= {function["name"]: warning} if warning else {}
             rules.append(f'call: ({" | ".join(calls)}) "}}\\n" {closing}')
+        if not self._tokenizes_plainly(json.dumps([schema, functions], ensure_ascii=False)):
+            rules.append('%llguidance {"no_forcing": true}')
         tokenizer, source = self.load().result(), "\n".join([f"start: {' | '.join(starts)}", *rules])
         matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # the first mask is the slowest, and shows a schema that nothing meets
@@ -109,8 +108,12 @@ class GrammarCompiler:
             raise _unsupported(option, "a schema", matcher.get_error())
         return Grammar(matcher, tokenizer, option, waits_for_call, warnings)
 
+    def _tokenizes_plainly(self, text: str) -> bool:
+        """llguidance forces the tokenizer's own tokens for a fixed text, which must then spell that text."""
+        return unicodedata.is_normalized("NFC", text) and not any(each in text for each in self.added_tokens)
+
     def _tag(self, tag: str) -> str:
-        return f"<[{self.tag_tokens[tag]}]>" if tag in self.tag_tokens else json.dumps(tag)
+        return f"<[{self.added_tokens[tag]}]>" if tag in self.added_tokens else json.dumps(tag)
 
 
 def _arguments_rule(function: Json) -> tuple[str, str | None]:

@@ -21,7 +21,7 @@ class ReplyParser:
         self.finish_reason: FinishReason | None = None
         self.calling = False  # whether the text is over and the calls have begun
         self._grammar, self._end_tokens = compiler.compile(options), compiler.end_tokens
-        self._ignore_eos, self._opening_token = options.ignore_eos, compiler.tag_tokens.get(OPENING_TAG)
+        self._ignore_eos, self._opening_token = options.ignore_eos, compiler.added_tokens.get(OPENING_TAG)
         barred = options.tools and options.tool_choice == "none"
         self.forbidden = [self._opening_token] if barred and self._opening_token is not None else []
 
