@@ -1,6 +1,7 @@
 """Each example, run as a script on the stand-in."""
 
 import ast
+import json
 import runpy
 import sys
 import wave
@@ -73,6 +74,13 @@ def test_speech(ask, folder):
     assert len(samples) == 480 * len(reply.codes)
     assert samples.any()
     np.testing.assert_allclose(samples / 32767, reply.audio, atol=1 / 32767)
+
+
+def test_tools(ask):
+    assert json.loads(ask("tools", "I am off to Oslo.").text) in (
+        {"wear_a_coat": True},
+        {"wear_a_coat": False},
+    )
 
 
 def test_concurrent_requests(standin, folder, capsys):

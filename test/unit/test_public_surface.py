@@ -26,6 +26,8 @@ from qwen25_omni_neuron import (
     Reply,
     TextDelta,
     TokenCount,
+    ToolCall,
+    ToolCallDelta,
     Transcript,
     compile_model,
 )
@@ -207,6 +209,17 @@ def test_a_transcript(omni):
     (segment,) = transcript.segments
     assert (segment.start, segment.end, segment.text) == (0, transcript.duration, transcript.text)
     assert transcript.srt().startswith("1\n") and transcript.vtt().startswith("WEBVTT\n")
+
+
+def test_a_tool_call(omni):
+    options = {"tool_choice": "now", "parallel_tool_calls": False, "response_format": {"type": "text"}}
+    *_, delta, reply = omni.stream(
+        user("Hi"), tools=[{"type": "function", "function": {"name": "now"}}], **options
+    )
+    (call,) = reply.tool_calls
+    assert isinstance(call, ToolCall) and isinstance(delta, ToolCallDelta)
+    assert (call.name, call.arguments, reply.finish_reason) == ("now", "{}", "tool_calls")
+    assert (delta.index, delta.id, delta.name, delta.arguments[-1]) == (0, call.id, "now", "}")
 
 
 def test_a_batch(omni):

@@ -100,7 +100,8 @@ def test_the_turn_is_a_follow_up_that_computes_only_what_is_new(report):
 
 def test_the_host_rows_are_set_against_a_greedy_token(report):
     greedy, *sampled, code = report["host"]
-    assert len(sampled) == len(host.SAMPLING)
+    assert len(sampled) == len(host.SAMPLING) + 1
+    assert "JSON schema" in sampled[-1]["work"]
     assert all(row["against_greedy"] == row["seconds"] / greedy["seconds"] for row in sampled)
     assert (code["work"], code["against_greedy"]) == ("Code", None)
 

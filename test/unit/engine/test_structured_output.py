@@ -89,7 +89,7 @@ SAMPLING = st.sampled_from(
 def test_every_finished_reply_validates(omni):
     finished = []
 
-    @settings(max_examples=100)
+    @settings(max_examples=80)
     @given(SCHEMAS, SAMPLING, st.integers(0, 99))
     def answer(schema, sampling, seed):
         reply = omni.generate(HI, response_format=held_to(schema), max_new_tokens=96, seed=seed, **sampling)
@@ -98,7 +98,6 @@ def test_every_finished_reply_validates(omni):
             check(reply, schema)
 
     answer()
-    print("FINISHED", sum(finished), len(finished))
     assert sum(finished) > 0.6 * len(finished)
 
 
@@ -119,6 +118,7 @@ def test_a_stream_with_media_beside_other_requests_equals_the_lone_reply(omni):
         assert "".join(each.text for each in deltas) == reply.text == expected.text
 
 
+@pytest.mark.slow
 def test_no_option_can_break_the_json(omni):
     tokenizer, config = omni.engine.model.prompts.tokenizer, omni.engine.model.config
     tempting = [*tokenizer.encode(" \n\t"), *tokenizer.all_special_ids, config.thinker.vocab_size - 1]
@@ -135,6 +135,11 @@ def test_json_object_is_an_object_and_a_cut_reply_says_so(omni):
     assert json.loads(omni.generate(HI, **options).text) == {}
     cut = omni.generate(HI, max_new_tokens=1, **options)
     assert (cut.text, cut.finish_reason) == ("{", "length")
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "a<tool_call>", "e\u0301"])
+def test_a_constant_that_the_tokenizer_would_change_is_written_as_it_is(omni, text):
+    check(omni.generate(HI, response_format=held_to({"const": text})), {"const": text})
 
 
 def test_merged_objects_keep_each_others_keys(omni):

@@ -104,7 +104,12 @@ def test_a_forced_call_is_made_though_the_model_would_end(omni, choice):
 
 
 @pytest.mark.parametrize(
-    ("options", "count"), [({"parallel_tool_calls": False}, 1), ({"tool_choice": "now"}, 1), ({}, MAX_CALLS)]
+    ("options", "count"),
+    [
+        ({"parallel_tool_calls": False}, 1),
+        ({"tool_choice": "now"}, 1),
+        pytest.param({}, MAX_CALLS, marks=pytest.mark.slow),
+    ],
 )
 def test_a_model_that_repeats_a_call_comes_to_an_end(omni, options, count):
     options = {"tools": [tool("now")], "max_new_tokens": None, **options}
@@ -127,6 +132,7 @@ def test_a_call_that_the_limit_cuts_keeps_what_it_has(omni, written, arguments):
     assert [each.arguments for each in reply.tool_calls] == arguments
 
 
+@pytest.mark.slow
 def test_a_call_is_never_spoken(omni):
     options = {"voice": "Chelsie", "max_speech_tokens": 12, "seed": 0, "speech_quality": "fast"}
     with_call, without = answer(omni, f"Hm, ok\n{OSLO}", **options), answer(omni, "Hm, ok", **options)
@@ -206,7 +212,6 @@ def test_the_trained_standin_ends_its_forced_calls_by_itself(trained_standin, bu
     question, tools = user("What is the weather in Oslo?"), [tool("get_weather", CITY)]
     with Omni.load(build(trained_standin, buckets=None, max_model_len=1024), progress=False) as omni:
         reply = omni.generate(question, tools=tools, tool_choice="required", max_new_tokens=100)
-        print(reply, repr(omni.engine.model.prompts.tokenizer.decode(reply.token_ids)))
         for _, arguments in calls_of(reply):
             jsonschema.validate(arguments, CITY)
         assert calls_of(answer(omni, f"Sure.\n{OSLO}")) == [("weather", {"city": "Oslo"})]

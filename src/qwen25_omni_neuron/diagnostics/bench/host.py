@@ -28,6 +28,14 @@ SAMPLING: tuple[dict[str, float], ...] = (
     {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05},
     {"temperature": 2, "top_k": 100_000, "top_p": 0.99, "repetition_penalty": 1.05},
 )
+# Keys, numbers, choices and free text in turn, for longer than any reply here.
+_FIELDS = {"id": {"type": "integer", "minimum": 0, "maximum": 999}, "kind": {"enum": ["duck", "goose"]}}
+_RECORD = {
+    "type": "object",
+    "properties": {**_FIELDS, "note": {"type": "string", "maxLength": 100}},
+    "required": [*_FIELDS, "note"],
+}
+SCHEMA = {"type": "array", "items": _RECORD, "minItems": 100}
 TOKENS = 128
 ROUNDS = 7
 
@@ -46,10 +54,12 @@ class StoredGraph:
 
 
 def measure_host(bench: Bench, report: Report) -> None:
-    """Reports the host's time for a greedy token, for sampled ones, and for a code if the build speaks."""
+    """Reports the host's time for a greedy token, sampled ones, one of JSON, and a code if it speaks."""
     cases: dict[str, dict[str, Any]] = {"Token, greedy": {}}
     for options in SAMPLING:
         cases["Token, " + " ".join(f"{name}={value}" for name, value in options.items())] = options
+    response_format = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+    cases["Token, temperature=1 with a JSON schema"] = {"temperature": 1, "response_format": response_format}
     with bench.model() as model, closing(Engine(model)) as engine:
         decoders = ["thinker"]
         if voice := default_voice(model):
