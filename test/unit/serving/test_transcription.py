@@ -116,7 +116,7 @@ def test_subtitles_are_the_python_apis(server, omni, two_sounds, form):
     assert text.count(" --> ") == 2
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the whole route
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client marks this call so
 def test_a_translation_is_the_python_apis(server, omni, tmp_path):
     path = wav(tmp_path, 0.3)
     raw = server.client().audio.translations.create(model=MODEL, file=path, response_format="verbose_json")

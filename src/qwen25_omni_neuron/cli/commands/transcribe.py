@@ -21,7 +21,7 @@ FORMATS = ("text", "srt", "vtt", "json", "verbose_json")
     "--format",
     "text_format",
     type=click.Choice(FORMATS),
-    help="Write this format.  [default: the file's ending, or text]",
+    help="Write the transcript in this format.  [default: the file's ending, or text]",
 )
 @click.option("--language", help="The spoken language: an ISO 639 code or a name.  [default: auto]")
 @click.option("--prompt", help="Names and spellings that the recording holds.")
@@ -29,7 +29,7 @@ FORMATS = ("text", "srt", "vtt", "json", "verbose_json")
 @click.option(
     "--punctuation/--no-punctuation",
     default=None,
-    help="Ask for punctuation.  [default: only for subtitles and translations]",
+    help="Ask the model for punctuation marks.  [default: only for subtitles and translations]",
 )
 @request_flag("temperature")
 @request_flag("seed")

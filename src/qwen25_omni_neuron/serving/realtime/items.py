@@ -38,6 +38,7 @@ class Part:
     text: str | None = None  # for sound, its transcript
     media: Prepared | None = None
     sound: bytes = b""  # the user's, as it was sent
+    sound_format: Format | None = None
     sound_ms: int = 0  # for a reply, how much has been sent
     fully_spoken: bool = False  # a reply's sound covers all its text
 
@@ -119,7 +120,9 @@ async def read_sound(service: Service, sound: bytes, form: Format) -> Part:
         part = {"type": "audio", "audio": form.decode(sound), "sample_rate": form.rate}
         return _prepare(part, service.access, service.omni.engine.model.prompts)
 
-    return Part("input_audio", media=await asyncio.to_thread(prepare), sound=sound, sound_ms=length)
+    return Part(
+        "input_audio", media=await asyncio.to_thread(prepare), sound=sound, sound_format=form, sound_ms=length
+    )
 
 
 async def _read_image(service: Service, new: NewPart, place: str) -> Part:

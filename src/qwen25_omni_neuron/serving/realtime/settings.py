@@ -9,6 +9,7 @@ from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options
 from qwen25_omni_neuron.serving.http.errors import unsupported
 from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
 from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.transcription.languages import language_name
 
 MAX_CHARACTERS = 2**19  # far more than the largest context holds
 MAX_WAIT_MS = 10_000
@@ -95,6 +96,12 @@ class Transcription(Fields):
     model: Name | None = None
     language: str = Field(default="", max_length=64)
     prompt: str = Field(default="", max_length=2000)
+
+    @field_validator("language")
+    @classmethod
+    def _is_known(cls, language: str) -> str:
+        language_name(language)
+        return language
 
 
 class _Sound(Fields):

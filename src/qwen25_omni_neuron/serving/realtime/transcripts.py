@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, cast
 
+import soxr
+
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.serving.http.errors import describe
@@ -15,6 +17,7 @@ from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.transcription.formats import as_json
 from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import Recording
+from qwen25_omni_neuron.transcription.silence import sounding_frames
 from qwen25_omni_neuron.transcription.task import checked_task
 from qwen25_omni_neuron.transcription.transcript import Transcript
 
@@ -69,13 +72,21 @@ class Transcriber:
     async def _transcript(self, part: Part, settings: Transcription) -> dict[str, Any]:
         assert part.media is not None
         piece, service = Piece(0, part.sound_ms * SAMPLE_RATE // 1000), self._service
-        task = await asyncio.to_thread(checked_task, language=settings.language, prompt=settings.prompt)
+        task = checked_task(language=settings.language, prompt=settings.prompt)
+        if await asyncio.to_thread(_is_silent, part):
+            return as_json(Transcript(Recording(task, [], piece.end, []), {}))
         messages = task.messages(part.media)
         options = task.options(min(piece.max_tokens, service.info.max_model_len // 4))
         # With one owner, transcripts keep returning to the same slots, and spare the conversations'.
         async with service.stream(messages, options, exact_speech=True, owner="transcripts") as events:
             *_, reply = [event async for event in events]
         return as_json(Transcript(Recording(task, [piece], piece.end, []), {piece: cast(Reply, reply)}))
+
+
+def _is_silent(part: Part) -> bool:
+    assert part.sound_format is not None
+    samples = part.sound_format.decode(part.sound) / 2**15
+    return not sounding_frames(soxr.resample(samples, part.sound_format.rate, SAMPLE_RATE)).any()
 
 
 def _untranscribed(item: Item) -> list[Part]:

@@ -157,6 +157,7 @@ BAD = [
     (update(tools=[{"type": "function", "name": "f"}]), "unsupported_option", "tools"),
     (update(modalities=["text"]), "unsupported_option", "Use output_modalities"),
     (update(audio={"input": {"format": "pcm16"}}), "invalid_option", '{"type": "audio/pcm"}'),
+    (update(audio={"input": {"transcription": {"language": "xx"}}}), "invalid_option", "ISO 639"),
     (update(colour="red"), "invalid_option", "session.colour"),
     ({"type": "input_audio_buffer.append", "audio": b64(b"RIFF\0\0\0\0WAVEfmt ")}, "invalid_audio", "WAV"),
     (update(speech_quality="best"), "invalid_option", "live"),

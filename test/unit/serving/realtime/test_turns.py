@@ -255,6 +255,17 @@ def test_the_transcript_is_the_transcription_routes_and_comes_after_the_reply(se
     assert events[-1]["transcript"] == expected.text != ""
 
 
+def test_a_silent_turn_has_an_empty_transcript_and_runs_no_graph(server):
+    with (
+        realtime_call(server, audio={"input": {"turn_detection": None, "transcription": {}}}) as call,
+        graph_calls(server.service.omni, "thinker", "audio") as calls,
+    ):
+        call.play(silence(0.5))
+        call.send("input_audio_buffer.commit")
+        assert call.until("conversation.item.input_audio_transcription.completed")[-1]["transcript"] == ""
+    assert calls == []
+
+
 def test_a_transcript_gives_the_last_slot_to_a_reply_and_is_made_afterwards(server, monkeypatch):
     monkeypatch.setattr(server.service, "info", replace(server.service.info, slots=1))
     listening = {"input": {"turn_detection": None, "transcription": {}}}
