@@ -11,7 +11,7 @@ from qwen25_omni_neuron.validation import brief
 Json = dict[str, Any]
 
 MAX_TOOLS = 128
-MAX_VALUES, MAX_CHARACTERS, MAX_DEPTH = 50_000, 1_000_000, 64  # of one option's JSON
+MAX_VALUES, MAX_CHARACTERS, MAX_DEPTH = 20_000, 1_000_000, 64  # of one option's JSON
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # MCP's names go beyond OpenAI's
 MODES = ("auto", "none", "required")
 
@@ -98,7 +98,7 @@ def _checked_function(tool: Any) -> Json:
     if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
         problem = f"has a function named {brief(name)}. Use 1 to 128 letters, digits and marks from _-.:/"
         raise refusal("tools", f"{problem} instead.")
-    checked = {"name": name}
+    checked: Json = {"name": name}
     for key, kind, noun in (
         ("description", str, "a string"),
         ("parameters", dict, "a JSON schema"),

@@ -166,6 +166,13 @@ def test_a_sloppy_tool_works_with_a_warning_unless_it_is_strict(omni, city, name
     assert caught.value.option == "tools"
 
 
+def test_a_tool_that_is_too_complex_leaves_the_request_working(omni):
+    hard = {"properties": {"n": {"type": "integer", "multipleOf": 999_999_937, "minimum": 5}}}
+    reply = answer(omni, call("hard", {"n": 5}), tools=[tool("hard", hard)])
+    assert calls_of(reply) == [("hard", {"n": 5})]
+    assert "Only the names and types" in reply.warnings[0]
+
+
 def test_the_most_tools_compile_once(omni):
     fields = {
         "type": "object",

@@ -20,7 +20,7 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 
 CACHED_GRAMMARS = 32
-LIMITS = LLParserLimits(verbose_errors=False)
+LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)  # an optional key takes 4 items
 # One blank, or one line break and its indent, so that a model cannot go on writing blanks.
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -81,32 +81,45 @@ class GrammarCompiler:
         return from_tokenizer(self._tokenizer, self._vocab_size, list(self.end_tokens))
 
     def _compile(self, schema: Json | None, functions: list[Json], forced: bool, several: bool) -> Grammar:
-        waits_for_call, starts, rules, warnings = schema is None and not forced, [], [], {}
+        tokenizer, waits_for_call = self.load().result(), schema is None and not forced
+        starts = [self._calls_rule(waits_for_call, several)] if functions else []
+        rules = [self._call_rule(functions)] if functions else []
         if schema is not None:
             starts.append("reply")
             rules.append(f"reply: {_exact_rule(schema, _INDENTED, 'response_format', 'a schema')}")
-        if functions:
-            opening, closing = map(self._tag, (OPENING_TAG, CLOSING_TAG))
-            # The token that ended a tag which was spelled out may have brought the line break with it.
-            first = '"\\n"? call' if waits_for_call else f'{opening} "\\n" call'
-            more = f' ("\\n" {opening} "\\n" call){{0,{MAX_CALLS - 1}}} "\\n"?' if several else ""
-            starts.append(first + more)
-            calls = []
-            for index, function in enumerate(functions):
-                rule, warning = _arguments_rule(function)
-                rules.append(f"arguments_{index}: {rule}")
-                calls.append(f"{json.dumps(header_of(function['name']))} arguments_{index}")
-                warnings |= {function["name"]: warning} if warning else {}
-            rules.append(f'call: ({" | ".join(calls)}) "}}\\n" {closing}')
+        rules.append(f"start: {' | '.join(starts)}")
         if not self._tokenizes_plainly(json.dumps([schema, functions], ensure_ascii=False)):
             rules.append('%llguidance {"no_forcing": true}')
-        tokenizer, source = self.load().result(), "\n".join([f"start: {' | '.join(starts)}", *rules])
-        matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # the first mask is the slowest, and shows a schema that nothing meets
+
+        def matcher_of(arguments: list[_Arguments]) -> LLMatcher:
+            source = [*rules, *(f"arguments_{at}: {each.rule}" for at, each in enumerate(arguments))]
+            matcher = LLMatcher(tokenizer, "\n".join(source), log_level=0, limits=LIMITS)
+            matcher.compute_bitmask()  # the first mask is the slowest, and shows a schema that nothing meets
+            return matcher
+
+        matcher = matcher_of(arguments := [_arguments_of(each) for each in functions])
+        if matcher.is_error() and not all(each.get("strict") for each in functions):
+            # Schemas that each look fine can still be too much, alone or together.
+            arguments = [
+                exact if function.get("strict") else _outline_of(function, matcher.get_error())
+                for function, exact in zip(functions, arguments, strict=True)
+            ]
+            matcher = matcher_of(arguments)
         option = "tools" if schema is None else "response_format"
         if matcher.is_error():
             raise _unsupported(option, "a schema", matcher.get_error())
+        warnings = {each.name: each.warning for each in arguments if each.warning}
         return Grammar(matcher, tokenizer, option, waits_for_call, warnings)
+
+    def _calls_rule(self, after_tag: bool, several: bool) -> str:
+        tagged = f'{self._tag(OPENING_TAG)} "\\n" call'
+        # The token that ended a tag which was spelled out may have brought the line break with it.
+        first = '"\\n"? call' if after_tag else tagged
+        return f'{first} ("\\n" {tagged}){{0,{MAX_CALLS - 1}}} "\\n"?' if several else first
+
+    def _call_rule(self, functions: list[Json]) -> str:
+        calls = [f"{json.dumps(header_of(each['name']))} arguments_{at}" for at, each in enumerate(functions)]
+        return f'call: ({" | ".join(calls)}) "}}\\n" {self._tag(CLOSING_TAG)}'
 
     def _tokenizes_plainly(self, text: str) -> bool:
         """llguidance forces the tokenizer's own tokens for a fixed text, which must then spell that text."""
@@ -116,20 +129,34 @@ class GrammarCompiler:
         return f"<[{self.added_tokens[tag]}]>" if tag in self.added_tokens else json.dumps(tag)
 
 
-def _arguments_rule(function: Json) -> tuple[str, str | None]:
-    """Returns the rule for a function's arguments, and a warning if it enforces less than the schema."""
+@dataclass(frozen=True)
+class _Arguments:
+    """The rule for one function's arguments, and a warning if it enforces less than the schema."""
+
+    name: str
+    rule: str
+    warning: str | None = None
+
+
+def _arguments_of(function: Json) -> _Arguments:
     name, parameters = function["name"], function.get("parameters", {})
     if function.get("strict"):
+        subject = f"a schema for {name}"
         if parameters.get("type", "object") != "object":
-            raise _unsupported("tools", f"a schema for {name}", "its type must be object")
-        return _exact_rule(as_arguments(parameters), _ONE_LINE, "tools", f"a schema for {name}"), None
+            raise _unsupported("tools", subject, "its type must be object")
+        return _Arguments(name, _exact_rule(as_arguments(parameters), _ONE_LINE, "tools", subject))
     try:
         rule, ignored = _rule(as_arguments(parameters), {**_ONE_LINE, "lenient": True})
     except UnsupportedSchemaError as error:
-        rule, _ = _rule(outline(parameters), _ONE_LINE)
-        return rule, f"Only the names and types of the arguments of {name} were enforced: {_reason(error)}."
-    reasons = "; ".join(map(_reason, ignored[:5]))
-    return rule, f"Part of the schema of {name} was not enforced: {reasons}." if ignored else None
+        return _outline_of(function, str(error))
+    warning = f"Part of the schema of {name} was not enforced: {'; '.join(map(_reason, ignored[:5]))}."
+    return _Arguments(name, rule, warning if ignored else None)
+
+
+def _outline_of(function: Json, error: str) -> _Arguments:
+    name, (rule, _) = function["name"], _rule(outline(function.get("parameters", {})), _ONE_LINE)
+    warning = f"Only the names and types of the arguments of {name} were enforced: {_reason(error)}."
+    return _Arguments(name, rule, warning)
 
 
 def _exact_rule(schema: Json, layout: Json, option: str, subject: str) -> str:
@@ -153,9 +180,9 @@ def _unsupported(option: str, subject: str, error: str) -> InputError:
     return refusal(option, problem, "unsupported_schema")
 
 
-def _reason(error: object) -> str:
+def _reason(error: str) -> str:
     """Cuts a message of llguidance down to what concerns the schema."""
-    text = re.split(r"\n +1 \| |\n<|\. Enable |\. This may ", str(error))[0]
+    text = re.split(r"\n +1 \| |\n<|\. Enable |\. This may ", error)[0]
     text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", text)
     text = text.replace("NoExtensionBias", "no value meets it").replace("Unimplemented keys", "unsupported")
     return " ".join(text.split())[:300].rstrip(".")
