@@ -100,6 +100,8 @@ COMMANDS = {
 
 ROUTES = [
     ("POST", "/v1/chat/completions", 503),
+    ("POST", "/v1/responses", 503),
+    ("POST", "/tokenize", 503),
     ("POST", "/v1/audio/transcriptions", 503),
     ("POST", "/v1/audio/translations", 503),
     ("POST", "/v1/audio/speech", 503),

@@ -11,6 +11,7 @@ from qwen25_omni_neuron.serving.batch.output import open_output
 from support.builds import user
 from support.files import web_server
 from support.media import write_wav
+from support.responses import checked_response
 
 
 def line(custom_id, url="/v1/chat/completions", **body):
@@ -60,6 +61,15 @@ def test_bad_lines_are_recorded_and_a_rerun_does_only_what_is_left(compiled, omn
 
     assert run("no model is needed", tmp_path) == 0
     assert results(tmp_path) == second
+
+
+def test_a_batch_takes_responses(compiled, omni, tmp_path):
+    body = {"url": "/v1/responses", "input": "Hi", "max_output_tokens": 4}
+    (tmp_path / "in").write_bytes(line("whole", **body) + b"\n" + line("streamed", **body, stream=True))
+    assert run(compiled, tmp_path) == 2
+    bodies = {result["custom_id"]: result["response"]["body"] for result in results(tmp_path)}
+    assert checked_response(bodies["whole"]).output_text == omni.generate(user("Hi"), max_new_tokens=4).text
+    assert bodies["streamed"]["error"]["param"] == "stream"
 
 
 def test_a_batch_downloads_recordings_and_names_options_as_they_were_written(compiled, tmp_path):

@@ -1,5 +1,6 @@
 """Two `cpu` replicas on one real Ray, started by the real command."""
 
+import asyncio
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest.mock import AsyncMock, MagicMock
 
 import httpx
 import numpy as np
@@ -21,6 +23,7 @@ from websockets.exceptions import ConnectionClosed
 
 from support.builds import user
 from support.realtime import PUSH_TO_TALK, b64, realtime_call, sound_of, text_of
+from support.responses import checked_events, checked_response
 from support.serving import MODEL, Running, check_message_limit, dial, drop, ending, refusal, socket_of
 
 pytest.importorskip("ray.serve")
@@ -99,6 +102,34 @@ def test_the_page_and_the_guard(http):
     assert "<html" in http.get("/").text
     assert http.get("/v1/models", headers={"Origin": "http://other.example"}).status_code == 403
     assert http.get("/nothing").json()["error"]["code"] == "not_found"
+
+
+def test_responses_and_the_last_event_when_their_replica_dies(http, omni):
+    from ray.exceptions import RayActorError
+
+    from qwen25_omni_neuron.serving.replicas.front import _Forwarded
+
+    body = {"input": "Hello", "max_output_tokens": 4}
+    streamed = http.post("/v1/responses", json=body | {"stream": True})
+    for response in (
+        checked_events(streamed.text)[-1].response,
+        checked_response(http.post("/v1/responses", json=body).json()),
+    ):
+        assert response.output_text == omni.generate(user("Hello"), max_new_tokens=4).text
+
+    async def three_events_and_a_death():
+        yield {"type": "http.response.start", "status": 200, "headers": streamed.headers.raw}
+        for event in streamed.content.split(b"\n\n")[:3]:
+            yield {"type": "http.response.body", "body": event + b"\n\n", "more_body": True}
+        raise RayActorError
+
+    messages, sent = three_events_and_a_death(), []
+    replicas = MagicMock()
+    replicas.answer.remote.return_value.__aiter__ = lambda _: messages
+    scope = {"type": "http", "path": "/v1/responses"}
+    asyncio.run(_Forwarded(replicas, b"")(scope, asyncio.Event().wait, AsyncMock(side_effect=sent.append)))
+    events = checked_events(b"".join(message.get("body", b"") for message in sent).decode())
+    assert (len(events), events[-1].code) == (4, "replica_died")
 
 
 def test_a_follow_up_works_on_each_replica(server, ask, omni):

@@ -176,7 +176,7 @@ def test_refusals_name_the_field_as_it_was_sent(post, fields, param, said):
     assert said in error["message"]
 
 
-@pytest.mark.parametrize("name", ["input", "instructions", "metadata"])
+@pytest.mark.parametrize("name", ["input", "instructions", "text", "tools", "tool_choice", "metadata"])
 def test_odd_values_are_refused_or_answered_validly(post, name):
     items = [{}, {"type": []}, {"role": [], "content": [1]}, {"type": "function"}, CALL]
     for value in (
