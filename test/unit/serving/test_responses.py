@@ -69,6 +69,18 @@ def test_the_stream_helper_and_its_output_as_input(client, omni, end):
     assert_same(more, omni.generate(history, max_new_tokens=4))
 
 
+def test_text_and_the_calls_after_it_are_replayed_as_one_turn(post, omni):
+    said = {"role": "assistant", "content": "Wait."}
+    results = [{"type": "function_call_output", "call_id": name, "output": "Done."} for name in "ab"]
+    items = [*user("Hi"), said, *(CALL | {"call_id": name} for name in "ab"), *results]
+    call = {"id": "a", "type": "function", "function": {"name": "switch", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Done."}
+    reply = omni.generate([*user("Hi"), said | {"tool_calls": [call] * 2}, result, result], max_new_tokens=4)
+    assert_same(checked_response(post(input=items).json()), reply)
+    items[-1]["output"] = [{"type": "input_text", "text": 1}]
+    assert "input[5].output[0]" in post(input=items).json()["error"]["message"]
+
+
 def test_images_and_audio(client, omni, tmp_path):
     image, clip = write_picture(tmp_path / "a.png"), write_wav(tmp_path / "a.wav")
     picture, sound = (base64.b64encode(path.read_bytes()).decode() for path in (image, clip))
@@ -148,6 +160,8 @@ def test_options_that_ask_for_nothing(post):
         ({"background": True}, "background", "stream it"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name", "beside its `type`"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "json_object"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort", 'set it to "none"'),
         ({"max_tokens": 3}, "max_tokens", "Use max_output_tokens"),
         ({"max_output_tokens": 5000}, "max_output_tokens", "lower max_output_tokens to"),

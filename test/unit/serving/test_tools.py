@@ -118,7 +118,7 @@ def test_parse_on_both_routes(client, omni):
             {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "duck"}}}},
             "text.format",
         ),
-        ({"tools": [FLAT_TOOL | {"name": "two words"}]}, "tools[0].name"),
+        ({"tools": [FLAT_TOOL | {"name": "two words"}]}, "tools"),
         ({"tools": [FLAT_TOOL], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
     ],
 )

@@ -42,12 +42,7 @@ _SAME_NAME = [
 _OptionFields: Any = option_fields(_SAME_NAME)
 # How an error about a chat request names a place, and what the other names in it are called here.
 _PLACE = re.compile(r"messages\[\d+\](\.tool_calls\[\d+\]|\.content)?")
-_NAMES = {
-    r"\bresponse_format(\.json_schema)?": "text.format",
-    r"\bmax_tokens\b": "max_output_tokens",
-    r"\btool_call_id\b": "call_id",
-    r"(?<=\])\.function\b|(?<=tool_choice)\.function\b": "",
-}
+_NAMES = {"response_format": "text.format", "max_tokens": "max_output_tokens"}
 
 
 class _Format(BaseModel):
@@ -60,8 +55,12 @@ class _Format(BaseModel):
     strict: bool | None = None
 
     def as_json(self) -> Json:
-        fields = self.model_dump(by_alias=True, exclude={"json_schema"}, exclude_none=True)
-        return {**fields, "schema": self.json_schema} if self.type == "json_schema" else {"type": self.type}
+        if self.type != "json_schema":
+            return {"type": self.type}
+        if self.json_schema is None:
+            problem = "text.format needs a `schema`. For any JSON object, use the type json_object."
+            raise HttpError(400, "invalid_option", problem, "text.format.schema")
+        return self.model_dump(exclude={"json_schema"}, exclude_none=True) | {"schema": self.json_schema}
 
 
 class _Text(BaseModel):
@@ -112,7 +111,7 @@ class Wording:
     def __call__(self, text: str) -> str:
         text = _PLACE.sub(lambda place: self.places.get(place[0], place[0]), text)
         for chat_name, name in _NAMES.items():
-            text = re.sub(chat_name, name, text)
+            text = re.sub(rf"\b{chat_name}\b", name, text)
         return text
 
     @contextmanager
@@ -177,7 +176,7 @@ def _nested(flat: Json, kind: str) -> Json:
 
 def _chat_tools(tools: list[_Tool]) -> list[Json]:
     for index, tool in enumerate(tools):
-        _check_function(tool.type, f"tools[{index}]")
+        _check_function(dict(tool), f"tools[{index}]")
     return [_nested(dict(tool), "function") for tool in tools]
 
 
@@ -185,11 +184,14 @@ def _chat_tool_choice(choice: str | Json | None) -> str | Json | None:
     if not isinstance(choice, dict):
         check_choice("tool_choice", "auto" if choice is None else choice, ("auto", "none", "required"))
         return choice
-    _check_function(choice.get("type"), "tool_choice")
+    _check_function(choice, "tool_choice")
     return _nested(choice, "function")
 
 
-def _check_function(kind: Any, place: str) -> None:
-    if kind != "function":
+def _check_function(fields: Json, place: str) -> None:
+    if (kind := fields.get("type")) != "function":
         problem = f"{place} has the type {brief(kind)}, which this server does not support"
         raise HttpError(400, "unsupported_option", f"{problem}. Use a `function` that you run.", place)
+    if not isinstance(fields.get("name"), str):
+        problem = f"{place} needs the function's `name` beside its `type`."
+        raise HttpError(400, "invalid_option", problem, f"{place}.name")
