@@ -12,7 +12,6 @@ from functools import partialmethod
 from pathlib import Path
 
 import av
-import httpx
 import numpy as np
 import openai
 import pytest
@@ -44,12 +43,6 @@ def speech(format="pcm16", **extra):
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with server.client() as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
 def ask(client):
     def create(messages=HELLO, **options):
         return client.chat.completions.create(
@@ -57,12 +50,6 @@ def ask(client):
         )
 
     return create
-
-
-@pytest.fixture(scope="module")
-def http(server):
-    with httpx.Client(base_url=server.url, timeout=60) as http:
-        yield http
 
 
 @pytest.fixture(scope="module")

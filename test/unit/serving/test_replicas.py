@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
 
 # The single server's tests and their fixtures, which here get this file's `server`.
 CHAT = runpy.run_path(str(Path(__file__).with_name("test_chat.py")))
-FIXTURES = ("client", "ask", "http", "spoken", "streamed")
+FIXTURES = ("ask", "spoken", "streamed")
 globals().update({name: item for name, item in CHAT.items() if name.startswith("test_") or name in FIXTURES})
 
 LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "OMP_NUM_THREADS": "1"}

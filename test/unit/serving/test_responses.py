@@ -4,7 +4,6 @@ import base64
 import json
 from itertools import groupby
 
-import httpx
 import openai
 import pytest
 
@@ -20,15 +19,8 @@ CALL = {"type": "function_call", "call_id": "call_1", "name": "switch", "argumen
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with server.client() as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def post(server):
-    with httpx.Client(base_url=server.url, timeout=60) as http:
-        yield lambda **fields: http.post("/v1/responses", content=json.dumps(SHORT | fields))
+def post(http):
+    return lambda **fields: http.post("/v1/responses", content=json.dumps(SHORT | fields))
 
 
 def kinds(events):
@@ -169,6 +161,7 @@ def test_options_that_ask_for_nothing(post):
         ({"text": {"format": {"type": "xml"}}}, "text.format.type", "json_schema"),
         ({"input": []}, "input", "no message"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "Send the item itself"),
+        ({"input": [*user("Hi"), CALL | {"name": ""}]}, None, "input[1] has the name"),
         ({"input": [CALL | {"name": None}]}, "input[0].name", "needs a string"),
         ({"input": user({"type": "input_image", "file_id": "f"})}, "input[0].content[0]", "data: URL"),
         (

@@ -3,7 +3,6 @@
 import json
 from typing import Literal
 
-import httpx
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -26,18 +25,6 @@ class Switch(BaseModel):
 TOOL = openai.pydantic_function_tool(Switch)
 FLAT_TOOL = {"type": "function", **TOOL["function"]}
 ONE_CALL = {"model": MODEL, "tool_choice": "required", "parallel_tool_calls": False}
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with server.client() as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def http(server):
-    with httpx.Client(base_url=server.url, timeout=60) as http:
-        yield http
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +65,7 @@ def test_a_call_makes_the_round_trip_in_chat(client, omni, call):
         assert more.usage.prompt_tokens == expected.usage.prompt_tokens
 
 
+@pytest.mark.slow
 def test_a_call_makes_the_round_trip_in_responses(client, http, omni, call):
     with client.responses.stream(input=ASKED, tools=[TOOL], **ONE_CALL) as stream:
         (made,) = stream.get_final_response().output
@@ -102,6 +90,7 @@ def test_a_call_makes_the_round_trip_in_responses(client, http, omni, call):
     )
 
 
+@pytest.mark.slow
 def test_parse_on_both_routes(client, omni):
     schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": TOOL["function"]["parameters"]}}
     expected = Switch.model_validate_json(omni.generate(ASKED, response_format=schema).text)
