@@ -32,7 +32,7 @@ test-slow: .venv/installed-for-tests
 
 # The clients pin libraries of their own, so they get their own environment.
 test-clients: .venv/installed-for-tests $(CLIENTS)/installed
-	OMP_NUM_THREADS=1 QWEN25_OMNI_CLIENTS_ENV=$(CLIENTS) $(BIN)/pytest -m clients test/clients
+	OMP_NUM_THREADS=1 QWEN25_OMNI_CLIENTS_ENV=$(CLIENTS) $(BIN)/pytest -m clients test/clients --numprocesses 2 --dist loadfile
 
 # uv installs these in a fraction of pip's time. guidellm needs PyTorch, which it borrows from .venv through a .pth file.
 $(CLIENTS)/installed: test/clients/requirements.txt | $(BIN)/python

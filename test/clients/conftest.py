@@ -16,6 +16,15 @@ import pytest
 
 KEY = "the-key"
 GUARD = Path(__file__).with_name("guard")
+TRAINED = {
+    "components": ["thinker", "audio"],
+    "max_model_len": 8192,  # the default, which a chat app's tools nearly fill
+    "max_num_seqs": 1,
+    "buckets": {
+        "thinker_prefill": [(64, 1024), *((256, context) for context in range(1024, 8193, 1024))],
+        "thinker_decode": [(1, 1024), (1, 8192)],
+    },
+}
 OFFLINE = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -56,6 +65,12 @@ def is_ready(port):
         return httpx.get(f"http://127.0.0.1:{port}/health", timeout=60).is_success
     except httpx.TransportError:
         return False
+
+
+@pytest.fixture(scope="module")
+def port(serve, build, trained_standin):
+    """That of a server on the trained stand-in, unless a module has its own."""
+    return serve(build(trained_standin, **TRAINED), "--served-model-name=omni", "--max-new-tokens=128")
 
 
 @pytest.fixture
