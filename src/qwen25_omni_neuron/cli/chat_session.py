@@ -11,6 +11,7 @@ import click
 from qwen25_omni_neuron.api.omni import Omni
 from qwen25_omni_neuron.cli.output import with_flags
 from qwen25_omni_neuron.cli.playback import WavWriter, show
+from qwen25_omni_neuron.engine.outputs import ToolCall
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 
 HELP = """\
@@ -28,6 +29,7 @@ class ChatSession:
         self._opening: list[Any] = [] if system is None else [{"role": "system", "content": system}]
         self._history = self._opening
         self._attached: list[dict[str, Any]] = []
+        self._unanswered: list[ToolCall] = []  # the user types each one's result
 
     def run(self) -> None:
         """Converses until the user leaves. A turn that fails or is interrupted is left out of the history."""
@@ -41,13 +43,15 @@ class ChatSession:
                 if error.code in ("invalid_option", "unknown_voice"):  # no later turn would fare better
                     raise
                 click.echo(f"Error: {with_flags(error)} Nothing was added to the conversation.", err=True)
+            if self._unanswered:
+                click.echo(f"Type the result of {self._unanswered[0].name}.", err=True)
 
     def _handle(self, line: str) -> None:
         command, _, argument = line.partition(" ")
         if command in ("/image", "/audio", "/video"):
             self._attach(command[1:], Path(argument.strip().strip("'\"")).expanduser())
         elif command == "/reset":
-            self._history, self._attached = self._opening, []
+            self._history, self._attached, self._unanswered = self._opening, [], []
         elif command == "/send" and self._attached:
             self._send([])
         elif command[:1] == "/" and command[1:].isalpha():
@@ -65,11 +69,22 @@ class ChatSession:
 
     def _send(self, text: list[dict[str, Any]]) -> None:
         content, self._attached = self._attached + text, []
-        asked = [*self._history, {"role": "user", "content": content}]
+        if not self._unanswered:
+            return self._reply([*self._history, {"role": "user", "content": content}], self._options)
+        call, *later = self._unanswered
+        answered = [*self._history, {"role": "tool", "tool_call_id": call.id, "content": content}]
+        if later:
+            self._history, self._unanswered = answered, later
+        else:  # a call that was forced again would never let the model answer
+            self._reply(answered, self._options | {"tool_choice": "auto"})
+
+    def _reply(self, asked: list[Any], options: dict[str, Any]) -> None:
         piped = self._wav is not None and self._wav.piped
-        with self._omni.stream(asked, exact_speech=not piped, **self._options) as events:
+        with self._omni.stream(asked, exact_speech=not piped, **options) as events:
             reply = show(events, sys.stderr if piped else sys.stdout, self._wav)
-        self._history = [*asked, {"role": "assistant", "content": reply.text}]
+        self._unanswered = reply.tool_calls if reply.finish_reason == "tool_calls" else []
+        calls = [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in self._unanswered]
+        self._history = [*asked, {"role": "assistant", "content": reply.text, "tool_calls": calls}]
 
 
 def _read_line() -> str:

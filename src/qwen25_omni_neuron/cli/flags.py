@@ -1,12 +1,12 @@
 """Flags that several commands share. Each is an option of the Python API, with dashes."""
 
-import json
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import click
 
+from qwen25_omni_neuron.cli.json_values import JsonValue, ResponseFormat
 from qwen25_omni_neuron.cli.output import flag_of
 from qwen25_omni_neuron.components.buckets import NO_SIZES
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS
@@ -47,9 +47,8 @@ def request_flag(name: str) -> Decorator:
     """Makes the flag for one of the engine's request options. The engine checks its range."""
     option, flag = OPTIONS[name], flag_of(name)
     if option.kind is dict:
-        return click.option(
-            flag, metavar="JSON", callback=parsed_by(json.loads, "Give JSON."), help=option.help
-        )
+        value = ResponseFormat() if name == "response_format" else JsonValue()
+        return click.option(flag, type=value, metavar="JSON|FILE", help=f"{option.help} {value.hint}")
     if option.kind is bool:
         flag += f"/--no-{flag[2:]}" if option.default else ""
         return click.option(flag, is_flag=True, default=option.default, help=option.help)

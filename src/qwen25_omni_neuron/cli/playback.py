@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import BinaryIO, Self, TextIO
 
 from qwen25_omni_neuron.cli.output import check_writable, print_warnings
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, Samples, TextDelta, as_pcm16
+from qwen25_omni_neuron.engine.outputs import (
+    AudioChunk,
+    Event,
+    Reply,
+    Samples,
+    TextDelta,
+    TokenLogprob,
+    ToolCallDelta,
+    as_pcm16,
+)
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.audio_formats import FileEncoder, encode_file, wav_header
 
@@ -55,21 +64,36 @@ class WavWriter:
 
 
 def show(events: Iterable[Event], text: TextIO | None, wav: WavWriter | None) -> Reply:
-    """Writes a stream's text and speech as they arrive, then its warnings. Returns the whole reply."""
+    """Writes a stream's text, calls and speech as they arrive, then its warnings. Returns the whole reply."""
+    calls_begun, gap = 0, ""
     for event in events:
-        if isinstance(event, TextDelta) and text:
-            # A model's text must not drive the terminal.
-            text.write(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", event.text) if text.isatty() else event.text)
-            text.flush()
+        if isinstance(event, TextDelta) and text and event.text:
+            _write(event.text, text)
+            gap = "" if event.text.endswith("\n") else "\n"
+        elif isinstance(event, ToolCallDelta) and text:
+            opening = f"{gap}{event.name} " if event.index == calls_begun else ""
+            _write(opening + event.arguments, text)
+            calls_begun, gap = event.index + 1, "\n"
         elif isinstance(event, AudioChunk) and wav:
             wav.write(event.audio)
     assert isinstance(event, Reply)
     if wav and event.audio is not None:
         wav.write(event.audio[:0])  # an empty speech is still a valid file
     if text:
-        print(file=text, flush=True)
+        print("", *map(_logprob_line, event.logprobs or ()), sep="\n", file=text, flush=True)
     print_warnings(event.warnings)
     return event
+
+
+def _write(piece: str, text: TextIO) -> None:
+    # A model's text must not drive the terminal.
+    text.write(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", piece) if text.isatty() else piece)
+    text.flush()
+
+
+def _logprob_line(chosen: TokenLogprob) -> str:
+    likeliest = ", ".join(f"{each.token!r} {each.logprob:.3f}" for each in chosen.top_logprobs)
+    return f"{chosen.logprob:8.3f}  {chosen.token!r:16}  {likeliest}".rstrip()
 
 
 def pipe_speech(events: Iterable[Event], audio_format: str) -> Reply:

@@ -41,7 +41,7 @@ def test_each_summary_is_a_whole_sentence_at_80_columns(monkeypatch):
     [
         ("run", OPTIONS),
         ("chat", OPTIONS),
-        ("count", ["voice", "max_new_tokens", "use_audio_in_video"]),
+        ("count", ["voice", "max_new_tokens", "use_audio_in_video", "tools"]),
         ("encode", ["use_audio_in_video"]),
     ],
 )

@@ -16,16 +16,16 @@ from qwen25_omni_neuron.engine.options import Options
 @click.argument("model")
 @conversation_flags
 @weights_flag
-@combined(*map(request_flag, ("voice", "max_new_tokens", "use_audio_in_video")))
+@combined(*map(request_flag, ("voice", "max_new_tokens", "use_audio_in_video", "tools")))
 @json_flag
 def count(model: str, weights: str | None, voice: str | None, as_json: bool, **options: Any) -> None:
     """Count a prompt's tokens, without loading weights.
 
     MODEL is a compiled folder, or else a checkpoint or a hub name, which gets the default settings.
-    Give the flags that you would give `run`: a voice adds a system prompt, and the reply needs room.
+    Give the flags that you would give `run`: a voice and tools lengthen the prompt, and the reply needs room.
     """
     messages = take_messages(options)
-    Options(**options)  # refuses a value out of range
+    options["tools"] = Options(**options).tools  # this also refuses a value out of range
 
     from qwen25_omni_neuron.engine.counting import open_prompts
 
