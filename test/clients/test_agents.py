@@ -16,7 +16,7 @@ SPEECH_SECONDS = 2
 FLAGS = [
     *(f"--served-model-name={name}" for name in ("gpt-realtime", "gpt-realtime-2.1", "gpt-4o-mini-tts")),
     # A stand-in never stops by itself, and these clients cannot set our limits.
-    *("--max-new-tokens", "8", "--max-speech-tokens", str(50 * SPEECH_SECONDS + 1)),
+    *("--max-new-tokens", "48", "--max-speech-tokens", str(50 * SPEECH_SECONDS + 1)),
 ]
 
 
@@ -54,6 +54,16 @@ def test_a_caller_is_greeted_answered_and_can_interrupt(run):
     assert [event["item_id"] for event in events("conversation.item.truncated")] == [replies[1]]
     # LiveKit may cancel a reply that the server has just stopped, and expects this error then.
     assert {event["error"]["code"] for event in events("error")} <= {"response_cancel_not_active"}
+
+
+def test_a_forced_call_is_run_and_its_result_is_answered(run):
+    report = run("function_call")
+    items = [event["item"] for event in report["events"] if event["type"] == "conversation.item.done"]
+    call = next(item for item in items if item["type"] == "function_call")
+    (result,) = (item for item in items if item["type"] == "function_call_output")
+    assert (call["name"], result["call_id"]) == ("tide", call["call_id"])
+    assert "6:15" in result["output"]
+    assert (items[-1]["role"], len(report["heard"])) == ("assistant", 1)
 
 
 def test_text_is_spoken(run):

@@ -1,12 +1,13 @@
-"""Runs a LiveKit agent with no room, or its TTS class: with_livekit.py conversation|speech PORT."""
+"""Runs a LiveKit agent with no room, or its TTS class: with_livekit.py SCENARIO PORT."""
 
 import logging
 import time
+from contextlib import asynccontextmanager
 
 import aiohttp
 from caller import INTERRUPTED, KEY, RATE, SENTENCE, main
 from livekit import rtc
-from livekit.agents import Agent, AgentSession
+from livekit.agents import Agent, AgentSession, function_tool
 from livekit.agents.voice import io
 from livekit.plugins import openai
 
@@ -55,18 +56,38 @@ def note_errors(caller):
     logging.basicConfig(level=logging.INFO, handlers=[handler, logging.StreamHandler()])
 
 
-async def conversation(caller, address):
+@asynccontextmanager
+async def started(agent, caller, address):
     note_errors(caller)
     async with aiohttp.ClientSession() as http:  # a LiveKit job would supply this
         model = openai.realtime.RealtimeModel(base_url=f"http://{address}/v1", api_key=KEY, http_session=http)
         # Otherwise the session mutes the caller for 3 s, while an echo canceller settles.
-        session, agent = AgentSession(llm=model, aec_warmup_duration=None), Agent(instructions="Be brief.")
+        session = AgentSession(llm=model, aec_warmup_duration=None)
         session.input.audio, session.output.audio = Microphone(caller), Speaker(caller)
         await session.start(agent, record=False)
         agent.realtime_llm_session.on("openai_server_event_received", caller.events.append)
+        yield session
+        await caller.until(lambda: session.current_speech is None)  # or closing would interrupt it
+        await session.aclose()
+
+
+async def conversation(caller, address):
+    async with started(Agent(instructions="Be brief."), caller, address) as session:
         session.generate_reply(instructions="Say hello.")
         await caller.call()
-        await session.aclose()
+
+
+async def function_call(caller, address):
+    @function_tool
+    async def tide() -> str:
+        """Gives the time of high water."""
+        return "6:15"
+
+    async with started(Agent(instructions="Be brief.", tools=[tide]), caller, address) as session:
+        session.generate_reply(
+            user_input="When?", tool_choice={"type": "function", "function": {"name": "tide"}}
+        )
+        await caller.until(lambda: len(caller.heard) > 1)
 
 
 async def speech(caller, address):
@@ -77,4 +98,4 @@ async def speech(caller, address):
 
 
 if __name__ == "__main__":
-    main(conversation=conversation, speech=speech)
+    main(conversation=conversation, function_call=function_call, speech=speech)

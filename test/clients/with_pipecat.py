@@ -1,4 +1,4 @@
-"""Runs examples/voice_agent.py, or pipecat's TTS class: with_pipecat.py conversation|speech PORT."""
+"""Runs examples/voice_agent.py, an agent with a tool, or the TTS class: with_pipecat.py SCENARIO PORT."""
 
 import asyncio
 import json
@@ -8,12 +8,18 @@ from pathlib import Path
 from caller import KEY, RATE, SENTENCE, main
 from loguru import logger
 from pipecat.frames import frames
+from pipecat.pipeline.pipeline import Pipeline
+from pipecat.pipeline.worker import PipelineWorker
+from pipecat.processors.aggregators.llm_context import LLMContext
+from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
 from pipecat.services.openai.realtime import events
+from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from pipecat.services.openai.tts import OpenAITTSService
 from pipecat.tests.utils import run_test
 from pipecat.transports.base_input import BaseInputTransport
 from pipecat.transports.base_output import BaseOutputTransport
 from pipecat.transports.base_transport import BaseTransport, TransportParams
+from pipecat.workers.runner import WorkerRunner
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "voice_agent.py"
 PARAMS = TransportParams(
@@ -24,7 +30,7 @@ PARAMS = TransportParams(
 )
 
 
-class Microphone(BaseInputTransport):
+class Device:
     def __init__(self, caller):
         super().__init__(PARAMS)
         self.caller = caller
@@ -32,6 +38,11 @@ class Microphone(BaseInputTransport):
     async def start(self, frame):
         await super().start(frame)
         await self.set_transport_ready(frame)
+
+
+class Microphone(Device, BaseInputTransport):
+    async def start(self, frame):
+        await super().start(frame)
         self.sending = asyncio.create_task(self.send())
 
     async def send(self):
@@ -41,15 +52,7 @@ class Microphone(BaseInputTransport):
             )
 
 
-class Speaker(BaseOutputTransport):
-    def __init__(self, caller):
-        super().__init__(PARAMS)
-        self.caller = caller
-
-    async def start(self, frame):
-        await super().start(frame)
-        await self.set_transport_ready(frame)
-
+class Speaker(Device, BaseOutputTransport):
     async def write_audio_frame(self, frame):
         if self.caller.is_interrupting:
             await self.caller.until(lambda: not self.caller.is_interrupting)
@@ -79,17 +82,50 @@ def note_errors(caller):
     logger.add(lambda message: caller.errors.append(str(message)), level="ERROR")
 
 
-async def conversation(caller, address):
+def note_events(caller):
     def noting(message, parse=events.parse_server_event):
         caller.events.append(json.loads(message))
         return parse(message)
 
-    note_errors(caller)
     events.parse_server_event = noting
+
+
+async def conversation(caller, address):
+    note_errors(caller)
+    note_events(caller)
     line, converse = Line(caller), runpy.run_path(str(EXAMPLE))["converse"]
     agent = asyncio.create_task(converse(line, f"ws://{address}/v1/realtime"))
     await caller.call()
     await line.microphone.push_frame(frames.CancelWorkerFrame())
+    await agent
+
+
+async def function_call(caller, address):
+    async def tide(params):
+        """Gives the time of high water."""
+        await model.send_client_event(
+            events.SessionUpdateEvent(session=events.SessionProperties(tool_choice="none"))
+        )
+        await params.result_callback("6:15")
+
+    note_errors(caller)
+    note_events(caller)
+    forced = OpenAIRealtimeLLMService.Settings(
+        session_properties=events.SessionProperties(tool_choice="required")
+    )
+    line, model = (
+        Line(caller),
+        OpenAIRealtimeLLMService(base_url=f"ws://{address}/v1/realtime", api_key=KEY, settings=forced),
+    )
+    history = LLMContextAggregatorPair(LLMContext([{"role": "user", "content": "When?"}], tools=[tide]))
+    worker = PipelineWorker(
+        Pipeline([line.input(), history.user(), model, line.output(), history.assistant()])
+    )
+    await worker.queue_frame(frames.LLMRunFrame())
+    await (runner := WorkerRunner()).add_workers(worker)
+    agent = asyncio.create_task(runner.run())
+    await caller.until(lambda: len(caller.heard) > 1)
+    await worker.cancel()
     await agent
 
 
@@ -103,4 +139,4 @@ async def speech(caller, address):
 
 
 if __name__ == "__main__":
-    main(conversation=conversation, speech=speech)
+    main(conversation=conversation, function_call=function_call, speech=speech)

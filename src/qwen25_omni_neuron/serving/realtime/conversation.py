@@ -5,13 +5,14 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import REPLY_TOKENS
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
-from qwen25_omni_neuron.serving.realtime.items import Item
+from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
 from qwen25_omni_neuron.serving.realtime.settings import Settings
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import brief
@@ -44,6 +45,14 @@ class Conversation:
                 return item
         message = f"There is no item {brief(item_id)}. It may have been dropped, as the oldest are."
         raise HttpError(400, f"item_{action}_invalid_item_id", message, param)
+
+    def check_call(self, call_id: str, end: int) -> None:
+        """Refuses a result unless its call is among the items before the place `end`."""
+        if not any(isinstance(item, CallItem) and item.call_id == call_id for item in self.items[:end]):
+            message = (
+                f"No function call before this item has the id {brief(call_id)}. Create that call first."
+            )
+            raise HttpError(400, "invalid_tool_call_id", message, "item.call_id")
 
     def id_before(self, index: int) -> str | None:
         """The id of the item before this place."""
@@ -87,35 +96,64 @@ class Conversation:
                 few = len(turns) - first <= KEPT_SHARE * MAX_ITEMS
                 return few and self._tokens(opening + turns[first:], settings) <= target
 
-            last = max(0, len(turns) - 1)
+            last, question = _newest_exchange(turns)
+            if (
+                len(turns) - question <= MAX_ITEMS
+                and self._tokens(opening + turns[question:], settings) <= room
+            ):
+                last = question
             start = bisect_left(range(last), True, key=is_enough)
-            while start < last and turns[start].role == "assistant":  # a reply goes with its question
+            while start < last and turns[start].role in ("assistant", "tool"):  # they go with their question
                 start += 1
             tokens = self._tokens(opening + turns[start:], settings)
         if tokens > room:
             message = (
-                f"The instructions and the newest item need more than the {room:,} tokens that leave room "
-                "for a reply. Shorten them, or compile with a larger max_model_len."
+                f"The instructions, the tools and the newest item need more than the {room:,} tokens that "
+                "leave room for a reply. Shorten them, or compile with a larger max_model_len."
             )
             raise HttpError(400, "context_length_exceeded", message)
         return Fit(turns[:start], _messages(opening + turns[start:], settings), int(tokens))
 
     def _tokens(self, items: list[Item], settings: Settings) -> float:
         prompts: Any = self._service.omni.engine.model.prompts
+        messages = _messages(items, settings)
         try:
-            return prompts.count(_messages(items, settings), speaking=settings.speaks).prompt_tokens
+            return prompts.count(messages, speaking=settings.speaks, tools=settings.chat_tools).prompt_tokens
         except InputError as error:
             if error.code != "limit_exceeded":
                 raise
             return math.inf
 
 
+def _newest_exchange(turns: list[Item]) -> tuple[int, int]:
+    """Returns the place of the first turn that must stay, and of the first that should if there is room.
+
+    Both are the newest turn's, unless results end the history. Then they are those of their calls
+    and of their question.
+    """
+    newest = max(0, len(turns) - 1)
+    results = takewhile(lambda item: item.role == "tool", reversed(turns))
+    answered = {item.call_id for item in results if isinstance(item, ResultItem)}
+    for first, item in enumerate(turns):
+        if isinstance(item, CallItem) and item.call_id in answered:
+            return first, max((place for place in range(first) if turns[place].role == "user"), default=first)
+    return newest, newest
+
+
 def _messages(items: list[Item], settings: Settings) -> list[dict[str, Any]]:
+    """What the model sees. It never sees a call that was cut short, or a result without its call."""
     # Qwen's voices need Qwen's own system prompt, so there any other is given as the user's words.
     roles = {"system": "user"} if settings.speaks else {}
-    turns = [("system", [{"type": "text", "text": settings.instructions}] * bool(settings.instructions))]
-    turns += [
-        (item.role, [each.for_model() for each in item.parts if each.media or each.text]) for item in items
-    ]
-    messages = [{"role": roles.get(role, role), "content": content} for role, content in turns if content]
+    messages: list[dict[str, Any]] = []
+    called = set()
+    for item in [Item("system", [Part("input_text", settings.instructions)]), *items]:
+        if isinstance(item, CallItem) and item.status == "completed":
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": None})
+            messages[-1].setdefault("tool_calls", []).append(item.for_model())
+            called.add(item.call_id)
+        elif isinstance(item, ResultItem) and item.call_id in called:
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+        elif content := [part.for_model() for part in item.parts if part.media or part.text]:
+            messages.append({"role": roles.get(item.role, item.role), "content": content})
     return messages or [{"role": "user", "content": ""}]

@@ -6,10 +6,11 @@ import secrets
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.realtime.settings import Fields, Name, ResponseSettings, Settings, Text
+from qwen25_omni_neuron.validation import check_choice
 
 MAX_PARTS = 16
 
@@ -76,19 +77,53 @@ class NewPart(Fields):
 class NewItem(Fields):
     """An item that the client creates."""
 
-    IGNORED: ClassVar = {"object", "status"}
+    IGNORED: ClassVar = {"type", "object", "status"}
 
-    type: Literal["message"] = "message"
     id: Name | None = None
+
+
+class NewMessage(NewItem):
+    """An item of the type `message`."""
+
     role: Literal["system", "user", "assistant"]
     content: list[NewPart] = Field(max_length=MAX_PARTS)
+
+
+class NewCall(NewItem):
+    """An item of the type `function_call`, as when a client restores a history."""
+
+    call_id: Name | None = None
+    name: Name
+    arguments: Text
+
+
+class NewResult(NewItem):
+    """An item of the type `function_call_output`."""
+
+    call_id: Name
+    output: Text
+
+
+_ITEMS: dict[str, type[NewItem]] = {
+    "message": NewMessage,
+    "function_call": NewCall,
+    "function_call_output": NewResult,
+}
 
 
 class CreateItem(ClientEvent):
     """`conversation.item.create`."""
 
-    item: NewItem
+    item: NewMessage | NewCall | NewResult
     previous_item_id: Name | None = None
+
+    @field_validator("item", mode="plain")
+    @classmethod
+    def _by_its_type(cls, raw: Any) -> NewItem:
+        # A tagged union would put its tag into the path that an error names.
+        kind = (raw.get("type") if isinstance(raw, dict) else None) or "message"
+        check_choice("type", kind, list(_ITEMS))
+        return _ITEMS[kind].model_validate(raw)
 
 
 class NameItem(ClientEvent):

@@ -13,7 +13,7 @@ from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.events import NewItem, NewPart, new_id
+from qwen25_omni_neuron.serving.realtime.events import NewCall, NewMessage, NewPart, NewResult, new_id
 from qwen25_omni_neuron.serving.realtime.formats import Format, from_base64
 from qwen25_omni_neuron.serving.service import Service
 
@@ -78,9 +78,47 @@ class Item:
 
     def as_json(self, with_sound: bool = False) -> dict[str, Any]:
         """The item as the protocol has it."""
+        return {"object": "realtime.item", "id": self.id, "status": self.status, **self._fields(with_sound)}
+
+    def _fields(self, with_sound: bool) -> dict[str, Any]:
         content = [part.as_json(with_sound) for part in self.parts]
-        fields = {"id": self.id, "status": self.status, "role": self.role, "content": content}
-        return {"object": "realtime.item", "type": "message", **fields}
+        return {"type": "message", "role": self.role, "content": content}
+
+
+@dataclass(eq=False, kw_only=True)
+class CallItem(Item):
+    """A call of one of the client's functions."""
+
+    role: str = "assistant"
+    parts: list[Part] = field(default_factory=list)
+    call_id: str
+    name: str
+    arguments: str = ""
+
+    def for_model(self) -> dict[str, Any]:
+        """The call as the prompt builder takes it."""
+        return {"id": self.call_id, "function": {"name": self.name, "arguments": self.arguments}}
+
+    def _fields(self, with_sound: bool) -> dict[str, Any]:
+        return {
+            "type": "function_call",
+            "call_id": self.call_id,
+            "name": self.name,
+            "arguments": self.arguments,
+        }
+
+
+@dataclass(eq=False, kw_only=True)
+class ResultItem(Item):
+    """What a function returned."""
+
+    role: str = "tool"
+    parts: list[Part] = field(default_factory=list)
+    call_id: str
+    output: str
+
+    def _fields(self, with_sound: bool) -> dict[str, Any]:
+        return {"type": "function_call_output", "call_id": self.call_id, "output": self.output}
 
 
 def longest_clip_ms(service: Service) -> int:
@@ -88,8 +126,14 @@ def longest_clip_ms(service: Service) -> int:
     return min(MAX_CLIP_MS, service.info.max_model_len // 2 * AUDIO_TOKEN_MS)
 
 
-async def read_item(service: Service, new: NewItem, form: Format) -> Item:
-    """Reads the media of an item that the client creates."""
+async def read_item(service: Service, new: NewMessage | NewCall | NewResult, form: Format) -> Item:
+    """Makes the item that the client creates, and reads its media."""
+    item_id = new.id or new_id("item")
+    if isinstance(new, NewCall):
+        call_id = new.call_id or new_id("call")
+        return CallItem(id=item_id, call_id=call_id, name=new.name, arguments=new.arguments)
+    if isinstance(new, NewResult):
+        return ResultItem(id=item_id, call_id=new.call_id, output=new.output)
     parts = []
     for index, part in enumerate(new.content):
         place = f"item.content[{index}]"
@@ -107,7 +151,7 @@ async def read_item(service: Service, new: NewItem, form: Format) -> Item:
             parts[-1].text = part.transcript
         else:
             parts.append(Part(kind, part.transcript or part.text))
-    return Item(new.role, parts, new.id or new_id("item"))
+    return Item(new.role, parts, item_id)
 
 
 async def read_sound(service: Service, sound: bytes, form: Format) -> Part:

@@ -2,18 +2,19 @@
 
 import asyncio
 import base64
+import json
 from collections.abc import AsyncIterator
 from typing import Any
 
 import numpy as np
 
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, Usage
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, ToolCallDelta, Usage
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
 from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
 from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
-from qwen25_omni_neuron.serving.realtime.items import Item, Part
+from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part
 from qwen25_omni_neuron.serving.realtime.settings import Settings
 from qwen25_omni_neuron.serving.service import Service
 
@@ -31,7 +32,11 @@ class Response:
         metadata: dict[str, str] | None = None,
     ) -> None:
         self.id, self.fit, self.failed = new_id("resp"), fit, False
-        self.item = Item("assistant", [], status="in_progress")
+        self.output: list[Item] = []  # the items that the client knows of
+        self.is_active = False  # the client has been told of its start, and not yet of its end
+        self._message = Item("assistant", [], status="in_progress")
+        self._calls: dict[int, CallItem] = {}
+        self._earlier: set[str] = set()  # the ids of the items that its next one must follow
         self._outbox, self._conversation = outbox, conversation
         self._settings, self._metadata = settings, metadata
         self._part = Part("output_audio" if settings.speaks else "output_text", "")
@@ -45,19 +50,13 @@ class Response:
             options = Options(**vars(options) | {"max_new_tokens": min(options.max_new_tokens, room)})
         self.task = asyncio.ensure_future(self._run(service, options))
 
-    @property
-    def is_active(self) -> bool:
-        """Whether the client has been told of its start, and not yet of its end."""
-        return self._released.is_set() and self.item.status == "in_progress"
-
     def release(self) -> None:
         """Adds the reply to the conversation, and lets its events go."""
         self._released.set()
+        self.is_active, self._earlier = True, {item.id for item in self._conversation.items}
         self._outbox.add("response.created", response=self._as_json("in_progress", output=[]))
-        self._add_item_event("added")
-        self._conversation.insert(self.item)
-        self.item.parts.append(self._part)
-        self._add_part_event("added")
+        if not self._settings.tools:  # otherwise it may hold only calls
+            self._open_message()
 
     def cancel(self, reason: str = "client_cancelled") -> None:
         """Stops the work. The history keeps no more of the text than was spoken."""
@@ -85,7 +84,10 @@ class Response:
         async for event in events:
             if isinstance(event, Reply):
                 return self._complete(event)
-            if isinstance(event, TextDelta):
+            if isinstance(event, ToolCallDelta):
+                self._add_to_call(event)
+            elif isinstance(event, TextDelta):
+                self._open_message()
                 self._part.text = f"{self._part.text}{event.text}"
                 self._add(f"{self._text_event}.delta", delta=event.text)
             elif isinstance(event, AudioChunk):
@@ -101,40 +103,84 @@ class Response:
             self._finish("completed", None, reply.usage)
 
     def _finish(self, status: str, details: dict[str, Any] | None, usage: Usage | None = None) -> None:
-        self.item.status = "completed" if status == "completed" else "incomplete"
+        self.is_active = False
         self.fit = Fit([], [], 0)  # or the media of dropped turns would live as long as this object
-        if self._settings.speaks:
-            self._add("response.output_audio.done")
-        self._add(f"{self._text_event}.done", **{self._text_field: self._part.text})
-        self._add_part_event("done")
-        self._conversation.finish(self.item)
-        self._add_item_event("done")
+        if self._message in self.output:
+            self._close_message("completed" if status == "completed" else "incomplete")
+        for call in self._calls.values():
+            if call.status == "in_progress":
+                self._close(call, "incomplete")
         response = self._as_json(
             status,
             status_details=details and {"type": status, **details},
-            output=[self.item.as_json()],
+            output=[item.as_json() for item in self.output],
             usage=usage and _usage_as_json(usage),
         )
         self._outbox.add("response.done", response=response)
 
+    def _open(self, item: Item) -> None:
+        """Adds an item to the conversation, before any that the user has added since the release."""
+        self.output.append(item)
+        self._add_item_event("added", item)
+        places = (place for place, each in enumerate(self._conversation.items, 1) if each.id in self._earlier)
+        self._conversation.insert(item, max(places, default=0))
+        self._earlier.add(item.id)
+
+    def _close(self, item: Item, status: str) -> None:
+        item.status = status
+        self._conversation.finish(item)
+        self._add_item_event("done", item)
+
+    def _open_message(self) -> None:
+        if self._message not in self.output:
+            self._open(self._message)
+            self._message.parts.append(self._part)
+            self._add_part_event("added")
+
+    def _close_message(self, status: str) -> None:
+        if self._settings.speaks:
+            self._add("response.output_audio.done")
+        self._add(f"{self._text_event}.done", **{self._text_field: self._part.text})
+        self._add_part_event("done")
+        self._close(self._message, status)
+
+    def _add_to_call(self, delta: ToolCallDelta) -> None:
+        if delta.index not in self._calls:
+            self._calls[delta.index] = CallItem(call_id=delta.id, name=delta.name, status="in_progress")
+            self._open(self._calls[delta.index])
+        call, kind = self._calls[delta.index], "response.function_call_arguments"
+        if not delta.arguments:
+            return
+        call.arguments += delta.arguments
+        self._add_about(call, f"{kind}.delta", call_id=call.call_id, delta=delta.arguments)
+        if _is_whole(call.arguments):  # the client can run it while the reply's speech is still being made
+            self._add_about(
+                call, f"{kind}.done", call_id=call.call_id, name=call.name, arguments=call.arguments
+            )
+            self._close(call, "completed")
+
     def _add_sound(self, data: bytes) -> None:
         if data:
+            self._open_message()
             self._bytes_sent += len(data)
             self._part.sound_ms = self._bytes_sent // self._settings.audio.output.wire_format.bytes_a_ms
             self._add("response.output_audio.delta", delta=base64.b64encode(data).decode())
 
     def _add(self, kind: str, **fields: Any) -> None:
+        self._add_about(self._message, kind, content_index=0, **fields)
+
+    def _add_about(self, item: Item, kind: str, **fields: Any) -> None:
         self._outbox.add(
-            kind, response_id=self.id, item_id=self.item.id, output_index=0, content_index=0, **fields
+            kind, response_id=self.id, item_id=item.id, output_index=self.output.index(item), **fields
         )
 
     def _add_part_event(self, change: str) -> None:
         part = {"type": self._part.type.removeprefix("output_"), self._text_field: self._part.text}
         self._add(f"response.content_part.{change}", part=part)
 
-    def _add_item_event(self, change: str) -> None:
-        item = self.item.as_json()
-        self._outbox.add(f"response.output_item.{change}", response_id=self.id, output_index=0, item=item)
+    def _add_item_event(self, change: str, item: Item) -> None:
+        kind, index = f"response.output_item.{change}", self.output.index(item)
+        self._outbox.add(kind, response_id=self.id, output_index=index, item=item.as_json())
 
     def _as_json(self, status: str, **fields: Any) -> dict[str, Any]:
         settings = self._settings.as_json()
@@ -149,6 +195,13 @@ class Response:
             "metadata": self._metadata,
             **fields,
         }
+
+
+def _is_whole(arguments: str) -> bool:
+    try:
+        return arguments.endswith("}") and isinstance(json.loads(arguments), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _usage_as_json(usage: Usage) -> dict[str, Any]:

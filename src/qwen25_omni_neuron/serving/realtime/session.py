@@ -106,9 +106,11 @@ class Session:
 
     async def _update(self, event: events.UpdateSession) -> None:
         settings = self._settings.updated(event.session)
-        settings.options(self._service)
+        # A client may choose a tool in one update, and list the tools in the next.
+        checked = settings if settings.tools else settings.model_copy(update={"tool_choice": "auto"})
+        checked.options(self._service)
         if "voice" in event.session.audio.output.model_fields_set and self._service.info.voices:
-            settings.model_copy(update={"output_modalities": ["audio"]}).options(self._service)
+            checked.model_copy(update={"output_modalities": ["audio"]}).options(self._service)
         await self._conversation.fit([], settings)
         old, new, self._settings = self._settings.audio.input, settings.audio.input, settings
         if old.wire_format != new.wire_format:
@@ -204,6 +206,8 @@ class Session:
         index = 0 if previous else len(conversation.items)
         if previous and previous != "root":
             index = 1 + conversation.items.index(conversation.find(previous, "create", "previous_item_id"))
+        if isinstance(event.item, events.NewResult):
+            conversation.check_call(event.item.call_id, index)
         item = await read_item(self._service, event.item, self._buffer.format)
         await conversation.fit([item], self._settings)  # or one that is too long would push out the others
         items = [*conversation.items[:index], item, *conversation.items[index:]]
@@ -236,7 +240,7 @@ class Session:
         self._conversation.remove(items)
 
     def _stop_writing(self, items: list[Item]) -> None:
-        if self._active and self._active.item in items:
+        if self._active and any(item in items for item in self._active.output):
             self._active.cancel()
 
     # Replies

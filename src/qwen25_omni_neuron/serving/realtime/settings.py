@@ -5,11 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
+from qwen25_omni_neuron.engine.json_options import MAX_TOOLS, MODES, checked_tools
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options
 from qwen25_omni_neuron.serving.http.errors import unsupported
 from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.transcription.languages import language_name
+from qwen25_omni_neuron.validation import check_choice
 
 MAX_CHARACTERS = 2**19  # far more than the largest context holds
 MAX_WAIT_MS = 10_000
@@ -136,9 +138,35 @@ class _Audio(Fields):
     output: _Output = _Output()
 
 
+class _Function(Fields):
+    """A function that `tool_choice` names."""
+
+    type: Literal["function"] = "function"
+    name: Name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_no_mcp(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and raw.get("type") == "mcp":
+            raise unsupported("mcp", "Give the MCP server's tools as functions, and run them in the client")
+        return raw
+
+    def for_chat(self) -> dict[str, Any]:
+        """The same in the shape of a chat request."""
+        return {"type": self.type, "function": {name: value for name, value in self if name != "type"}}
+
+
+class _Tool(_Function):
+    """A function that the model may call. `Options` checks the rest."""
+
+    description: Text | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
 class _ReplySettings(Fields):
-    IGNORED: ClassVar = {"parallel_tool_calls", "reasoning"}
-    NEUTRAL: ClassVar = {"tools": [[]], "tool_choice": ["auto", "none"], "prompt": []}
+    IGNORED: ClassVar = {"reasoning"}
+    NEUTRAL: ClassVar = {"prompt": []}
     MOVED: ClassVar = {
         "modalities": "output_modalities",
         "max_response_output_tokens": "max_output_tokens",
@@ -153,12 +181,24 @@ class _ReplySettings(Fields):
     output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1, max_length=2)
     max_output_tokens: Annotated[int, Field(ge=1)] | Literal["inf"] = "inf"
     audio: _Audio = _Audio()
+    tools: list[_Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | _Function = "auto"
+    parallel_tool_calls: bool | None = None
     # These are ours. `Options` checks their values.
     seed: int | None = None
     temperature: float | None = None
     speech_temperature: float | None = None
     speech_quality: str | None = None
     max_speech_tokens: int | None = None
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _mode_or_function(cls, raw: Any, _: Any) -> Any:
+        # A union would put the names of its members into the path that an error names.
+        if isinstance(raw, str):
+            check_choice("tool_choice", raw, MODES)
+            return raw
+        return _Function.model_validate(raw)
 
 
 class ResponseSettings(_ReplySettings):
@@ -182,9 +222,18 @@ class Settings(_ReplySettings):
         """Whether replies are spoken."""
         return "audio" in self.output_modalities
 
+    @property
+    def chat_tools(self) -> list[dict[str, Any]] | None:
+        """The tools as the engine takes them. Refuses any that it does not."""
+        return checked_tools([tool.for_chat() for tool in self.tools])
+
     def options(self, service: Service) -> Options:
         """The engine's options for a reply. Refuses any that the model cannot serve."""
+        choice = self.tool_choice
         options = service.options(
+            tools=self.chat_tools,
+            tool_choice=choice if isinstance(choice, str) else choice.for_chat(),
+            parallel_tool_calls=self.parallel_tool_calls,
             voice=self.audio.output.voice if self.speaks else None,
             max_new_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             speech_quality=self.speech_quality or service.config.speech_quality or "live",

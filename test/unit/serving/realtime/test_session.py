@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import json
+import weakref
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.inputs.prompt.media import Prepared
+from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.serving.realtime.items import Part
 from support.builds import CONTEXT, user
 from support.media import write_picture
@@ -113,8 +114,14 @@ def test_hearing_less_never_keeps_more(text, fully_spoken, one, other):
     assert not fully_spoken or kept[2] == text.rstrip()
 
 
-def test_a_long_call_drops_old_turns_in_large_steps_and_lets_go_of_their_media(server):
-    drops, usages = [], []
+def test_a_long_call_drops_old_turns_in_large_steps_and_lets_go_of_their_media(server, monkeypatch):
+    drops, usages, clips, prepare = [], [], [], PromptBuilder.prepare
+
+    def noting(*arguments):
+        clips.append(weakref.ref(prepared := prepare(*arguments)))
+        return prepared
+
+    monkeypatch.setattr(PromptBuilder, "prepare", noting)
     with realtime_call(server, max_output_tokens=2, **TEXT) as call:
         opening = call.write("Be brief.", "system")
         for turn in range(16):
@@ -125,7 +132,7 @@ def test_a_long_call_drops_old_turns_in_large_steps_and_lets_go_of_their_media(s
             usages.append(events[-1]["response"]["usage"])
         assert call.retrieve(opening["id"]) == opening
         gc.collect()
-        held = sum(type(each) is Prepared for each in gc.get_objects())
+        held = sum(clip() is not None for clip in clips)
     assert held == 16 - sum(drops) / 2  # whole turns go
     assert 2 <= sum(map(bool, drops)) <= 4
     assert max(usage["input_tokens"] for usage in usages) <= 0.75 * CONTEXT
@@ -133,8 +140,12 @@ def test_a_long_call_drops_old_turns_in_large_steps_and_lets_go_of_their_media(s
         assert dropped or usage["input_token_details"]["cached_tokens"] >= before["input_tokens"]
 
 
+def create(**fields):
+    return {"type": "conversation.item.create", "item": fields}
+
+
 def item(**part):
-    return {"type": "conversation.item.create", "item": {"role": "user", "content": [part]}}
+    return create(role="user", content=[part])
 
 
 def update(**session):
@@ -154,7 +165,16 @@ BAD = [
         "24,000 Hz",
     ),
     (update(audio={"input": {"turn_detection": {"threshold": 2}}}), "invalid_option", "threshold"),
-    (update(tools=[{"type": "function", "name": "f"}]), "unsupported_option", "tools"),
+    (update(tools=[{"type": "mcp", "server_label": "f"}]), "unsupported_option", "as functions"),
+    (update(tools=[{"name": "f"}, {"name": "f"}]), "invalid_option", "two functions"),
+    (update(tools=[{"name": "f", "description": "word " * 2000}]), "context_length_exceeded", "the tools"),
+    (update(tools=[{"name": "f"}], tool_choice={"name": "g"}), "invalid_option", "not among the tools"),
+    (update(tool_choice="always"), "invalid_option", "session.tool_choice: "),
+    ({"type": "response.create", "response": {"tool_choice": "required"}}, "invalid_option", "needs tools"),
+    (create(type="function_call_output", call_id="x", output=""), "invalid_tool_call_id", "Create that call"),
+    (create(type="function_call", arguments="{}"), "invalid_option", "item.name: "),
+    (create(type="function_call", name='"', arguments="{}"), "invalid_message", "double quote"),
+    (create(type="mcp_call"), "invalid_option", "function_call_output"),
     (update(modalities=["text"]), "unsupported_option", "Use output_modalities"),
     (update(audio={"input": {"format": "pcm16"}}), "invalid_option", '{"type": "audio/pcm"}'),
     (update(audio={"input": {"transcription": {"language": "xx"}}}), "invalid_option", "ISO 639"),
