@@ -1,8 +1,9 @@
-"""What a WebSocket needs on a single server and at the replicas' front: its handshake, and its ending."""
+"""What a WebSocket needs on a single server and at the replicas' front: its handshake, events and ending."""
 
 import json
 import secrets
 from contextlib import suppress
+from typing import Any
 
 from starlette import status
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
@@ -22,6 +23,16 @@ _CLOSE_CODES = {
 }
 
 
+def new_id(kind: str) -> str:
+    """Makes an id such as item_3f9a..."""
+    return f"{kind}_{secrets.token_hex(12)}"
+
+
+def event_text(kind: str, /, **fields: Any) -> str:
+    """Returns the message for an event of this type, with an id of its own."""
+    return json.dumps({"type": kind, "event_id": new_id("event"), **fields})
+
+
 async def accept(websocket: WebSocket) -> None:
     """Completes the handshake. No other subprotocol is ever chosen, since another may hold the key."""
     offered = SUBPROTOCOL in websocket.scope.get("subprotocols", ())
@@ -31,9 +42,8 @@ async def accept(websocket: WebSocket) -> None:
 async def close_with_error(websocket: WebSocket, error: Exception) -> None:
     """Sends a last `error` event and closes. A browser could not read the reason of a refused handshake."""
     http_status, body = describe(error)
-    event = {"type": "error", "event_id": f"event_{secrets.token_hex(12)}", **body}
     with suppress(*CLOSED):
         if websocket.application_state is WebSocketState.CONNECTING:
             await accept(websocket)
-        await websocket.send_text(json.dumps(event))
+        await websocket.send_text(event_text("error", **body))
         await websocket.close(_CLOSE_CODES.get(http_status, status.WS_1008_POLICY_VIOLATION))

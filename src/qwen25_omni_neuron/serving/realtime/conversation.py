@@ -11,7 +11,8 @@ from typing import Any
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import REPLY_TOKENS
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
+from qwen25_omni_neuron.serving.http.websockets import new_id
+from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
 from qwen25_omni_neuron.serving.realtime.settings import Settings
 from qwen25_omni_neuron.serving.service import Service

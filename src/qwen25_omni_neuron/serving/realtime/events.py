@@ -1,23 +1,17 @@
 """The events that a client sends, and the queue of those that it is sent."""
 
 import asyncio
-import json
-import secrets
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.http.websockets import event_text
 from qwen25_omni_neuron.serving.realtime.settings import Fields, Name, ResponseSettings, Settings, Text
 from qwen25_omni_neuron.validation import check_choice
 
 MAX_PARTS = 16
-
-
-def new_id(kind: str) -> str:
-    """Makes an id such as item_3f9a..."""
-    return f"{kind}_{secrets.token_hex(12)}"
 
 
 class Outbox:
@@ -28,7 +22,7 @@ class Outbox:
 
     def add(self, kind: str, /, **fields: Any) -> None:
         """Queues an event of this type."""
-        self._queue.put_nowait(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+        self._queue.put_nowait(event_text(kind, **fields))
 
     def add_error(self, error: Exception, event_id: str | None = None) -> None:
         """Queues an `error` event. `event_id` is that of the client's event at fault."""

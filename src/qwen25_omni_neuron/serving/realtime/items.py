@@ -13,7 +13,8 @@ from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.events import NewCall, NewMessage, NewPart, NewResult, new_id
+from qwen25_omni_neuron.serving.http.websockets import new_id
+from qwen25_omni_neuron.serving.realtime.events import NewCall, NewMessage, NewPart, NewResult
 from qwen25_omni_neuron.serving.realtime.formats import Format, from_base64
 from qwen25_omni_neuron.serving.service import Service
 

@@ -11,8 +11,9 @@ import numpy as np
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, ToolCallDelta, Usage
 from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
-from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
+from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
 from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part
 from qwen25_omni_neuron.serving.realtime.settings import Settings

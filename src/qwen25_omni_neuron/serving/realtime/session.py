@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.serving.http.errors import HttpError, validated
+from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime import events
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
-from qwen25_omni_neuron.serving.realtime.events import Outbox, new_id
+from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.formats import from_base64
 from qwen25_omni_neuron.serving.realtime.items import Item, longest_clip_ms, read_item, read_sound
 from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
