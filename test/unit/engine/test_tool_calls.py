@@ -8,12 +8,16 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from qwen25_omni_neuron import InputError, Omni, TextDelta, ToolCallDelta
 from qwen25_omni_neuron.engine.grammar.calls import MAX_CALLS, ToolCallParser
+from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
+from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from support.builds import user
+from support.hub import CHAT_MODEL, require_chat_model
 
 HI = user("Hi")
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -215,10 +219,22 @@ def test_malformed_tools_are_refused(options, problem):
 
 @pytest.mark.slow
 def test_the_trained_standin_ends_its_forced_calls_by_itself(trained_standin, build):
-    """Its tokenizer has no tokens for the tags."""
     question, tools = user("What is the weather in Oslo?"), [tool("get_weather", CITY)]
     with Omni.load(build(trained_standin, buckets=None, max_model_len=1024), progress=False) as omni:
         reply = omni.generate(question, tools=tools, tool_choice="required", max_new_tokens=100)
         for _, arguments in calls_of(reply):
             jsonschema.validate(arguments, CITY)
         assert calls_of(answer(omni, f"Sure.\n{OSLO}")) == [("weather", {"city": "Oslo"})]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_tokenizer_without_the_tags_spells_them_out(choice):
+    require_chat_model()
+    tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
+    compiler = GrammarCompiler(tokenizer, len(tokenizer), (tokenizer.eos_token_id,))
+    parser = ReplyParser(tokenizer.backend_tokenizer, compiler, Options(tools=TOOLS, tool_choice=choice))
+    for token in [*tokenizer.encode(f"{OSLO}\n{NOW}"), tokenizer.eos_token_id]:
+        assert (allowed := parser.allowed()) is None or allowed[token]
+        assert parser.add(token, is_last=False)[0] == ""
+    assert calls_of(parser) == [("weather", {"city": "Oslo"}), ("now", {})]
