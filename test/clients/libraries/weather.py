@@ -1,5 +1,6 @@
 """The task that every library gets. Its schemas allow only short replies, so any model finishes them."""
 
+import json
 from typing import Literal
 
 from pydantic import BaseModel
@@ -36,6 +37,14 @@ class Station:
         """Gives tomorrow's weather in a city."""
         self.calls.append(Forecast.model_validate({"city": city, "hourly": hourly}, strict=True))
         return FORECAST
+
+    def answered(self, message):
+        """Runs a chat message's calls, and returns the conversation so far."""
+        messages = [*MESSAGES, message]
+        for call in message.tool_calls:
+            result = self.forecast(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        return messages
 
     def check_round_trip(self, first_total_tokens, next_input_tokens):
         """The tool ran, and the next prompt grew by its result, which has at least four tokens an hour."""

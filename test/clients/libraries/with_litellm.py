@@ -1,6 +1,5 @@
 """LiteLLM's chat and transcription, through its `openai/` provider."""
 
-import json
 import subprocess
 
 import litellm
@@ -26,16 +25,8 @@ def test_output_is_structured():
 def test_a_call_makes_the_round_trip(complete):
     station = Station()
     first = complete(model=NAME, messages=MESSAGES, tools=TOOLS, tool_choice="required")
-    message = first.choices[0].message
-    results = [
-        {
-            "role": "tool",
-            "tool_call_id": call.id,
-            "content": station.forecast(**json.loads(call.function.arguments)),
-        }
-        for call in message.tool_calls
-    ]
-    second = complete(model=NAME, messages=[*MESSAGES, message, *results], tools=TOOLS, max_tokens=4)
+    messages = station.answered(first.choices[0].message)
+    second = complete(model=NAME, messages=messages, tools=TOOLS, max_tokens=4)
     station.check_round_trip(first.usage.total_tokens, second.usage.prompt_tokens)
 
 

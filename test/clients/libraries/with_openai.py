@@ -39,16 +39,7 @@ def test_a_completion_is_parsed(complete):
 def test_a_completions_call_makes_the_round_trip(complete, client):
     station = Station()
     first = complete(model=MODEL, messages=MESSAGES, tools=TOOLS, tool_choice="required")
-    message = first.choices[0].message
-    results = [
-        {
-            "role": "tool",
-            "tool_call_id": call.id,
-            "content": station.forecast(**dict(call.function.parsed_arguments)),
-        }
-        for call in message.tool_calls
-    ]
-    messages = [*MESSAGES, message, *results]
+    messages = station.answered(first.choices[0].message)
     second = client.chat.completions.create(model=MODEL, messages=messages, tools=TOOLS, max_tokens=4)
     station.check_round_trip(first.usage.total_tokens, second.usage.prompt_tokens)
 
