@@ -100,7 +100,7 @@ def pipe_speech(events: Iterable[Event], audio_format: str) -> Reply:
     """Writes a stream's speech to standard output as it arrives. Returns the whole reply."""
     encoder = FileEncoder(audio_format)
     for event in events:
-        if not isinstance(event, TextDelta):
+        if isinstance(event, AudioChunk | Reply):
             sys.stdout.buffer.write(
                 encoder.finish() if isinstance(event, Reply) else encoder.push(event.audio)
             )
