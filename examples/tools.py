@@ -26,9 +26,8 @@ with Omni.load(compiled) as omni:
     (call,) = omni.generate(messages, tools=tools, tool_choice="get_temperature").tool_calls
     result = TEMPERATURES[json.loads(call.arguments)["city"]]
 
-    function = {"name": call.name, "arguments": call.arguments}
     messages += [
-        {"role": "assistant", "tool_calls": [{"id": call.id, "type": "function", "function": function}]},
+        {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call.id, "content": f"{result} degrees"},
         {"role": "user", "content": 'Should I wear a coat? Answer in JSON, with the key "wear_a_coat".'},
     ]

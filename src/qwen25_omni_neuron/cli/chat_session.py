@@ -83,8 +83,7 @@ class ChatSession:
         with self._omni.stream(asked, exact_speech=not piped, **options) as events:
             reply = show(events, sys.stderr if piped else sys.stdout, self._wav)
         self._unanswered = reply.tool_calls if reply.finish_reason == "tool_calls" else []
-        calls = [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in self._unanswered]
-        self._history = [*asked, {"role": "assistant", "content": reply.text, "tool_calls": calls}]
+        self._history = [*asked, {"role": "assistant", "content": reply.text, "tool_calls": self._unanswered}]
 
 
 def _read_line() -> str:

@@ -82,6 +82,8 @@ def show(events: Iterable[Event], text: TextIO | None, wav: WavWriter | None) ->
     if text:
         print("", *map(_logprob_line, event.logprobs or ()), sep="\n", file=text, flush=True)
     print_warnings(event.warnings)
+    if wav and event.tool_calls and not event.text.strip():
+        print_warnings(["Nothing was spoken, because the reply holds only tool calls."])
     return event
 
 

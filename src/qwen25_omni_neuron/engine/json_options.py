@@ -14,6 +14,10 @@ MAX_TOOLS = 128
 MAX_VALUES, MAX_CHARACTERS, MAX_DEPTH = 20_000, 1_000_000, 64  # of one option's JSON
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # MCP's names go beyond OpenAI's
 MODES = ("auto", "none", "required")
+_EXAMPLES = {
+    "response_format": '{"type": "json_schema", "json_schema": {"schema": Model.model_json_schema()}}',
+    "tools": '[{"type": "function", "function": {"name": ..., "parameters": Model.model_json_schema()}}]',
+}
 
 
 def checked_response_format(value: Any) -> Json | None:
@@ -129,10 +133,12 @@ def _plain_json(option: str, value: Any) -> Any:
     try:
         return json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False, default=_as_dict).encode())
     except (TypeError, ValueError) as error:
-        raise refusal(option, f"must be plain JSON: {str(error)[:200]}.") from error
+        raise refusal(
+            option, f"must be plain JSON: {str(error)[:200]}. Write {_EXAMPLES[option]}."
+        ) from error
 
 
 def _as_dict(value: Any) -> Json:
     if not isinstance(value, Mapping):
-        raise TypeError(f"it holds {brief(value)}. For a pydantic model, give its model_json_schema()")
+        raise TypeError(f"it holds {brief(value)}")
     return dict(value)

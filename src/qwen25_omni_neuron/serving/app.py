@@ -207,7 +207,7 @@ async def _on_error(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return error_response(error)
     code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
-    routes = f" This server has {', '.join(_routes(http.app))}." if error.status_code == 404 else ""
+    routes = f" This server has {', '.join(_routes(http.app))}." if error.status_code in (404, 405) else ""
     response = error_response(HttpError(error.status_code, code, f"{error.detail}.{routes}"))
     response.headers.update(error.headers or {})
     return response

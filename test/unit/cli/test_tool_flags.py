@@ -77,5 +77,18 @@ def test_chat_asks_for_a_calls_result_and_sends_it(compiled, monkeypatch):
     assert "Type the result of tide." in result.stderr
     assert "Error" not in result.stderr
     (_, said, answer), choice = asked[1]
-    assert (answer["tool_call_id"], answer["content"][0]["text"]) == (said["tool_calls"][0]["id"], "6:15")
+    assert (answer["tool_call_id"], answer["content"][0]["text"]) == (said["tool_calls"][0].id, "6:15")
     assert choice == "auto"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([*FORCED, "--max-new-tokens", 3], "cut the reply in a tool call"),
+        (["--response-format", json.dumps(PORT), "--max-new-tokens", 3], "cut the reply in its JSON"),
+        ([*FORCED, "--speak", "out.wav"], "Nothing was spoken"),
+    ],
+)
+def test_an_empty_or_cut_result_is_explained(compiled, tmp_path, monkeypatch, flags, words):
+    monkeypatch.chdir(tmp_path)
+    assert words in command("run", compiled, "--prompt", "Where?", *flags).stderr

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from qwen25_omni_neuron import ToolCall
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
@@ -166,3 +167,20 @@ def test_a_template_that_knows_tools_writes_them_itself(fine_tune):
 def test_a_malformed_call_or_result_is_refused(message, words):
     with pytest.raises(InputError, match=words):
         parse_messages([message])
+
+
+@pytest.mark.parametrize(
+    ("called", "answered", "warns"),
+    [
+        ("ab", "ba", False),
+        ("ab", [None, None], False),
+        ("ab", "xy", True),
+        ("ab", "a", True),
+        ("", "a", True),
+    ],
+)
+def test_results_that_are_not_those_of_the_calls_get_a_warning(omni, called, answered, warns):
+    calls = [ToolCall(each, "tide", "{}") for each in called]
+    results = [{"role": "tool", "tool_call_id": each, "content": "6:15"} for each in answered]
+    counted = omni.count([{"role": "assistant", "content": "", "tool_calls": calls}, *results])
+    assert any("do not match the calls" in each for each in counted.warnings) == warns

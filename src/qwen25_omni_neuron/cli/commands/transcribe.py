@@ -59,3 +59,5 @@ def transcribe(compiled: str, audio: str, output_file: str, text_format: str | N
     with click.open_file(output_file, "w", encoding="utf-8") as file:
         click.echo(text, file, nl=not task.subtitles)
     print_warnings(transcript.warnings)
+    if not transcript.recording.pieces:
+        print_warnings(["The recording holds only silence, so its transcript is empty."])

@@ -46,9 +46,15 @@ class ReplyParser:
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences about what was not enforced in the calls that were made."""
+        """Sentences about what was not enforced in the calls that were made, and about JSON that was cut."""
         known = self._grammar.warnings if self._grammar else {}
-        return list(dict.fromkeys(known[call.name] for call in self.tool_calls if call.name in known))
+        warnings = list(dict.fromkeys(known[call.name] for call in self.tool_calls if call.name in known))
+        if self._matcher is not None and self.finish_reason == "length":
+            cut = "a tool call" if self.calling else "its JSON"
+            warnings.append(
+                f"The token limit cut the reply in {cut}, which may not parse. Allow more tokens."
+            )
+        return warnings
 
     @property
     def spoken_tokens(self) -> int | None:

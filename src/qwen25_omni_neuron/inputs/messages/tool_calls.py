@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from qwen25_omni_neuron.inputs.refusals import malformed
@@ -21,7 +21,7 @@ class PastCall:
 
 
 def parse_tool_calls(calls: Any, place: str) -> tuple[PastCall, ...]:
-    """Checks a message's `tool_calls`, in the form of OpenAI or of transformers."""
+    """Checks a message's `tool_calls`, as a reply, OpenAI or transformers gives them."""
     if not isinstance(calls, list | tuple):
         raise malformed(f"{place} must be a list, not {type(calls).__name__}.")
     return tuple(_call(call, f"{place}[{index}]") for index, call in enumerate(calls))
@@ -35,12 +35,13 @@ def parse_call_id(value: Any, place: str) -> str | None:
 
 
 def _call(call: Any, place: str) -> PastCall:
+    if is_dataclass(call):  # a reply's own `ToolCall`
+        call = vars(call)
     function = call.get("function", call) if isinstance(call, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if function is None or not isinstance(name, str):
-        raise malformed(
-            f"{place} must be a dict such as {{'function': {{'name': 'f', 'arguments': '{{}}'}}}}."
-        )
+        example = {"id": "call_1", "function": {"name": "f", "arguments": "{}"}}
+        raise malformed(f"{place} must be a dict such as {example}.")
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or {'"', "\\"} & set(name):
         wanted = f"1 to {MAX_NAME_LENGTH} printable characters, with no double quote or backslash"
         raise malformed(f"{place} has the name {brief(name)}. Give {wanted}.")

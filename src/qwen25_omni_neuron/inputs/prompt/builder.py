@@ -21,7 +21,7 @@ from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
 from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, Prepared, measure_embedding
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
-from qwen25_omni_neuron.inputs.prompt.tools import Tools, in_call_order
+from qwen25_omni_neuron.inputs.prompt.tools import Tools, in_call_order, pairing_warnings
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
@@ -162,6 +162,7 @@ class PromptBuilder:
         count_all: bool = False,
     ) -> _Draft:
         conversation, warnings = _for_speech(conversation) if speaking else (conversation, [])
+        warnings += pairing_warnings(conversation)
         conversation, limit = in_call_order(conversation), math.inf if count_all else self._max_model_len
         template_ids = self._template.encode(conversation, limit, tools)
         items = items_of(conversation)

@@ -48,6 +48,21 @@ def in_call_order(messages: list[Message]) -> list[Message]:
     return ordered
 
 
+def pairing_warnings(messages: list[Message]) -> list[str]:
+    """Warns if results are not those of the calls before them, which their order would then misplace."""
+    calls: tuple[PastCall, ...] = ()
+    for are_results, run in _runs(messages):
+        if are_results:
+            called, answered = {call.id for call in calls}, {message.call_id for message in run}
+            if len(run) != len(calls) or (None not in called | answered and called != answered):
+                return [
+                    "The tool messages do not match the calls before them, so the model may take a result "
+                    "for another call's. Give each call one result, with its id as tool_call_id."
+                ]
+        calls = run[-1].calls
+    return []
+
+
 def escape_tags(text: str) -> str:
     """Makes the format's tags harmless in a caller's text. Most are not tokens, so only spelling can."""
     return _TAG_START.sub("&lt;", text)

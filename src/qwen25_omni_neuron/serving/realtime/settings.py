@@ -146,9 +146,11 @@ class _Function(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _is_no_mcp(cls, raw: Any) -> Any:
+    def _is_a_flat_function(cls, raw: Any) -> Any:
         if isinstance(raw, dict) and raw.get("type") == "mcp":
             raise unsupported("mcp", "Give the MCP server's tools as functions, and run them in the client")
+        if isinstance(raw, dict) and "function" in raw:
+            raise unsupported("function", "That is chat's shape. Put the function's fields beside its `type`")
         return raw
 
     def for_chat(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from qwen25_omni_neuron.transcription.formats import task_for
 from qwen25_omni_neuron.transcription.task import Task
 
 _TIMES = "timestamp_granularities"
+_CURES = {"translate": "Use /v1/audio/translations", "subtitles": "Set response_format to srt or vtt"}
 
 
 class TranscriptionFields(BaseModel):
@@ -47,7 +48,7 @@ def parse_fields(raw: dict[str, Any]) -> TranscriptionFields:
     fields = validated(TranscriptionFields, given)
     for name in given:
         if name not in TranscriptionFields.model_fields:
-            raise unsupported(name)
+            raise unsupported(name, _CURES.get(name, "Leave it out"))
     if "word" in fields.timestamp_granularities:
         message = f"The model gives no times for words. In {_TIMES}, ask for 'segment' and not for 'word'."
         raise HttpError(400, "unsupported_option", message, _TIMES)
