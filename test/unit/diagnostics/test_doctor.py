@@ -18,7 +18,7 @@ from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.diagnostics.doctor import examine, probes, software
 from qwen25_omni_neuron.errors import InputError
-from support.native_sdk import install_native_torch_neuronx
+from support.native_double import install_native_torch_neuronx
 
 
 def chip(number, *pids, gib=96):

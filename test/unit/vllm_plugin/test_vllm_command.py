@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from qwen25_omni_neuron.cli.main import cli
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.vllm_plugin import cache, flags, launch
-from support.native_sdk import install_native_torch_neuronx
+from support.native_double import install_native_torch_neuronx
 
 PLUGIN = EntryPoint("omni", "qwen25_omni_neuron.vllm_plugin.plugin:register", "vllm.general_plugins")
 

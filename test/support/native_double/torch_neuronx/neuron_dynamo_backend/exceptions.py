@@ -1,0 +1,9 @@
+"""As in the SDK, neither is a `RuntimeError`."""
+
+
+class NEFFCompilationError(Exception):
+    pass
+
+
+class NEFFExecutionError(Exception):
+    pass
