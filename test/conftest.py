@@ -3,16 +3,19 @@
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import settings
 
 from qwen25_omni_neuron import Omni, compile_model
 from qwen25_omni_neuron.standin import write_standin
 from support.builds import SMALL
 from support.hub import CHAT_MODEL, require_chat_model
-from support.reference import Reference
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Native PyTorch begins at 2.13, so `make test-install` runs those tests.
+collect_ignore = ["native"] if torch.__version__ < "2.13" else []
 
 
 def pytest_addoption(parser):
@@ -42,6 +45,8 @@ def standin(standin_of):
 
 @pytest.fixture(scope="session")
 def reference_of(standin_of):
+    from support.reference import Reference  # the newest environment cannot import the oracle
+
     return cache(lambda layout: Reference(standin_of(layout)))
 
 

@@ -8,6 +8,7 @@ import copy
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
 from qwen25_omni_neuron.errors import InputError
 
 WHOLE_MODEL = "qwen2_5_omni"
@@ -198,11 +199,21 @@ def parse_config(raw: Any, origin: str) -> ModelConfig:
             f"{origin} is quantized (AWQ, GPTQ or the like). Use the unquantized checkpoint.",
             code="wrong_checkpoint",
         )
+    from huggingface_hub.errors import StrictDataclassError  # transformers 5 checks types with it
+
     try:
         return _parse(in_version_4_form(raw), model_type)
-    except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
+    except (
+        TypeError,
+        ValueError,
+        KeyError,
+        AttributeError,
+        ZeroDivisionError,
+        StrictDataclassError,
+    ) as error:
+        reason = " ".join(str(error).split())
         raise InputError(
-            f"The config.json of {origin} cannot be used: {error}. Restore it from the original checkpoint.",
+            f"The config.json of {origin} cannot be used: {reason}. Restore it from the original checkpoint.",
             code="wrong_checkpoint",
         ) from error
 
@@ -262,7 +273,7 @@ def _parse(raw: dict[str, Any], model_type: str) -> ModelConfig:
             if whole.enable_audio_output:
                 speech = _speech(whole)
     text, vision = thinker.text_config, thinker.vision_config
-    eos = thinker.eos_token_id if thinker.eos_token_id is not None else []
+    eos = getattr(thinker, "eos_token_id", None)
     return ModelConfig(
         thinker=_decoder(DecoderConfig, text),
         vision=_record(
@@ -273,7 +284,7 @@ def _parse(raw: dict[str, Any], model_type: str) -> ModelConfig:
             PromptConfig,
             thinker,
             max_position_embeddings=text.max_position_embeddings,
-            eos_token_ids=eos if isinstance(eos, list) else [eos],
+            eos_token_ids=[eos] if isinstance(eos, int) else eos or [],
         ),
         speech=speech,
     )
@@ -305,7 +316,13 @@ def _decoder(kind: type[Record], source: Any) -> Record:
     head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
     if 2 * sum(rope["mrope_section"]) != head_dim:
         raise ValueError(f"mrope_section {rope['mrope_section']} must sum to half the head size, {head_dim}")
-    return _record(kind, source, head_dim=head_dim, mrope_section=rope["mrope_section"])
+    theta = rope_theta(source)
+    return _record(kind, source, head_dim=head_dim, mrope_section=rope["mrope_section"], rope_theta=theta)
+
+
+def rope_theta(config: Any) -> float:
+    """The rotary base in one of transformers' configs. Version 5 keeps it in `rope_parameters`."""
+    return config.rope_parameters["rope_theta"] if TRANSFORMERS_5 else config.rope_theta
 
 
 def _record(kind: Any, source: Any, **derived: Any) -> Any:

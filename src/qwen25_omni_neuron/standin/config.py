@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from qwen25_omni_neuron.checkpoint.config import THINKER_ALONE, WHOLE_MODEL, ModelConfig, parse_config
 

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from tokenizers import processors
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
 
+from qwen25_omni_neuron.checkpoint.config import rope_theta
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer
 from qwen25_omni_neuron.progress import Progress
@@ -27,7 +29,6 @@ _KEPT_SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
     "rms_norm_eps",
-    "rope_theta",
     "vocab_size",
 )
 
@@ -77,14 +78,15 @@ def plan_with_thinker(source: str, layout: str) -> Plan:
     sizes = _load(AutoConfig.from_pretrained, source)
     if problem := _mismatch(sizes):
         raise _unsuitable(source, problem)
-    original = _load(AutoTokenizer.from_pretrained, source)
+    # In transformers 5, only the generic class splits text as the model's tokenizer.json says.
+    original = _load((PreTrainedTokenizerFast if TRANSFORMERS_5 else AutoTokenizer).from_pretrained, source)
     if not (original.is_fast and original.chat_template and original.eos_token):
         raise _unsuitable(source, "it lacks a chat template, an end token or a tokenizer.json")
     model, report = _load(
         AutoModelForCausalLM.from_pretrained, source, dtype="auto", output_loading_info=True
     )
     if report["missing_keys"]:
-        raise _unsuitable(source, f"its weights lack {report['missing_keys'][0]}")
+        raise _unsuitable(source, f"its weights lack {min(report['missing_keys'])}")
 
     config, tokenizer = tiny_config(layout, _text_config(sizes)), _with_markers(original)
     assign_ids(config, tokenizer)
@@ -115,9 +117,10 @@ def _mismatch(sizes: Any) -> str | None:
     if sizes.model_type not in ("llama", "qwen2"):
         return f"its model_type is {sizes.model_type!r}"
     head_size = sizes.hidden_size // sizes.num_attention_heads
+    rope = sizes.rope_scaling or {}
     features = {
         "quantized weights": getattr(sizes, "quantization_config", None),
-        "scaled rotary positions": sizes.rope_scaling,
+        "scaled rotary positions": rope.get("rope_type", rope.get("type", "default")) != "default",
         "a sliding window": getattr(sizes, "use_sliding_window", False),
         "output or MLP biases": getattr(sizes, "attention_bias", False) or getattr(sizes, "mlp_bias", False),
         f"the activation {sizes.hidden_act!r}": sizes.hidden_act != "silu",
@@ -138,7 +141,7 @@ def _text_config(sizes: Any) -> Config:
     # Text has the same position on all three axes, so any split gives the source's rotary.
     frequencies = sizes.hidden_size // sizes.num_attention_heads // 2
     spatial = frequencies * 3 // 8
-    kept = {name: getattr(sizes, name) for name in _KEPT_SIZES}
+    kept = {name: getattr(sizes, name) for name in _KEPT_SIZES} | {"rope_theta": rope_theta(sizes)}
     return {**kept, "rope_scaling": rotary([frequencies - 2 * spatial, spatial, spatial])}
 
 

@@ -1,12 +1,17 @@
 """A small byte-level tokenizer, and the config's ids that follow from a tokenizer."""
 
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import Qwen2TokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
+from qwen25_omni_neuron.checkpoint.source import TOKENIZER_CONFIG
+from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
+from qwen25_omni_neuron.inputs.prompt.tokenizer import tokenizer_config
 from qwen25_omni_neuron.standin.config import Config
+from qwen25_omni_neuron.standin.files import write_json
 
 # The processor finds each marker under this attribute of the tokenizer.
 MEDIA_MARKERS = {
@@ -80,6 +85,16 @@ def omni_tokenizer(backend: Tokenizer, **named_tokens: str | None) -> Any:
         extra_special_tokens=MEDIA_MARKERS,
         **{"unk_token": None, **named_tokens},
     )
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Writes the tokenizer's files in the form that both versions of transformers read."""
+    tokenizer.chat_template = None  # one copy of the template, so that none can disagree
+    tokenizer.save_pretrained(folder)
+    if TRANSFORMERS_5:
+        write_json(
+            folder / TOKENIZER_CONFIG, tokenizer_config(folder) | {"extra_special_tokens": MEDIA_MARKERS}
+        )
 
 
 def assign_ids(config: Config, tokenizer: Any) -> None:

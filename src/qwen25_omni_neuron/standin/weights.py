@@ -4,6 +4,7 @@ import copy
 import math
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from transformers import Qwen2_5OmniConfig, Qwen2_5OmniForConditionalGeneration
 
 from qwen25_omni_neuron.checkpoint.config import DitConfig
+from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES
+from qwen25_omni_neuron.checkpoint.tensors import released_name
 from qwen25_omni_neuron.standin.config import Config
 from qwen25_omni_neuron.standin.tokenizer import VOICE_OFFSETS
 
@@ -40,9 +43,18 @@ class RandomWeights:
     seed: int
     text_tokens: int  # the ids from here on are markers, the end of a turn among them
 
+    @cached_property
+    def _modules(self) -> dict[str, nn.Module]:
+        return {released_name(f"{path}.")[:-1]: module for path, module in self.model.named_modules()}
+
+    def shapes(self, dit: DitConfig) -> dict[str, torch.Size]:
+        """Every tensor of a checkpoint, by its name in Qwen's files."""
+        shapes = {released_name(name): empty.shape for name, empty in self.model.state_dict().items()}
+        return shapes | {DIT_FREQUENCIES: torch.Size([dit.head_dim // 2])}
+
     def make(self, name: str, shape: torch.Size) -> Tensor:
         """Returns the tensor of this name, in the dtype that the real checkpoint stores it in."""
-        if name.endswith("inv_freq"):
+        if name == DIT_FREQUENCIES:
             return (10_000 ** -(torch.arange(shape[0]) / shape[0])).bfloat16().float()
         dtype = torch.float32 if name.startswith("token2wav.") else torch.bfloat16
         tensor = self._normal(name, torch.empty(shape, dtype=dtype), *self._mean_and_std(name, shape))
@@ -66,7 +78,7 @@ class RandomWeights:
 
     def _mean_and_std(self, name: str, shape: torch.Size) -> tuple[float, float]:
         path, _, kind = name.rpartition(".")
-        module = self.model.get_submodule(path)
+        module = self._modules[path]
         if kind in ("alpha", "beta"):
             return 0, 0.3
         if kind == "bias":

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from qwen25_omni_neuron.checkpoint.config import parse_config
+from qwen25_omni_neuron.checkpoint.config import DitConfig, parse_config
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
@@ -16,6 +16,7 @@ from qwen25_omni_neuron.standin.config import LAYOUTS, cut_depth, processor_sett
 from qwen25_omni_neuron.standin.files import earlier_files, replacing, write_json, write_shards
 from qwen25_omni_neuron.standin.plan import Plan, plan_like, plan_with_thinker, tiny_plan
 from qwen25_omni_neuron.standin.template import with_media
+from qwen25_omni_neuron.standin.tokenizer import save_tokenizer
 from qwen25_omni_neuron.standin.weights import RandomWeights, empty_model
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
@@ -79,18 +80,19 @@ def _write(folder: Path, plan: Plan, seed: int, progress: Progress) -> None:
     assert sizes.speech is not None
     write_json(folder / "preprocessor_config.json", processor_settings(sizes))
     write_json(folder / "chat_template.json", {"chat_template": with_media(plan.text_template)})
-    plan.tokenizer.chat_template = None  # one copy of the template, so that none can disagree
-    plan.tokenizer.save_pretrained(folder)
+    save_tokenizer(plan.tokenizer, folder)
     voices = weights.voices(sizes.speech.dit, sizes.speech.talker.tts_text_pad_token_id)
     torch.save(voices, folder / "spk_dict.pt")
     # Even a tiny stand-in has several shards, as the real checkpoints do.
     shard_bytes = min(_SHARD_BYTES, weights.model.num_parameters() // 2)
-    write_shards(folder, _tensors(plan, weights, progress), shard_bytes)
+    write_shards(folder, _tensors(plan, weights, sizes.speech.dit, progress), shard_bytes)
 
 
-def _tensors(plan: Plan, weights: RandomWeights, progress: Progress) -> Iterator[tuple[str, Tensor]]:
-    wanted = weights.model.state_dict()
+def _tensors(
+    plan: Plan, weights: RandomWeights, dit: DitConfig, progress: Progress
+) -> Iterator[tuple[str, Tensor]]:
+    wanted = weights.shapes(dit)
     with progress.task("Writing the stand-in", len(wanted), "tensors") as advance:
-        for name, empty in wanted.items():
-            yield name, plan.trained[name] if name in plan.trained else weights.make(name, empty.shape)
+        for name, shape in wanted.items():
+            yield name, plan.trained[name] if name in plan.trained else weights.make(name, shape)
             advance()

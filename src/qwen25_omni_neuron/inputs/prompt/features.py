@@ -1,4 +1,4 @@
-"""Patches and log-mel features, made by transformers' own processors."""
+"""Patches and log-mel features, equal to those of transformers' processors."""
 
 import math
 from collections.abc import Iterable
@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import InterpolationMode
-from torchvision.transforms.functional import resize
-from transformers import Qwen2VLImageProcessorFast, Qwen2VLVideoProcessor, WhisperFeatureExtractor
-from transformers.image_utils import SizeDict
+from transformers import WhisperFeatureExtractor
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
+from qwen25_omni_neuron.inputs.image.patches import Patcher, resize
 from qwen25_omni_neuron.inputs.image.reading import scaled_pixels
 from qwen25_omni_neuron.inputs.image.sizes import Area, Scaling
 from qwen25_omni_neuron.inputs.prompt.tokenizer import read_json, wrong_checkpoint
@@ -38,28 +37,19 @@ class Features:
             saved["image_processor"] = read_json(path)
         self.image_area = _saved_area(saved["image_processor"], path)
         images, videos = saved["image_processor"], saved.get("video_processor", saved["image_processor"])
-        settings: dict[str, Any] = {
-            "patch_size": config.vision.patch_size,
-            "temporal_patch_size": config.vision.temporal_patch_size,
-            "merge_size": config.vision.spatial_merge_size,
-            "do_resize": False,
-        }
-        self._images = Qwen2VLImageProcessorFast(**settings, **_normalization(images))
-        self._videos = Qwen2VLVideoProcessor(**settings, **_normalization(videos))
+        self._images = Patcher(config.vision, *_normalization(images))
+        self._videos = Patcher(config.vision, *_normalization(videos))
         self._mels = WhisperFeatureExtractor(config.audio.num_mel_bins, SAMPLE_RATE, HOP)
 
     def image(self, image: Image.Image, scaling: Scaling) -> Pictures:
         """Scales an image and cuts it into patches."""
-        pixels = _rescale(self._images, scaled_pixels(image, scaling.first), scaling)
-        made = self._images(images=[pixels], input_data_format="channels_first", return_tensors="pt")
-        return Pictures(made["pixel_values"], tuple(made["image_grid_thw"][0].tolist()))
+        return self._images(resize(scaled_pixels(image, scaling.first)[None], scaling.final))
 
     def video(self, frames: Iterable[Tensor], scaling: Scaling) -> Pictures:
         """Scales a video's frames and cuts them into patches."""
-        scaled = [resize(frame, scaling.first, InterpolationMode.BICUBIC, antialias=True) for frame in frames]
-        pixels = _rescale(self._videos, torch.stack(scaled).float(), scaling)
-        made = self._videos(videos=[pixels], input_data_format="channels_first", return_tensors="pt")
-        return Pictures(made["pixel_values_videos"].flatten(0, -2), tuple(made["video_grid_thw"][0].tolist()))
+        # Qwen's utilities scale in float32, and round to bytes.
+        scaled = [resize(frame[None].float(), scaling.first).clamp(0, 255).round().byte() for frame in frames]
+        return self._videos(resize(torch.cat(scaled).float(), scaling.final))
 
     def sound(self, samples: np.ndarray) -> Sound:
         """Computes the log-mel features of 16 kHz samples."""
@@ -85,11 +75,6 @@ def _saved_area(saved: Any, path: Path) -> Area:
     return Area(least, most)
 
 
-def _normalization(saved: dict[str, Any]) -> dict[str, Any]:
-    return {key: saved[key] for key in ("image_mean", "image_std") if key in saved}
-
-
-def _rescale(processor: Any, pixels: Tensor, scaling: Scaling) -> Tensor:
-    """The processor's own scaling, to the size that the tokens were counted for."""
-    size = SizeDict(**scaling.final._asdict())
-    return processor.resize(pixels, size, interpolation=InterpolationMode.BICUBIC)
+def _normalization(saved: dict[str, Any]) -> tuple[Any, Any]:
+    mean, std = saved.get("image_mean"), saved.get("image_std")
+    return OPENAI_CLIP_MEAN if mean is None else mean, OPENAI_CLIP_STD if std is None else std

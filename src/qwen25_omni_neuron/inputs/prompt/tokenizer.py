@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import Qwen2TokenizerFast
 
 from qwen25_omni_neuron.checkpoint.source import TOKENIZER_CONFIG
+from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
 from qwen25_omni_neuron.errors import InputError
 
 
@@ -14,9 +16,13 @@ def load_tokenizer(folder: Path) -> Any:
     """Loads the tokenizer in a checkpoint's folder."""
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         raise wrong_checkpoint(f"{folder} has no tokenizer (tokenizer.json, or vocab.json and merges.txt)")
-    special = _special_tokens(read_json(folder / TOKENIZER_CONFIG))
+    saved, whole = read_json(folder / TOKENIZER_CONFIG), folder / "tokenizer.json"
+    options = {} if TRANSFORMERS_5 else _special_tokens(saved)
     try:
-        return Qwen2TokenizerFast.from_pretrained(folder, local_files_only=True, **special)
+        if TRANSFORMERS_5 and whole.is_file():
+            # It would keep only the file's vocabulary, and split every model's text by Qwen's rules.
+            options["tokenizer_object"] = Tokenizer.from_file(str(whole))
+        return Qwen2TokenizerFast.from_pretrained(folder, local_files_only=True, **options)
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise wrong_checkpoint(f"The tokenizer in {folder} cannot be loaded ({error})") from error
 
