@@ -12,7 +12,9 @@ from transformers import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
-from qwen25_omni_neuron.checkpoint.source import Checkpoint
+from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint
+from qwen25_omni_neuron.checkpoint.tensors import released_name
+from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS, TRANSFORMERS_5
 from qwen25_omni_neuron.checkpoint.voices import Voice
 
 # The Thinker is loaded without its two encoders.
@@ -27,20 +29,31 @@ PREFIXES = {
 _PRODUCTS = (F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.scaled_dot_product_attention)
 
 
+def why_no_reference(name: str) -> str | None:
+    """Why the installed transformers cannot be the reference for a component, if it cannot."""
+    if name == "dit" and TRANSFORMERS_5 and TRANSFORMERS.release < (5, 27):
+        return (
+            f"transformers {TRANSFORMERS} may lay out the DiT's rotary positions wrongly, as early releases "
+            "of version 5 do. Install 4.57.6, or 5.27 or later"
+        )
+    return None
+
+
 @contextmanager
 def load_reference(source: Checkpoint, name: str) -> Iterator[Any]:
     """Loads transformers' module for one component in float32, and frees it on leaving the block."""
     with quiet_transformers(), _parameters_on_meta():
         module = _build(source, name).eval().requires_grad_(False)
     tensors = source.tensors()
+
+    def read(key: str, like: Tensor) -> Tensor:
+        return tensors.read(released_name(key), *like.shape).to(torch.float32, copy=True)
+
     try:
-        module.load_state_dict(
-            {
-                key: tensors.read(PREFIXES[name] + key, *empty.shape).to(torch.float32, copy=True)
-                for key, empty in module.state_dict().items()
-            },
-            assign=True,
-        )
+        wanted = module.state_dict().items()
+        module.load_state_dict({key: read(PREFIXES[name] + key, like) for key, like in wanted}, assign=True)
+        if name == "dit" and TRANSFORMERS_5:  # it computes the frequencies that version 4 and we read
+            module.rotary_emb.inv_freq = read(DIT_FREQUENCIES, module.rotary_emb.inv_freq)
         yield module
     finally:
         module.to("meta")  # the caller's variable outlives the block
@@ -53,6 +66,11 @@ def in_bfloat16(module: nn.Module) -> Iterator[None]:
         parameter.data = parameter.data.bfloat16()
     with _WideProducts():
         yield
+
+
+def decoder_of(module: Any) -> Any:
+    """The embeddings and layers of the reference Thinker or Talker, wherever this version keeps them."""
+    return getattr(module.model, "language_model", module.model)
 
 
 def seeded(seed: int) -> torch.Generator:
@@ -112,8 +130,9 @@ def _build(source: Checkpoint, name: str) -> Any:
         return _model(modeling.Qwen2_5OmniToken2WavBigVGANModel, whole.token2wav_config.bigvgan_config)
     config = Qwen2_5OmniThinkerConfig(**raw) if source.thinker_alone else whole.thinker_config
     thinker = _model(modeling.Qwen2_5OmniThinkerForConditionalGeneration, config)
-    parts = {"vision": thinker.visual, "audio": thinker.audio_tower, "thinker": thinker}
-    del thinker.visual, thinker.audio_tower
+    owner = thinker if hasattr(thinker, "visual") else thinker.model  # it moved during version 5
+    parts = {"vision": owner.visual, "audio": owner.audio_tower, "thinker": thinker}
+    del owner.visual, owner.audio_tower
     return parts[name]
 
 

@@ -1,5 +1,6 @@
 """Lowers a component in a process of its own, since a graph that breaks the contract can crash torch-xla."""
 
+import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -44,13 +45,21 @@ class LoweredGraph:
         return [each for each in self.instructions.values() if each.opcode == opcode]
 
 
-def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
-    """Yields the HLO of every bucket of each spec, in order. It needs no weights."""
-    if importlib.util.find_spec("torch_xla") is None:
+def _require_torch_xla() -> None:
+    cure = "Install this package with its `lower` extra: pip install '.[lower]'."
+    if not (installed := importlib.metadata.version("torch")).startswith("2.9."):
         raise InputError(
-            "Lowering needs torch-xla. Install this package with its `lower` extra: pip install '.[lower]'.",
+            f"Lowering needs torch-xla 2.9, which does not run on this PyTorch, {installed}. So that PyTorch "
+            f"is not replaced, make another environment with Python 3.11 to 3.13. {cure}",
             code="missing_package",
         )
+    if importlib.util.find_spec("torch_xla") is None:
+        raise InputError(f"Lowering needs torch-xla. {cure}", code="missing_package")
+
+
+def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
+    """Yields the HLO of every bucket of each spec, in order. It needs no weights."""
+    _require_torch_xla()
     libraries = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
     environment = {
         # The caller's own XLA_ variables could change the graphs, as XLA_USE_BF16 does.

@@ -44,7 +44,7 @@ def verify(compiled: str, path: Path, folder: Path | None, as_json: bool, **opti
             model.require("thinker", *SPEECH_COMPONENTS)
             make_folder(folder)
         report = verify_model(model, model.progress)
-        if folder and not report.first_failure:
+        if folder and report.passed:
             report.save_and_check(path)  # so that a failure to speak loses nothing
             listening = listen(omni)
             report = replace(report, listening=listening)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from inspect import signature
 from statistics import median
 from typing import Any
 
@@ -94,6 +95,8 @@ def their_feed(model: Model, name: str, module: Any) -> Feed:
     for parameter in module.parameters():  # not the buffers: transformers keeps rotary tables in float32
         parameter.data = parameter.data.to(model.settings.dtype_of(name))
     cache, (ids, states) = DynamicCache(), _inputs(model, name)
+    # Renamed during version 5. Under the other name it would be accepted and ignored.
+    keyword = "cache" if "cache" in signature(module.forward).parameters else "past_key_values"
 
     @torch.no_grad()
     def feed(start: int, end: int) -> Tensor:
@@ -101,8 +104,8 @@ def their_feed(model: Model, name: str, module: Any) -> Feed:
         return module(
             inputs_embeds=rows if states is None else rows + states[start:end],
             position_ids=torch.arange(start, end).expand(3, 1, -1),
-            past_key_values=cache,
             use_cache=True,
+            **{keyword: cache},
         ).logits[0, -1]
 
     return feed

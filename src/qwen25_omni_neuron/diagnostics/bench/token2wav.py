@@ -17,7 +17,13 @@ from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, Plan
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
-from qwen25_omni_neuron.diagnostics.reference import load_reference, reference_mel, seeded, snr_db
+from qwen25_omni_neuron.diagnostics.reference import (
+    load_reference,
+    reference_mel,
+    seeded,
+    snr_db,
+    why_no_reference,
+)
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError
 
@@ -50,10 +56,12 @@ def measure_speech(bench: Bench, report: Report) -> None:
     bench.progress.say("Timing Token2Wav ...")
     with bench.model() as model:
         ours = our_timings(model, plan.codes, plan.evaluations)
-    if plan.against_transformers:
+    if plan.against_transformers and (reason := why_no_reference("dit")):
+        report.notes.append(f"Token2Wav has no baseline: {reason}.")
+    elif plan.against_transformers:
         bench.progress.say("Timing Token2Wav in transformers, which takes minutes at the real size ...")
         theirs = their_timing(model, plan.codes, plan.evaluations)
-    report.notes += _notes(plan)
+    report.notes += _notes(plan, theirs)
     targets = TARGETS[model.settings.speech_dtype]
     if model.settings.speech_dtype == "bfloat16" and not has_bfloat16():
         targets = {}
@@ -119,9 +127,9 @@ def _dit_share(model: Model, plan: Plan, ours: Timing, report: Report) -> float 
     return EVALUATIONS["high"] * dit_flops(config, plan.codes * config.repeats) / ours.dit_seconds / rate
 
 
-def _notes(plan: Plan) -> list[str]:
+def _notes(plan: Plan, theirs: Timing | None) -> list[str]:
     notes = [f"Token2Wav turned random codes into {plan.codes / CODES_A_SECOND:.2f} s of speech."]
-    if plan.against_transformers:
+    if theirs:
         notes.append("Its baseline at both qualities is transformers in float32, with 36 evaluations.")
     if plan.evaluations:
         notes.append(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from qwen25_omni_neuron.diagnostics.reference import in_bfloat16, load_reference
+from qwen25_omni_neuron.diagnostics.reference import in_bfloat16, load_reference, why_no_reference
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs
 from qwen25_omni_neuron.diagnostics.verify.decoders import talker_cases, thinker_cases
 from qwen25_omni_neuron.diagnostics.verify.encoders import audio_cases, vision_cases
@@ -37,6 +37,9 @@ def verify_model(model: Model, progress: Progress) -> Report:
     for name, make_cases in CASES.items():
         if ("dit" if name == "vocoder" else name) not in model.settings.components:
             results.append(Result(name))
+            continue
+        if reason := why_no_reference(name):
+            results.append(Result(name, not_compared=reason))
             continue
         cases = make_cases(model, earlier)
         expected, noise = _run_reference(model, name, cases, progress)

@@ -17,7 +17,7 @@ from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
 from qwen25_omni_neuron.components.talker.runner import StepsBucket, StepsOutput, StepsRun, steps_buckets
-from qwen25_omni_neuron.diagnostics.reference import seeded
+from qwen25_omni_neuron.diagnostics.reference import decoder_of, seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.sampling.choice import choose
@@ -55,7 +55,7 @@ class Sequence(ABC):
     def hidden(self, module: Any) -> Tensor:
         """The reference's states. One pass in each precision serves every bucket."""
         if module.dtype not in self._hidden:
-            output = module.model(
+            output = decoder_of(module)(
                 inputs_embeds=self.embedded(module)[None],
                 position_ids=self.positions[:, None],
                 use_cache=False,
@@ -85,7 +85,7 @@ class Text(Sequence):
         self.ids = torch.tensor([token for each in order for token in sentences[each]][:length])
 
     def embedded(self, module: Any) -> Tensor:
-        return module.model.embed_tokens(self.ids)
+        return decoder_of(module).embed_tokens(self.ids)
 
     def expected(self, module: Any, rows: slice, last_rows: list[int]) -> Outputs:
         hidden = self.hidden(module)
@@ -108,7 +108,7 @@ class Speech(Sequence):
         self.codes[index == 17] = config.tts_codec_start_token_id
 
     def embedded(self, module: Any) -> Tensor:
-        codes = module.model.embed_tokens(self.codes.clamp(min=0)) * (self.codes != NO_CODE)[:, None]
+        codes = decoder_of(module).embed_tokens(self.codes.clamp(min=0)) * (self.codes != NO_CODE)[:, None]
         return module.thinker_to_talker_proj(self.states.to(module.dtype) + codes)
 
     def expected(self, module: Any, rows: slice, last_rows: list[int]) -> Outputs:

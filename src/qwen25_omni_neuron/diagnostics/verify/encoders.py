@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from qwen25_omni_neuron.checkpoint.config import AudioConfig, VisionConfig
+from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
 from qwen25_omni_neuron.components.audio import graph as audio_graph
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.vision import graph as vision_graph
@@ -28,9 +29,14 @@ def _pictures(config: VisionConfig, bucket: int, pairs: int, pairs_in_a_call: in
     down = math.isqrt(windows)
     grid = (pairs, down * side - merge, windows // down * side - merge)
     patches = torch.randn(math.prod(grid), config.patch_values, generator=seeded(bucket))
+
+    def reference(visual: Any) -> Outputs:
+        output = visual(patches, grid_thw=torch.tensor([grid]))
+        return {"embeddings": output.pooler_output if TRANSFORMERS_5 else output}
+
     return Case(
         vision_graph.bucket_name(bucket) + (" (video)" if pairs > 1 else ""),
-        lambda visual: {"embeddings": visual(patches, grid_thw=torch.tensor([grid]))},
+        reference,
         lambda runner: {
             "embeddings": complete(pinned(runner, buckets=[bucket]).encode(Pictures(patches, grid)))
         },

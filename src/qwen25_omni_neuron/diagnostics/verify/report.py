@@ -29,10 +29,13 @@ class Result:
     checks: list[Check] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     crash: str | None = None  # the exception's class
+    not_compared: str | None = None  # why a compiled component has no reference
 
     @property
     def status(self) -> str:
-        """One of "passed", "differs", "crashed" and "skipped"."""
+        """One of "passed", "differs", "crashed", "not_compared" and, if it is not compiled, "skipped"."""
+        if self.not_compared:
+            return "not_compared"
         if self.crash:
             return "crashed"
         if not self.checks:
@@ -53,23 +56,29 @@ class Report:
         """The earliest component in the pipeline that differs or crashed, if any."""
         return next((each.component for each in self.results if each.status in ("differs", "crashed")), None)
 
+    @property
+    def passed(self) -> bool:
+        """Whether every compiled component was compared, and matches."""
+        return all(each.status in ("passed", "skipped") for each in self.results)
+
     def as_json(self) -> dict[str, Any]:
         """The object that --json prints and the report file holds."""
         components = {
             each.component: {
                 "status": each.status,
                 "crash": each.crash,
+                "not_compared": each.not_compared,
                 "caveats": each.caveats,
                 "checks": list(map(_check_as_json, each.checks)),
             }
             for each in self.results
         }
-        verdict = {"passed": self.first_failure is None, "first_failure": self.first_failure}
+        verdict = {"passed": self.passed, "first_failure": self.first_failure}
         listened = {"listen": self.listening.as_json()} if self.listening else {}
         return {**verdict, **self.build, "components": components, **listened}
 
     def save_and_check(self, path: Path) -> None:
-        """Writes the report as JSON, then raises an error if a component differed or crashed."""
+        """Writes the report as JSON, then raises an error unless it passed."""
         try:
             path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
         except OSError as error:
@@ -79,6 +88,11 @@ class Report:
                 f"The first component that differs from transformers is {self.first_failure}. "
                 f"Attach {path} to a bug ticket.",
                 code="verification_failed",
+            )
+        if left := next((each for each in self.results if each.not_compared), None):
+            raise EngineError(
+                f"The {left.component} was not compared: {left.not_compared}. The rest is in {path}.",
+                code="verification_incomplete",
             )
 
     def __str__(self) -> str:
@@ -110,8 +124,12 @@ def _rows(result: Result) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for _, group in groupby(result.checks, lambda check: (check.case, check.nxdi_limit is None)):
         rows.append(_row(result, max(group, key=lambda check: (not check.passed, check.error / check.limit))))
-    if result.status in ("skipped", "crashed"):
-        outcome = f"CRASHED: {result.crash}" if result.crash else "skipped: not compiled"
+    outcomes = {
+        "skipped": "skipped: not compiled",
+        "not_compared": "NOT COMPARED",
+        "crashed": f"CRASHED: {result.crash}",
+    }
+    if outcome := outcomes.get(result.status):
         rows.append((result.component, *["-"] * (len(HEADINGS) - 2), outcome))
     return rows
 

@@ -19,6 +19,7 @@ from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
 
 GUIDANCE = 0.5  # the default of the reference's `sample`
+TYPICAL_MEL = -3  # well inside the vocoder's clamp
 SOLVED_CODES = 41  # three blocks and a part, and more than one window of the vocoder
 
 
@@ -97,9 +98,11 @@ def _solved(config: DitConfig, voice: Voice) -> Case:
     return Case("solver", lambda dit: {"mel": reference_mel(dit, codes, voice)}, ours)
 
 
-def vocoder_cases(_model: Model, earlier: Outputs) -> list[Case]:
-    """Makes the vocoder's one case, from the reference DiT's mel."""
-    mel = earlier["mel"]
+def vocoder_cases(model: Model, earlier: Outputs) -> list[Case]:
+    """Makes the vocoder's one case, from the reference DiT's mel if it has run."""
+    config = model.weights.source("dit").config.of("dit")
+    noise = torch.randn(SOLVED_CODES * config.repeats, config.mel_dim, generator=seeded(0))
+    mel = earlier.get("mel", noise + TYPICAL_MEL)
 
     def ours(vocoder: Any) -> Outputs:
         stream = vocoder.stream()
