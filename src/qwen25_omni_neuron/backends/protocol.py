@@ -1,7 +1,7 @@
 """What a component hands to a back end, and what it gets in return."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,6 +45,8 @@ class GraphSpec:
     layout_bucket: str | None = None  # the graph whose speed the weights should be laid out for
     uniform_rows: bool = False  # a `Linear` gets [..., frames, width], with one request's frames, all alike
     optional: frozenset[str] = frozenset()  # the buckets that only save calls, which a build can do without
+    # For a back end that traces at load: how many layers to compile as one, in each bucket. None is whole.
+    region_layers: Mapping[str, int | None] = field(default_factory=dict)
 
     def build(self, collectives: Collectives | None = None) -> nn.Module:
         """One rank's module on the `meta` device. Without `collectives` it only tells shapes."""

@@ -85,6 +85,13 @@ class Component(ABC):
         """Says why its chosen buckets cannot be used, or returns None if they can."""
         return None
 
+    def region_layers(self, config: Any, size: Any) -> int | None:
+        """The most layers to compile as one region and reuse, or None to compile the graph whole.
+
+        Where every load traces again, smaller regions load sooner, but each call has more to launch.
+        """
+        return 4
+
     def sizes(self, settings: Settings) -> Sequence[Any]:
         """The size of each of its graphs."""
         return getattr(settings.buckets, self.name)
@@ -95,7 +102,9 @@ class Component(ABC):
         buckets = {self.bucket_name(size): self.inputs(config, size, dtype) for size in self.sizes(settings)}
         plain = replace(settings, buckets=replace(settings.buckets, **dict.fromkeys(self.optional_kinds, ())))
         optional = frozenset(buckets) - set(map(self.bucket_name, self.sizes(plain)))
-        return GraphSpec(self.name, ranks, partial(self.module, config, dtype), buckets, optional=optional)
+        layers = {self.bucket_name(size): self.region_layers(config, size) for size in self.sizes(settings)}
+        module = partial(self.module, config, dtype)
+        return GraphSpec(self.name, ranks, module, buckets, optional=optional, region_layers=layers)
 
     def check_tensors(self, config: ModelConfig, shapes: TensorShapes) -> None:
         """Converts its weights on shapes alone, so that a wrong checkpoint is refused at once."""

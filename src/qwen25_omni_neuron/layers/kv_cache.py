@@ -36,16 +36,19 @@ class CacheAccess:
     indexes: Tensor  # [batch, tokens], within the slot
     sees_cached: Tensor  # [batch, 1, cache length]: the rows before this call's first token
     sees_new: Tensor  # [batch, tokens, tokens]: every token sees at least itself
+    cache_range: Tensor  # [cache length]
     # A call of several steps writes once, in its last. Until then each layer keeps its keys and values here.
     writes: bool = True
     unwritten: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    alone: "CacheAccess | None" = None  # one such step, if those before it were in the cache already
 
     @classmethod
     def causal(cls, slots: Tensor, indexes: Tensor, cache_range: Tensor) -> "CacheAccess":
         """Lets each token see itself and the earlier tokens of its slot."""
         # By index and not by position: 3-D positions repeat and go backwards.
         sees_cached = cache_range[None, None, :] < indexes[:, :1, None]
-        return cls(slots.long(), indexes.long(), sees_cached, indexes[:, None, :] <= indexes[:, :, None])
+        sees_new = indexes[:, None, :] <= indexes[:, :, None]
+        return cls(slots.long(), indexes.long(), sees_cached, sees_new, cache_range)
 
     def steps(self) -> list["CacheAccess"]:
         """The same access, a token at a time. Each step's `indexes` are those of all the tokens so far."""
@@ -56,6 +59,7 @@ class CacheAccess:
                 indexes=self.indexes[:, :count],
                 sees_new=self.sees_new[:, count - 1 : count, :count],
                 writes=count == tokens,
+                alone=self.causal(self.slots, self.indexes[:, count - 1 : count], self.cache_range),
             )
             for count in range(1, tokens + 1)
         ]
@@ -106,9 +110,13 @@ class CachedAttention(nn.Module):
         return by_slot.index_select(1, access.slots).transpose(0, 1)
 
     def _written(self, cache: Tensor, new: Tensor, access: CacheAccess) -> Tensor:
+        return torch.scatter(cache, 1, *self._placed(new, access))
+
+    def _placed(self, new: Tensor, access: CacheAccess) -> tuple[Tensor, Tensor]:
+        """The index and the source that scatter `new` into the cache."""
         rows = access.slots[:, None] * self.size.stride + access.indexes
         new = new.flatten(0, 1).transpose(0, 1)
-        return torch.scatter(cache, 1, rows.reshape(1, -1, 1).expand_as(new), new)
+        return rows.reshape(1, -1, 1).expand_as(new), new
 
 
 def _joint_softmax(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

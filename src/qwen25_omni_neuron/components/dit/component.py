@@ -65,6 +65,10 @@ class DitComponent(Component):
         own = shard.split(rows).width * (scores + config.ff_mult * config.hidden_size)
         return config.block_size * (own + rows * config.hidden_size)
 
+    def region_layers(self, config: DitConfig, bucket: DitBucket) -> int | None:
+        # Its layers differ in what they see, but all the evaluations of a tile's size are alike.
+        return config.num_hidden_layers
+
     def spec(self, config: DitConfig, settings: Settings) -> GraphSpec:
         return replace(super().spec(config, settings), uniform_rows=True)
 

@@ -43,6 +43,11 @@ class TalkerComponent(DecoderComponent):
     def sizes(self, settings: Settings) -> list[DecoderBucket]:
         return [*super().sizes(settings), *runner.steps_buckets(settings)]
 
+    def region_layers(self, config: Any, bucket: DecoderBucket) -> int | None:
+        # All the layers as one region serve a decode graph, and each step of the steps graph of its shape.
+        decodes = bucket.tokens == 1 or isinstance(bucket, runner.StepsBucket)
+        return config.num_hidden_layers if decodes else super().region_layers(config, bucket)
+
     def inputs(self, config: Any, bucket: DecoderBucket, dtype: torch.dtype) -> Inputs:
         codes = tensor_spec(torch.int32, bucket.batch, bucket.tokens)
         states = tensor_spec(dtype, bucket.batch, bucket.tokens, config.embedding_size)

@@ -21,6 +21,9 @@ class ThinkerComponent(DecoderComponent):
         embeddings = tensor_spec(dtype, bucket.batch, bucket.tokens, config.hidden_size)
         return embeddings, *super().inputs(config, bucket, dtype)
 
+    def region_layers(self, config: DecoderConfig, bucket: DecoderBucket) -> int | None:
+        return None if bucket.tokens == 1 else super().region_layers(config, bucket)
+
     def check_tensors(self, config: ModelConfig, shapes: TensorShapes) -> None:
         super().check_tensors(config, shapes)
         weights.embedding_table(config.thinker, shapes)

@@ -1,0 +1,1 @@
+"""The `neuron-native` back end, on `torch.compile`."""
