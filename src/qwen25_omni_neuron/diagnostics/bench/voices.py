@@ -11,6 +11,7 @@ from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, default_voice
 from qwen25_omni_neuron.diagnostics.bench.report import Playback, Report
 from qwen25_omni_neuron.diagnostics.bench.requests import spoken_options, warm_up
+from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine.outputs import AudioChunk
 
 
@@ -53,11 +54,7 @@ def _listen(omni: Omni, question: str, options: dict[str, Any], arrival: float) 
 def play(arrival: float, chunks: Sequence[tuple[float, float]]) -> Playback:
     """Plays chunks from the moment that the first comes. Each is (seconds since `arrival`, length)."""
     first_audio = chunks[0][0] if chunks else None
-    runs_out, gaps = first_audio or 0.0, []
-    for came, seconds in chunks:
-        if came > runs_out:
-            gaps.append(came - runs_out)
-        runs_out = max(runs_out, came) + seconds
+    gaps = gaps_between(chunks)
     return Playback(
         arrival=arrival,
         speech_seconds=sum(seconds for _, seconds in chunks),

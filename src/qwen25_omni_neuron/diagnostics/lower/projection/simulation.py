@@ -12,6 +12,7 @@ from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, Script
+from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher
 from qwen25_omni_neuron.engine.executor import Host, Outcome
@@ -57,11 +58,7 @@ class Playback:
     @property
     def silence(self) -> float:
         """The sum of the gaps, for a player with no buffer. One that buffers for this long has none."""
-        played, worst = 0.0, 0.0
-        for arrival, length in self.chunks:
-            worst = max(worst, arrival - self.first_audio - played)
-            played += length
-        return worst
+        return sum(gaps_between(self.chunks), 0.0)
 
 
 class Simulation:
