@@ -12,7 +12,7 @@ import torch
 
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, read_audio, read_blocks
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, read_audio, read_blocks
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.refusals import unusable
@@ -29,7 +29,6 @@ from qwen25_omni_neuron.transcription.task import Task
 LONGEST_SECONDS, SHORTEST_SECONDS = 30, 2  # what the limit on a piece may be
 SUBTITLE_SECONDS = 6  # about two lines of speech
 GAP_SECONDS, SUBTITLE_GAP_SECONDS = 4, 1  # a longer silence ends a piece
-SOUND_TOKENS = 25  # a second
 _SAMPLE_BYTES = 4
 
 
@@ -79,8 +78,8 @@ def decode(item: Item, task: Task, builder: PromptBuilder, file: IO[bytes]) -> R
 def longest_piece(task: Task, builder: PromptBuilder) -> int:
     """The most samples whose sound, instruction and transcript fit the context."""
     count = builder.count(task.messages(np.zeros(SAMPLE_RATE, np.float32)))
-    text = count.prompt_tokens - SOUND_TOKENS
-    seconds = (count.max_model_len - text - SPARE_TOKENS) // (SOUND_TOKENS + TEXT_TOKENS)
+    text = count.prompt_tokens - TOKENS_A_SECOND
+    seconds = (count.max_model_len - text - SPARE_TOKENS) // (TOKENS_A_SECOND + TEXT_TOKENS)
     if seconds < SHORTEST_SECONDS:
         raise InputError(
             f"The instruction and the prompt take {text:,} of {count.max_model_len:,} tokens, which leaves "

@@ -25,6 +25,7 @@ from qwen25_omni_neuron.inputs.sources.opening import (
 )
 
 SAMPLE_RATE = 16000
+TOKENS_A_SECOND = 25  # what a second of sound takes of a prompt
 
 _BLOCK = 2**16  # samples handled at a time
 _UNKNOWN_WAV_BYTES = 0x7F000000  # a recorder that writes to a pipe states about 2 or 4 GiB

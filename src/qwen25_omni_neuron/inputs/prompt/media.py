@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, audio_warnings, read_audio
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, audio_warnings, read_audio
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Scaling, Size, Sizer
@@ -21,7 +21,7 @@ from qwen25_omni_neuron.inputs.video import sampling
 from qwen25_omni_neuron.inputs.video.frame_list import is_frame_list, open_frame_list
 from qwen25_omni_neuron.inputs.video.reading import open_video
 
-_MOST_SOUND_TOKENS = 25 * limits.MAX_AUDIO_SECONDS
+_MOST_SOUND_TOKENS = TOKENS_A_SECOND * limits.MAX_AUDIO_SECONDS
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from qwen25_omni_neuron.inputs.access import Access
+from qwen25_omni_neuron.inputs.audio.reading import TOKENS_A_SECOND
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
@@ -18,7 +19,7 @@ from qwen25_omni_neuron.serving.realtime.events import NewCall, NewMessage, NewP
 from qwen25_omni_neuron.serving.realtime.formats import Format, from_base64
 from qwen25_omni_neuron.serving.service import Service
 
-MAX_CLIP_MS, AUDIO_TOKEN_MS = 300_000, 40
+MAX_CLIP_MS, AUDIO_TOKEN_MS = 300_000, 1000 // TOKENS_A_SECOND
 MAX_IMAGE_TOKENS, TOKEN_PIXELS, LOW_DETAIL_PIXELS = 1024, 28 * 28, 512 * 512
 PART_TYPES = {
     "system": ("input_text",),
