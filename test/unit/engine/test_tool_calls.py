@@ -1,7 +1,6 @@
 """Tool calls, on a stand-in that is made to prefer a given reply."""
 
 import json
-from contextlib import contextmanager
 from unittest.mock import patch
 
 import jsonschema
@@ -15,9 +14,9 @@ from qwen25_omni_neuron.engine.grammar.calls import MAX_CALLS, ToolCallParser
 from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from support.builds import user
 from support.hub import CHAT_MODEL, require_chat_model
+from support.scripting import preferring, tool_call
 
 HI = user("Hi")
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -27,30 +26,8 @@ def tool(name, parameters=None, **more):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
-def call(name, arguments):
-    return (
-        f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
-    )
-
-
 TOOLS = [tool("weather", CITY), tool("now")]
-OSLO, NOW = call("weather", {"city": "Oslo"}), call("now", {})
-
-
-@contextmanager
-def preferring(omni, *pieces):
-    """Raises the logits of these tokens in turn, and then the end token's. The mask still decides."""
-    tokenizer, sample = omni.engine.model.prompts.tokenizer, Sampler.__call__
-    script = iter([token for piece in pieces for token in tokenizer.encode(piece)])
-
-    def biased(sampler, logits, *allowed):
-        if allowed:  # the Talker passes none
-            logits = logits.clone()
-            logits[next(script, tokenizer.eos_token_id)] += 1000
-        return sample(sampler, logits, *allowed)
-
-    with patch.object(Sampler, "__call__", biased):
-        yield
+OSLO, NOW = tool_call("weather", {"city": "Oslo"}), tool_call("now", {})
 
 
 def answer(omni, *pieces, **options):
@@ -91,7 +68,9 @@ def test_a_reply_without_a_call_is_plain_text(omni):
 
 def test_a_call_that_has_begun_is_held_to_the_tools(omni):
     unit = {"properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
-    reply = answer(omni, call("shell", {"unit": "K"}), tools=[tool("heat", unit)], parallel_tool_calls=False)
+    reply = answer(
+        omni, tool_call("shell", {"unit": "K"}), tools=[tool("heat", unit)], parallel_tool_calls=False
+    )
     assert calls_of(reply) in ([("heat", {"unit": "C"})], [("heat", {"unit": "F"})])
 
 
@@ -172,7 +151,7 @@ def test_a_sloppy_tool_works_with_a_warning_unless_it_is_strict(omni, city, name
 
 def test_a_tool_that_is_too_complex_leaves_the_request_working(omni):
     hard = {"properties": {"n": {"type": "integer", "multipleOf": 999_999_937, "minimum": 5}}}
-    reply = answer(omni, call("hard", {"n": 5}), tools=[tool("hard", hard)])
+    reply = answer(omni, tool_call("hard", {"n": 5}), tools=[tool("hard", hard)])
     assert calls_of(reply) == [("hard", {"n": 5})]
     assert "Only the names and types" in reply.warnings[0]
 
@@ -191,7 +170,7 @@ def test_the_most_tools_compile_once(omni):
     st.integers(1, 40),
 )
 def test_the_parser_reads_calls_in_pieces_of_any_size(arguments, size):
-    text, parser = "\n".join(call("f", each) for each in arguments), ToolCallParser()
+    text, parser = "\n".join(tool_call("f", each) for each in arguments), ToolCallParser()
     for at in range(0, len(text), size):
         parser.add(text[at : at + size])
     assert [json.loads(each.arguments) for each in parser.calls] == arguments

@@ -1,17 +1,18 @@
 """Function calls in a session."""
 
 import json
-from contextlib import asynccontextmanager
+import re
 
 import pytest
 
-from qwen25_omni_neuron.engine.outputs import TextDelta
 from support.realtime import PUSH_TO_TALK, of_type, realtime_call, silence, sound_of, spoken, text_of
+from support.scripting import preferring, tool_call
 from support.spying import graph_calls, is_idle, wait_until
 
 PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]}
 TIDE = {"type": "function", "name": "tide", "parameters": PORT}
 FORCED = {"tool_choice": {"type": "function", "name": "tide"}, "max_output_tokens": 80}
+BREST, CORK = (tool_call("tide", {"port": port}) for port in ("Brest", "Cork"))
 TEXT = {"output_modalities": ["text"], "audio": PUSH_TO_TALK}
 DELTA, DONE = (f"response.function_call_arguments.{change}" for change in ("delta", "done"))
 
@@ -31,6 +32,15 @@ def seen(server, monkeypatch):
 
 def roles(messages):
     return [message["role"] for message in messages]
+
+
+def respond_with(server, call, reply):
+    """Has the model write `reply`, and checks that each event names the item at its index."""
+    with preferring(server.service.omni, reply):
+        events = call.respond(max_output_tokens=160)
+    output = events[-1]["response"]["output"]
+    assert all(output[each["output_index"]]["id"] == each["item_id"] for each in events if "item_id" in each)
+    return events, output
 
 
 def add_exchange(call, call_id, output):
@@ -85,32 +95,56 @@ def test_a_call_that_is_cut_short_is_not_done_and_is_forgotten(server, seen):
     assert roles(seen[-1]) == ["user"]
 
 
-def test_text_before_a_call_is_an_item_of_its_own(server, seen, monkeypatch):
-    stream = server.service.stream
-
-    async def after_text(events):  # a random stand-in never goes from text to a call by itself
-        yield TextDelta("I will look.")
-        async for event in events:
-            yield event
-
-    @asynccontextmanager
-    async def talking(*arguments, **options):
-        async with stream(*arguments, **options) as events:
-            yield after_text(events)
-
-    monkeypatch.setattr(server.service, "stream", talking)
+def test_text_before_a_call_is_an_item_of_its_own(server, seen):
     with realtime_call(server, tools=[TIDE], **TEXT) as call:
-        events = call.respond(**FORCED)
+        events, (message, called) = respond_with(server, call, f"I will look.\n{CORK}")
         call.respond(tool_choice="none")
-    message, called = output = events[-1]["response"]["output"]
     assert (message["content"][0]["text"], called["type"]) == ("I will look.", "function_call")
-    assert all(output[each["output_index"]]["id"] == each["item_id"] for each in events if "item_id" in each)
     assert [each["previous_item_id"] for each in of_type(events, "conversation.item.added")] == [
         None,
         message["id"],
     ]
     (replayed,) = seen[-1]
     assert replayed["tool_calls"][0]["function"]["arguments"] == called["arguments"]
+
+
+@pytest.mark.slow
+def test_speech_before_a_call_is_that_of_the_words_alone(server, seen):
+    with realtime_call(server, tools=[TIDE], audio=PUSH_TO_TALK) as call:
+        call.write("When?")
+        alone, (said,) = respond_with(server, call, "I will look.")
+        call.send("conversation.item.delete", item_id=said["id"])
+        call.sync()
+        events, (message, called) = respond_with(server, call, f"I will look.\n{CORK}")
+        call.add({"type": "function_call_output", "call_id": called["call_id"], "output": "6:15"})
+        call.respond(tool_choice="none", output_modalities=["text"])
+    assert sound_of(events) == sound_of(alone) != b""
+    assert text_of(events) == message["content"][0]["transcript"] == "I will look."
+    assert (called["status"], json.loads(called["arguments"])) == ("completed", {"port": "Cork"})
+    closed = [each["item"] for each in of_type(events, "response.output_item.done")]
+    assert closed == [called, message]  # the call does not wait for the speech
+    _, replayed, result = seen[-1]
+    assert replayed["content"][0]["text"] == "I will look."
+    assert [each["id"] for each in replayed["tool_calls"]] == [result["tool_call_id"]] == [called["call_id"]]
+
+
+@pytest.mark.slow
+def test_two_calls_are_two_items_whose_results_may_come_in_any_order(server, seen):
+    with realtime_call(server, tools=[TIDE], audio=PUSH_TO_TALK) as call:
+        call.write("When?")
+        events, calls = respond_with(server, call, f"{BREST}\n{CORK}")
+        for each, time in zip(reversed(calls), ("9:40", "6:15"), strict=True):
+            call.add({"type": "function_call_output", "call_id": each["call_id"], "output": time})
+        call.respond(tool_choice="none", output_modalities=["text"])
+    assert (events[-1]["response"]["status"], sound_of(events)) == ("completed", b"")
+    assert [json.loads(each["arguments"])["port"] for each in calls] == ["Brest", "Cork"]
+    for item, done in zip(calls, of_type(events, DONE), strict=True):
+        deltas = [each["delta"] for each in of_type(events, DELTA) if each["call_id"] == item["call_id"]]
+        assert "".join(deltas) == done["arguments"] == item["arguments"]
+    # The prompt has no ids, so only its order tells the model which result answers which call.
+    prompts = server.service.omni.engine.model.prompts
+    prompt = prompts.tokenizer.decode(prompts.build(seen[-1]).token_ids)
+    assert re.findall("Brest|Cork|6:15|9:40", prompt) == ["Brest", "Cork", "6:15", "9:40"]
 
 
 def test_an_early_reply_holds_its_call_until_the_turn_ends(server):
