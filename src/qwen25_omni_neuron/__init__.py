@@ -39,6 +39,9 @@ __all__ = [
 # Otherwise transformers and accelerate import torch-xla, which imports the Neuron SDK before the cores
 # are chosen. Both read this once, as they are imported. The SDK's own use of torch-xla does not read it.
 os.environ.setdefault("USE_TORCH_XLA", "0")
+# Otherwise `import torch` imports the native Neuron SDK, and any library that then asks about devices may
+# start its runtime and take the cores that the ranks need. `import torch_neuronx` still works.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 # PyTorch takes seconds to import, and `qwen25-omni --help` needs none of it.
 _HOMES = {

@@ -3,8 +3,8 @@
 from functools import partial
 
 from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
-from qwen25_omni_neuron.backends.cpu.loading import load_rank
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
+from qwen25_omni_neuron.backends.ranks.loading import load_rank
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.settings import make_settings

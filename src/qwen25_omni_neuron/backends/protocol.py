@@ -13,6 +13,8 @@ from qwen25_omni_neuron.errors import CompiledModelError
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.progress import Advance, Progress
 
+CACHE = "cache"
+
 NamedTensors = Iterator[tuple[str, Tensor]]
 Chips = int | str | Sequence[int]  # one chip's id, or several, as `--chips` takes them
 RankWeights = Callable[[Shard], NamedTensors]  # picklable; yields each parameter by its dotted path
@@ -59,6 +61,25 @@ class GraphSpec:
         given = tuple(TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in inputs)
         if given != self.buckets[bucket]:
             raise TypeError(f"{self.component} {bucket} takes {self.buckets[bucket]}, not {given}")
+
+    def zeros(self, bucket: str) -> tuple[Tensor, ...]:
+        """Valid inputs for a bucket. They touch one row of a cache, which is written before it is read."""
+        return tuple(torch.zeros(each.shape, dtype=each.dtype) for each in self.buckets[bucket])
+
+    def zero_weights(self, shard: Shard) -> NamedTensors:
+        """Weights for a compiler, which never reads their values."""
+        for name, parameter in self.build().named_parameters():
+            yield name, torch.zeros_like(parameter, device="cpu")
+
+    def check_finite(self, bucket: str, outputs: Sequence[Tensor]) -> None:
+        """Refuses a compiled graph whose outputs hold NaN or infinity."""
+        if not all(output.isfinite().all() for output in outputs):
+            raise CompiledModelError(
+                f"The {self.component} graph {bucket} returns NaN or infinity. "
+                "If the weights hold none, compile again with other --buckets or --compiler-flags, "
+                f"or with --place {self.component}=cpu.",
+                code="faulty_graph",
+            )
 
 
 def checked_weights(module: nn.Module, weights: NamedTensors) -> NamedTensors:
@@ -124,11 +145,12 @@ class Backend(Protocol):
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
         """Writes all that `load` needs into `folder`, and advances once for each bucket.
 
-        `workdir` is for logs and scratch files, and is kept only after a failure.
+        `workdir` is for logs and scratch files, and is kept only after a failure. The next attempt
+        finds it empty but for `workdir / CACHE`, where a compiler may leave its finished work.
         """
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         """Loads the graphs with their weights, and advances once for each of one rank's parameters."""
 
     def close(self) -> None:
-        """Frees what `load` took, such as processes."""
+        """Frees what `load` took, such as processes. It may be called again, and during a load."""

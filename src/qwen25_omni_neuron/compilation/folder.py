@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from qwen25_omni_neuron.backends.protocol import CACHE
 from qwen25_omni_neuron.checkpoint.source import Origin
 from qwen25_omni_neuron.compilation.manifest import Manifest, Recipe, fingerprint
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
@@ -124,18 +125,26 @@ class CompiledFolder:
 
     @contextmanager
     def building(self, component: str, recipe: Recipe) -> Iterator[tuple[Path, Path]]:
-        """Yields empty folders for graphs and for logs. If the block ends well, the first is put in place."""
+        """Yields folders for graphs and for logs. If the block ends well, the first is put in place.
+
+        Both are empty, but for the compiler's cache from an attempt that did not end well.
+        """
         final = self.graphs(component, recipe)
         partial, logs = final.with_name(f"{component}.partial"), self.path / LOGS / component
+        shutil.rmtree(partial, ignore_errors=True)
+        for entry in set(logs.glob("*")) - {logs / CACHE}:
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
         for folder in (partial, logs):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
         try:
             yield partial, logs
-            (partial / CHECKSUMS).write_text(
-                json.dumps({file.name: _checksum(file) for file in partial.iterdir()})
-            )
-            for file in partial.iterdir():
+            files = sorted(file for file in partial.rglob("*") if file.is_file())
+            checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
+            (partial / CHECKSUMS).write_text(json.dumps(checksums))
+            for file in (*files, partial / CHECKSUMS):
                 _sync(file)
             shutil.rmtree(final, ignore_errors=True)
             partial.rename(final)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
 
-from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.backends.catalog import BACKENDS, for_installed_sdk
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin
 from qwen25_omni_neuron.compilation.manifest import Manifest, as_json, differences
@@ -30,7 +30,7 @@ def plan(
     checkpoint: Checkpoint, given: dict[str, Any], previous: Manifest | None, progress: Progress
 ) -> tuple[Settings, Manifest]:
     """Works out the settings and the manifest. What is sure to fail is refused before any graph is built."""
-    options = _inherited(previous.settings, given, progress) if previous else dict(given)
+    options = _inherited(_on_this_sdk(previous.settings), given, progress) if previous else dict(given)
     if "backend" not in options:
         options["backend"] = next(name for name, backend in BACKENDS.items() if backend.suits_machine())
         if not BACKENDS[options["backend"]].on_neuron:
@@ -69,7 +69,7 @@ def check_replaceable(finished: Manifest, planned: Manifest) -> None:
 
     old, new = toolchain(finished), toolchain(planned)
     changes = differences({"backend": finished.settings["backend"]}, {"backend": planned.settings["backend"]})
-    changes += differences(old, new) if old and new else []
+    changes = changes or (differences(old, new) if old and new else [])
     if changes:
         raise InputError(
             f"That folder holds a finished build, and {'; '.join(changes)}. "
@@ -117,6 +117,12 @@ def with_buckets(
     backend = backends_by_component(settings, Progress(False))[name]
     recipes = manifest.components | {name: recipe(name, config, settings, backend)}
     return settings, Manifest(manifest.checkpoint, as_json(asdict(settings)), recipes)
+
+
+def _on_this_sdk(previous: dict[str, Any]) -> dict[str, Any]:
+    """A folder's settings, moved to the Neuron back end whose SDK is installed. All else stays."""
+    place = {component: for_installed_sdk(name) for component, name in previous["place"].items()}
+    return previous | {"backend": for_installed_sdk(previous["backend"]), "place": place}
 
 
 def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progress) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 from dataclasses import asdict
 
-from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.backends.catalog import BACKENDS, for_installed_sdk
 from qwen25_omni_neuron.backends.protocol import Backend, Chips, GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.compilation.manifest import Recipe, as_json, differences
 from qwen25_omni_neuron.components.catalog import CATALOG
 from qwen25_omni_neuron.components.protocol import Settings
+from qwen25_omni_neuron.errors import CompiledModelError
 from qwen25_omni_neuron.progress import Progress
 
 
@@ -17,6 +18,18 @@ def backends_by_component(
     """Returns each component's back end. Components on the same back end share one instance."""
     by_name = {name: kind(settings.compiler_flags, chips, progress) for name, kind in BACKENDS.items()}
     return {component: by_name[settings.backend_of(component)] for component in settings.components}
+
+
+def check_sdk(settings: Settings, compile_command: str) -> None:
+    """Refuses a build for the other Neuron SDK, with the command that rebuilds it for this one."""
+    for built in map(settings.backend_of, settings.components):
+        if (here := for_installed_sdk(built)) != built:
+            raise CompiledModelError(
+                f"This folder was compiled for the {built} back end, but the Neuron SDK that is installed "
+                f"here is that of {here}. Use the environment that compiled it, or rebuild it for {here}, "
+                f"with the same settings: {compile_command} --overwrite",
+                code="stale_build",
+            )
 
 
 def graph_spec(name: str, config: ModelConfig, settings: Settings) -> GraphSpec:

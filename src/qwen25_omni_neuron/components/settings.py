@@ -37,6 +37,12 @@ def make_settings(
     check_choice("backend", backend, BACKENDS)
     for where in place.values():
         check_choice("back end", where, BACKENDS)
+    if len(on_neuron := {name for name in (backend, *place.values()) if BACKENDS[name].on_neuron}) > 1:
+        raise InputError(
+            f"One build cannot use both {' and '.join(sorted(on_neuron))}, because their SDKs cannot be "
+            "installed together. Name only one of them in --backend and --place.",
+            code="invalid_option",
+        )
     if tensor_parallel_size is None:
         tensor_parallel_size = max(BACKENDS[name].default_ranks for name in (backend, *place.values()))
     longest = config.prompt.max_position_embeddings

@@ -14,7 +14,13 @@ from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
 from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
-from qwen25_omni_neuron.compilation.recipes import CATALOG, backends_by_component, changes_since, graph_spec
+from qwen25_omni_neuron.compilation.recipes import (
+    CATALOG,
+    backends_by_component,
+    changes_since,
+    check_sdk,
+    graph_spec,
+)
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
@@ -52,6 +58,7 @@ class Model:
             )
         if chips is not None and not self.settings.uses_neuron:
             progress.warn("chips has no effect, because this folder was compiled for the cpu back end.")
+        check_sdk(self.settings, self._compile_command())
         self._backends = backends_by_component(self.settings, progress, chips)
         for name in self.settings.components:
             if self.config.of(name):
@@ -100,9 +107,11 @@ class Model:
     def close(self) -> None:
         """Frees the weights. A load in progress stops at its next tensor."""
         self._closed = True
+        for backend in set(self._backends.values()):
+            backend.close()  # at once, since ranks may be in a long warm-up
         with self._loading:
             for backend in set(self._backends.values()):
-                backend.close()
+                backend.close()  # a load may have started ranks meanwhile
             self._loads.clear()
             self.media_cache.clear()
 

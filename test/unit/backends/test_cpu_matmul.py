@@ -13,9 +13,9 @@ from torch import nn
 from qwen25_omni_neuron.backends.cpu import matmul
 from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
-from qwen25_omni_neuron.backends.cpu.loading import load_rank
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
+from qwen25_omni_neuron.backends.ranks.loading import load_rank
 from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.layers.collectives import Collectives
@@ -97,7 +97,9 @@ def test_only_the_dit_lets_rounding_pass_between_rows(name):
     config = real_config("7b")
     spec = graph_spec(name, config, make_settings(config))
     one_layer = replace(spec, module=lambda _: nn.Sequential(Linear(384, 448, bias=False)))
-    (linear,) = load_rank(one_layer, lambda _: iter([("0.weight", torch.ones(448, 384))]), 0, Collectives())
+    (linear,) = load_rank(
+        one_layer, lambda _: iter([("0.weight", torch.ones(448, 384))]), 0, Collectives(), swap=tuned
+    )
     assert bool(linear.rows_for_level) == (name == "dit")
 
 

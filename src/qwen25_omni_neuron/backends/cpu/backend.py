@@ -1,6 +1,7 @@
 """The `cpu` back end: TP=1 in this process, and more as rank processes over gloo on loopback."""
 
 import json
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.cpu import host
-from qwen25_omni_neuron.backends.cpu.loading import load_rank
-from qwen25_omni_neuron.backends.cpu.ranks import RankGroup
+from qwen25_omni_neuron.backends.cpu.primitives import tuned
 from qwen25_omni_neuron.backends.protocol import Chips, Graph, GraphSpec, RankWeights
+from qwen25_omni_neuron.backends.ranks.group import RankGroup
+from qwen25_omni_neuron.backends.ranks.loading import load_rank
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.progress import Advance, Progress
 
@@ -48,11 +50,12 @@ class CpuBackend:
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         if spec.tensor_parallel_size == 1:
-            return LocalGraph(spec, load_rank(spec, weights, 0, Collectives(), advance))
+            return LocalGraph(spec, load_rank(spec, weights, 0, Collectives(), advance, swap=tuned))
         if self._ranks is None:
-            self._ranks = RankGroup(spec.tensor_parallel_size)
-        self._ranks.request("load", spec.component, (spec, weights), advance)
-        return partial(_call_ranks, spec, self._ranks)
+            worker = f"{__package__}.worker"
+            self._ranks = RankGroup("cpu", worker, spec.tensor_parallel_size, os.environ, on_host=True)
+        self._ranks.load(spec, weights, advance=advance)
+        return partial(self._ranks.call, spec)
 
     def close(self) -> None:
         if self._ranks is not None:
@@ -69,8 +72,3 @@ class LocalGraph:
         self.spec.check_call(bucket, inputs)
         with torch.inference_mode():
             return self.module(*inputs)
-
-
-def _call_ranks(spec: GraphSpec, ranks: RankGroup, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-    spec.check_call(bucket, inputs)
-    return ranks.request("call", spec.component, inputs)

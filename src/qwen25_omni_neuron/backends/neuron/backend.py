@@ -9,7 +9,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.neuron import compiler, sdk
@@ -45,7 +44,7 @@ class NeuronBackend:
 
     @staticmethod
     def suits_machine() -> bool:
-        return bool(sdk.devices())
+        return bool(sdk.devices()) and not sdk.is_native()
 
     @staticmethod
     def default_dtype(parameters: int) -> str:
@@ -87,7 +86,7 @@ class NeuronBackend:
             builder = nxd.ModelBuilder(spec.build(collectives).to_empty(device="cpu"))
             for bucket in spec.buckets:
                 try:
-                    builder.trace(args=_zeros(spec, bucket), tag=bucket)
+                    builder.trace(args=spec.zeros(bucket), tag=bucket)
                 except RuntimeError as error:
                     raise compiler.failure(spec, workdir, error, bucket) from error
             try:
@@ -126,7 +125,8 @@ class NeuronBackend:
         except RuntimeError as error:
             other = " If that finds nothing, compile with --no-weight-layout." if spec.layout_bucket else ""
             raise _device_error(f"loading {spec.component}", error, other) from error
-        _warm_up(spec, model)
+        for bucket in spec.buckets:  # so that a fault shows now, and no request pays for a first call
+            spec.check_finite(bucket, _call(spec, model, bucket, *spec.zeros(bucket)))
         return partial(_call, spec, model)
 
     def close(self) -> None:
@@ -146,25 +146,6 @@ class NeuronBackend:
         nxd = sdk.import_nxd()
         _world_sizes[nxd] = world_size
         return nxd
-
-
-def _zeros(spec: GraphSpec, bucket: str) -> tuple[Tensor, ...]:
-    return tuple(torch.zeros(each.shape, dtype=each.dtype) for each in spec.buckets[bucket])
-
-
-def _warm_up(spec: GraphSpec, model: Any) -> None:
-    """Runs each bucket once, so that a fault shows now and no request pays for a first call.
-
-    Zeros are a valid input of every graph. They touch one row of a cache, which is written before it is read.
-    """
-    for bucket in spec.buckets:
-        if not all(output.isfinite().all() for output in _call(spec, model, bucket, *_zeros(spec, bucket))):
-            raise CompiledModelError(
-                f"The {spec.component} graph {bucket} returns NaN or infinity. "
-                "If the weights hold none, compile again with other --buckets or --compiler-flags, "
-                f"or with --place {spec.component}=cpu.",
-                code="faulty_graph",
-            )
 
 
 def _call(spec: GraphSpec, model: Any, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:

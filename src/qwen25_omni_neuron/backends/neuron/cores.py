@@ -1,8 +1,9 @@
-"""Chooses this process's NeuronCores. The SDK reads the choice once, from the environment."""
+"""Chooses the NeuronCores. The SDK reads the choice once, from the environment."""
 
 import os
 import re
 import sys
+from collections.abc import MutableMapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,26 +31,34 @@ def parse_ids(text: str) -> list[int]:
 
 
 def claim_cores(world_size: int, chips: "Chips | None") -> str | None:
-    """Sets the runtime's variables that the user has not set. Returns a warning if `chips` is overruled."""
+    """Sets the runtime's variables for this process. Returns a warning if `chips` is overruled."""
+    imported = "torch_neuronx" in sys.modules or "neuronx_distributed" in sys.modules
+    warning = choose_cores(world_size, chips, os.environ, imported)
+    if visible := os.environ.get("NEURON_RT_VISIBLE_CORES"):
+        os.environ.setdefault("NEURON_RT_ROOT_COMM_ID", f"localhost:{FIRST_PORT + parse_ids(visible)[0]}")
+    return warning
+
+
+def choose_cores(
+    world_size: int, chips: "Chips | None", environment: MutableMapping[str, str], imported: bool = False
+) -> str | None:
+    """Names the cores in `environment`, unless the user has. Returns a warning if `chips` is overruled."""
     needed = -(-world_size // CORES_IN_A_CHIP)
     chosen = range(needed) if chips is None else chips
     ids = parse_ids(",".join(map(str, chosen)) if isinstance(chosen, list | tuple | range) else str(chosen))
     if ids != list(range(ids[0], ids[0] + needed)):
         raise _invalid(f"TP={world_size} needs {needed} consecutive chip(s), not {chips}.")
     wanted = [ids[0] * CORES_IN_A_CHIP + core for core in range(world_size)]
-    imported = "torch_neuronx" in sys.modules or "neuronx_distributed" in sys.modules
-    if not imported and "NEURON_RT_NUM_CORES" not in os.environ:
-        os.environ.setdefault("NEURON_RT_VISIBLE_CORES", f"{wanted[0]}-{wanted[-1]}")
-    visible = os.environ.get("NEURON_RT_VISIBLE_CORES")
+    if not (imported or "NEURON_RT_NUM_CORES" in environment or environment.get("NEURON_RT_VISIBLE_CORES")):
+        environment["NEURON_RT_VISIBLE_CORES"] = f"{wanted[0]}-{wanted[-1]}"
+    visible = environment.get("NEURON_RT_VISIBLE_CORES")
     cores = parse_ids(visible) if visible else None
     if cores is not None and len(cores) < world_size:
         raise _invalid(
             f"TP={world_size} needs {world_size} cores, but NEURON_RT_VISIBLE_CORES is {visible}. "
             "Unset it, and start a new process."
         )
-    os.environ.setdefault("NEURON_LOGICAL_NC_CONFIG", "2")
-    if cores is not None:
-        os.environ.setdefault("NEURON_RT_ROOT_COMM_ID", f"localhost:{FIRST_PORT + cores[0]}")
+    environment.setdefault("NEURON_LOGICAL_NC_CONFIG", "2")
     if chips is None or cores == wanted:
         return None
     cause = "the SDK is already imported" if imported else "your NEURON_RT_ settings win"

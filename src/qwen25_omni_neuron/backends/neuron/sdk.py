@@ -2,6 +2,7 @@
 
 import os
 import sysconfig
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,29 @@ NATIVE_CURE = (
     f"Make a fresh virtual environment with Python 3.11 to 3.13. {INSTALL} "
     "Or start the instance from a Neuron 2.31 image."
 )
+NATIVE_INSTALL = (
+    "Use the PyTorch environment of a Neuron 2.33 image or later, or make a fresh one and run "
+    f"`{PIP_INSTALL} '.[neuron-native]'` in this package's checkout."
+)
 
 ISLPY_VERSION = "2026.1"
 ISLPY_CRASH = f"{COMPILER} 2.27 crashes with islpy 2026.2 and later (NCC_ISMP902)."
 ISLPY_CURE = f"Run `pip install islpy=={ISLPY_VERSION}`."
 
+_missing = partial(InputError, code="sdk_missing")
+
 
 def devices() -> list[Path]:
     """The Neuron device files of this machine."""
     return sorted(Path("/dev").glob("neuron[0-9]*"))
+
+
+def instance_family() -> str | None:
+    """The kind of EC2 instance that this is, such as trn2, or None if the machine does not say."""
+    try:
+        return Path("/sys/devices/virtual/dmi/id/product_name").read_text().partition(".")[0].strip()
+    except OSError:
+        return None
 
 
 def installed_version(package: str) -> str | None:
@@ -50,6 +65,13 @@ def is_native() -> bool:
     return bool(entry_points.select(group="torch_dynamo_backends", name="neuron"))
 
 
+def installed_backend() -> str | None:
+    """The back end whose SDK is installed, or None. The two SDKs cannot share an environment."""
+    if is_native():
+        return "neuron-native"
+    return "neuron" if _is_real("torch-neuronx") else None
+
+
 def islpy_crashes_compiler() -> bool:
     """Whether the compiler and islpy are a pair that is known to crash, although pip allows it."""
     compiler, islpy = installed_version(COMPILER) or "0", installed_version("islpy") or "0"
@@ -62,30 +84,54 @@ def versions(*, compiling: bool) -> dict[str, str]:
     Loading never runs the compiler, so whether it may be absent is left to NxD's import.
     """
     if is_native():
-        raise InputError(f"{NATIVE} {NATIVE_CURE}", code="sdk_missing")
+        raise _missing(
+            "The neuron back end needs SDK 2.31, but this torch-neuronx is AWS's newer, native PyTorch back "
+            f"end. Compile with --backend neuron-native. {INSTALL} That needs a fresh environment."
+        )
     if compiling and islpy_crashes_compiler():
-        raise InputError(f"{ISLPY_CRASH} {ISLPY_CURE}", code="sdk_missing")
-    found = {}
-    for package, first_real in FIRST_REAL_VERSIONS.items():
-        version = installed_version(package)
-        if version is not None and Version(version) >= Version(first_real):
-            found[package] = version
-        elif compiling or package != COMPILER:
-            problem = f"{version} is PyPI's placeholder, not AWS's package" if version else "is not installed"
-            raise InputError(
-                f"{package} {problem}. {INSTALL} Without Trainium, compile with --backend cpu.",
-                code="sdk_missing",
-            )
-    return found
+        raise _missing(f"{ISLPY_CRASH} {ISLPY_CURE}")
+    needed = [each for each in FIRST_REAL_VERSIONS if compiling or each != COMPILER or _is_real(each)]
+    return {package: _real_version(package, INSTALL) for package in needed}
 
 
-def put_scripts_on_path() -> None:
-    """Puts this environment's programs first on PATH, as activating it would.
+def native_versions() -> dict[str, str]:
+    """Returns the versions that shape the native SDK's graphs, or refuses any other SDK.
+
+    Loading needs the compiler too, because its version is part of the cache's key.
+    """
+    if installed_backend() == "neuron":
+        raise _missing(
+            "The neuron-native back end needs SDK 2.33 or later, but this torch-neuronx is the older one. "
+            f"Compile with --backend neuron. {NATIVE_INSTALL}"
+        )
+    found = {package: _real_version(package, NATIVE_INSTALL) for package in ("torch-neuronx", COMPILER)}
+    found["torch"] = Version(metadata.version("torch")).public  # with CUDA or without, it traces alike
+    return found | ({"nki": nki} if (nki := installed_version("nki")) else {})
+
+
+def _is_real(package: str) -> bool:
+    return Version(installed_version(package) or "0") >= Version(FIRST_REAL_VERSIONS[package])
+
+
+def _real_version(package: str, cure: str) -> str:
+    version = installed_version(package)
+    if version is None or not _is_real(package):
+        problem = f"{version} is PyPI's placeholder, not AWS's package" if version else "is not installed"
+        raise _missing(f"{package} {problem}. {cure} Without Trainium, compile with --backend cpu.")
+    return version
+
+
+def path_with_scripts() -> str:
+    """PATH with this environment's programs first, as activating it would give.
 
     The SDK runs `libneuronpjrt-path` when it is imported, and `neuronx-cc` when it compiles.
     """
-    folders = dict.fromkeys([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    os.environ["PATH"] = os.pathsep.join(folders)
+    return os.pathsep.join(dict.fromkeys([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+
+
+def put_scripts_on_path() -> None:
+    """Gives this process `path_with_scripts`."""
+    os.environ["PATH"] = path_with_scripts()
 
 
 def import_nxd() -> Any:

@@ -1,1 +1,1 @@
-"""The `neuron-native` back end, on `torch.compile`."""
+"""Trainium, through AWS's native PyTorch back end, on SDK 2.33 and later."""

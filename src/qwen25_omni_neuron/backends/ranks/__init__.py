@@ -1,0 +1,1 @@
+"""The rank processes and their weights, which `cpu` and `neuron-native` share."""
