@@ -2,23 +2,22 @@
 
 import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from packaging.requirements import Requirement
 
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.cli.main import main
-from qwen25_omni_neuron.diagnostics.doctor import examine, probes, software
+from qwen25_omni_neuron.diagnostics.doctor import examine, probes, releases
 from qwen25_omni_neuron.errors import InputError
-from support.native_double import install_native_torch_neuronx
+from support.native_double import SDK_2_34, install_native_torch_neuronx
 
 
 def chip(number, *pids, gib=96):
@@ -28,7 +27,7 @@ def chip(number, *pids, gib=96):
 
 class Machine:
     def __init__(self, root):
-        self.root, self.memory_gib, self.disk_gib = root, 120, 500
+        self.root, self.memory_gib, self.disk_gib, self.python = root, 120, 500, "3.12.3"
         self.packages = {
             "neuronx-cc": "2.26.6360.0+6f180f47",
             "islpy": "2026.1",
@@ -69,7 +68,20 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(sdk, "installed_version", fake.packages.get)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=fake.memory_gib << 30))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=fake.disk_gib << 30))
+    monkeypatch.setattr(platform, "python_version", lambda: fake.python)
     return fake
+
+
+@pytest.fixture
+def new_image(machine, tmp_path, monkeypatch):
+    """The versions that AWS lists for SDK 2.34."""
+    install_native_torch_neuronx(tmp_path / "site", monkeypatch)
+    machine.packages.clear()
+    machine.packages.update(SDK_2_34, torch="2.14.0+cpu", transformers="5.27.1")
+    machine.python = "3.14.0"
+    machine.write("sys/module/neuron/version", "2.32.6.0\n")
+    machine.tool("dpkg-query", "installed 2.36.0.0-abc123")
+    return machine
 
 
 def assert_finds(status, words, count=1):
@@ -100,7 +112,7 @@ def test_only_a_problem_fails_the_command(machine, capsys):
     machine.packages["torch-neuronx"] = "1.0"
     status, out = doctor(capsys)
     assert status == 1
-    assert sdk.INSTALL in out
+    assert "'.[neuron]'" in out
     assert out.endswith("1 problem.\n")
 
 
@@ -111,7 +123,9 @@ FAULTS = {
     "placeholder": ("problem", lambda m: m.packages.update({"neuronx-distributed": "0.0.1"})),
     "not installed": ("problem", lambda m: m.packages.pop("torch-neuronx")),
     "cannot compile": ("warning", lambda m: m.packages.pop("neuronx-cc")),
-    "==2.9.*": ("warning", lambda m: m.packages.update(torch="2.8.0")),
+    "torch==2.9.*": ("problem", lambda m: m.packages.update(torch="2.14.0")),
+    "==4.57.*": ("warning", lambda m: m.packages.update(transformers="5.27.1")),
+    "3.11 to 3.13": ("problem", lambda m: setattr(m, "python", "3.14.0")),
     "not a version": ("problem", lambda m: m.packages.update(torch="unknown")),
     "==2.26.6360.0": ("warning", lambda m: m.packages.update({"neuronx-cc": "2.27.1.0"})),
     "==2026.1": ("warning", lambda m: m.packages.update(islpy="2026.2.2")),
@@ -141,13 +155,59 @@ def test_a_compiler_that_crashes_with_its_islpy_is_a_problem_and_stops_only_a_co
     assert sdk.versions(compiling=False)["neuronx-cc"] == "2.27.1.0+abc123"
 
 
-def test_the_native_back_end_is_one_problem_and_stops_a_compile_and_a_load(machine, tmp_path, monkeypatch):
-    install_native_torch_neuronx(tmp_path / "site", monkeypatch)
-    machine.packages.update({"torch-neuronx": "2.14.3.1", "torch": "2.14.0"})
-    del machine.packages["neuronx-distributed"]
-    assert_finds("problem", "fresh virtual environment")
+NATIVE_FAULTS = {
+    "where SDK 2.33 has 2.31.7.0": ("warning", lambda m: m.write("sys/module/neuron/version", "2.29.0.0")),
+    "aws-neuronx-collectives": ("warning", lambda m: m.tool("dpkg-query", "installed 2.35.30.0")),
+    "3.12 to 3.14": ("problem", lambda m: setattr(m, "python", "3.11.9")),
+    "placeholder": ("problem", lambda m: m.packages.update({"neuronx-cc": "1.0"})),
+    "not installed": ("problem", lambda m: m.packages.pop("neuronx-cc")),
+    "'.[neuron-native]'": ("problem", lambda m: m.packages.pop("nki")),
+    ">=2.28": ("warning", lambda m: m.packages.update({"neuronx-cc": "2.26.6360.0"})),
+    "torch==2.14.*": ("problem", lambda m: m.packages.update(torch="2.13.0")),
+    "belongs to SDK 2.31": ("warning", lambda m: m.packages.update({"neuronx-distributed": "0.19.28492"})),
+}
+
+
+@pytest.mark.parametrize("words", NATIVE_FAULTS)
+def test_a_new_image_is_sound_and_a_fault_in_it_is_named(new_image, words):
+    assert {finding.status for finding in examine().findings} == {"ok"}
+    status, plant = NATIVE_FAULTS[words]
+    plant(new_image)
+    assert_finds(status, words)
+
+
+@pytest.mark.parametrize(
+    ("image", "device", "name"),
+    [("machine", True, "neuron"), ("new_image", True, "neuron-native"), ("new_image", False, "cpu")],
+)
+def test_the_default_back_end_is_the_one_that_compile_takes(request, image, device, name):
+    fake = request.getfixturevalue(image)
+    if not device:
+        fake.remove("dev/neuron0")
+    assert examine().findings[0].detail.startswith(f"The default is {name},")
+    assert next(each for each, backend in BACKENDS.items() if backend.suits_machine()) == name
+
+
+@pytest.mark.parametrize(
+    ("driver", "python", "extra"),
+    [
+        ("2.32.6.0", "3.12.3", "neuron-native"),
+        ("2.32.6.0", "3.11.9", "neuron"),
+        ("2.29.0.0", "3.12.3", "neuron"),
+        ("2.29.0.0", "3.14.0", "neuron-native"),
+    ],
+)
+def test_with_no_sdk_the_cure_is_the_one_that_suits_the_host(machine, driver, python, extra):
+    del machine.packages["torch-neuronx"]
+    machine.write("sys/module/neuron/version", driver)
+    machine.python = python
+    (missing,) = [finding for finding in examine().findings if finding.check == "torch-neuronx"]
+    assert f"'.[{extra}]'" in missing.cure
+
+
+def test_the_older_back_end_refuses_a_new_image(new_image):
     for compiling in (True, False):
-        with pytest.raises(InputError, match=r"native.*fresh virtual environment.*\[neuron\].*2\.31 image"):
+        with pytest.raises(InputError, match=r"SDK 2\.31.*--backend neuron-native.*\[neuron\]"):
             sdk.versions(compiling=compiling)
 
 
@@ -188,11 +248,9 @@ def test_both_disks_are_checked(machine, gib, status):
     assert_finds(status, "Make room", count=2)
 
 
-def test_the_versions_are_those_that_the_package_requires():
-    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-    required = map(Requirement, project["dependencies"] + project["optional-dependencies"]["neuron"])
-    known = {each.name: each.specifier for each in required if each.name in software.PYTHON_PACKAGES}
-    assert known == software.PYTHON_PACKAGES
+def test_a_checkout_that_is_not_installed_cannot_know_its_requirements(machine, monkeypatch):
+    monkeypatch.setattr(releases, "PACKAGE", "absent-package")
+    assert_finds("problem", "requires are unknown")
 
 
 def test_it_needs_neither_pytorch_nor_the_sdk():

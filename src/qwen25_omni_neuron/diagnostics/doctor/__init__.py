@@ -4,10 +4,13 @@ from qwen25_omni_neuron.diagnostics.doctor import hardware, host, software
 from qwen25_omni_neuron.diagnostics.doctor.findings import Report
 
 CHECKS = (
+    software.backend,
     hardware.devices,
     hardware.driver,
     software.system_packages,
+    software.python,
     software.sdk_packages,
+    software.mixed_install,
     hardware.cores,
     host.environment,
     host.memory,

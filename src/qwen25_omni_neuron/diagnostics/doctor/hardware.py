@@ -7,12 +7,10 @@ from typing import Any
 
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, parse_ids
-from qwen25_omni_neuron.diagnostics.doctor import probes
+from qwen25_omni_neuron.diagnostics.doctor import probes, releases
 from qwen25_omni_neuron.diagnostics.doctor.findings import Finding, Findings
-from qwen25_omni_neuron.diagnostics.doctor.software import system_version
 from qwen25_omni_neuron.errors import InputError
 
-DRIVER_VERSION = "2.29.0.0"
 TRAINIUM2_BYTES = 96 << 30
 
 
@@ -41,9 +39,10 @@ def devices() -> Findings:
 
 def driver() -> Findings:
     """Checks that the kernel module is loaded, and new enough."""
-    cure = f"On the host, install aws-neuronx-dkms {DRIVER_VERSION}, and reboot."
-    if version := probes.read("sys/module/neuron/version"):
-        yield system_version("driver", version, DRIVER_VERSION, cure)
+    release = releases.expected()
+    cure = f"On the host, install aws-neuronx-dkms {release.driver} or later, and reboot."
+    if version := probes.driver_version():
+        yield release.judge("driver", version, release.driver, cure)
     elif sdk.devices():
         yield Finding("driver", "warning", "Its version cannot be read here.", "Run doctor on the host.")
     else:

@@ -17,6 +17,11 @@ def read(path: str) -> str | None:
         return None
 
 
+def driver_version() -> str | None:
+    """The version of the loaded kernel module, or None if it cannot be read."""
+    return read("sys/module/neuron/version")
+
+
 def find(program: str) -> str | None:
     """Returns a program's path, from PATH or from the Neuron tools' folder."""
     return shutil.which(program) or shutil.which(program, path=ROOT / "opt/aws/neuron/bin")
