@@ -56,13 +56,16 @@ def build_application():
     return pytest.importorskip("qwen25_omni_neuron.serving.replicas.application").build
 
 
-def test_the_example_config_asks_for_whole_chips(build_application, compiled, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "on", [{"backend": "neuron"}, {"backend": "neuron-native"}, {"place": {"dit": "neuron"}}]
+)
+def test_the_example_config_asks_for_whole_chips(build_application, compiled, tmp_path, monkeypatch, on):
     example = yaml.safe_load((Path(__file__).parents[3] / "examples" / "ray_serve.yaml").read_text())
     (entry,) = example["applications"]
     assert entry["import_path"] == f"{build_application.__module__}:{build_application.__name__}"
     manifest = Path(shutil.copy(Path(compiled) / MANIFEST, tmp_path))
     content = json.loads(manifest.read_text())
-    content["settings"] |= {"backend": "neuron", "tensor_parallel_size": 2}
+    content["settings"] |= {**on, "tensor_parallel_size": 2}
     manifest.write_text(json.dumps(content))
     monkeypatch.setenv("QWEN25_OMNI_API_KEY", "secret")
     args = entry["args"] | {"compiled": str(tmp_path), "replicas": "3", "drain_seconds": "7"}

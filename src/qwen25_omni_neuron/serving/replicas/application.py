@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.compilation.folder import CompiledFolder
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -63,5 +64,8 @@ def cores_of(config: ServerConfig) -> int:
     if config.load_options.get("chips") is not None:
         raise InputError("Ray chooses each replica's chips. Leave out --chips.", code="invalid_option")
     settings = CompiledFolder(config.compiled).manifest().settings
-    uses_neuron = "neuron" in (settings["backend"], *settings["place"].values())
+    names = (settings["backend"], *settings["place"].values())
+    for name in names:
+        check_choice("back end", name, BACKENDS)
+    uses_neuron = any(BACKENDS[name].on_neuron for name in names)
     return cores_for(settings["tensor_parallel_size"]) if uses_neuron else 0

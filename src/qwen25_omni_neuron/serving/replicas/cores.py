@@ -35,7 +35,7 @@ def share_of_threads(node: Mapping[str, float], cores: int, replicas: int) -> in
 
 
 def own_chips(environment: MutableMapping[str, str], count: int) -> None:
-    """Checks that Ray gave whole chips, and points the runtime at them. Call it before importing the SDK."""
+    """Checks that Ray gave whole chips, and points the runtime at them. Call it before loading a model."""
     given = environment.get("NEURON_RT_VISIBLE_CORES", "")
     cores = parse_ids(given) if given else []
     if not cores or cores[0] % CORES_IN_A_CHIP or cores != list(range(cores[0], cores[0] + count)):
