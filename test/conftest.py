@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from qwen25_omni_neuron import Omni, compile_model
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.standin import write_standin
 from support.builds import SMALL
 from support.hub import CHAT_MODEL, require_chat_model
@@ -21,7 +22,7 @@ collect_ignore = ["native"] if torch.__version__ < "2.13" else []
 def pytest_addoption(parser):
     group = parser.getgroup("integration", "what test/integration runs on")
     group.addoption("--model", help="A checkpoint folder or a hub name. Default: a stand-in.")
-    group.addoption("--backend", choices=["cpu", "neuron"], help="Default: cpu.")
+    group.addoption("--backend", choices=list(BACKENDS), help="Default: cpu.")
     group.addoption("--compiled", metavar="DIR", help="Use this build as it is, or make it if there is none.")
 
 

@@ -28,9 +28,12 @@ def test_the_public_names_and_every_component_import():
 
 
 def test_the_sdk_is_aws_own(pytestconfig):
-    if pytestconfig.option.backend != "neuron":
-        pytest.skip("needs --backend=neuron")
-    assert {"torch-neuronx", "neuronx-distributed"} <= sdk.versions(compiling=False).keys()
+    if pytestconfig.option.backend == "neuron":
+        assert {"torch-neuronx", "neuronx-distributed"} <= sdk.versions(compiling=False).keys()
+    elif pytestconfig.option.backend == "neuron-native":
+        assert {"torch-neuronx", "neuronx-cc"} <= sdk.native_versions().keys()
+    else:
+        pytest.skip("needs --backend=neuron or --backend=neuron-native")
 
 
 def test_the_config_is_read_as_transformers_reads_it(checkpoint):

@@ -73,7 +73,8 @@ COMMANDS = {
     "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json"
     " --voices=2 --speech-quality=live",
     "chat": f"DIR {LOAD} {REQUEST} --system=Hi",
-    "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=cpu --compiler-flags=thinker=-O1 --overwrite"
+    "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=neuron-native --backend=cpu"
+    " --compiler-flags=thinker=-O1 --overwrite"
     " --weight-layout --no-weight-layout",
     "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --json",
     "doctor": "--json",

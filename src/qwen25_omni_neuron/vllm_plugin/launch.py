@@ -70,7 +70,7 @@ class Launch:
             "flags": compile_flags(flags),
             "versions": versions,
             "variables": variables,
-            "chip": _chip(),
+            "chip": sdk.instance_family(),
         }
         artifacts = cache.artifacts_folder(root, folder, settings)
         if os.environ.get(ARTIFACTS):
@@ -99,14 +99,6 @@ def _environment() -> dict[str, str]:
     return {name: os.environ.get(name) or value for name, value in ENVIRONMENT.items()}
 
 
-def _chip() -> str | None:
-    """The instance type, since a cache on a shared disk may serve several kinds of chip."""
-    try:
-        return Path("/sys/devices/virtual/dmi/id/product_name").read_text().partition(".")[0]
-    except OSError:
-        return None
-
-
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
@@ -122,8 +114,9 @@ def _check_installation(say: Callable[[str], None]) -> dict[str, str | None]:
     """Returns the versions that shape the artifacts."""
     if sdk.is_native():
         raise InputError(
-            f"{sdk.NATIVE} Make a fresh virtual environment. {INSTALL} "
-            "Or start the instance from a Neuron 2.31 image.",
+            "This command needs Neuron SDK 2.31, and torch-neuronx here is the native one of a later SDK. "
+            "Use `qwen25-omni serve`, which runs on both. Or make a fresh virtual environment with Python "
+            f"3.11 to 3.13, best on a Neuron 2.31 image. {INSTALL}",
             code="sdk_missing",
         )
     missing = [piece for piece in PIECES if find_spec(piece.replace("-", "_")) is None]

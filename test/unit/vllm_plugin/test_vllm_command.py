@@ -184,7 +184,9 @@ def test_a_missing_piece_is_named(start, monkeypatch):
 
 def test_the_native_back_end_is_refused(start, tmp_path, monkeypatch):
     install_native_torch_neuronx(tmp_path / "site", monkeypatch)
-    with pytest.raises(InputError, match=r"native.*fresh virtual environment.*\[vllm\]"):
+    with pytest.raises(
+        InputError, match=r"needs Neuron SDK 2\.31.*native.*fresh virtual environment.*\[vllm\]"
+    ):
         start()
 
 

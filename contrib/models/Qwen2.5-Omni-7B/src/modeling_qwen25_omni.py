@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron import Omni, compile_model
+from qwen25_omni_neuron.backends.catalog import for_installed_sdk
 
 CHECKPOINT = "Qwen/Qwen2.5-Omni-7B"
-ONE_CHIP = {"backend": "neuron", "tensor_parallel_size": 4, "dtype": "bfloat16"}
+ONE_CHIP = {"backend": for_installed_sdk("neuron"), "tensor_parallel_size": 4, "dtype": "bfloat16"}
 
 
 def build(

@@ -18,11 +18,6 @@ FIRST_REAL_VERSIONS = {COMPILER: "2", "torch-neuronx": "2", "neuronx-distributed
 PIP_INSTALL = "pip install --extra-index-url https://pip.repos.neuron.amazonaws.com"
 INSTALL = f"To install SDK 2.31, run `{PIP_INSTALL} '.[neuron]'` in this package's checkout."
 
-NATIVE = "torch-neuronx is AWS's newer, native PyTorch back end, which this package cannot use."
-NATIVE_CURE = (
-    f"Make a fresh virtual environment with Python 3.11 to 3.13. {INSTALL} "
-    "Or start the instance from a Neuron 2.31 image."
-)
 NATIVE_INSTALL = (
     "Use the PyTorch environment of a Neuron 2.33 image or later, or make a fresh one and run "
     f"`{PIP_INSTALL} '.[neuron-native]'` in this package's checkout."

@@ -22,8 +22,9 @@ def _compiler_flags(values: tuple[str, ...]) -> dict[str, str]:
 @click.argument("out")
 @click.option(
     "--backend",
-    type=click.Choice(["neuron", "cpu"]),
-    help="Run the model on Trainium (neuron) or on the CPU.  [default: neuron on a Neuron machine]",
+    type=click.Choice(["neuron-native", "neuron", "cpu"]),
+    help="Run the model on Trainium with SDK 2.33 or later (neuron-native) or SDK 2.31 (neuron), or on the "
+    "CPU.  [default: the installed SDK's on a Neuron machine, and cpu on any other]",
 )
 @settings_flags
 @click.option(
@@ -36,7 +37,8 @@ def _compiler_flags(values: tuple[str, ...]) -> dict[str, str]:
 @click.option(
     "--weight-layout/--no-weight-layout",
     default=None,
-    help="Let the Neuron compiler rearrange the language models' weights for decoding.  [default: on]",
+    help="Let the Neuron compiler rearrange the language models' weights for decoding. Only the neuron "
+    "back end does so.  [default: on]",
 )
 @click.option("--overwrite", is_flag=True, help="Replace a build made with another SDK or back end.")
 def compile(model: str, out: str, **options: Any) -> None:

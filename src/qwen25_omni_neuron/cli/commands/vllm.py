@@ -34,7 +34,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on.")
 def vllm(model: str, prepare_only: Path | None, cache_dir: Path | None, **options: Any) -> None:
-    """Serve text alone through vllm-neuron.
+    """Serve text alone through vllm-neuron. It needs Neuron SDK 2.31.
 
     MODEL is a checkpoint folder or a hub name. Flags after `--` go to vLLM, and win over ours.
     For images, audio, video or speech, use `serve`.
