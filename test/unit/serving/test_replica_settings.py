@@ -131,7 +131,11 @@ def test_a_death_in_mid_body_is_an_event_only_among_events(kind, ends):
 
     replicas = MagicMock()
     replicas.answer.remote.return_value.__aiter__ = lambda _: dying()
-    asyncio.run(front._Forwarded(replicas, b"")({"type": "http"}, asyncio.Event().wait, send))
+    asyncio.run(
+        front._Forwarded(replicas, b"")(
+            {"type": "http", "path": "/v1/chat/completions"}, asyncio.Event().wait, send
+        )
+    )
     assert (b"replica_died" in sent[-1]["body"]) == ends == (not sent[-1].get("more_body"))
 
 
