@@ -30,7 +30,9 @@ def plan(
     checkpoint: Checkpoint, given: dict[str, Any], previous: Manifest | None, progress: Progress
 ) -> tuple[Settings, Manifest]:
     """Works out the settings and the manifest. What is sure to fail is refused before any graph is built."""
-    options = _inherited(_on_this_sdk(previous.settings), given, progress) if previous else dict(given)
+    options = (
+        _inherited(_on_this_sdk(previous.settings, progress), given, progress) if previous else dict(given)
+    )
     if "backend" not in options:
         options["backend"] = next(name for name, backend in BACKENDS.items() if backend.suits_machine())
         if not BACKENDS[options["backend"]].on_neuron:
@@ -119,10 +121,13 @@ def with_buckets(
     return settings, Manifest(manifest.checkpoint, as_json(asdict(settings)), recipes)
 
 
-def _on_this_sdk(previous: dict[str, Any]) -> dict[str, Any]:
+def _on_this_sdk(previous: dict[str, Any], progress: Progress) -> dict[str, Any]:
     """A folder's settings, moved to the Neuron back end whose SDK is installed. All else stays."""
     place = {component: for_installed_sdk(name) for component, name in previous["place"].items()}
-    return previous | {"backend": for_installed_sdk(previous["backend"]), "place": place}
+    moved = previous | {"backend": for_installed_sdk(previous["backend"]), "place": place}
+    if moved != previous:
+        progress.say("The folder was compiled with the other Neuron SDK. Its settings carry over.")
+    return moved
 
 
 def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progress) -> dict[str, Any]:

@@ -33,8 +33,8 @@ _device = threading.Lock()  # a core runs one graph at a time
 _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has been used with
 
 
-class NeuronBackend:
-    """Traces, compiles and runs the graphs on Trainium, with NeuronX Distributed (NxD)."""
+class OnNeuron:
+    """What the back ends of both Neuron SDKs have in common."""
 
     stores_graphs = on_neuron = limits_graph_size = calls_are_costly = True
     default_ranks = CORES_IN_A_CHIP
@@ -43,12 +43,16 @@ class NeuronBackend:
         self._extra_flags, self._chips, self._progress = extra_flags, chips, progress
 
     @staticmethod
-    def suits_machine() -> bool:
-        return bool(sdk.devices()) and not sdk.is_native()
-
-    @staticmethod
     def default_dtype(parameters: int) -> str:
         return "bfloat16"
+
+
+class NeuronBackend(OnNeuron):
+    """Traces, compiles and runs the graphs on Trainium, with NeuronX Distributed (NxD)."""
+
+    @staticmethod
+    def suits_machine() -> bool:
+        return bool(sdk.devices()) and not sdk.is_native()
 
     def toolchain(self, spec: GraphSpec, built: Mapping[str, Any] | None) -> dict[str, Any]:
         versions = {f"sdk.{name}": version for name, version in sdk.versions(compiling=built is None).items()}

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,16 @@ def flags(extra: str) -> str:
     extra = re.sub(r"(--optlevel|-O)[= ](\d)", r"-O\2", extra).replace("--logical-nc-config", "--lnc")
     taken = re.findall(r"(?<!\S)(-O|--[\w-]+)", extra.replace("--disable-", "--enable-"))
     return " ".join([*(name + value for name, value in ours.items() if name not in taken), extra]).strip()
+
+
+def native_flags(extra: str) -> dict[str, str]:
+    """The variables through which the native SDK takes flags. It has its own defaults, and its own level."""
+    level = r"(?<!\S)(?:--optlevel|-O)[= ]?(\d)(?!\S)"
+    return {
+        "NEURON_CC_FLAGS": shlex.join(shlex.split(re.sub(level, "", extra))),  # it knows only single quotes
+        "NEURON_COMPILER_OPT_LEVEL": "-O" + ["2", *re.findall(level, extra)][-1],
+        "NEURON_LOGICAL_NC_CONFIG": os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2"),
+    }
 
 
 def check_environment() -> None:
@@ -94,6 +105,19 @@ def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = 
     reason = str(error).rstrip(".")
     if isinstance(error, CalledProcessError):  # its own message would quote the whole command line
         reason = f"neuronx-cc exited with status {error.returncode}"
+    return _failed(spec, failed, reason, logs)
+
+
+def native_failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str) -> BucketsFailedError:
+    """Explains a failed compile of the native SDK, whose error may quote all of the compiler's output."""
+    logs = [workdir / f"{bucket}.txt"]
+    logs[0].write_text(str(error))
+    logs += [log for log in workdir.rglob(LOG) if not log.with_name("module.neff").exists()]
+    reason = str(error.__cause__ or "") or str(error)
+    return _failed(spec, [bucket], reason.splitlines()[0].rstrip("."), logs)
+
+
+def _failed(spec: GraphSpec, failed: list[str], reason: str, logs: list[Path]) -> BucketsFailedError:
     graphs = f"graph {', '.join(failed)}" if failed else "graphs"
     return BucketsFailedError(
         f"The {spec.component} {graphs} did not compile: {reason}."

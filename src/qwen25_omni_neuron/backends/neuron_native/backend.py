@@ -8,87 +8,67 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qwen25_omni_neuron.backends.neuron import sdk
-from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP
+from qwen25_omni_neuron.backends.neuron import compiler, sdk
+from qwen25_omni_neuron.backends.neuron.backend import OnNeuron
 from qwen25_omni_neuron.backends.neuron_native import environment
-from qwen25_omni_neuron.backends.protocol import (
-    CACHE,
-    BucketsFailedError,
-    Chips,
-    Graph,
-    GraphSpec,
-    RankWeights,
-)
+from qwen25_omni_neuron.backends.protocol import CACHE, Graph, GraphSpec, RankWeights
 from qwen25_omni_neuron.backends.ranks.group import RankGroup
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import EngineError
-from qwen25_omni_neuron.progress import Advance, Progress
+from qwen25_omni_neuron.progress import Advance
 
+CAPTURE_VERSION = 1  # raised whenever the same module is captured differently, which makes a build stale
 ORIGIN = "origin.json"
 
 
-class NativeBackend:
+class NativeBackend(OnNeuron):
     """Runs the graphs on Trainium through `torch.compile`, in one process for each core."""
 
-    stores_graphs = on_neuron = limits_graph_size = calls_are_costly = True
-    default_ranks = CORES_IN_A_CHIP
-
-    def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
-        self._extra_flags, self._chips, self._progress = extra_flags, chips, progress
-        self._ranks: RankGroup | None = None
+    _ranks: RankGroup | None = None
 
     @staticmethod
     def suits_machine() -> bool:
         return bool(sdk.devices()) and sdk.is_native()
 
-    @staticmethod
-    def default_dtype(parameters: int) -> str:
-        return "bfloat16"
-
     def toolchain(self, spec: GraphSpec, built: Mapping[str, Any] | None) -> dict[str, Any]:
         versions = {f"sdk.{name}": version for name, version in sdk.native_versions().items()}
-        return versions | {f"flags.{name}": value for name, value in self._flags(spec).items()}
+        flags = {f"flags.{name}": value for name, value in self._flags(spec).items()}
+        return versions | flags | {"capture_version": CAPTURE_VERSION, "regions": dict(spec.region_layers)}
 
     def compile(self, spec: GraphSpec, folder: Path, workdir: Path, advance: Advance) -> None:
         # New ranks, because the SDK writes to one folder, and only what it does not already hold in memory.
         (workdir / CACHE).mkdir(exist_ok=True)
-        ranks = self._start(spec, environment.for_compiling(workdir / CACHE, workdir))
+        ranks = self._start(spec, environment.for_compiling(workdir))
         try:
             ranks.load(spec, spec.zero_weights)  # weights are inputs, so their values shape nothing
             for bucket in spec.buckets:
                 try:
                     ranks.warm(spec, bucket, self._flags(spec))
                 except EngineError as error:
-                    raise _failure(spec, bucket, workdir, error) from error
+                    raise compiler.native_failure(spec, workdir, error, bucket) from error
                 advance()
         finally:
             ranks.close()
-        for file in (workdir / CACHE).rglob("*.neff"):
-            # Without its mode, since the SDK lets only their owner read them.
-            shutil.copyfile(file, _same_place(file, workdir, folder))
+        # Without their modes, since the SDK lets only the files' owner read them.
+        shutil.copytree(workdir / CACHE, folder / CACHE, copy_function=shutil.copyfile)
         (folder / ORIGIN).write_text(json.dumps(environment.origin(), indent=1))
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         ranks = self._ranks = self._ranks or self._start(spec, {})
         # All components' files appear in the ranks' own cache, so a miss never writes to the compiled folder.
         for file in (folder / CACHE).rglob("*.neff"):
-            link = _same_place(file, folder, ranks.scratch)
+            link = ranks.scratch / file.relative_to(folder)
+            link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(file)
         ranks.load(spec, weights, advance=advance)
-        with self._progress.task(f"Warming {spec.component}", len(spec.buckets), "graphs") as warmed:
-            misses, warming = (
-                ranks.ask("cache_misses"),
-                in_background(partial(self._warm, ranks, spec, warmed)),
-            )
-            while True:  # a miss is reported as its compile begins, which may take minutes
-                finished = wait([warming], timeout=1).done
-                if ranks.ask("cache_misses") != misses:
-                    self._progress.warn(_miss(spec, folder))
-                elif not finished:
-                    continue
-                break
-            warming.result()
+        misses, warming = ranks.ask("cache_misses"), in_background(partial(self._warm, ranks, spec))
+        finished = missed = False
+        while not (finished or missed):  # a miss is reported as its compile begins, which may take minutes
+            finished = bool(wait([warming], timeout=1).done)
+            if missed := ranks.ask("cache_misses") != misses:
+                self._progress.warn(_miss(spec, folder))
+        warming.result()
         if operations := sorted(set().union(*ranks.ask("fallbacks"))):
             self._progress.warn(f"The Neuron SDK ran {', '.join(operations)} on the host, which is slow.")
         return partial(ranks.call, spec)
@@ -97,13 +77,14 @@ class NativeBackend:
         if self._ranks is not None:
             self._ranks.close()
 
-    def _warm(self, ranks: RankGroup, spec: GraphSpec, advance: Advance) -> None:
-        for bucket in spec.buckets:
-            spec.check_finite(bucket, ranks.warm(spec, bucket, self._flags(spec)))
-            advance()
+    def _warm(self, ranks: RankGroup, spec: GraphSpec) -> None:
+        with self._progress.task(f"Warming {spec.component}", len(spec.buckets), "graphs") as advance:
+            for bucket in spec.buckets:
+                spec.check_finite(bucket, ranks.warm(spec, bucket, self._flags(spec)))
+                advance()
 
     def _flags(self, spec: GraphSpec) -> dict[str, str]:
-        return environment.flags(self._extra_flags.get(spec.component, ""))
+        return compiler.native_flags(self._extra_flags.get(spec.component, ""))
 
     def _start(self, spec: GraphSpec, variables: Mapping[str, str]) -> RankGroup:
         size, worker = spec.tensor_parallel_size, f"{__package__}.worker"
@@ -117,26 +98,9 @@ class NativeBackend:
             raise EngineError(f"{error} {hint}", code=error.code) from error
 
 
-def _same_place(file: Path, old_root: Path, new_root: Path) -> Path:
-    moved = new_root / file.relative_to(old_root)
-    moved.parent.mkdir(parents=True, exist_ok=True)
-    return moved
-
-
-def _failure(spec: GraphSpec, bucket: str, workdir: Path, error: EngineError) -> BucketsFailedError:
-    logs = [workdir / f"{bucket}.txt"]
-    logs[0].write_text(str(error))
-    logs += [log for log in workdir.rglob("log-neuron-cc.txt") if not log.with_name("module.neff").exists()]
-    reason = (str(error.__cause__) or str(error)).splitlines()[0].rstrip(".")
-    message = f"The {spec.component} graph {bucket} did not compile: {reason}. Its log is "
-    return BucketsFailedError(f"{message}{', '.join(map(str, logs))}.", [bucket], logs)
-
-
 def _miss(spec: GraphSpec, folder: Path) -> str:
     built, now = json.loads((folder / ORIGIN).read_text()), environment.origin()
-    changes = [
-        f"{key} was {built.get(key)} and is now {now[key]}" for key in now if built.get(key) != now[key]
-    ]
+    changes = [f"{key} was {built[key]} and is now {now[key]}" for key in now if built[key] != now[key]]
     cause = "; ".join(changes) or "a TORCH_NEURONX_ or NEURON_ variable differs from when it was compiled"
     return (
         f"A {spec.component} graph is not in the compiler cache, so it is being compiled now, and will be "

@@ -3,13 +3,11 @@
 import hashlib
 import os
 import platform
-import re
-import shlex
 from pathlib import Path
 
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.backends.neuron.cores import choose_cores, parse_ids
-from qwen25_omni_neuron.backends.protocol import Chips
+from qwen25_omni_neuron.backends.protocol import CACHE, Chips
 from qwen25_omni_neuron.progress import Progress
 
 FIXED = {
@@ -35,20 +33,10 @@ def for_ranks(size: int, chips: Chips | None, progress: Progress) -> dict[str, s
     return variables | FIXED | {"NEURON_RT_VISIBLE_CORES": cores, "PATH": sdk.path_with_scripts()}
 
 
-def for_compiling(cache: Path, logs: Path) -> dict[str, str]:
+def for_compiling(workdir: Path) -> dict[str, str]:
     """What the ranks need besides, to keep the compiler's output."""
-    folders = {"TORCH_NEURONX_NEFF_CACHE_DIR": str(cache), "TORCH_NEURONX_DEBUG_DIR": str(logs)}
+    folders = {"TORCH_NEURONX_NEFF_CACHE_DIR": str(workdir / CACHE), "TORCH_NEURONX_DEBUG_DIR": str(workdir)}
     return folders | {"TORCH_NEURONX_PRESERVE_COMPILATION_ARTIFACTS": "1"}
-
-
-def flags(extra: str) -> dict[str, str]:
-    """The variables that are part of a graph's cache key. The SDK gives the compiler a level of its own."""
-    level = r"(?<!\S)(?:--optlevel|-O)[= ]?(\d)(?!\S)"
-    return {
-        "NEURON_CC_FLAGS": shlex.join(shlex.split(re.sub(level, "", extra))),  # it knows only single quotes
-        "NEURON_COMPILER_OPT_LEVEL": "-O" + ["2", *re.findall(level, extra)][-1],
-        "NEURON_LOGICAL_NC_CONFIG": os.environ.get("NEURON_LOGICAL_NC_CONFIG", "2"),
-    }
 
 
 def origin() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The parent's side of a group of rank processes."""
 
+import math
 import os
 import shutil
 import signal
@@ -29,7 +30,7 @@ from qwen25_omni_neuron.progress import Advance, ignore
 CALL_SECONDS = 120.0
 LOAD_SECONDS = 900.0
 WORKING_SHARE = 0.02  # of one CPU. An idle rank uses far less.
-QUIET_SECONDS = 0.1  # without a call, after which no request is taken to be running
+QUIET_SECONDS = 0.5  # without a call, after which no request is taken to be running
 EXIT_SECONDS = 30
 
 
@@ -58,7 +59,8 @@ class RankGroup:
         self._graphs, self._loads = (threading.Lock(), channels[:size]), (threading.Lock(), channels[size:])
         self._end = weakref.finalize(self, _end, os.getpid(), self.process, self.scratch)
         self._stopped: EngineError | None = None
-        self._called = threading.Event()
+        self._calls_waiting: set[int] = set()  # the threads that are in `call`
+        self._last_call = -math.inf  # when it ended
         for channel in channels:
             _limit_transfers(channel, CALL_SECONDS)
         self._request(self._graphs, "its start", None, LOAD_SECONDS)
@@ -66,19 +68,23 @@ class RankGroup:
     def call(self, spec: GraphSpec, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Runs a loaded graph, and returns rank 0's outputs."""
         spec.check_call(bucket, inputs)
-        self._called.set()
         message = ("call", spec.component, inputs)
-        return self._request(self._graphs, f"{spec.component} {bucket}", message, CALL_SECONDS)[0]
+        self._calls_waiting.add(threading.get_ident())
+        try:
+            return self._request(self._graphs, f"{spec.component} {bucket}", message, CALL_SECONDS)[0]
+        finally:
+            self._last_call = time.monotonic()
+            self._calls_waiting.remove(threading.get_ident())
 
     def warm(self, spec: GraphSpec, bucket: str, *arguments: object) -> tuple[Tensor, ...]:
         """Has the ranks run a bucket for the first time. Calls that it held up then get as long a turn."""
-        self._called.clear()
         started, message = time.monotonic(), ("warm", spec.component, spec.zeros(bucket), *arguments)
         outputs = self._request(self._graphs, f"{spec.component} {bucket}", message, LOAD_SECONDS)[0]
-        turn_ends = 2 * time.monotonic() - started
-        while self._called.is_set() and time.monotonic() < turn_ends:
-            self._called.clear()
-            time.sleep(QUIET_SECONDS)
+        ended = time.monotonic()
+        while self._calls_waiting and self._last_call < ended:  # a lock promises no one the next turn
+            time.sleep(QUIET_SECONDS / 10)
+        while time.monotonic() < min(2 * ended - started, self._last_call + QUIET_SECONDS):
+            time.sleep(QUIET_SECONDS / 10)
         return outputs
 
     def load(self, spec: GraphSpec, *arguments: object, advance: Advance = ignore) -> None:
