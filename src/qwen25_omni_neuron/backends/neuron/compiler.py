@@ -13,11 +13,13 @@ import psutil
 
 from qwen25_omni_neuron.backends.cpu.host import memory_bytes
 from qwen25_omni_neuron.backends.protocol import BucketsFailedError, GraphSpec
+from qwen25_omni_neuron.backends.ranks.group import RankFailedError
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Advance
 
 WORKER_BYTES = 24 << 30  # an allowance: the compiler's real need has not been measured
 NEFF, LOG = "*/graph.neff", "log-neuron-cc.txt"
+REASON_LENGTH = 400
 NARROWING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 # The flags of AWS's own Qwen2 model in NxDI, by name. NxD itself adds neither the target nor the LNC.
@@ -113,8 +115,8 @@ def native_failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket:
     logs = [workdir / f"{bucket}.txt"]
     logs[0].write_text(str(error))
     logs += [log for log in workdir.rglob(LOG) if not log.with_name("module.neff").exists()]
-    reason = str(error.__cause__ or "") or str(error)
-    return _failed(spec, [bucket], reason.splitlines()[0].rstrip("."), logs)
+    reason = error.__cause__ if isinstance(error.__cause__, RankFailedError) else error
+    return _failed(spec, [bucket], " ".join(str(reason).split())[:REASON_LENGTH].rstrip("."), logs)
 
 
 def _failed(spec: GraphSpec, failed: list[str], reason: str, logs: list[Path]) -> BucketsFailedError:

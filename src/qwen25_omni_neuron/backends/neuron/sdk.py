@@ -86,7 +86,7 @@ def versions(*, compiling: bool) -> dict[str, str]:
     if compiling and islpy_crashes_compiler():
         raise _missing(f"{ISLPY_CRASH} {ISLPY_CURE}")
     needed = [each for each in FIRST_REAL_VERSIONS if compiling or each != COMPILER or _is_real(each)]
-    newer = " On a Neuron 2.33 image or later, install this package into its PyTorch environment instead."
+    newer = " On a Neuron 2.33 image or later, you need neuron-native instead: run `qwen25-omni doctor`."
     cure = INSTALL if installed_backend() else INSTALL + newer
     return {package: _real_version(package, cure) for package in needed}
 

@@ -100,7 +100,9 @@ class NativeBackend(OnNeuron):
 
 def _miss(spec: GraphSpec, folder: Path) -> str:
     built, now = json.loads((folder / ORIGIN).read_text()), environment.origin()
-    changes = [f"{key} was {built[key]} and is now {now[key]}" for key in now if built[key] != now[key]]
+    changes = [
+        f"{key} was {was} and is now {now.get(key)}" for key, was in built.items() if was != now.get(key)
+    ]
     cause = "; ".join(changes) or "a TORCH_NEURONX_ or NEURON_ variable differs from when it was compiled"
     return (
         f"A {spec.component} graph is not in the compiler cache, so it is being compiled now, and will be "

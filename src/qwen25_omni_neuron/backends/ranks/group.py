@@ -34,6 +34,10 @@ QUIET_SECONDS = 0.5  # without a call, after which no request is taken to be run
 EXIT_SECONDS = 30
 
 
+class RankFailedError(Exception):
+    """What a rank raised, as text. It is the cause of the `EngineError` that the caller gets."""
+
+
 class RankGroup:
     """The rank processes. Each has two threads, and each thread has a channel.
 
@@ -118,12 +122,11 @@ class RankGroup:
                 for channel in channels if message else []:
                     channel.send_encoded(encoded)
                 results = self._collect(channels, patience, advance)
-            except (EOFError, OSError, _RankFailedError) as error:
+            except BaseException as error:
                 stopped = self._stopped = self._stopped or self._explain(error, doing)
-                self.close()
-                raise EngineError(str(stopped), code=stopped.code) from error
-            except BaseException:
                 self.close()  # the ranks are out of step now, and some may be waiting in a collective
+                if isinstance(error, EOFError | OSError | RankFailedError):
+                    raise EngineError(str(stopped), code=stopped.code) from error
                 raise
         for result in results:
             if isinstance(result, OmniError):
@@ -137,7 +140,7 @@ class RankGroup:
             for connection in self._wait(list(pending), patience):
                 status, payload = pending[connection].receive()
                 if status == "failed":
-                    raise _RankFailedError(payload)
+                    raise RankFailedError(payload)
                 if status == "advance":
                     advance()
                 else:
@@ -165,21 +168,17 @@ class RankGroup:
                     total += times.user + times.system
         return total
 
-    def _explain(self, error: Exception, doing: str) -> EngineError:
+    def _explain(self, error: BaseException, doing: str) -> EngineError:
         what, cure = f"failed during {doing} ({error})", "Load the model again."
         if isinstance(error, TimeoutError | BlockingIOError):
             what = f"stalled during {doing}"
-        elif not isinstance(error, _RankFailedError):
+        elif isinstance(error, EOFError | OSError):
             what = f"died during {doing}, most often for want of memory"
             if self._on_host:
                 cure = "Load the model again, or compile it with --dtype bfloat16."
         if not self._on_host:
             cure = "Run `qwen25-omni doctor`, and start again."
         return EngineError(f"A {self._backend} rank {what}. {cure}", code="rank_died")
-
-
-class _RankFailedError(Exception):
-    """A rank has reported an exception."""
 
 
 def _limit_transfers(channel: Channel, seconds: float) -> None:
