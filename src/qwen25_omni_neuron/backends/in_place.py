@@ -1,4 +1,4 @@
-"""The KV cache of the back ends that run PyTorch modules, which is written in place."""
+"""The KV cache of `cpu` and `neuron-native`, which is written in place."""
 
 from torch import Tensor, nn
 
@@ -6,7 +6,10 @@ from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
 
 
 class InPlaceCachedAttention(CachedAttention):
-    """Writes each step's keys and values at once, so that all steps of a call do the same work."""
+    """Writes each step's keys and values at once, so that all the steps of a call do the same work.
+
+    A compiled step must be a graph of its own, because the next one reads what it writes.
+    """
 
     def __init__(self, plain: CachedAttention) -> None:
         with plain.keys.device:
@@ -16,8 +19,10 @@ class InPlaceCachedAttention(CachedAttention):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
         return super().forward(query, key, value, access.alone or access)
 
-    def _written(self, cache: Tensor, new: Tensor, access: CacheAccess) -> Tensor:
-        return cache.scatter_(1, *self._placed(new, access))
+    def _write(self, key: Tensor, value: Tensor, access: CacheAccess) -> None:
+        rows = access.indexes.add(access.slots.unsqueeze(1), alpha=self.size.stride).flatten()
+        for cache, new in ((self.keys, key), (self.values, value)):
+            cache.index_copy_(1, rows, new.flatten(0, 1).transpose(0, 1))
 
 
 def in_place(module: nn.Module, uniform_rows: bool = False) -> nn.Module:

@@ -98,9 +98,7 @@ class CachedAttention(nn.Module):
         mixed = mixed + new.to(value.dtype) @ value.transpose(1, 2)
 
         if access.writes:
-            # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
-            self.keys = self._written(self.keys, key, access)
-            self.values = self._written(self.values, value, access)
+            self._write(key, value, access)
         else:
             access.unwritten[self] = key, value
         return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).flatten(2)
@@ -109,14 +107,15 @@ class CachedAttention(nn.Module):
         by_slot = cache.unflatten(1, (self.size.slots, -1))[:, :, : access.sees_cached.shape[-1]]
         return by_slot.index_select(1, access.slots).transpose(0, 1)
 
-    def _written(self, cache: Tensor, new: Tensor, access: CacheAccess) -> Tensor:
-        return torch.scatter(cache, 1, *self._placed(new, access))
+    def _write(self, key: Tensor, value: Tensor, access: CacheAccess) -> None:
+        # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
+        self.keys = self._written(self.keys, key, access)
+        self.values = self._written(self.values, value, access)
 
-    def _placed(self, new: Tensor, access: CacheAccess) -> tuple[Tensor, Tensor]:
-        """The index and the source that scatter `new` into the cache."""
+    def _written(self, cache: Tensor, new: Tensor, access: CacheAccess) -> Tensor:
         rows = access.slots[:, None] * self.size.stride + access.indexes
         new = new.flatten(0, 1).transpose(0, 1)
-        return rows.reshape(1, -1, 1).expand_as(new), new
+        return torch.scatter(cache, 1, rows.reshape(1, -1, 1).expand_as(new), new)
 
 
 def _joint_softmax(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

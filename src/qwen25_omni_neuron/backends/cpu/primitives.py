@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16, prefers_onednn
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
+from qwen25_omni_neuron.backends.in_place import InPlaceCachedAttention
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
 from qwen25_omni_neuron.layers.linear import Linear, activate
@@ -22,7 +23,7 @@ def tuned(module: nn.Module, uniform_rows: bool = False) -> nn.Module:
         if module.weight.dtype == torch.bfloat16 and not has_bfloat16():
             return WideningLinear(module)
     if isinstance(module, CachedAttention):
-        return InPlaceCachedAttention(module)
+        return UnpaddedCachedAttention(module)
     if isinstance(module, Attention):
         return FusedAttention()
     if isinstance(module, FirstHeadRotary):
@@ -85,47 +86,46 @@ class InPlaceFirstHeadRotary(nn.Module):
         return x
 
 
-class InPlaceCachedAttention(nn.Module):
-    """Writes the cache in place, reads only what is filled, and skips padding and idle rows."""
+class UnpaddedCachedAttention(InPlaceCachedAttention):
+    """Reads only what is filled of the cache, and skips padding and idle rows."""
 
     def __init__(self, plain: CachedAttention) -> None:
-        super().__init__()
+        super().__init__(plain)
         self.spare = plain.size.capacity
-        kv_heads, _, head_dim = plain.keys.shape
-        # Left uninitialised, so that a page costs memory only once a token reaches it.
-        shape = (plain.size.slots, 1, kv_heads, plain.size.capacity, head_dim)
-        self.keys = torch.empty(shape, dtype=plain.keys.dtype).unbind()
-        self.values = torch.empty(shape, dtype=plain.keys.dtype).unbind()
+        # Not buffers, and left uninitialised, so that a page costs memory only once a token reaches it.
+        del self.keys, self.values
+        self.keys, self.values = (torch.empty_like(plain.keys, device="cpu") for _ in range(2))
+        keys, values = (cache[None].chunk(plain.size.slots, 2) for cache in (self.keys, self.values))
+        self.slots = list(zip(keys, values, strict=True))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
+        access = access.alone or access
+        self._write(key, value, access)
         batch, tokens, _, head_dim = query.shape
-        # A lone token's queries go as one sequence for each KV head, which reads the cache once.
-        queries = query.view(batch, key.shape[2], -1, head_dim) if tokens == 1 else query.transpose(1, 2)
-        by_row = [x.unsqueeze(1).unbind() for x in (queries, key.transpose(1, 2), value.transpose(1, 2))]
         places = access.slots.tolist(), access.indexes.tolist()
         if tokens == 1:
-            return torch.cat(list(map(self._step, *by_row, *places))).reshape(batch, 1, -1)
-        return torch.cat(list(map(self._chunk, *by_row, *places))).flatten(2)
+            # A lone token's queries go as one sequence for each KV head, which reads the cache once.
+            by_row = query.view(batch, 1, key.shape[2], -1, head_dim).unbind()
+            return torch.cat(list(map(self._step, by_row, *places))).reshape(batch, 1, -1)
+        return torch.cat(list(map(self._chunk, query.transpose(1, 2).split(1), *places))).flatten(2)
 
-    def _step(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
-        if indexes[-1] == self.spare:  # in a call of several steps, the others are of earlier steps
+    def _step(self, query: Tensor, slot: int, indexes: list[int]) -> Tensor:
+        if indexes[0] == self.spare:
             return torch.zeros_like(query)
-        return F.scaled_dot_product_attention(query, *self._extended(slot, indexes[-1], key, value))
+        return F.scaled_dot_product_attention(query, *self._filled(slot, indexes[0] + 1))
 
-    def _chunk(self, query: Tensor, key: Tensor, value: Tensor, slot: int, indexes: list[int]) -> Tensor:
+    def _chunk(self, query: Tensor, slot: int, indexes: list[int]) -> Tensor:
         mixed = torch.zeros_like(query)
         if count := len(indexes) - indexes.count(self.spare):
-            keys, values = self._extended(slot, indexes[0], key[:, :, :count], value[:, :, :count])
+            keys, values = self._filled(slot, indexes[0] + count)
             visible = torch.ones(count, keys.shape[2], dtype=torch.bool).tril_(indexes[0])
             mixed[:, :, :count] = _fused_attention(query[:, :, :count], keys, values, visible)
         return mixed.transpose(1, 2)
 
-    def _extended(self, slot: int, start: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """All of a slot's keys and values, with these written at `start`. The host fills it in order."""
-        keys, values, count = self.keys[slot], self.values[slot], key.shape[2]
-        keys.narrow(2, start, count).copy_(key)
-        values.narrow(2, start, count).copy_(value)
-        return keys.narrow(2, 0, start + count), values.narrow(2, 0, start + count)
+    def _filled(self, slot: int, rows: int) -> tuple[Tensor, Tensor]:
+        """The first rows of a slot's keys and values. The host fills it in order."""
+        keys, values = self.slots[slot]
+        return keys.narrow(2, 0, rows), values.narrow(2, 0, rows)
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:

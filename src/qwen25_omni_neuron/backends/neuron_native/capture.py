@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as functional
 from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.neuron_native.regions import Function, in_regions
@@ -21,7 +20,7 @@ def captured(module: nn.Module, spec: GraphSpec, backend: str | Callable[..., An
 
     @cache
     def compiled(source: str) -> Function:
-        scope: dict[str, Any] = {"torch": torch, "device": torch.device}
+        scope: dict[str, Any] = {"torch": torch}
         # The compiler cache's key covers file names, so this one is the same wherever we are installed.
         exec(compile(source, "<region>", "exec"), scope)
         options = {"fallback_execution": False}
@@ -41,8 +40,15 @@ def functional_collectives(size: int) -> Collectives:
     """Collectives that compile, over all the ranks of the default process group."""
     if size == 1:
         return Collectives()
-    return Collectives(
-        size,
-        all_reduce=lambda x: functional.all_reduce(x, "sum", dist.group.WORLD),
-        all_gather=lambda x: functional.all_gather_single(x.contiguous(), x.dim() - 1, dist.group.WORLD),
-    )
+    # The operators themselves, because their Python wrappers act differently in a dry run.
+    c10d, group = torch.ops._c10d_functional, dist.group.WORLD
+    assert group is not None
+
+    def all_reduce(part: Tensor) -> Tensor:
+        return c10d.wait_tensor(c10d.all_reduce(part.contiguous(), "sum", group.group_name))
+
+    def all_gather(part: Tensor) -> Tensor:
+        parts = c10d.wait_tensor(c10d.all_gather_into_tensor(part.contiguous(), size, group.group_name))
+        return torch.cat(parts.chunk(size), -1)
+
+    return Collectives(size, all_reduce, all_gather)

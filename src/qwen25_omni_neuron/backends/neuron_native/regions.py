@@ -1,6 +1,6 @@
 """Cuts a module's `forward` into regions, so that layers that do the same work share one compiled graph.
 
-A dry run on fake tensors records each ATen call, which is far quicker than tracing it. The record is cut
+A dry run on `meta` tensors records each ATen call, which is far quicker than tracing it. The record is cut
 between layers, and each piece is written out as a function of plain tensors, weights included.
 """
 
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -27,14 +26,14 @@ def in_regions(
     """
     state = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     recorder = _Recorder()
-    with torch.inference_mode(), FakeTensorMode(), recorder.cutting(module, layers):
-        fakes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in (*state.values(), *examples)]
+    with torch.inference_mode(), recorder.cutting(module, layers):
+        blanks = [_blank(tensor) for tensor in (*state.values(), *examples)]
         with recorder:
-            fake_state = dict(zip(state, fakes, strict=False))
-            results = torch.func.functional_call(module, fake_state, tuple(fakes[len(state) :]))
+            blank_state = dict(zip(state, blanks, strict=False))
+            results = torch.func.functional_call(module, blank_state, tuple(blanks[len(state) :]))
 
-    # From here on, a tensor goes by the id of the fake one that stood for it.
-    given, returned = list(map(id, fakes)), list(map(id, results))
+    # From here on, a tensor goes by the id of the blank that stood for it.
+    given, returned = list(map(id, blanks)), list(map(id, results))
     launches, needed = [], set(returned)
     for piece in reversed(recorder.pieces):
         source, takes, gives = _written_out(piece, needed)
@@ -52,16 +51,29 @@ def in_regions(
     return run
 
 
+def _blank(tensor: Any) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _layout(value: Any) -> Any:
+    return (value.dtype, *value.shape, value.stride()) if isinstance(value, Tensor) else value
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[Piece] = [[]]
+        self._results: dict[str, Any] = {}  # working out a result's shape is the slow part
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # `prim` only asks for a tensor's device, and a cast to its own dtype returns the tensor.
-        if func.namespace != "prim" and (result is not args[0] or func._schema.is_mutable):
-            self.pieces[-1].append((func, args, kwargs or {}, result))
+        call = f"{func}{map_aggregate((args, kwargs), _layout)}"
+        if call not in self._results:
+            result = func(*args, **(kwargs or {}))
+            self._results[call] = None if result is args[0] and not func._schema.is_mutable else result
+        if self._results[call] is None:  # it does nothing, like a cast to the same dtype
+            return args[0]
+        result = map_aggregate(self._results[call], _blank)
+        self.pieces[-1].append((func, args, kwargs or {}, result))
         return result
 
     def cutting(self, module: nn.Module, layers: int | None) -> ExitStack:
@@ -94,7 +106,7 @@ def _written_out(piece: Piece, needed: set[int]) -> tuple[str, list[int], list[i
             if isinstance(value, Tensor) and id(value) not in names:
                 names[id(value)] = _Name(f"x{len(names)}")
                 new.append(value)
-            return names.get(id(value), value)
+            return _Name("device") if isinstance(value, torch.device) else names.get(id(value), value)
 
         return map_aggregate(values, name)
 
@@ -103,12 +115,12 @@ def _written_out(piece: Piece, needed: set[int]) -> tuple[str, list[int], list[i
         call = f"torch.ops.{operator}(*{named(args, takes)}, **{named(kwargs, takes)})"
         body.append(f"{named(result, made)} = {call}")
     gives = [x for x in made if id(x) in needed]
+    head = [
+        f"def region({', '.join(names[id(x)] for x in takes)}):  # {[(x.dtype, *x.shape) for x in takes]}",
+        f"device = {names[id(takes[0])]}.device",
+    ]
     # What passes between launches is a dense tensor of its own, and indexes pass as int32.
-    widened = [f"{names[id(x)]} = {names[id(x)]}.long()" for x in takes if x.dtype == torch.int64]
-    dense = "".join(
-        f"{names[id(x)]}{'.int()' * (x.dtype == torch.int64)}.clone(memory_format=torch.contiguous_format), "
-        for x in gives
-    )
-    shapes = [(x.dtype, *x.shape) for x in takes]
-    header = f"def region({', '.join(names[id(x)] for x in takes)}):  # {shapes}"
-    return "\n    ".join([header, *widened, *body, f"return {dense}"]), [*map(id, takes)], [*map(id, gives)]
+    head += [f"{names[id(x)]} = {names[id(x)]}.long()" for x in takes if x.dtype == torch.int64]
+    narrowed = (names[id(x)] + ".int()" * (x.dtype == torch.int64) for x in gives)
+    tail = "return " + "".join(f"{x}.clone(memory_format=torch.contiguous_format), " for x in narrowed)
+    return "\n    ".join([*head, *body, tail]), list(map(id, takes)), list(map(id, gives))

@@ -32,6 +32,9 @@ class VisionComponent(Component):
         cos = sin = tensor_spec(torch.float32, patches, config.head_dim)
         return tensor_spec(dtype, patches, config.patch_values), cos, sin, tensor_spec(torch.int32, patches)
 
+    def region_layers(self, config: VisionConfig, patches: int) -> int | None:
+        return 2  # its blocks are of two kinds, and each mix of them is traced
+
     def layer_values(self, config: VisionConfig, patches: int, shard: Shard) -> int:
         scores = shard.split(config.num_heads).width * min(patches, graph.QUERIES_AT_ONCE)
         return patches * (scores + max(config.hidden_size, shard.split(2 * config.intermediate_size).width))
