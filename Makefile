@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # The newest Python that pyproject.toml allows: the one on PATH, or else conda-forge's.
-NEWEST := 3.13
+NEWEST := 3.14
 CONDA_PYTHON := build/python/bin/python$(NEWEST)
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(CONDA_PYTHON))
+TOO_NEW := The tests need Python 3.11 to 3.13, as torch-xla does. Remove .venv, and give make PYTHON=python3.13 or the like.
 CLIENTS := build/clients
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
-INSTALL_TESTS := test/unit/inputs test/unit/backends/test_lowering_pipeline.py
+# These four need Qwen's utilities, librosa or mypy, which only .venv has.
+MAIN_ONLY := $(patsubst %,test/unit/inputs/test_%.py,against_reference audio message_types options)
+INSTALL_TESTS := $(wildcard test/native) test/install test/unit/checkpoint/test_hub.py test/unit/inputs $(MAIN_ONLY:%=--ignore %)
 
 .PHONY: browser demo test test-clients test-install test-slow
 
@@ -42,9 +45,9 @@ $(CLIENTS)/installed: test/clients/requirements.txt | $(BIN)/python
 	$(BIN)/python -c $(SITE_PACKAGES) > "$$($(CLIENTS)/bin/python -c $(SITE_PACKAGES))/borrowed.pth"
 	@touch $@
 
-# constraints.txt hides what a new release breaks, so this installs the wheel without it.
-test-install: $(filter $(CONDA_PYTHON),$(NEWEST_PYTHON))
-	test/install/run $(NEWEST_PYTHON) $(INSTALL_TESTS)
+# constraints.txt hides what a new release breaks, so this installs the wheel without it, and compares it with .venv.
+test-install: .venv/installed-for-tests $(filter $(CONDA_PYTHON),$(NEWEST_PYTHON))
+	test/install/run $(NEWEST_PYTHON) $(CURDIR)/$(BIN)/python $(INSTALL_TESTS)
 
 $(CONDA_PYTHON):
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python=$(NEWEST)
@@ -65,5 +68,6 @@ $(BIN)/python:
 	@touch $@
 
 .venv/installed-for-tests: .venv/installed
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 14) and "$(TOO_NEW)")'
 	$(INSTALL) '.[test]'
 	@touch $@

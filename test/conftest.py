@@ -15,8 +15,8 @@ from support.hub import CHAT_MODEL, require_chat_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# Native PyTorch begins at 2.13, so `make test-install` runs those tests.
-collect_ignore = ["native"] if torch.__version__ < "2.13" else []
+# These need the newest environment, which `make test-install` makes.
+collect_ignore = ["install", "native"] if torch.__version__ < "2.13" else []
 
 
 def pytest_addoption(parser):

@@ -8,9 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, file_download, hf_hub_url
 
 REPO = "local/stand-in"
+
+
+def _entry(name, body):
+    return {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -19,10 +23,15 @@ class _Handler(BaseHTTPRequestHandler):
         if REPO not in path:  # the hub does not tell a stranger whether a repository is private or absent
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
-            revision = path.rpartition("/")[2]
+            revision = path.partition("?")[0].rpartition("/")[2]
             commit = hub.commits[-1] if revision == "main" else revision
-            files = [file.relative_to(hub.folder) for file in hub.folder.rglob("*") if file.is_file()]
-            info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": str(file)} for file in files]}
+            files = {
+                str(file.relative_to(hub.folder)): file for file in hub.folder.rglob("*") if file.is_file()
+            }
+            if "/tree/" in path:
+                info = [_entry(name, file.read_bytes()) for name, file in files.items()]
+            else:
+                info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             if commit in hub.commits:
                 self.reply(200, {}, json.dumps(info).encode())
             else:
@@ -58,7 +67,8 @@ def hub_server(folder, cache):
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setattr(constants, "ENDPOINT", url)
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        patch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # before version 1, the second has its own copy
+            patch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         assert hf_hub_url(REPO, "config.json").startswith(url), "downloads would leave this machine"
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)

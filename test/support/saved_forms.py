@@ -60,7 +60,7 @@ def _config(folder, thinker_alone):
 
 def _tokenizer(folder):
     with editing(folder / "tokenizer_config.json") as saved:
-        del saved["added_tokens_decoder"]
+        saved.pop("added_tokens_decoder", None)
         saved["model_specific_special_tokens"] = saved["extra_special_tokens"]
         saved.update(extra_special_tokens=["<|im_start|>", "<|im_end|>"], backend="tokenizers")
     template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
@@ -72,7 +72,7 @@ def _tokenizer(folder):
         "added_tokens.json",
         "special_tokens_map.json",
     ):
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
 
 
 def _processor(folder):

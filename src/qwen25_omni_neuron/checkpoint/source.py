@@ -140,7 +140,7 @@ def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
             f"Ask for access on its page on the hub, then {_LOG_IN}.",
             code="checkpoint_unavailable",
         ) from error
-    except (OSError, ValueError) as error:
+    except Exception as error:  # from version 1 on, the errors of its HTTP library are no OSError
         reason = str(error).strip().split("\n")[0]
         raise InputError(
             f"{name} is not a folder here, and the hub did not deliver it ({reason}) "

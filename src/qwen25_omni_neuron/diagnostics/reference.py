@@ -31,7 +31,7 @@ _PRODUCTS = (F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.scaled_dot_prod
 
 def why_no_reference(name: str) -> str | None:
     """Why the installed transformers cannot be the reference for a component, if it cannot."""
-    if name == "dit" and TRANSFORMERS_5 and TRANSFORMERS.release < (5, 27):
+    if name == "dit" and (5,) <= TRANSFORMERS.release < (5, 27):
         return (
             f"transformers {TRANSFORMERS} may lay out the DiT's rotary positions wrongly, as early releases "
             "of version 5 do. Install 4.57.6, or 5.27 or later"

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 import soundfile
 import torch
+from packaging.version import Version
 
 from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
@@ -134,6 +135,17 @@ def test_a_crash_is_reported_without_its_message(build, standin, monkeypatch):
     assert report.first_failure == "audio"
     assert "audio chunks_2: not run" in str(report)
     assert "private" not in json.dumps(report.as_json())
+
+
+def test_a_component_with_no_trusted_reference_does_not_pass(compiled, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(comparison, "CASES", {name: comparison.CASES[name] for name in ("dit", "vocoder")})
+    monkeypatch.setattr("qwen25_omni_neuron.diagnostics.reference.TRANSFORMERS", Version("5.3.0"))
+    assert command(compiled, tmp_path / "report.json") == 1
+    report, printed = json.loads((tmp_path / "report.json").read_text()), capsys.readouterr()
+    assert (report["passed"], report["first_failure"]) == (False, None)
+    assert [each["status"] for each in report["components"].values()] == ["not_compared", "passed"]
+    assert "NOT COMPARED" in printed.out
+    assert "The dit was not compared: transformers 5.3.0" in printed.err
 
 
 def test_listen_writes_each_quality_with_its_distance(compiled, monkeypatch, tmp_path, capsys):

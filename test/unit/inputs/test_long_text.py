@@ -39,7 +39,10 @@ def filled(unit):
 def reference_ids(builder, text):
     source = builder._template.source
     return builder.tokenizer.apply_chat_template(
-        [{"role": "user", "content": text}], chat_template=source, add_generation_prompt=True
+        [{"role": "user", "content": text}],
+        chat_template=source,
+        add_generation_prompt=True,
+        return_dict=False,
     )
 
 
