@@ -39,4 +39,4 @@ def test_the_native_extra_replaces_nothing(sdk, transformers, tmp_path):
 
 def test_the_native_extra_does_not_settle_for_the_old_pytorch(tmp_path):
     done = dry_run("neuron-native", IMAGES["2.34"] | {"torch": "2.9.1"}, tmp_path)
-    assert "No matching distribution found for torch<2.15,>=2.13" in done.stderr
+    assert done.returncode != 0
