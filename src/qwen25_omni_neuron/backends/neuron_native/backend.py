@@ -105,6 +105,6 @@ def _miss(spec: GraphSpec, folder: Path) -> str:
     ]
     cause = "; ".join(changes) or "a TORCH_NEURONX_ or NEURON_ variable differs from when it was compiled"
     return (
-        f"A {spec.component} graph is not in the compiler cache, so it is being compiled now, and will be "
-        f"at every load. The likely cause: {cause}. To mend it, delete {folder}, and compile again."
+        f"At least one {spec.component} graph is not in the compiler cache, so it is compiled now, and "
+        f"will be at every load. The likely cause: {cause}. To mend it, delete {folder}, and compile again."
     )
