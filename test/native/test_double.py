@@ -248,6 +248,12 @@ def caches_in_one_storage():
     compiled(lambda keys, values: keys.add_(1) + values.add_(1))(*ones(2, 3))
 
 
+@refused("a written input overlaps another")
+def overlapping_caches():
+    cache = ones(3)
+    compiled(lambda keys, values: keys.add_(1) + values.add_(1))(cache[:2], cache[1:])
+
+
 @refused("an index out of range")
 def index_out_of_range():
     compiled(lambda table, index: table[index])(ones(1), ones(1, dtype=torch.int32)).cpu()

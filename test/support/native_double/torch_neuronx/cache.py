@@ -1,7 +1,9 @@
 """The compiler and its two caches. A compilation is finished, stored and counted only once the host waits."""
 
+import fcntl
 import hashlib
 import os
+import pickle
 import stat
 import tempfile
 import warnings
@@ -25,24 +27,37 @@ counters = {}
 failures = {}  # the error of each graph in memory, or None
 
 
-def submit(graph, inputs):
-    """Starts to compile the text of a graph, and returns its key."""
+def submit(graph, inputs, lower):
+    """Returns the key of a graph's text, and its NEFF: a stored one, or else what `lower()` gives."""
     settings = [os.environ.get(name, default) for name, default in SETTINGS.items()]
     key = hashlib.sha256(repr([graph, inputs, settings]).encode()).hexdigest()
     record("trace", key=key, inputs=inputs, flags=os.environ.get("NEURON_CC_FLAGS", ""))
+    folder = _folder()
+    entry = folder and folder / key[:2] / key[2:4] / f"{key}.neff"
+    stored = entry.read_bytes() if entry and entry.exists() else b""
+    neff = stored or _compiled_once(key, lower)
     if key in failures:
         runtime.enqueue(lambda: _count("InMemoryHits"))
-        return key
-    folder, failures[key] = _folder(), None
-    entry = folder and folder / key[:2] / key[2:4] / f"{key}.neff"
-    found = bool(entry) and entry.exists() and entry.stat().st_size > 0
-    if not found and any(text in inputs for text in ordered("reject")):
-        failures[key] = NEFFCompilationError(f"neuronx-cc failed on a graph of {inputs}")
-    runtime.enqueue(lambda: _finish(key, entry, found))
-    return key
+    else:
+        rejected = not stored and any(text in inputs for text in ordered("reject"))
+        failures[key] = (
+            NEFFCompilationError(f"neuronx-cc failed on a graph of {inputs}") if rejected else None
+        )
+        runtime.enqueue(lambda: _finish(key, entry, neff, found=bool(stored)))
+    return key, pickle.loads(neff)
 
 
-def _finish(key, entry, found):
+def _compiled_once(key, lower):
+    """One process of the machine does the work, and the others wait for it."""
+    with (SITE / f"{key}.work").open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, os.SEEK_END):
+            file.write(pickle.dumps(lower()))
+        file.seek(0)
+        return file.read()
+
+
+def _finish(key, entry, neff, found):
     record("hit" if found else "miss", key=key)
     _count("InMemoryMisses")
     if entry:
@@ -52,18 +67,18 @@ def _finish(key, entry, found):
     if not found:
         _count("TotalCompilations")
         if entry:
-            _store(entry)
+            _store(entry, neff)
 
 
-def _store(entry):
+def _store(entry, neff):
     if not _writable(entry):
         warnings.warn(f"could not store {entry}", stacklevel=1)
         return
     entry.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=entry.parent)  # as in the SDK, only its owner can read it
-    os.write(descriptor, b"NEFF")
-    os.close(descriptor)
-    Path(temporary).replace(entry)
+    # As in the SDK, only its owner can read the file.
+    with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
+        file.write(neff)
+    Path(file.name).replace(entry)
 
 
 @cache

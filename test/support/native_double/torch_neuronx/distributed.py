@@ -7,8 +7,6 @@ import torch.distributed as dist
 from torch_neuronx import runtime
 from torch_neuronx.bench import refusal
 
-_functional = torch.ops._c10d_functional
-
 
 def register():
     dist.Backend.register_backend("neuron", _create_group, extended_api=True, devices=["neuron"])
@@ -23,10 +21,6 @@ def _create_group(group, _):
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout = timedelta(days=1)  # a stalled peer hangs the rest, whatever the caller's timeout
     return dist.ProcessGroupGloo(group.store, group.group_rank, group.group_size, options)
-
-
-def members(group_name):
-    return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(group_name))
 
 
 def exchange(tensor, group_name, combine):
@@ -59,7 +53,7 @@ def _all_gather(tensor, size, group_name):
 
 # The SDK also compiles reduce-scatter and all-to-all, which the double has not needed.
 COLLECTIVES = {
-    _functional.all_reduce.default: _all_reduce,
-    _functional.all_gather_into_tensor.default: _all_gather,
-    _functional.wait_tensor.default: lambda tensor: tensor,
+    "_c10d_functional.all_reduce.default": _all_reduce,
+    "_c10d_functional.all_gather_into_tensor.default": _all_gather,
+    "_c10d_functional.wait_tensor.default": lambda tensor: tensor,
 }

@@ -17,6 +17,7 @@ WITHOUT_A_DEVICE = (
 
 stream = threading.RLock()  # a core runs one thing at a time
 world_size = None
+has_failed = False  # until the host has heard of it. Meanwhile no graph runs.
 _owner = None
 _queue = deque()
 
@@ -62,6 +63,9 @@ def enqueue(work):
 
 
 def fail_later(error):
+    global has_failed
+    has_failed = True
+
     def fail():
         raise error
 
@@ -70,8 +74,10 @@ def fail_later(error):
 
 def drain():
     """Finishes all queued work, and raises the first error in it."""
+    global has_failed
     errors = []
     with stream:
+        has_failed = False
         while _queue:
             try:
                 _queue.popleft()()

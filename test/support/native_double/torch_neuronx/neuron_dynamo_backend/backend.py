@@ -3,13 +3,15 @@
 import os
 
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch_neuronx import cache, runtime
 from torch_neuronx.bench import ordered, refusal
-from torch_neuronx.distributed import COLLECTIVES, members
-from torch_neuronx.neuron_dynamo_backend.executor import Executor
+from torch_neuronx.device import on_host
+from torch_neuronx.distributed import COLLECTIVES
+from torch_neuronx.neuron_dynamo_backend.executor import Executor, Neff
 
 OPTIONS = {
     "dynamic",
@@ -26,7 +28,10 @@ def neuron_backend(graph, example_inputs, *, options=None, mode="default"):
         raise refusal("a compile after warm-up")
     _check_options(options or {})
     _check_capture(InstructionTranslator.current_tx(), example_inputs)
-    return aot_autograd(fw_compiler=_compile, keep_inference_input_mutations=True)(graph, example_inputs)
+    locations = [node.meta.get("stack_trace") for node in graph.graph.nodes]
+    text = [graph.code, locations, runtime.world_size if "c10d" in graph.code else None]
+    inputs = " ".join(f"{str(tensor.dtype)[6:]}{list(tensor.shape)}" for tensor in example_inputs)
+    return Executor(*cache.submit(text, inputs, lambda: _lower(graph, example_inputs)))
 
 
 def _check_options(options):
@@ -48,19 +53,38 @@ def _check_capture(frame, inputs):
             raise refusal(f"the graph reassigns state instead of writing in place: {variable.source.name}")
 
 
-def _compile(graph, inputs):
-    nodes = list(graph.graph.nodes)
+def _lower(graph, example_inputs):
+    lowered = []
+
+    def keep(module, _):
+        lowered.append(module)
+        return make_boxed_func(module)
+
+    aot_autograd(fw_compiler=keep, keep_inference_input_mutations=True)(graph, example_inputs)
+    (module,) = lowered
+    nodes = list(module.graph.nodes)
     for node in nodes:
         _check_node(node)
-    groups = sorted({node.args[-1] for node in nodes if node.target in COLLECTIVES and len(node.args) > 1})
-    locations = [node.meta.get("stack_trace") for node in nodes]
-    signature = " ".join(f"{str(tensor.dtype)[6:]}{list(tensor.shape)}" for tensor in inputs)
-    key = cache.submit([graph.code, locations, [members(group) for group in groups]], signature)
-    return Executor(graph, key, groups)
+    inputs = module.graph.find_nodes(op="placeholder")
+    if len(inputs) != len(example_inputs):  # AOTAutograd has merged them
+        raise refusal("a written input overlaps another")
+    written = {node.args[0] for node in nodes if node.target is torch.ops.aten.copy_.default}
+    constants = {node.target: getattr(module, node.target) for node in nodes if node.op == "get_attr"}
+    return Neff(
+        source=module.code,
+        constants={name: tensor if tensor.is_cpu else on_host(tensor) for name, tensor in constants.items()},
+        written=[index for index, node in enumerate(inputs) if node in written],
+        outputs=[(node.meta["val"].shape, node.meta["val"].dtype) for node in nodes[-1].args[0]],
+        groups=sorted({node.args[-1] for node in nodes if _is_collective(node) and len(node.args) > 1}),
+    )
+
+
+def _is_collective(node):
+    return "c10d" in getattr(node.target, "namespace", "")
 
 
 def _check_node(node):
-    if "c10d" in getattr(node.target, "namespace", "") and node.target not in COLLECTIVES:
+    if _is_collective(node) and str(node.target) not in COLLECTIVES:
         raise refusal(f"{node.target} does not compile")
     dtype = getattr(node.meta.get("val"), "dtype", None)
     if dtype == torch.float64:

@@ -1,8 +1,12 @@
 """Runs a compiled graph on the host's copy of the device's memory."""
 
+import math
+import re
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
 import torch
-from torch.fx import Graph, GraphModule
-from torch.fx.node import map_aggregate
 from torch_neuronx import cache, runtime
 from torch_neuronx.bench import ordered, refusal
 from torch_neuronx.device import on_device, on_host
@@ -10,30 +14,39 @@ from torch_neuronx.distributed import COLLECTIVES, exchange
 from torch_neuronx.neuron_dynamo_backend.exceptions import NEFFExecutionError
 
 
+@dataclass
+class Neff:
+    """What the double's compiler makes of a graph, and stores in its cache."""
+
+    source: str  # of `forward`, in ATen calls
+    constants: dict
+    written: list  # the indexes of the inputs that it writes
+    outputs: list  # shapes and dtypes
+    groups: list  # the process groups of its collectives
+
+
 class Executor:
-    """A call returns at once even if it fails. Its outputs are then garbage, and the error comes later."""
+    """A call returns even if it fails. Its outputs are then garbage, and the error comes later."""
 
-    _boxed_call = True
+    def __init__(self, key, neff):
+        self.key, self.neff = key, neff
+        scope = {"torch": torch, "inf": math.inf, "nan": math.nan, "device": lambda **_: torch.device("cpu")}
+        source = re.sub(r"torch\.ops\.(_c10d_functional[\w.]+)", r"collectives['\1']", neff.source)
+        scope["collectives"] = COLLECTIVES
+        exec(source, scope)
+        self.forward = partial(scope["forward"], SimpleNamespace(**neff.constants))
 
-    def __init__(self, module, key, groups):
-        self.key, self.groups = key, groups
-        nodes = list(module.graph.nodes)
-        written = {node.args[0] for node in nodes if node.target is torch.ops.aten.copy_.default}
-        self.written = [index for index, node in enumerate(nodes) if node in written]  # inputs come first
-        self.outputs = [(node.meta["val"].shape, node.meta["val"].dtype) for node in nodes[-1].args[0]]
-        self.forward = _for_the_host(module).forward
-
-    def __call__(self, inputs):
+    def __call__(self, *inputs):
         runtime.require_device()
         self._check(inputs)
-        if not runtime.compile_only():
+        if not (runtime.compile_only() or runtime.has_failed):
             try:
                 with runtime.stream:
                     outputs = self._run([on_host(tensor) for tensor in inputs])
                 return [on_device(output.clone(memory_format=torch.contiguous_format)) for output in outputs]
             except Exception as error:
                 runtime.fail_later(error)
-        return [torch.empty(shape, dtype=dtype, device="neuron") for shape, dtype in self.outputs]
+        return [torch.empty(shape, dtype=dtype, device="neuron") for shape, dtype in self.neff.outputs]
 
     def _check(self, inputs):
         for index, tensor in enumerate(inputs):
@@ -44,7 +57,7 @@ class Executor:
             if tensor.dtype == torch.int64:
                 raise refusal(f"input {index} is int64")
         storages = [tensor.untyped_storage().data_ptr() for tensor in inputs]
-        for index in self.written:
+        for index in self.neff.written:
             if storages.count(storages[index]) > 1:
                 raise refusal(f"input {index} is written, and shares storage with another")
 
@@ -53,7 +66,7 @@ class Executor:
             raise cache.failures[self.key]
         if ordered("out_of_memory"):
             raise RuntimeError("The device is out of memory")
-        for group in self.groups:
+        for group in self.neff.groups:
             keys = exchange(torch.tensor([int(self.key[:15], 16)]), group, torch.cat)
             if len(set(keys.tolist())) > 1:
                 raise refusal("ranks call different graphs")
@@ -63,18 +76,3 @@ class Executor:
             if "out of" in str(error):
                 raise refusal(f"an index out of range, which reads as zero: {error}") from error
             raise NEFFExecutionError(str(error)) from error
-
-
-def _for_the_host(module):
-    def moved(value):
-        return torch.device("cpu") if isinstance(value, torch.device) else value
-
-    graph, constants = Graph(), {}
-    graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.nodes:
-        node.target = COLLECTIVES.get(node.target, node.target)
-        node.kwargs = map_aggregate(node.kwargs, moved)
-        if node.op == "get_attr":
-            constant = getattr(module, node.target)
-            constants[node.target] = constant if constant.is_cpu else on_host(constant)
-    return GraphModule(constants, graph)
