@@ -257,9 +257,18 @@ def _take_rope_parameters(part: dict[str, Any], name: str, supported: str) -> di
     return part.pop("rope_parameters", None) or {}
 
 
+def whole_config(raw: dict[str, Any]) -> Any:
+    """transformers' own config of a whole model, from contents in version 4's form."""
+    from transformers import Qwen2_5OmniConfig
+
+    whole = Qwen2_5OmniConfig(**copy.deepcopy(raw))
+    vars(whole.talker_config).setdefault("pad_token_id", None)  # 5.0's Talker reads it, and it has no default
+    return whole
+
+
 def _parse(raw: dict[str, Any], model_type: str) -> ModelConfig:
     # Imported here because ranks unpickle these records and need no transformers.
-    from transformers import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig
+    from transformers import Qwen2_5OmniThinkerConfig
 
     from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 
@@ -268,7 +277,7 @@ def _parse(raw: dict[str, Any], model_type: str) -> ModelConfig:
         if model_type == THINKER_ALONE:
             thinker = Qwen2_5OmniThinkerConfig(**raw)
         else:
-            whole = Qwen2_5OmniConfig(**raw)
+            whole = whole_config(raw)
             thinker = whole.thinker_config
             if whole.enable_audio_output:
                 speech = _speech(whole)

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig
+from transformers import Qwen2_5OmniThinkerConfig
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
+from qwen25_omni_neuron.checkpoint.config import whole_config
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import released_name
@@ -121,7 +122,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 def _build(source: Checkpoint, name: str) -> Any:
     raw = source.raw_config()
-    whole: Any = None if source.thinker_alone else Qwen2_5OmniConfig(**raw)
+    whole: Any = None if source.thinker_alone else whole_config(raw)
     if name == "talker":
         return _model(modeling.Qwen2_5OmniTalkerForConditionalGeneration, whole.talker_config)
     if name == "dit":

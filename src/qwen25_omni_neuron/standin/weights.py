@@ -1,6 +1,5 @@
 """Random weights that make faults visible. transformers' own leave attention almost uniform."""
 
-import copy
 import math
 import zlib
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Qwen2_5OmniConfig, Qwen2_5OmniForConditionalGeneration
+from transformers import Qwen2_5OmniForConditionalGeneration
 
-from qwen25_omni_neuron.checkpoint.config import DitConfig
+from qwen25_omni_neuron.checkpoint.config import DitConfig, whole_config
 from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES
 from qwen25_omni_neuron.checkpoint.tensors import released_name
 from qwen25_omni_neuron.standin.config import Config
@@ -32,7 +31,7 @@ _GAINS = {
 def empty_model(config: Config) -> Any:
     """transformers' model without storage: the source of every name and shape."""
     with torch.device("meta"):
-        return Qwen2_5OmniForConditionalGeneration(Qwen2_5OmniConfig(**copy.deepcopy(config)))
+        return Qwen2_5OmniForConditionalGeneration(whole_config(config))
 
 
 @dataclass(frozen=True)
