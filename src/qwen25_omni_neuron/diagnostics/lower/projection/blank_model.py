@@ -19,6 +19,7 @@ from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.layers import Carry, Memory
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary
+from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
 
 SPEAKING = ("thinker", "talker", "dit")
 VOCODER_REACH = 34  # `Vocoder.reach`, at the real sizes
@@ -36,10 +37,13 @@ class BlankModel:
             name: CATALOG[name].runner(partial(self._call, name), config.of(name), settings, _Zeros())
             for name in (*SPEAKING, "audio")
         } | {"vocoder": _SilentVocoder(config.of("vocoder"))}
-        tokenizer = SimpleNamespace(backend_tokenizer=Tokenizer(WordLevel({"a": 0}, "a")), eos_token_id=-1)
+        tokenizer = SimpleNamespace(
+            backend_tokenizer=Tokenizer(WordLevel({"a": 0}, "a")), get_added_vocab=dict
+        )
         dit = config.of("dit")
         voice = Voice("blank", 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
         self.prompts = SimpleNamespace(tokenizer=tokenizer)
+        self.grammars = GrammarCompiler(tokenizer, config.thinker.vocab_size, end_tokens=())
         self.media_cache = LRUCache[bytes, Tensor](0)  # so that each recording encodes its clip
         self.weights = SimpleNamespace(voice=lambda _: voice)
 
