@@ -23,7 +23,7 @@ def captured(module: nn.Module, spec: GraphSpec, backend: str | Callable[..., An
         scope: dict[str, Any] = {"torch": torch}
         # The compiler cache's key covers file names, so this one is the same wherever we are installed.
         exec(compile(source, "<region>", "exec"), scope)
-        options = {"fallback_execution": False}
+        options: dict[str, Any] = {"fallback_execution": False}
         return torch.compile(scope["region"], backend=backend, fullgraph=True, dynamic=False, options=options)
 
     @torch.no_grad()
