@@ -1,5 +1,6 @@
 """Stand-ins, builds and references, each made once for the whole run."""
 
+import logging
 from functools import cache
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from qwen25_omni_neuron import Omni, compile_model
 from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.standin import write_standin
 from support.builds import SMALL
 from support.hub import CHAT_MODEL, require_chat_model
@@ -24,6 +26,16 @@ def pytest_addoption(parser):
     group.addoption("--model", help="A checkpoint folder or a hub name. Default: a stand-in.")
     group.addoption("--backend", choices=list(BACKENDS), help="Default: cpu.")
     group.addoption("--compiled", metavar="DIR", help="Use this build as it is, or make it if there is none.")
+
+
+@pytest.fixture(autouse=True)
+def log_of_a_library():
+    """Undoes what a server in this process has done to the log."""
+    yield
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+    logging.root.setLevel(logging.WARNING)
+    logging.captureWarnings(False)
 
 
 @pytest.fixture(scope="session")

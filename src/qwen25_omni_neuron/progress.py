@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines in a log."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 Advance = Callable[[], object]
 SECONDS_BETWEEN_LINES = 15
+log = logging.getLogger("qwen25_omni_neuron")  # once it has a handler, as in a server, progress goes there
 
 
 def ignore() -> None:
@@ -24,19 +26,24 @@ class Progress:
 
     def say(self, message: str) -> None:
         """Prints a line without breaking a bar that is being drawn."""
-        if self.enabled:
+        if self.enabled and log.handlers:
+            log.info("%s", message)
+        elif self.enabled:
             tqdm.write(message, file=sys.stderr)
 
     def warn(self, message: str) -> None:
         """Prints a warning, even where progress is off."""
-        tqdm.write(f"Warning: {message}", file=sys.stderr)
+        if log.handlers:
+            log.warning("%s", message)
+        else:
+            tqdm.write(f"Warning: {message}", file=sys.stderr)
 
     @contextmanager
     def task(self, label: str, total: int, unit: str) -> Iterator[Advance]:
         """Yields a function to call once for each of the `total` units. Name the `unit` in the plural."""
         if not self.enabled:
             yield ignore
-        elif sys.stderr.isatty():
+        elif sys.stderr.isatty() and not log.handlers:
             with tqdm(desc=label, total=total, unit=f" {unit}", file=sys.stderr) as bar:
                 yield bar.update
         else:

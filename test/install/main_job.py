@@ -64,7 +64,7 @@ def main():
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+            url = next(line for line in server.stderr if " Serving " in line).split()[-1]
             converse(url.replace("http", "ws"), samples)
         finally:
             server.terminate()

@@ -1,5 +1,6 @@
 """Watches the graph calls of a loaded Omni."""
 
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -45,3 +46,15 @@ def held_weights(folder, rank_weights, *arguments):
             (folder / "reached").touch()
             wait_until((folder / "released").exists, 120)
         yield weight
+
+
+@contextmanager
+def held_engine(service):
+    """No reply can end, so only the server can free a slot. Yields the calls, and the first one's event."""
+    reached, released = threading.Event(), threading.Event()
+    with graph_calls(service.omni, "thinker", before=lambda *_: (reached.set(), released.wait())) as calls:
+        try:
+            yield calls, reached
+        finally:
+            released.set()
+            wait_until(lambda: is_idle(service.omni))

@@ -14,6 +14,7 @@ Steps = Generator[Any, Any, Result]
 class Runner(ABC):
     """The host side of a component. It chooses a bucket, pads, calls the graph and trims."""
 
+    component = ""  # its name, given when a model loads it
     on_host = False  # whether its calls run beside the device, on another thread
 
     def fits(self, items: Sequence[Any]) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher, own_copy
-from qwen25_omni_neuron.engine.executor import HostPool, free_cores, run_batch
+from qwen25_omni_neuron.engine.executor import HostPool, Outcome, free_cores, run_batch
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.request import Request
+from qwen25_omni_neuron.engine.scheduler import ReadyCall
 from qwen25_omni_neuron.errors import EngineError, InputError
 
 
@@ -25,6 +26,7 @@ class Health:
     busy_seconds: float  # how long the step in progress has taken
     running: int
     waiting: int
+    device_seconds: dict[str, float]  # in each component's calls, since the load
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.model = model
         host = HostPool(free_cores(model.settings.uses_neuron), on_done=self.wake)
-        self._dispatcher = Dispatcher(model.settings, run_batch, host, time.perf_counter, self._stop)
+        self._device_seconds = dict.fromkeys(model.settings.components, 0.0)
+        self._dispatcher = Dispatcher(model.settings, self._run, host, time.perf_counter, self._stop)
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a finalizer
         self._busy_since: float | None = None
         self._stopped: EngineError | None = None
@@ -88,7 +91,8 @@ class Engine:
         since, stopped = self._busy_since, self._stopped
         busy = 0.0 if since is None else time.perf_counter() - since
         running, waiting = self._dispatcher.running, self._dispatcher.waiting
-        return Health(str(stopped) if stopped else None, busy, len(running), len(waiting))
+        problem = str(stopped) if stopped else None
+        return Health(problem, busy, len(running), len(waiting), dict(self._device_seconds))
 
     def info(self) -> Info:
         """Describes the model. The first call reads its voices from disk."""
@@ -122,6 +126,11 @@ class Engine:
             # The garbage collector may call this on one of the engine's own threads.
             if not threading.current_thread().name.startswith("qwen25-omni-"):
                 self._thread.join()
+
+    def _run(self, batch: list[ReadyCall]) -> Outcome:
+        outcome, name = run_batch(batch), batch[0].call.runner.component
+        self._device_seconds[name] = self._device_seconds.get(name, 0.0) + outcome.seconds
+        return outcome
 
     def _stop(self, reason: EngineError) -> None:
         self._stopped = self._stopped or reason

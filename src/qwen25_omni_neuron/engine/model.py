@@ -189,7 +189,9 @@ class Model:
             with self.progress.task(f"Loading {name}", count, "tensors") as advance:
                 weights = partial(component.rank_weights, config, tensors)
                 graph = self._backends[name].load(spec, weights, files, partial(self._check_open, advance))
-                return component.runner(graph, config, self.settings, tensors)
+                runner = component.runner(graph, config, self.settings, tensors)
+            runner.component = name
+            return runner
 
     def _check_open(self, then: Advance = ignore) -> None:
         if self._closed:

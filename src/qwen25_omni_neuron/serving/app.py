@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.routing import Route, WebSocketRoute
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.errors import OmniError
@@ -22,6 +23,9 @@ from qwen25_omni_neuron.serving.chat.tokenize import TokenizeBody, tokenize
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import Guard
+from qwen25_omni_neuron.serving.http.metrics import Metrics
+from qwen25_omni_neuron.serving.http.recorder import Recorder
+from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT
 from qwen25_omni_neuron.serving.http.responses import (
     EventStream,
     NamedEventStream,
@@ -51,11 +55,17 @@ PAGE_HEADERS = {
 }
 
 
-def guarded_app(config: ServerConfig, **settings: Any) -> FastAPI:
-    """Makes an app with no routes yet, which checks every caller and answers errors in OpenAI's shape."""
+def guarded_app(
+    config: ServerConfig, metrics: Metrics, forwarded: Sequence[BaseRoute] = (), **settings: Any
+) -> FastAPI:
+    """Makes an app with no routes yet, which checks and records each request, and words errors as OpenAI.
+
+    Ray's ingress gives the routes that it forwards, since its own would not name them.
+    """
     # FastAPI's own docs pages load scripts from outside, so only the schema is served.
     app = FastAPI(title="qwen25-omni", version=__version__, docs_url=None, redoc_url=None, **settings)
     app.add_middleware(Guard, config=config)
+    app.add_middleware(Recorder, metrics, forwarded or app.routes, proxy_echoes=bool(forwarded))
     for kind in (OmniError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _on_error)
     return app
@@ -63,8 +73,9 @@ def guarded_app(config: ServerConfig, **settings: Any) -> FastAPI:
 
 def create_app(service: Service) -> FastAPI:
     """Makes the app that answers every route from `service`."""
-    app = guarded_app(service.config)
+    app = guarded_app(service.config, service.metrics)
 
+    @app.post("/invocations", openapi_extra=_body_schema(ChatBody))  # SageMaker's name for it
     @app.post("/v1/chat/completions", openapi_extra=_body_schema(ChatBody))
     async def chat_completions(http: Request) -> Response:
         service.check_ready()
@@ -129,6 +140,8 @@ def create_app(service: Service) -> FastAPI:
         service.check_model(name)
         return json_response(_model_card(service, name))
 
+    @app.post("/ping")
+    @app.get("/ping")
     @app.get("/health")
     async def health() -> Response:
         status = service.health
@@ -203,7 +216,7 @@ def _routes(app: FastAPI) -> list[str]:
 
 async def _on_error(http: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=400)
+        return error_response(HttpError(CLIENT_LEFT, "client_left", "The client has gone."))
     if not isinstance(error, HTTPException):
         return error_response(error)
     code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")

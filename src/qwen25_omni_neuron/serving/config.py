@@ -8,7 +8,10 @@ from typing import Any
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.limits import MAX_PIXELS
-from qwen25_omni_neuron.validation import check_whole
+from qwen25_omni_neuron.validation import check_choice, check_whole
+
+LOG_LEVELS = ("debug", "info", "warning", "error")
+LOG_FORMATS = ("text", "json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,8 @@ class ServerConfig:
     api_key: str | None = field(default=None, repr=False)
     allowed_folders: tuple[str, ...] | None = ()  # None allows any
     allowed_hosts: tuple[str, ...] | None = ()
+    log_level: str = "info"
+    log_format: str = "text"
 
     # For requests that do not set them.
     speech_quality: str | None = None
@@ -48,6 +53,8 @@ class ServerConfig:
             if isinstance(value, float) and math.isnan(value):  # it passes every check of a range
                 message = f"{name} is not a number. Give a number of seconds, or inf for no limit."
                 raise InputError(message, code="invalid_option", option=name)
+        check_choice("log_level", self.log_level, LOG_LEVELS)
+        check_choice("log_format", self.log_format, LOG_FORMATS)
         Options(**self.default_options)
         if self.max_pixels is not None:
             check_whole("max_pixels", self.max_pixels, 1, MAX_PIXELS)

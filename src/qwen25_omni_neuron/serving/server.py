@@ -1,25 +1,25 @@
 """One server's life: listen, load, watch the engine, drain."""
 
 import asyncio
-import logging
 import math
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
+from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import is_loopback
+from qwen25_omni_neuron.serving.http.logs import start_logging
 from qwen25_omni_neuron.serving.http.websockets import MAX_MESSAGE_BYTES
 from qwen25_omni_neuron.serving.service import Service
 
@@ -36,11 +36,13 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
-def warn_if_open(config: ServerConfig) -> None:
-    """Warns if other machines can use the server without a key."""
+def log_start(config: ServerConfig) -> None:
+    """Begins the log, with a warning if other machines can use the server without a key."""
+    start_logging(config)
+    log.info("Starting qwen25-omni %s with %s", __version__, config.compiled)
     if not config.api_key and not is_loopback(config.host):
-        Progress().warn(
-            f"Listening on {config.host} with no key, so anyone who can reach it can use it. Set --api-key."
+        log.warning(
+            "Listening on %s with no key, so anyone who can reach it can use it. Set --api-key.", config.host
         )
 
 
@@ -51,15 +53,18 @@ def url_of(host: str, port: int) -> str:
 
 def serve(config: ServerConfig) -> None:
     """Runs one server until a signal comes or its engine fails."""
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-    warn_if_open(config)
+    log_start(config)
     with listen(config) as listener:
         service = Service(config)
         problem = asyncio.run(_run(service, listener))
-    if service.loaded and not (problem := problem or _close(service)):
-        return
+    if service.loaded and not problem:
+        problem = _close(service)
     if problem:
-        print(f"Error: the engine has stopped: {problem}", file=sys.stderr, flush=True)
+        log.error("The engine has stopped: %s", problem)
+    else:
+        log.info("Stopped")
+        if service.loaded:
+            return
     if service.loaded:
         service.media_workers.close()
     # A thread that hangs, or still loads, would spoil an orderly exit. The ranks end with this process.
@@ -117,7 +122,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
             await asyncio.sleep(TICK_SECONDS)
         loading.result()
         host, port = listener.getsockname()[:2]
-        Progress().say(f"Serving {service.model_name} at {url_of(host, port)}")
+        log.info("Serving %s at %s", service.model_name, url_of(host, port))
         return await _watch(service, signals, http.server_state.tasks)
     finally:
         if requests := http.server_state.tasks:  # uvicorn would close each WebSocket before its last error
@@ -127,6 +132,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
 
 
 def _stop(service: Service, signals: list[int], number: int) -> None:
+    log.info("Stopping, on %s", signal.Signals(number).name)
     service.state = "stopping"
     signals.append(number)
 

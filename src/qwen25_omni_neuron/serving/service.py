@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from qwen25_omni_neuron.api.async_omni import AsyncOmni
 from qwen25_omni_neuron.api.stream import AsyncStream
 from qwen25_omni_neuron.engine.options import SPEECH_OPTIONS, Options
-from qwen25_omni_neuron.engine.outputs import Event, Reply
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
@@ -22,6 +22,7 @@ from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.metrics import Metrics
+from qwen25_omni_neuron.serving.http.records import Record, current
 from qwen25_omni_neuron.serving.media_workers.backlog import Backlog
 from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
@@ -71,6 +72,7 @@ class Service:
                 raise
         self.metrics.waiting.set_function(lambda: self._preparing + engine.health().waiting)
         self.metrics.running.set_function(lambda: engine.health().running)
+        self.metrics.watch_device(lambda: engine.health().device_seconds)
         self.loaded = True
         if self.state == "loading":
             self.state = "ready"
@@ -152,7 +154,7 @@ class Service:
                     prompt, options, exact_speech=exact_speech, began=began, owner=owner
                 )
                 await self._submit(stream)
-            async with self._admitted(stream, waited) as events:
+            async with self._admitted(stream, waited, plays=not exact_speech) as events:
                 queued.close()
                 yield events
 
@@ -162,7 +164,7 @@ class Service:
         with self.preparing():
             given = {name: getattr(options, name) for name in SPEECH_OPTIONS}
             await self._submit(stream := self.omni.stream_speech(text, **given))
-        async with self._admitted(stream) as events:
+        async with self._admitted(stream, plays=True) as events:
             yield events
 
     async def generate(self, messages: Any, options: Options) -> Reply:
@@ -216,12 +218,17 @@ class Service:
             raise
 
     @asynccontextmanager
-    async def _admitted(self, stream: AsyncStream, waited: float = 0) -> AsyncIterator[AsyncIterator[Event]]:
+    async def _admitted(
+        self, stream: AsyncStream, waited: float = 0, *, plays: bool
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        """`plays` says that the client may play the speech as it comes."""
+        record = current.get() or Record()
         self._streams.add(stream)
         try:
             async with self._limited_wait(waited):
                 await self.unless_aborted(stream.admitted())
-            yield self._events(stream)
+            record.mark("wait")
+            yield self._events(stream, record, plays)
         finally:
             stream.close()
             self._streams.remove(stream)
@@ -238,11 +245,17 @@ class Service:
                 429, "queue_timeout", f"No turn came within {limit:g} s. Try again shortly."
             ) from None
 
-    async def _events(self, stream: AsyncStream) -> AsyncIterator[Event]:
+    async def _events(self, stream: AsyncStream, record: Record, plays: bool) -> AsyncIterator[Event]:
+        asked = time.perf_counter()
         while event := await self.unless_aborted(anext(stream, None)):
+            record.note(event)
             if isinstance(event, Reply):
                 self.metrics.observe(event)
+            elif isinstance(event, AudioChunk) and plays:
+                seconds = len(event.audio) / event.sample_rate
+                self.metrics.dry.inc(record.play(seconds, asked, time.perf_counter()))
             yield event
+            asked = time.perf_counter()
 
     async def decode(self, items: list[Item], job: Callable[[Access, PromptBuilder], Result]) -> Result:
         """Downloads the items' URLs, and then runs `job` in a media worker."""

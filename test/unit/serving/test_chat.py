@@ -298,7 +298,7 @@ def test_refusals_say_why(http, fields, code, said, stream):
     response = post(http, stream=stream, **fields)
     assert response.status_code == 400
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() == {"message", "type", "param", "code", "request_id"}
     assert (error["code"], error["type"]) == (code, "invalid_request_error")
     assert said in error["message"]
 
@@ -451,3 +451,24 @@ def test_the_example_client(server, spoken, streamed, tmp_path, monkeypatch, cap
     assert capsys.readouterr().out == spoken.text + "\n"
     with wave.open(str(tmp_path / "out.wav")) as wav:
         assert_holds(wav.readframes(wav.getnframes()), "wav", streamed)
+
+
+def test_sagemakers_routes_are_chat_and_health(http, omni):
+    assert [http.request(method, "/ping").json() for method in ("GET", "POST")] == [{"status": "ready"}] * 2
+    body, expected = (
+        {"messages": user("Hi"), "max_tokens": 4},
+        omni.generate(user("Hi"), max_new_tokens=4).text,
+    )
+    assert http.post("/invocations", json=body).json()["choices"][0]["message"]["content"] == expected
+    *events, last = http.post("/invocations", json=body | {"stream": True}).text.split("data: ")[1:]
+    deltas = [json.loads(event)["choices"][0]["delta"].get("content", "") for event in events]
+    assert ("".join(deltas), last.strip()) == (expected, "[DONE]")
+
+
+@pytest.mark.parametrize(("origin", "status"), [({}, 400), ({"Origin": "http://other.example"}, 403)])
+@pytest.mark.parametrize("given", [{}, {"X-Request-Id": "trace-1"}])
+def test_a_response_and_its_error_have_one_id(http, given, origin, status):
+    response = http.post("/v1/chat/completions", json={}, headers=given | origin)
+    (returned,) = response.headers.get_list("X-Request-Id")
+    assert (response.status_code, response.json()["error"]["request_id"]) == (status, returned)
+    assert returned == given.get("X-Request-Id", returned)

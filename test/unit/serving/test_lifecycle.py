@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -29,7 +29,7 @@ from support.builds import user
 from support.files import image_bytes
 from support.media import picture
 from support.serving import Running, dial, ending, next_event, running_server, unread_request
-from support.spying import graph_calls, is_idle, wait_until
+from support.spying import graph_calls, held_engine, is_idle, wait_until
 
 ROUTE = "/v1/chat/completions"
 LONG = {"messages": user("Tell me about ducks."), "max_tokens": 900}
@@ -78,18 +78,6 @@ def health(url):
 
 def last_error(response):
     return json.loads(response.text.strip().split("\n")[-1].removeprefix("data: "))["error"]
-
-
-@contextmanager
-def held_engine(service):
-    """No reply can end, so only the server can free a slot. Yields the calls, and the first one's event."""
-    reached, released = threading.Event(), threading.Event()
-    with graph_calls(service.omni, "thinker", before=lambda *_: (reached.set(), released.wait())) as calls:
-        try:
-            yield calls, reached
-        finally:
-            released.set()
-            wait_until(lambda: is_idle(service.omni))
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -257,7 +245,7 @@ def test_the_server_answers_while_a_long_text_is_checked(server, monkeypatch):
     [("0.0.0.0", None, True), ("::", "", True), ("0.0.0.0", "key", False), ("127.0.0.1", None, False)],
 )
 def test_a_wide_address_without_a_key_gets_a_warning(capsys, host, key, warns):
-    serving.warn_if_open(ServerConfig(compiled="", host=host, api_key=key))
+    serving.log_start(ServerConfig(compiled="", host=host, api_key=key))
     assert ("--api-key" in capsys.readouterr().err) == warns
 
 
@@ -298,6 +286,15 @@ def test_a_real_server_from_loading_to_sigterm(compiled, omni, tmp_path):
         assert text == omni.generate(SHORT["messages"], max_new_tokens=8).text
         log = process.communicate(timeout=60)[1]
         assert process.returncode == 0
+        stages = (
+            "Starting",
+            "Loading thinker",
+            f" at {url}",
+            "Stopping, on SIGTERM",
+            "status=200",
+            "Stopped",
+        )
+        assert sorted(stages, key=log.index) == list(stages)
         assert not any(word in log for word in ("sesame", "ducks", "Traceback"))
     finally:
         process.kill()

@@ -1,5 +1,6 @@
 """`qwen25-omni serve`."""
 
+import copy
 from importlib.util import find_spec
 from typing import Any
 
@@ -7,7 +8,7 @@ import click
 
 from qwen25_omni_neuron.cli.flags import Decorator, load_flags, parsed_by, service_flags, take_load_options
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.config import LOG_FORMATS, LOG_LEVELS, ServerConfig
 
 POSITIVE = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, min_open=True)
@@ -24,12 +25,35 @@ def _replicas(value: str) -> int | str:
     return value if value == "auto" else int(value)
 
 
+def _with_variables(command: click.Command) -> click.Command:
+    """Lets each parameter come from a variable named after it. A list has commas, whatever its type."""
+    for each in command.params:
+        each.envvar = "QWEN25_OMNI_" + each.opts[0].lstrip("-").replace("-", "_").upper()
+        if isinstance(each, click.Option):
+            each.show_envvar = True
+        if each.multiple:
+            each.type = copy.copy(each.type)
+            vars(each.type)["split_envvar_value"] = lambda text: [
+                *filter(None, map(str.strip, text.split(",")))
+            ]
+    return command
+
+
+@_with_variables
 @click.command()
 @click.argument("compiled")
 @_setting("--host", str, "The address to listen on.")
 @_setting("--port", click.IntRange(0, 65535), "The port to listen on. 0 picks a free one.")
-@click.option(
-    "--api-key", envvar="QWEN25_OMNI_API_KEY", show_envvar=True, help="The key that clients must send."
+@click.option("--api-key", help="The key that clients must send.")
+@_setting(
+    "--log-level",
+    click.Choice(LOG_LEVELS, case_sensitive=False),
+    "Log this much. info has a line for each request.",
+)
+@_setting(
+    "--log-format",
+    click.Choice(LOG_FORMATS, case_sensitive=False),
+    "Write each line of the log in this form.",
 )
 @click.option(
     "--allow-folder",
@@ -60,7 +84,11 @@ def _replicas(value: str) -> int | str:
 @click.option("--ray-address", metavar="ADDRESS", help="Join this Ray cluster.  [default: start a local Ray]")
 @load_flags
 def serve(replicas: int | str | None, ray_address: str | None, **options: Any) -> None:
-    """Serve the model in the folder COMPILED over HTTP. It offers OpenAI's API, and a page to talk to it."""
+    """Serve the model in the folder COMPILED over HTTP. It offers OpenAI's API, and a page to talk to it.
+
+    COMPILED can also come from QWEN25_OMNI_COMPILED, and each flag from its own variable. For a repeatable
+    flag, put commas between the values.
+    """
     load_options = take_load_options(options)
     config = ServerConfig(load_options=load_options, **options)
     if replicas is None and ray_address is None:

@@ -1,1 +1,1 @@
-"""What every route shares: the guard, errors, responses, WebSockets and metrics."""
+"""What every route shares: the guard, errors, responses, WebSockets, the log and metrics."""

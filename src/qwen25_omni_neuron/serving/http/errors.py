@@ -1,6 +1,5 @@
 """Errors in OpenAI's shape."""
 
-import logging
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,9 +8,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from qwen25_omni_neuron.errors import CompiledModelError, InputError, OmniError
+from qwen25_omni_neuron.progress import log
+from qwen25_omni_neuron.serving.http.records import current
 
 Body = TypeVar("Body", bound=BaseModel)
-log = logging.getLogger("qwen25_omni_neuron")
 
 
 class HttpError(OmniError):
@@ -55,8 +55,11 @@ def internal_error(kind: str, frames: str) -> HttpError:
     return HttpError(500, "internal_error", "The server failed on this request. Its log has the details.")
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """Returns an error's status and body. Clients retry a 5xx, so only what a retry could cure gets one."""
+def describe(error: Exception, *, fatal: bool = True) -> tuple[int, dict[str, Any]]:
+    """Returns an error's status and body. A `fatal` one also goes into the record, as the request's ending.
+
+    Clients retry a 5xx, so only what a retry could cure gets one.
+    """
     if not isinstance(error, OmniError):
         error = internal_error(type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     if isinstance(error, HttpError):
@@ -71,4 +74,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed with %s (%s)%s", type(error).__name__, error.code, cause)
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    return status, {"error": {"message": str(error), "type": kind, "param": error.option, "code": error.code}}
+    body = {"message": str(error), "type": kind, "param": error.option, "code": error.code}
+    if record := current.get():
+        body["request_id"] = record.id
+        if fatal:
+            record.fail(status, error.code)
+    return status, {"error": body}

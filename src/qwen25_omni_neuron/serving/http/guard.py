@@ -37,7 +37,7 @@ class Guard:
             return
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            if path not in ("/", "/health") and not path.startswith("/page/"):
+            if path not in ("/", "/health", "/ping") and not path.startswith("/page/"):
                 self._check_caller(headers, scope.get("subprotocols", ()))
             declared = headers.get("content-length", "")
             self._check_size(int(declared) if declared.isdecimal() else 0)

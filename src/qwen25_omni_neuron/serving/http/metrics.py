@@ -1,8 +1,13 @@
 """What `/metrics` shows."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.serving.http.records import tokens_of
 
 SECONDS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 10, 30, 120)
 FACTORS = (0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 20)
@@ -13,27 +18,47 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.waiting = Gauge(
-            "qwen25_omni_queue_length", "Requests that wait for a turn", registry=self.registry
-        )
-        self.running = Gauge("qwen25_omni_running_requests", "Requests in the engine", registry=self.registry)
-        self.sessions = Gauge("qwen25_omni_sessions", "Open realtime sessions", registry=self.registry)
-        self._tokens = Counter(
-            "qwen25_omni_tokens", "Tokens of finished replies", ["kind"], registry=self.registry
-        )
+        self.waiting = self._gauge("queue_length", "Requests that wait for a turn")
+        self.running = self._gauge("running_requests", "Requests in the engine")
+        self.sessions = self._gauge("sessions", "Open realtime sessions")
+        self.requests = self._counter("requests", "Requests that have ended", "route", "status")
+        self.dry = self._counter("dry_seconds", "Seconds in which a listener had run out of sound")
+        self._tokens = self._counter("tokens", "Tokens of finished replies", "kind")
+        self._cached = self._counter("cached_tokens", "Prompt tokens that were reused from the cache")
         self._first_token = self._histogram("first_token_seconds", "From arrival to the first token", SECONDS)
         self._first_audio = self._histogram("first_audio_seconds", "From arrival to the first audio", SECONDS)
         self._factor = self._histogram("real_time_factor", "Seconds taken for each second of speech", FACTORS)
 
     def observe(self, reply: Reply) -> None:
         """Records a finished reply's tokens and timings."""
-        self._tokens.labels("prompt").inc(reply.usage.prompt_tokens)
-        self._tokens.labels("text").inc(len(reply.token_ids))
-        self._tokens.labels("speech").inc(len(reply.codes))
+        for kind, count in tokens_of(reply).items():
+            (self._cached if kind == "cached" else self._tokens.labels(kind)).inc(count)
         self._first_token.observe(reply.timings["first_token"])
         if reply.audio is not None and len(reply.audio):
             self._first_audio.observe(reply.timings["first_audio"])
             self._factor.observe(reply.timings["total"] * reply.sample_rate / len(reply.audio))
 
+    def watch_device(self, seconds: Callable[[], Mapping[str, float]]) -> None:
+        """Shows the device's time by component, which `seconds` reads from the engine."""
+        self.registry.register(_DeviceSeconds(seconds))
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(f"qwen25_omni_{name}", meaning, registry=self.registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"qwen25_omni_{name}", meaning, labels, registry=self.registry)
+
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"qwen25_omni_{name}", meaning, buckets=buckets, registry=self.registry)
+
+
+class _DeviceSeconds(Collector):
+    def __init__(self, seconds: Callable[[], Mapping[str, float]]) -> None:
+        self._seconds = seconds
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Seconds that the device has spent in calls"
+        family = CounterMetricFamily("qwen25_omni_device_seconds", meaning, labels=["component"])
+        for component, seconds in self._seconds().items():
+            family.add_metric([component], seconds)
+        yield family

@@ -12,8 +12,9 @@ from pebble import ProcessExpired, ProcessPool
 from qwen25_omni_neuron.backends.channel import encode
 from qwen25_omni_neuron.errors import EngineError, InputError, OmniError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.http.errors import HttpError, internal_error, log
+from qwen25_omni_neuron.serving.http.errors import HttpError, internal_error
 from qwen25_omni_neuron.serving.media_workers import worker
 from qwen25_omni_neuron.serving.media_workers.supervisor import START_SECONDS, TICK_SECONDS, Supervisor
 

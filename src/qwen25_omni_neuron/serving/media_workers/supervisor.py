@@ -11,7 +11,7 @@ from pebble import ProcessPool
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptRecipe
-from qwen25_omni_neuron.serving.http.errors import log
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.media_workers import worker
 
 START_SECONDS = 120  # for a new worker to become ready

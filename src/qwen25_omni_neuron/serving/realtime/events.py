@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.websockets import event_text
 from qwen25_omni_neuron.serving.realtime.settings import Fields, Name, ResponseSettings, Settings, Text
@@ -26,7 +27,9 @@ class Outbox:
 
     def add_error(self, error: Exception, event_id: str | None = None) -> None:
         """Queues an `error` event. `event_id` is that of the client's event at fault."""
-        self.add("error", error=describe(error)[1]["error"] | {"event_id": event_id})
+        described = describe(error, fatal=False)[1]["error"]
+        log.warning("An event was refused", extra={"fields": {"error": described["code"]}})
+        self.add("error", error=described | {"event_id": event_id})
 
     async def sent(self) -> None:
         """Waits until the queue is empty. Whoever makes many events calls it, so they cannot pile up."""

@@ -11,6 +11,8 @@ import numpy as np
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, ToolCallDelta, Usage
 from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.http.recorder import report
+from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT, current, part_of_session
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
 from qwen25_omni_neuron.serving.realtime.events import Outbox
@@ -49,11 +51,13 @@ class Response:
         if options.max_new_tokens:  # a limit that the context cannot hold is no fault of this turn
             room = service.info.max_model_len - fit.tokens
             options = Options(**vars(options) | {"max_new_tokens": min(options.max_new_tokens, room)})
+        self._record, self._metrics = part_of_session("response", self.id), service.metrics
         self.task = asyncio.ensure_future(self._run(service, options))
 
     def release(self) -> None:
         """Adds the reply to the conversation, and lets its events go."""
         self._released.set()
+        self.task.add_done_callback(lambda _: report(self._record, self._metrics))
         self.is_active, self._earlier = True, {item.id for item in self._conversation.items}
         self._outbox.add("response.created", response=self._as_json("in_progress", output=[]))
         if not self._settings.tools:  # otherwise it may hold only calls
@@ -63,11 +67,13 @@ class Response:
         """Stops the work. The history keeps no more of the text than was spoken."""
         self.task.cancel()
         if self.is_active:
+            self._record.fail(CLIENT_LEFT, reason)
             self._finish("cancelled", {"reason": reason})
             if self._settings.speaks:
                 self._part.cut(self._part.sound_ms)
 
     async def _run(self, service: Service, options: Options) -> None:
+        current.set(self._record)
         try:
             stream = service.stream(
                 self.fit.messages, options, exact_speech=False, owner=self._conversation.id
@@ -96,6 +102,7 @@ class Response:
             await self._outbox.sent()
 
     def _complete(self, reply: Reply) -> None:
+        self._record.status = 200
         self._add_sound(self._encoder.push(np.empty(0, np.float32), last=True))
         self._part.fully_spoken = reply.speech_finish_reason == "stop"
         if "length" in (reply.finish_reason, reply.speech_finish_reason):

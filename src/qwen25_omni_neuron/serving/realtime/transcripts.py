@@ -9,6 +9,8 @@ import soxr
 from qwen25_omni_neuron.engine.outputs import Reply
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.serving.http.errors import describe
+from qwen25_omni_neuron.serving.http.recorder import report
+from qwen25_omni_neuron.serving.http.records import current, part_of_session
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation
 from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.items import Item, Part
@@ -60,14 +62,16 @@ class Transcriber:
 
     async def _transcribe(self, item: Item, part: Part, settings: Transcription) -> None:
         place = {"item_id": item.id, "content_index": item.parts.index(part)}
+        current.set(record := part_of_session("transcript"))
         try:
             transcript = await self._transcript(part, settings)
         except Exception as error:
             self._outbox.add(f"{EVENT}.failed", **place, error=describe(error)[1]["error"])
         else:
-            part.text = transcript["text"]
+            record.status, part.text = 200, transcript["text"]
             self._outbox.add(f"{EVENT}.delta", **place, delta=part.text)
             self._outbox.add(f"{EVENT}.completed", **place, transcript=part.text, usage=transcript["usage"])
+        report(record, self._service.metrics)  # not if it is cancelled, since it may start again
 
     async def _transcript(self, part: Part, settings: Transcription) -> dict[str, Any]:
         assert part.media is not None

@@ -14,9 +14,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocketState
 
-from qwen25_omni_neuron.serving.app import guarded_app
+from qwen25_omni_neuron.serving.app import create_app, guarded_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError, describe
+from qwen25_omni_neuron.serving.http.logs import start_logging
+from qwen25_omni_neuron.serving.http.metrics import Metrics
+from qwen25_omni_neuron.serving.http.recorder import ID_HEADER
+from qwen25_omni_neuron.serving.http.records import Record, current
 from qwen25_omni_neuron.serving.http.responses import (
     cancel_on_disconnect,
     encode_event,
@@ -27,20 +31,24 @@ from qwen25_omni_neuron.serving.http.websockets import CLOSED, close_with_error
 from qwen25_omni_neuron.serving.replicas.inbox import InboxAddress
 from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
 from qwen25_omni_neuron.serving.responses.response import error_event
+from qwen25_omni_neuron.serving.service import Service
 
 _REQUEST_LINE = ("method", "scheme", "root_path", "path", "raw_path", "query_string", "http_version")
 _FORWARDED = ("type", "headers", "subprotocols", *_REQUEST_LINE)
 
 
 class Front:
-    """Answers `/health` and `/metrics` for all replicas, and forwards all else to one."""
+    """Answers `/health`, `/ping` and `/metrics` for all replicas, and forwards all else to one."""
 
     def __init__(self, config: ServerConfig, replicas: Any, shared: Any) -> None:
+        start_logging(config)
         self._config, self._replicas, self._shared = config, replicas.options(stream=True), shared
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = guarded_app(self._config, openapi_url=None)
+        own = Metrics()  # of the requests that no replica reports
+        app = guarded_app(self._config, own, create_app(Service(self._config)).routes, openapi_url=None)
 
+        @app.api_route("/ping", methods=["GET", "POST"])
         @app.get("/health")
         async def health() -> Response:
             ready = bool(await ask(self._shared.reports.remote()))
@@ -48,7 +56,9 @@ class Front:
 
         @app.get("/metrics")
         async def metrics() -> Response:
-            merged: Any = MergedMetrics(await ask(self._shared.reports.remote()) or {})
+            counted = generate_latest(own.registry.restricted_registry(["qwen25_omni_requests_total"]))
+            reports = await ask(self._shared.reports.remote()) or {}
+            merged: Any = MergedMetrics(reports | {"front": counted.decode()})
             return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
 
         @app.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
@@ -62,14 +72,16 @@ class Front:
         return app
 
 
-def _portable(scope: Scope) -> Scope:
-    """The part of a scope that can go to another process."""
-    return {key: scope[key] for key in _FORWARDED if key in scope}
+def _handed_on(scope: Scope) -> Scope:
+    """Returns the part of a scope that can go to a replica, which then reports the request under its id."""
+    record, portable = current.get() or Record(), {key: scope[key] for key in _FORWARDED if key in scope}
+    record.handed_on = True
+    return portable | {"headers": [(ID_HEADER.encode(), record.id.encode()), *scope.get("headers", ())]}
 
 
 async def _relay_session(replicas: Any, websocket: WebSocket) -> None:
     """Passes a WebSocket's messages both ways, until the replica ends the session or dies."""
-    messages = replicas.converse.remote(_portable(websocket.scope))
+    messages = replicas.converse.remote(_handed_on(websocket.scope))
     try:
         forwarding = asyncio.ensure_future(_forward_input(websocket, await anext(messages)))
         try:
@@ -115,7 +127,7 @@ class _Forwarded(Response):
             await cancel_on_disconnect(receive, self._relay(scope, receive, send))
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        messages = self._replicas.answer.remote(_portable(scope), self._request_body)
+        messages = self._replicas.answer.remote(_handed_on(scope), self._request_body)
         start, sent, complete = None, 0, False
         try:
             async for message in messages:
@@ -139,6 +151,7 @@ class _Forwarded(Response):
                 data = error_event(error, sent) if named else describe(error)[1]
                 event = encode_event(data, data.get("type"))
                 await send({"type": "http.response.body", "body": event})
-            # Any other body is left unfinished, so the client sees a broken transfer and not a short file.
+            else:  # the body is left unfinished, so the client sees a broken transfer and not a short file
+                describe(error)
         finally:
             messages.cancel()

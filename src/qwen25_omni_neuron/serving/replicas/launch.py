@@ -16,11 +16,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from qwen25_omni_neuron.errors import EngineError
-from qwen25_omni_neuron.progress import Progress
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.replicas.application import application, cores_of
 from qwen25_omni_neuron.serving.replicas.cores import count_replicas
-from qwen25_omni_neuron.serving.server import listen, url_of, warn_if_open
+from qwen25_omni_neuron.serving.server import listen, log_start, url_of
 
 NAME = "qwen25-omni"
 STOP_SECONDS = 5  # for the replicas to hear that they are stopping
@@ -30,7 +30,7 @@ BOOTSTRAP = "ray_bootstrap_config.yaml"
 def serve_replicas(config: ServerConfig, replicas: int | str, address: str | None) -> None:
     """Serves on the Ray cluster at `address`, or on a local one, until a signal comes."""
     cores = cores_of(config)
-    warn_if_open(config)
+    log_start(config)
     if not address:
         with listen(config) as probe:
             config = replace(config, port=probe.getsockname()[1])
@@ -45,11 +45,13 @@ def serve_replicas(config: ServerConfig, replicas: int | str, address: str | Non
             serve.start(http_options={"host": config.host, "port": config.port})
         try:
             _deploy(app)
-            Progress().say(f"Serving {count} replica(s) at {url_of(config.host, config.port)}")
+            log.info("Serving %d replica(s) at %s", count, url_of(config.host, config.port))
             while True:
                 time.sleep(1)
         finally:
+            log.info("Stopping")
             _drain(config.drain_seconds)
+    log.info("Stopped")
 
 
 def _deploy(app: serve.Application) -> None:

@@ -14,8 +14,10 @@ from starlette.types import Message, Receive, Scope
 
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import EngineError
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.http.logs import start_logging
 from qwen25_omni_neuron.serving.replicas.cores import own_chips, share_of_threads
 from qwen25_omni_neuron.serving.replicas.inbox import Inbox, InboxAddress, reachable
 from qwen25_omni_neuron.serving.replicas.shared_state import RemoteTurns
@@ -28,6 +30,7 @@ class Replica:
     def __init__(
         self, config: ServerConfig, shared: Any, cores: int, replicas: int, threads: int | None
     ) -> None:
+        start_logging(config)
         if cores:
             own_chips(os.environ, cores)
         torch.set_num_threads(threads or share_of_threads(_node_resources(), cores, replicas))
@@ -35,6 +38,7 @@ class Replica:
         self._service = Service(config, RemoteTurns(shared))
         in_background(self._service.load).result()  # Ray's event loop is running on this thread
         self._app = create_app(self._service)
+        log.info("The replica %s is ready", self._name)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """Runs one HTTP request. Cancelling the call stops its work, as a client's leaving does."""

@@ -10,8 +10,9 @@ from fastapi.responses import Response
 
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, SPEECH_OPTIONS
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, Samples
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.audio_formats import MEDIA_TYPES, FileEncoder
-from qwen25_omni_neuron.serving.http.errors import log, spelled_as
+from qwen25_omni_neuron.serving.http.errors import spelled_as
 from qwen25_omni_neuron.serving.http.responses import ByteStream, EventStream
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.speech.request import SpeechBody
