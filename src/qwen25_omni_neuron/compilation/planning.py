@@ -45,13 +45,8 @@ def plan(
         parameters = sum(map(math.prod, shapes.shapes.values()))
         options["dtype"] = BACKENDS[options["backend"]].default_dtype(parameters)
     settings = make_settings(config, **options)
+    check_has_components(checkpoint, settings)
     for name in settings.components:
-        if config.of(name) is None:
-            raise InputError(
-                f"{checkpoint.name} holds the Thinker alone, so it has no {name}. Compile the whole "
-                "model and load it with --weights, or compile with --components thinker,vision,audio.",
-                code="wrong_checkpoint",
-            )
         CATALOG[name].check_tensors(config, shapes)
     check_fits(config, settings)
     backends = backends_by_component(settings, progress)
@@ -60,6 +55,17 @@ def plan(
         as_json(asdict(settings)),
         {name: recipe(name, config, settings, backend) for name, backend in backends.items()},
     )
+
+
+def check_has_components(checkpoint: Checkpoint, settings: Settings) -> None:
+    """Refuses settings that name a speech component for a Thinker saved alone."""
+    for name in settings.components:
+        if checkpoint.config.of(name) is None:
+            raise InputError(
+                f"{checkpoint.name} holds the Thinker alone, so it has no {name}. Compile the whole "
+                "model and load it with --weights, or compile with --components thinker,vision,audio.",
+                code="wrong_checkpoint",
+            )
 
 
 def check_replaceable(finished: Manifest, planned: Manifest) -> None:

@@ -1,5 +1,6 @@
 """Each planted fault is named, and a sound graph has none."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from qwen25_omni_neuron.diagnostics.lower import report as lowering
 from qwen25_omni_neuron.errors import EngineError
 from support.hlo_digests import normalised
 from support.hlo_faults import planted
-from support.hlo_sizes import write_real_config
+from support.hlo_sizes import REAL_SIZES, write_real_config
 
 FAULTS = {
     "f64": "computes in f64",
@@ -107,3 +108,12 @@ def test_the_command_prints_its_table_and_fails(
     assert message in err
     assert out.splitlines()[1].split()[:2] == ["thinker", "only"]
     assert "of a core's 24 GB" in out
+
+
+def test_the_command_refuses_a_component_that_the_checkpoint_lacks(capsys, tmp_path):
+    thinker = {**REAL_SIZES["7b"]["thinker_config"], "model_type": "qwen2_5_omni_thinker"}
+    (tmp_path / "config.json").write_text(json.dumps(thinker))
+    with pytest.raises(SystemExit) as stopped:
+        main(["lower", str(tmp_path), "--components", "talker"])
+    assert stopped.value.code == 2
+    assert "holds the Thinker alone, so it has no talker" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, check_fits, device_memory
+from qwen25_omni_neuron.compilation.planning import check_has_components
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import Settings, make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
@@ -90,9 +91,11 @@ class LoweringReport:
 
 def lower_model(model: str, revision: str | None = None, **settings: Any) -> LoweringReport:
     """Reports on a checkpoint folder or a hub name. A setting of None or "auto" gets Trainium's default."""
-    config = open_checkpoint(model, revision, weights=False).config
+    checkpoint = open_checkpoint(model, revision, weights=False)
     given = {name: value for name, value in settings.items() if value not in (None, "auto")}
-    return lowering_report(config, make_settings(config, backend="neuron", **given), Progress())
+    chosen = make_settings(checkpoint.config, backend="neuron", **given)
+    check_has_components(checkpoint, chosen)
+    return lowering_report(checkpoint.config, chosen, Progress())
 
 
 def lowering_report(config: ModelConfig, settings: Settings, progress: Progress) -> LoweringReport:
