@@ -13,8 +13,8 @@ import click
 from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.errors import InputError
 
-# A keyword without an underscore may be a plain word, and one in quotes or in a path is the user's own text.
-_KEYWORDS = [name for name in (*OPTIONS, "max_model_len", "max_num_seqs") if "_" in name]
+# Keywords such as `stop` and `voice` are plain words too, and one in quotes or in a path is the user's text.
+_KEYWORDS = ["logprobs", "max_model_len", "max_num_seqs", *(name for name in OPTIONS if "_" in name)]
 _KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_KEYWORDS)})(?=[,.]?(\s|$))")
 
 

@@ -91,6 +91,7 @@ def test_json_and_the_wav_hold_what_python_gets(command, compiled, omni, tmp_pat
             ["The prompt has 1,1", "--max-model-len is 1,024", "larger --max-model-len."],
         ),
         (["--prompt", "Hi", "--top-p", 2], ["Error: --top-p must", "0 to 1"]),
+        (["--prompt", "Hi", "--top-logprobs", 2], ["Error: --top-logprobs needs --logprobs."]),
         (["--prompt", "Hi", "--temperature", -1], ["Error: --temperature must"]),
         (["--prompt", "Hi", "--max-new-tokens", 2000], ["lower --max-new-tokens to", "--max-model-len is"]),
         (

@@ -18,7 +18,9 @@ from qwen25_omni_neuron.cli.output import print_report
     help="Run only these sections: request, turn, speech, vocoder, decode, batch, host, buckets, voices.",
 )
 @click.option("--speech-seconds", default=9.12, show_default=True, help="The length of the speech to time.")
-@click.option("--evaluations", type=int, help="Time only this many of the DiT's 36 steps, and scale up.")
+@click.option(
+    "--evaluations", type=int, help="Time only this many of the DiT's 36 evaluations, and scale up."
+)
 @click.option(
     "--voices", type=int, metavar="N", help="Play N streams at once, and report their starts and gaps."
 )
