@@ -60,3 +60,8 @@ def write_video(
             frame.sample_rate, frame.pts = rate, 0
             container.mux(audio.encode(frame) + audio.encode())
     return path
+
+
+def measure(reader, item):
+    """What a `MediaReader` makes of one item, with so much room that nothing is shrunk."""
+    return reader.measure_all([item], False, room=10**9)[0]

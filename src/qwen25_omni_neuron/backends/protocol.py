@@ -13,7 +13,7 @@ from qwen25_omni_neuron.errors import CompiledModelError
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.progress import Advance, Progress
 
-CACHE = "cache"
+CACHE = "cache"  # the name of the folder in which a compiler keeps its finished graphs
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 Chips = int | str | Sequence[int]  # one chip's id, or several, as `--chips` takes them

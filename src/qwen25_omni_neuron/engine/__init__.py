@@ -1,1 +1,1 @@
-"""Compiling, loading, and advancing requests one graph call at a time."""
+"""Loads a compiled model, and advances its requests one graph call at a time."""

@@ -18,13 +18,13 @@ from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import Stamp, file_stamp, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE, Voice, read_voices
+from qwen25_omni_neuron.components.audio.weights import UNUSED_TENSORS
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice
 
 _PREFIXES = {"vision": "thinker.visual.", "audio": "thinker.audio_tower."}
-_UNREAD = "thinker.audio_tower.audio_bos_eos_token.weight"
 # The settings that change an encoder's output and show in no tensor's shape.
 _SETTINGS = {
     "vision": ("num_heads", "window_size", "fullatt_block_indexes"),
@@ -144,7 +144,7 @@ def fingerprint(source: Checkpoint, encoder: str) -> str:
     config, tensors, prefix = source.config.of(encoder), source.tensors(), _PREFIXES[encoder]
     digest = hashlib.sha256(json.dumps([getattr(config, name) for name in _SETTINGS[encoder]]).encode())
     for name, shape in sorted(tensors.shapes().shapes.items()):
-        if name.startswith(prefix) and name != _UNREAD:
+        if name.startswith(prefix) and name not in UNUSED_TENSORS:
             digest.update(json.dumps([name.removeprefix(prefix), shape]).encode())
             # In bfloat16, so that the same weights saved in either dtype agree.
             digest.update(tensors.read(name, *shape).bfloat16().contiguous().view(torch.int16).numpy().data)

@@ -27,3 +27,8 @@ def make_builder():
         return PromptBuilder(folder, config, max_model_len=max_model_len, max_patches=max_patches)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def reader(standin_folder, make_builder):
+    return make_builder(standin_folder)._media

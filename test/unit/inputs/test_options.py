@@ -13,7 +13,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.sizes import Size
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.video.sampling import Timeline, Video, sample
-from support.media import picture, write_video
+from support.media import measure, picture, write_video
 
 SIZES = [
     {"min_pixels": 150_000},
@@ -32,11 +32,6 @@ FRAMES = [
 
 
 @pytest.fixture(scope="module")
-def reader(standin_folder, make_builder):
-    return make_builder(standin_folder)._media
-
-
-@pytest.fixture(scope="module")
 def path(tmp_path_factory):
     return str(write_video(tmp_path_factory.mktemp("options") / "a.mp4", 3.3, 10, 240, 136))
 
@@ -48,7 +43,7 @@ def item(kind, source, options):
 def check_video(reader, source, options):
     frames, fps = qwen.fetch_video({"video": source, **options}, return_video_sample_fps=True)
     expected = Qwen2VLVideoProcessor(do_resize=False)(videos=[frames], return_tensors="pt")
-    measured = reader.measure(item("video", source, options), False)
+    measured = measure(reader, item("video", source, options))
     assert torch.equal(measured.makers["video"]().patches, expected["pixel_values_videos"].flatten(0, -2))
     assert measured.extent.seconds_per_pair == 2 / fps
 
@@ -57,7 +52,7 @@ def check_video(reader, source, options):
 def test_image_sizes(reader, options):
     image = qwen.fetch_image({"image": picture(333, 190), **options})
     expected = Qwen2VLImageProcessorFast(do_resize=False)(images=[image], return_tensors="pt")
-    made = reader.measure(item("image", picture(333, 190), options), False).makers["image"]()
+    made = measure(reader, item("image", picture(333, 190), options)).makers["image"]()
     assert torch.equal(made.patches, expected["pixel_values"])
 
 
@@ -97,11 +92,11 @@ def test_max_pixels_holds_and_no_side_vanishes(reader, short, ratio, most, is_vi
 
 @pytest.mark.parametrize(("size", "grid"), [((1, 1), (1, 2, 2)), ((2000, 10), (1, 1, 71))])
 def test_the_smallest_and_the_thinnest_image(reader, size, grid):
-    assert reader.measure(item("image", picture(*size), {}), False).extent.grid == grid
+    assert measure(reader, item("image", picture(*size), {})).extent.grid == grid
 
 
 def test_a_size_over_the_processors_ceiling_warns(reader, path):
-    measured = reader.measure(item("video", path, {"resized_height": 1400, "resized_width": 1400}), False)
+    measured = measure(reader, item("video", path, {"resized_height": 1400, "resized_width": 1400}))
     assert measured.extent.grid[1:] == (27, 27) and "756x756" in measured.warnings[0]
 
 
@@ -124,5 +119,5 @@ def test_a_size_over_the_processors_ceiling_warns(reader, path):
 )
 def test_options_that_cannot_be_met(reader, path, options):
     with pytest.raises(InputError, match=r"a\.mp4") as caught:
-        reader.measure(item("video", path, options), False)
+        measure(reader, item("video", path, options))
     assert caught.value.code == "invalid_message"

@@ -15,13 +15,8 @@ from qwen25_omni_neuron.inputs.video import packets
 from qwen25_omni_neuron.inputs.video import reading as video
 from qwen25_omni_neuron.inputs.video.reading import open_video
 from qwen25_omni_neuron.inputs.video.sampling import sample
-from support.media import picture, write_video
+from support.media import measure, picture, write_video
 from support.videos import number_of, numbered, trim, write_frames, write_numbered
-
-
-@pytest.fixture(scope="module")
-def reader(standin_folder, make_builder):
-    return make_builder(standin_folder)._media
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +107,7 @@ def test_wide_pixels_are_stretched(tmp_path):
 def test_a_half_copied_file_says_so(reader, tmp_path, name, muxing):
     path = write_frames(tmp_path / name, (picture(seed=n) for n in range(60)), muxing=muxing)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    measured = reader.measure(clip(path), False)
+    measured = measure(reader, clip(path))
     assert "its header says 6.0 s" in measured.warnings[0]
     assert measured.makers["video"]().grid[0] == measured.extent.grid[0] < 6
 
@@ -136,12 +131,12 @@ def test_limits(reader, tmp_path, monkeypatch):
     days = write_frames(tmp_path / "a.mkv", [picture()] * 2, ticks=[0, 10**6])
     for item in (clip(days), clip([picture()], sample_fps=1e-9)):
         with pytest.raises(InputError, match="longer than the limit"):
-            reader.measure(item, False)
+            measure(reader, item)
     with pytest.raises(InputError, match="10,001 frames"):
-        reader.measure(clip(["unread"] * 10_001), False)
+        measure(reader, clip(["unread"] * 10_001))
     monkeypatch.setattr(limits, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="112 x 84"):
-        reader.measure(clip(write_frames(tmp_path / "b.mp4", [picture()])), False)
+        measure(reader, clip(write_frames(tmp_path / "b.mp4", [picture()])))
 
 
 def test_arrays_and_tensors_are_lists_of_frames(reader):
@@ -149,13 +144,13 @@ def test_arrays_and_tensors_are_lists_of_frames(reader):
     array = np.stack(images)
     tensor = torch.from_numpy(array).permute(0, 3, 1, 2)
     expected, *others = (
-        reader.measure(clip(each), False).makers["video"]().patches
+        measure(reader, clip(each)).makers["video"]().patches
         for each in (images, array, array / 255, tensor, tensor.float())
     )
     assert all(torch.equal(each, expected) for each in others)
     for bad in (array[0], array[:0], array / 255 - 0.5, array * np.nan):
         with pytest.raises(InputError, match="video at here"):
-            reader.measure(clip(bad), False)
+            measure(reader, clip(bad))
 
 
 def test_a_silent_video_beside_one_with_sound(reader, tmp_path):
@@ -187,7 +182,7 @@ def test_fitting_is_stable_and_keeps_what_the_user_set(reader, two_minutes):
         return reader.measure_all([clip(two_minutes, **options)], False, room)[0]
 
     assert fit(7000).extent == fit(6500).extent
-    assert fit(10**5).extent == reader.measure(clip(two_minutes), False).extent
+    assert fit(10**5).extent == measure(reader, clip(two_minutes)).extent
     assert not any("To fit" in warning for warning in fit(10**5).warnings)
     assert fit(3000, resized_height=280, resized_width=560).extent.grid == (12, 10, 20)
     small = fit(300)

@@ -1,1 +1,1 @@
-"""Trainium, through NxD's `ModelBuilder` and `NxDModel`. This is the only code that needs the hardware."""
+"""Trainium on SDK 2.31, through NxD. `neuron_native` shares its `compiler`, `cores` and `sdk`."""

@@ -13,6 +13,7 @@ from qwen25_omni_neuron.components.audio.graph import KERNEL
 from qwen25_omni_neuron.components.conversion import Converter
 
 # The reference never reads these: the markers around a clip use the Thinker's own embeddings.
+# An encoder's fingerprint leaves them out, so a change here would make saved embeddings unusable.
 UNUSED_TENSORS = {"thinker.audio_tower.audio_bos_eos_token.weight"}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph
-from qwen25_omni_neuron.checkpoint.config import VisionConfig
+from qwen25_omni_neuron.checkpoint.config import FIXED_ROPE_THETA, VisionConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.calls import Call, Runner, Steps
 from qwen25_omni_neuron.components.protocol import Settings
@@ -73,7 +73,7 @@ class VisionRunner(Runner):
         window = row // side * -(-columns // side) + column // side
         group = row % side // merge * (side // merge) + column % side // merge
         places = window * side**2 + group * merge**2 + row % merge * merge + column % merge
-        frequencies = rotary.frequencies(self.config.head_dim // 2, 10000.0)
+        frequencies = rotary.frequencies(self.config.head_dim // 2, FIXED_ROPE_THETA)
         angles = torch.cat([row[:, None] * frequencies, column[:, None] * frequencies], dim=1)
         return PairLayout(self.config.padded_patches(rows, columns), places, angles)
 

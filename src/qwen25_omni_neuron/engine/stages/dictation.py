@@ -18,6 +18,7 @@ from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.stages.encoders import row_ids_of
 from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.engine.stages.talker import talk
+from qwen25_omni_neuron.engine.stages.thinker import prefill
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
 from qwen25_omni_neuron.inputs.script.passages import Passage
 
@@ -47,10 +48,8 @@ def dictate(request: Request, model: Model, readings: list[Reading]) -> Steps[No
             slot.prompt_length = len(prompt)
         positions = torch.arange(len(prompt), len(prompt) + len(reply)).expand(3, -1)
         row_ids = torch.cat([row_ids_of(prompt, []), torch.cat([reply[None], positions])], dim=1)
-        inputs, sequence = thinker.embed(row_ids[0]), Sequence(thinker, slot.index, row_ids[1:], slot.rows)
-        while sequence.prompt_left:
-            rows, output = yield from sequence.prefill_chunk(inputs)
-            slot.extend(row_ids[:, rows], output.hidden + inputs[rows])
+        sequence = Sequence(thinker, slot.index, row_ids[1:], slot.rows)
+        yield from prefill(sequence, slot, row_ids, thinker.embed(row_ids[0]))
         reading.states.items += torch.cat(slot.states)[len(prompt) :].clone()
         reading.states.closed = True
         yield from reading.codes.wait_for(math.inf)  # the Talker reads the slot until then

@@ -4,16 +4,29 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.decoder.runner import RunOutput
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
 from qwen25_omni_neuron.engine.outputs import TextDelta, TokenLogprob
+from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.logprobs import logprob_of
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
+
+
+def prefill(sequence: Sequence, slot: Slot, row_ids: Tensor, embeddings: Tensor) -> Steps[RunOutput]:
+    """Runs the rows that the slot lacks, records their states there, and returns the last chunk's output.
+
+    A state is a row's last hidden state, plus its embedding where it is a real token.
+    """
+    while sequence.prompt_left:
+        rows, output = yield from sequence.prefill_chunk(embeddings)
+        slot.extend(row_ids[:, rows], output.hidden + embeddings[rows] * (row_ids[0, rows, None] >= 0))
+    return output
 
 
 def think(
@@ -28,8 +41,7 @@ def think(
 ) -> Steps[None]:
     """Sends the reply's text and tool calls, and writes a state for each token that is to be spoken.
 
-    A state is a row's last hidden state, plus its embedding where it is a real token. The last token is never
-    fed, so it is never spoken. Nor is any part of a stop string or of a call.
+    The last token is never fed, so it is never spoken. Nor is any part of a stop string or of a call.
     """
     thinker, tokenizer, slot, row_ids = (
         model.runner("thinker"),
@@ -40,11 +52,7 @@ def think(
     assert slot is not None and row_ids is not None
     sequence = Sequence(thinker, slot.index, prompt.positions, slot.rows)
     yield from embeddings.wait_for(1)
-    inputs = embeddings.items.pop()
-    while sequence.prompt_left:
-        rows, output = yield from sequence.prefill_chunk(inputs)
-        slot.extend(row_ids[:, rows], output.hidden + inputs[rows] * (row_ids[0, rows, None] >= 0))
-    del inputs
+    output = yield from prefill(sequence, slot, row_ids, embeddings.items.pop())
 
     sample = Sampler(
         generator,

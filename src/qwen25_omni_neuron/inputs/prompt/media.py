@@ -71,10 +71,6 @@ class MediaReader:
     features: Features
     sizer: Sizer
 
-    def measure(self, item: Item, use_audio_in_video: bool) -> Measured:
-        """Measures one item, with no regard to the context."""
-        return self._usual(self._open(item, use_audio_in_video))
-
     def measure_all(
         self, items: Sequence[Item], use_audio_in_video: bool, room: int, spare: int = 0
     ) -> list[Measured]:
