@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import shutil
+from contextlib import closing
 from operator import attrgetter
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 import qwen25_omni_neuron
@@ -54,6 +57,13 @@ OPTIONS = {
     "speech_quality": "fast",
     "use_audio_in_video": False,
     "seed": 0,
+    "min_p": 0.05,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.5,
+    "logit_bias": {5: -1},
+    "logprobs": True,
+    "top_logprobs": 2,
+    "ignore_eos": True,
 }
 
 # Each flag has a value that it must accept. FILE and DIR stand for paths that exist.
@@ -66,7 +76,9 @@ CONVERSATION = f"""{MEDIA} --prompt=Hi --system=Hi --image-embeds=FILE --audio-e
     --messages=FILE"""
 REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperature=0.7 --top-k=20 --top-p=0.9
     --repetition-penalty=1.1 --stop=a --speech-temperature=0.5 --speech-quality=high --speech-quality=fast
-    --use-audio-in-video --seed=0 --speak=FILE"""
+    --use-audio-in-video --seed=0 --speak=FILE --speech-quality=live --min-p=0.05 --presence-penalty=0.5
+    --frequency-penalty=0.5 --logit-bias={"5":-1} --logprobs --top-logprobs=2 --ignore-eos --tools=[]
+    --response-format={"type":"text"} --tool-choice=none --parallel-tool-calls --no-parallel-tool-calls"""
 SERVED = f"""{LOAD} --served-model-name=omni --served-model-name=tts-1 --allow-host=localhost
     --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176"""
 COMMANDS = {
@@ -76,7 +88,7 @@ COMMANDS = {
     "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=neuron-native --backend=cpu"
     " --compiler-flags=thinker=-O1 --overwrite"
     " --weight-layout --no-weight-layout",
-    "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --json",
+    "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --tools=[] --json",
     "doctor": "--json",
     "encode": f"DIR FILE {LOAD} {MEDIA} --option=max_pixels=50176 --json",
     "lower": f"DIR {SETTINGS} --json",
@@ -85,7 +97,8 @@ COMMANDS = {
     "serve": f"""DIR {SERVED} --host=127.0.0.1 --port=0 --api-key=key --allow-folder=DIR --max-body-mib=1
         --max-queue=0 --max-wait-seconds=1.5 --max-voices=1 --decode-workers=1 --decode-seconds=1.5
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
-        --max-sessions=2 --idle-seconds=1.5
+        --max-sessions=2 --idle-seconds=1.5 --log-level=debug --log-level=info --log-level=warning
+        --log-level=error --log-format=text --log-format=json
         --replicas=2 --replicas=auto --ray-address=auto""",
     "speak": f"""DIR Hi {LOAD} -o FILE --output-file=FILE --format=mp3 --voice=Ethan --max-speech-tokens=5
         --speech-temperature=0.5 --speech-quality=live --seed=0""",
@@ -93,7 +106,7 @@ COMMANDS = {
     "transcribe": f"""DIR FILE {LOAD} -o FILE --output-file=FILE --format=text --format=json --format=srt
         --format=vtt --format=verbose_json --language=de --prompt=Hi --translate --punctuation
         --no-punctuation --temperature=0.7 --seed=0""",
-    "verify": f"DIR {LOAD} --report=FILE --json",
+    "verify": f"DIR {LOAD} --report=FILE --listen=DIR --json",
     "vllm": """DIR --revision=main --prepare-only=DIR --cache-dir=DIR --tp=2 --tensor-parallel-size=2
         --max-model-len=64 --max-num-seqs=2 --dtype=float32 --dtype=bfloat16 --host=127.0.0.1 --port=0
         -- --seed=0""",
@@ -112,7 +125,14 @@ ROUTES = [
     ("GET", "/metrics", 200),
     ("GET", "/openapi.json", 200),
     ("GET", "/", 200),
+    ("GET", "/ping", 503),
+    ("POST", "/ping", 503),
+    ("POST", "/invocations", 503),
 ]
+METRICS = """requests queue_length running_requests sessions tokens cached_tokens device_seconds dry_seconds
+    first_token_seconds first_audio_seconds real_time_factor"""
+LOGGED = """id route status prompt_tokens cached_tokens text_tokens speech_tokens wait_seconds
+    first_token_seconds first_audio_seconds dry_seconds total_seconds"""
 
 
 def write_fixed_encoders(standin, folder):
@@ -185,6 +205,9 @@ def test_a_reply(omni):
     read = attrgetter("text_tokens", "audio_tokens", "image_tokens", "video_tokens")
     assert read(usage.prompt_tokens_details) == (usage.prompt_tokens, 0, 0, 0)
     assert usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
+    first = reply.logprobs[0]
+    assert (first.token_id, len(first.top_logprobs)) == (reply.token_ids[0], 2)
+    assert first.logprob <= 0 and first.token == bytes(first.bytes).decode(errors="replace")
 
 
 def test_a_stream(omni):
@@ -294,6 +317,27 @@ def test_a_command_parses_its_flags(name, tmp_path):
                 assert context.args == []
     with pytest.raises(click.NoSuchOption):
         cli.commands[name].make_context(name, ["--no-such-flag", *paths])
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_no_flag_is_left_out_of_this_file(name):
+    options = [each for each in cli.commands[name].params if isinstance(each, click.Option)]
+    flags = {flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+    assert flags <= {word.split("=")[0] for word in COMMANDS[name].split()}
+
+
+def test_the_metrics_the_id_and_a_requests_line(compiled, caplog):
+    caplog.set_level(logging.INFO, "qwen25_omni_neuron")
+    service = Service(ServerConfig(compiled=str(compiled), load_options={"progress": False}))
+    service.load(preload=False)
+    body = {"messages": user("Hi"), "stream": True, "max_tokens": 3, "voice": "Ethan", "max_speech_tokens": 5}
+    with closing(service), TestClient(create_app(service), base_url="http://127.0.0.1:8000") as client:
+        response = client.post("/invocations", json=body | {"seed": 0}, headers={"X-Request-Id": "a"})
+        families = {each.name for each in text_string_to_metric_families(client.get("/metrics").text)}
+    assert response.headers["X-Request-Id"] == "a"
+    assert {f"qwen25_omni_{name}" for name in METRICS.split()} <= families
+    (fields,) = [each.fields for each in caplog.records if each.message == "request"]
+    assert set(LOGGED.split()) <= set(fields)
 
 
 def test_the_routes(compiled):
