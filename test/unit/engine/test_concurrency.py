@@ -95,7 +95,7 @@ def test_one_failure_leaves_the_others_whole(omni, monkeypatch):
 
     sample = Sampler.__call__
     monkeypatch.setattr(
-        Sampler, "__call__", lambda self, logits: fail() if self._top_k == 7 else sample(self, logits)
+        Sampler, "__call__", lambda self, *given: fail() if self._top_k == 7 else sample(self, *given)
     )
     requests = [
         (user("Hi"), {"max_new_tokens": 12, "seed": 0, **SPEECH}),

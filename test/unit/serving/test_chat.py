@@ -436,7 +436,8 @@ def test_tokenize_a_text(http, standin):
 def test_tokenize_refuses_what_chat_refuses(http, tmp_path):
     local = user({"image": str(write_picture(tmp_path / "a.png"))})
     refused = http.post("/tokenize", json={"messages": local})
-    assert (refused.status_code, refused.json()) == (400, post(http, messages=local).json())
+    as_chat = post(http, messages=local).json()["error"] | {"request_id": refused.headers["X-Request-Id"]}
+    assert (refused.status_code, refused.json()) == (400, {"error": as_chat})
     for body in ({}, [], {"prompt": "a", "messages": HELLO}, {"prompt": "\ud800"}, {"prompt": ["a"]}):
         assert http.post("/tokenize", content=json.dumps(body)).status_code == 400
     assert http.post("/tokenize", json={"prompt": "a", "model": "other"}).status_code == 404

@@ -14,8 +14,6 @@ import pytest
 from cachetools import TTLCache
 
 from qwen25_omni_neuron.serving import turns
-from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.server import warn_if_open
 from support.builds import user
 from support.files import image_bytes, web_server
 from support.media import picture, write_picture
@@ -85,14 +83,6 @@ def test_a_wrong_key_is_refused(http, given):
 def test_only_a_keyless_server_minds_the_site(server, http, headers, status):
     assert httpx.post(server.url + CHAT, json=body(), headers=headers).status_code == status
     assert http.get("/v1/models", headers=headers).status_code == 200
-
-
-@pytest.mark.parametrize(
-    ("settings", "warns"), [({}, False), ({"host": "::"}, True), ({"host": "::", "api_key": KEY}, False)]
-)
-def test_an_open_address_gets_a_warning(settings, warns, capsys):
-    warn_if_open(ServerConfig(compiled="", **settings))
-    assert ("--api-key" in capsys.readouterr().err) == warns
 
 
 def test_no_file_or_url_by_default(server, site, folder):

@@ -48,7 +48,7 @@ def _with_variables(command: click.Command) -> click.Command:
 @_setting(
     "--log-level",
     click.Choice(LOG_LEVELS, case_sensitive=False),
-    "Log this much. info has a line for each request.",
+    "Log entries of this level and above. info has a line for each request.",
 )
 @_setting(
     "--log-format",
