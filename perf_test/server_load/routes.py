@@ -178,7 +178,7 @@ def responses(number: int, tokens: int, stream: bool) -> Post:
 
 def tokenize(number: int, tokens: int, stream: bool) -> Post:
     """It has no stream, so those get a picture."""
-    messages = [{"role": "system", "content": "Quack! " * number}]  # so that each has its own count
+    messages = [{"role": "system", "content": "Quack, quack! " * number}]  # so that each has its own count
     messages += _messages(number, "image" if stream else "text")
     return Post(
         "/tokenize",

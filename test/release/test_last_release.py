@@ -1,6 +1,7 @@
 """What the last release made, and what its manual showed, with this checkout's code.
 
-It needs git's history. QWEN25_OMNI_RELEASE names another commit.
+It needs git's history, and that release's dependencies in this environment.
+QWEN25_OMNI_RELEASE names another commit.
 """
 
 import json
@@ -12,11 +13,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import soundfile
 from safetensors.torch import load_file, save_file
+from transformers import Qwen2_5OmniConfig
 
 from qwen25_omni_neuron import Omni
 from support.builds import user
@@ -32,8 +35,8 @@ BATCH_LINES = 60
 
 
 def environment(source):
-    """Makes a process import the package from the checkout `source`."""
-    paths = os.pathsep.join([str(source / "src"), str(CHECKOUT / "test")])
+    """Makes a process import the package and the tests' helpers from the checkout `source`."""
+    paths = os.pathsep.join([str(source / "src"), str(source / "test")])
     return {**os.environ, "PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
 
 
@@ -100,11 +103,12 @@ def test_its_interrupted_batch_resumes(release, kept, tmp_path):
 
     with subprocess.Popen(command, env=environment(release), process_group=0) as run:
         try:
-            wait_until(lambda: len(finished()) >= BATCH_LINES // 3, 300)
+            wait_until(lambda: len(finished()) >= BATCH_LINES // 3 or run.poll() is not None, 300)
         finally:
-            os.killpg(run.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
     earlier = finished()
-    assert len(earlier) < BATCH_LINES
+    assert 0 < len(earlier) < BATCH_LINES
     with output.open("ab") as file:
         file.write(earlier[0][:40])  # as if the kill had come in the middle of a line
 
@@ -122,10 +126,10 @@ def test_its_interrupted_batch_resumes(release, kept, tmp_path):
 def write_brief_speaker(standin, folder):
     """A copy that soon ends its text and its speech, since the examples set no limit."""
     shutil.copytree(standin, folder)
-    config = json.loads((folder / "config.json").read_text())
+    config = Qwen2_5OmniConfig.from_pretrained(folder)
     ends = {
-        "thinker.lm_head.weight": config["thinker_config"]["eos_token_id"],
-        "talker.codec_head.weight": config["talker_config"]["tts_codec_end_token_id"],
+        "thinker.lm_head.weight": config.thinker_config.eos_token_id,
+        "talker.codec_head.weight": config.talker_config.tts_codec_end_token_id,
     }
     for shard in folder.glob("*.safetensors"):
         tensors = {name: values.clone() for name, values in load_file(shard).items()}
@@ -162,5 +166,7 @@ def test_its_tests_of_the_public_surface_pass(release, tmp_path):
         (shutil.copytree if (release / name).is_dir() else shutil.copy)(release / name, tmp_path / name)
     shutil.copy(CHECKOUT / "test" / "conftest.py", tmp_path / "test")
     (tmp_path / "docs").symlink_to(CHECKOUT / "docs")
-    command = [sys.executable, "-m", "pytest", "-q", "test/unit/test_public_surface.py"]
+    # That one forbids a manifest to gain a kind of bucket. Today's version of it allows only that.
+    chosen = "not test_a_folder_of_format_1_opens_and_keeps_its_settings"
+    command = [sys.executable, "-m", "pytest", "-q", "test/unit/test_public_surface.py", "-k", chosen]
     subprocess.run(command, cwd=tmp_path, env=environment(CHECKOUT), check=True)
