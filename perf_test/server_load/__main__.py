@@ -114,7 +114,11 @@ async def ends_clean(client: httpx.AsyncClient) -> bool:
     left = {name: values[name] for name in ("running_requests", "queue_length", "sessions")}
     statuses = Counter()
     for sample in samples:
-        if sample.name == "qwen25_omni_requests_total" and sample.labels["route"] != "/health":
+        if (
+            sample.name == "qwen25_omni_requests_total"
+            and sample.labels["route"] != "/health"
+            and sample.value
+        ):
             statuses[sample.labels["status"]] += int(sample.value)
     print(f"At the end: {left}. The server counted the statuses {dict(statuses)}.")
     return not any(left.values()) and bool(statuses) and not any(each.startswith("5") for each in statuses)

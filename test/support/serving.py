@@ -5,7 +5,7 @@ import json
 import socket
 import threading
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import httpx
 import openai
@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.server import uvicorn_config
+from qwen25_omni_neuron.serving.server import listen, uvicorn_config
 from qwen25_omni_neuron.serving.service import Service
 from support.spying import wait_until
 
@@ -102,7 +102,7 @@ def running_server(compiled, **settings):
     in_background(service.load).result()  # Playwright keeps an event loop running on this thread
     http = uvicorn.Server(uvicorn_config(service))
     http.config.timeout_graceful_shutdown = 1
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with listen(replace(service.config, host="127.0.0.1", port=0)) as listener:
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         thread.start()
         try:

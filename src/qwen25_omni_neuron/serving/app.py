@@ -142,6 +142,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/ping")
     @app.get("/ping")
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         status = service.health

@@ -53,6 +53,10 @@ class ServerConfig:
             if isinstance(value, float) and math.isnan(value):  # it passes every check of a range
                 message = f"{name} is not a number. Give a number of seconds, or inf for no limit."
                 raise InputError(message, code="invalid_option", option=name)
+        if self.api_key and self.api_key.isspace():
+            raise InputError(
+                "The API key is only blank space. Give a key.", code="invalid_option", option="api_key"
+            )
         check_choice("log_level", self.log_level, LOG_LEVELS)
         check_choice("log_format", self.log_format, LOG_FORMATS)
         Options(**self.default_options)

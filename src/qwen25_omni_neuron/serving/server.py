@@ -44,6 +44,8 @@ def log_start(config: ServerConfig) -> None:
         log.warning(
             "Listening on %s with no key, so anyone who can reach it can use it. Set --api-key.", config.host
         )
+    for url in (host for host in config.allowed_hosts or () if "://" in host):
+        log.warning("--allow-host %s allows nothing. Give HOST or HOST:PORT, with no scheme.", url)
 
 
 def url_of(host: str, port: int) -> str:
@@ -84,13 +86,16 @@ def listen(config: ServerConfig) -> socket.socket:
     """Opens the server's socket."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        return socket.create_server((config.host, config.port), family=family, backlog=2048)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(
             f"Cannot listen on {config.host}:{config.port} ({error.strerror}). "
             "Choose another --host or --port.",
             code="cannot_listen",
         ) from error
+    # Or a small event could wait 40 ms for the last one's ACK. asyncio sets it only on sockets of its own.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def uvicorn_config(service: Service) -> uvicorn.Config:

@@ -19,6 +19,7 @@ from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.inputs.types import Prompt
+from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.metrics import Metrics
@@ -60,6 +61,12 @@ class Service:
         )
         engine = self.omni.engine
         self.info = engine.info()
+        if (self.config.max_new_tokens or 0) >= self.info.max_model_len:
+            log.warning(
+                "--max-new-tokens fills the context of %d tokens, so a chat request that sets no limit is "
+                "refused. Lower it.",
+                self.info.max_model_len,
+            )
         self.model_names = self.config.model_names or [self.info.name]
         self.model_name = self.model_names[0]
         engine.max_voices = self.config.max_voices or self.info.slots

@@ -12,8 +12,13 @@ from unittest.mock import patch
 import httpx
 import pytest
 from cachetools import TTLCache
+from fastapi.testclient import TestClient
 
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving import turns
+from qwen25_omni_neuron.serving.app import create_app
+from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.service import Service
 from support.builds import user
 from support.files import image_bytes, web_server
 from support.media import picture, write_picture
@@ -66,6 +71,13 @@ def test_a_wrong_key_is_refused(http, given):
         response = http.request(method, path, headers={"Authorization": given})
         assert outcome(response) == (401, "invalid_api_key")
     assert http.get("/health", headers={"Authorization": given}).status_code == 200
+
+
+def test_a_key_from_a_file_needs_no_newline_and_a_blank_one_is_refused():
+    app = create_app(Service(ServerConfig(compiled="", api_key=f"{KEY}\n")))
+    assert TestClient(app).get("/metrics", headers={"Authorization": f"Bearer {KEY}"}).status_code == 200
+    with pytest.raises(InputError, match="blank"):
+        ServerConfig(compiled="", api_key="\n")
 
 
 @pytest.mark.parametrize(

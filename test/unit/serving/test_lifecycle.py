@@ -356,3 +356,12 @@ def test_the_limit_or_a_second_signal_ends_replies_even_on_a_hung_engine(compile
     status, errors = serve_until_it_exits(compiled, signal_and_hang, drain_seconds=limit)
     assert status == 1
     assert [error["code"] for error in errors] == ["server_stopping"] * 2
+
+
+def test_a_connection_sends_small_events_at_once():
+    with (
+        serving.listen(ServerConfig(compiled="", port=0)) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -10,20 +10,24 @@ from unittest.mock import patch
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Progress, log
+from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import LOG_FORMATS, ServerConfig
 from qwen25_omni_neuron.serving.http.logs import start_logging
 from qwen25_omni_neuron.serving.http.records import Record
+from qwen25_omni_neuron.serving.server import log_start
+from qwen25_omni_neuron.serving.service import Service
 from support.builds import user
 from support.files import pcm_bytes
 from support.media import sound
 from support.realtime import PUSH_TO_TALK, realtime_call
-from support.serving import MODEL, dial, ending, unread_request
+from support.serving import MODEL, dial, ending, next_event, unread_request
 from support.spying import graph_calls, held_engine, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -158,12 +162,42 @@ def test_a_client_that_leaves_is_logged_as_499(server, logged, stream):
     assert (entry["level"], entry["status"], entry["error"]) == ("INFO", 499, "client_left")
 
 
-def test_probes_are_logged_only_at_debug(http, logged):
+@pytest.mark.parametrize(("method", "path"), [("GET", "/health"), ("HEAD", "/health"), ("GET", "/")])
+def test_probes_and_the_page_are_logged_only_at_debug(http, logged, method, path):
     for level, expected in (("info", 0), ("debug", 1)):
         written = logged(log_level=level)
-        http.get("/health")
+        assert http.request(method, path).status_code == 200
         written.one(id=http.get("/v1/models").headers["x-request-id"])
-        assert len(written.entries(route="/health")) == expected
+        assert len(written.entries(route=path)) == expected
+
+
+def test_the_series_that_alerts_watch_exist_before_their_first_event():
+    shown = TestClient(create_app(Service(ServerConfig(compiled=""))), "http://localhost").get("/metrics")
+    for route in (CHAT, "/invocations", "/v1/realtime", "/v1/realtime:response"):
+        for status in (429, 500, 503):
+            assert f'qwen25_omni_requests_total{{route="{route}",status="{status}"}} 0.0' in shown.text
+    assert 'qwen25_omni_tokens_total{kind="speech"} 0.0' in shown.text
+
+
+def test_an_idle_session_that_a_stop_ends_is_no_error(server, logged, monkeypatch):
+    written = logged()
+    with dial(server, additional_headers={"X-Request-Id": "idle"}) as connection:
+        next_event(connection)
+        monkeypatch.setattr(server.service, "state", "stopping")
+        ending(connection)
+    entry = written.one(id="idle")
+    assert (entry["level"], entry["status"], entry["error"]) == ("INFO", 101, "server_stopping")
+
+
+def test_settings_that_cannot_work_are_warned_of(compiled):
+    settings = {"allowed_hosts": ("https://ducks.example", "geese.example"), "max_new_tokens": 99_999}
+    config = ServerConfig(compiled=str(compiled), log_format="json", **settings)
+    with redirect_stderr(Log()) as written:
+        log_start(config)
+    (service := Service(config)).load(preload=False)
+    service.close()
+    hosts, limit = (entry["message"] for entry in written.entries(level="WARNING"))
+    assert hosts.startswith("--allow-host https://ducks.example") and limit.startswith("--max-new-tokens")
 
 
 def test_a_session_and_each_of_its_turns_have_a_line(server, logged):

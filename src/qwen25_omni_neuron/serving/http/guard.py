@@ -64,7 +64,8 @@ class Guard:
 
     def _check_caller(self, headers: Headers, subprotocols: Sequence[str]) -> None:
         if key := self._config.api_key:
-            if not _gives_key(key.encode(), headers, subprotocols):
+            # A key from a file ends in a newline, which no header can hold.
+            if not _gives_key(key.strip().encode(), headers, subprotocols):
                 raise HttpError(
                     401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`."
                 )

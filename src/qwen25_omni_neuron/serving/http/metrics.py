@@ -1,6 +1,7 @@
 """What `/metrics` shows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
@@ -25,9 +26,16 @@ class Metrics:
         self.dry = self._counter("dry_seconds", "Seconds in which a listener had run out of sound")
         self._tokens = self._counter("tokens", "Tokens of finished replies", "kind")
         self._cached = self._counter("cached_tokens", "Prompt tokens that were reused from the cache")
-        self._first_token = self._histogram("first_token_seconds", "From arrival to the first token", SECONDS)
-        self._first_audio = self._histogram("first_audio_seconds", "From arrival to the first audio", SECONDS)
+        self._first_token = self._histogram("first_token_seconds", "Until a reply's first token", SECONDS)
+        self._first_audio = self._histogram("first_audio_seconds", "Until a reply's first audio", SECONDS)
         self._factor = self._histogram("real_time_factor", "Seconds taken for each second of speech", FACTORS)
+
+    def start_at_zero(self, routes: Iterable[str]) -> None:
+        """Makes the series that alerts watch. Prometheus sees no rise in one that first appears above 0."""
+        for route, status in product(routes, (429, 500, 503)):
+            self.requests.labels(route, status)
+        for kind in ("prompt", "text", "speech"):
+            self._tokens.labels(kind)
 
     def observe(self, reply: Reply) -> None:
         """Records a finished reply's tokens and timings."""

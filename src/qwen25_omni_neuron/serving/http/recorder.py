@@ -10,11 +10,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.http.metrics import Metrics
-from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT, Record, current, new_request_id
+from qwen25_omni_neuron.serving.http.records import (
+    CLIENT_LEFT,
+    SESSION_PARTS,
+    Record,
+    current,
+    new_request_id,
+)
 
 ID_HEADER = "x-request-id"
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
-_ROUTINE = ("/health", "/ping", "/metrics", "/page/")  # their lines would drown the rest
+_ROUTINE = re.compile(r"/(|health|ping|metrics|page/.*)")  # their lines would drown the rest
+_MODEL_ROUTES = ("/v1/", "/invocations", "/tokenize")
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _BODIES = ("http.response.body", "websocket.http.response.body")
 
@@ -24,7 +31,7 @@ def report(record: Record, metrics: Metrics) -> None:
     record.mark("total")
     status, error = (record.status, record.error) if record.status else (CLIENT_LEFT, "client_left")
     metrics.requests.labels(record.route, status).inc()
-    if record.route.startswith(_ROUTINE) and status in (200, 503):
+    if _ROUTINE.fullmatch(record.route) and status in (200, 503):
         level = logging.DEBUG
     elif status < 400 or status == CLIENT_LEFT:
         level = logging.INFO
@@ -48,6 +55,8 @@ class Recorder:
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Sequence[Any], proxy_echoes: bool) -> None:
         """`proxy_echoes` says that a proxy puts the request's own id header on each HTTP response."""
         self._app, self._metrics, self._routes, self._proxy_echoes = app, metrics, routes, proxy_echoes
+        names = [*(route.path_format for route in routes), *SESSION_PARTS.values()]
+        metrics.start_at_zero(name for name in names if name.startswith(_MODEL_ROUTES))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply
 
 CLIENT_LEFT = 499  # nginx's status for it
+SESSION_PARTS = {name: f"/v1/realtime:{name}" for name in ("response", "transcript")}  # and their routes
 
 
 def new_request_id() -> str:
@@ -68,7 +69,7 @@ def tokens_of(reply: Reply) -> dict[str, int]:
 def part_of_session(name: str, response_id: str | None = None) -> Record:
     """Makes the record of a realtime reply or transcript, under the id of the session that is running."""
     session = current.get() or Record()
-    return Record(f"/v1/realtime:{name}", session.id, response_id)
+    return Record(SESSION_PARTS[name], session.id, response_id)
 
 
 # Each task inherits it from the one that starts it. It is None outside a server's request.

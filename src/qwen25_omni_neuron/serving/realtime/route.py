@@ -8,6 +8,7 @@ from contextlib import suppress
 from starlette.websockets import WebSocket
 
 from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.records import current
 from qwen25_omni_neuron.serving.http.websockets import CLOSED, accept, close_with_error
 from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.session import Session
@@ -106,6 +107,8 @@ class _Connection:
                 last_busy = time.monotonic()
                 continue
             await self._outbox.sent()  # the end of its last reply
+            if self._service.state == "stopping" and (record := current.get()):
+                record.fail(101, "server_stopping")  # it loses nothing, so it must raise no alert
             self._service.check_ready()
             limit = self._service.config.idle_seconds
             if time.monotonic() - max(last_busy, self._last_event) > limit:

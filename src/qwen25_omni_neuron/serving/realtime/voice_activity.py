@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import distribution
@@ -46,6 +47,7 @@ class VoiceActivity:
 
 @cache
 def _silero() -> Any:
+    warnings.filterwarnings("ignore", r"`torch\.jit\.load` is")  # deprecated, which no user can cure
     # Importing the package would limit the whole process to one PyTorch thread.
     return torch.jit.load(
         str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))

@@ -49,7 +49,7 @@ class Front:
         app = guarded_app(self._config, own, create_app(Service(self._config)).routes, openapi_url=None)
 
         @app.api_route("/ping", methods=["GET", "POST"])
-        @app.get("/health")
+        @app.api_route("/health", methods=["GET", "HEAD"])
         async def health() -> Response:
             ready = bool(await ask(self._shared.reports.remote()))
             return json_response({"status": "ready" if ready else "loading"}, 200 if ready else 503)
