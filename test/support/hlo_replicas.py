@@ -85,6 +85,9 @@ class HloBackend:
         self.graphs[spec.component] = HloGraph(self.channel, spec, lowered, weights)
         return self.graphs[spec.component]
 
+    def problem(self):
+        return None
+
     def close(self):
         pass
 

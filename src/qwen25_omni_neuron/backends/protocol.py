@@ -152,5 +152,8 @@ class Backend(Protocol):
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         """Loads the graphs with their weights, and advances once for each of one rank's parameters."""
 
+    def problem(self) -> str | None:
+        """Why the loaded graphs can no longer run, if that is known without a call. It must be quick."""
+
     def close(self) -> None:
         """Frees what `load` took, such as processes. It may be called again, and during a load."""

@@ -91,7 +91,7 @@ class Engine:
         since, stopped = self._busy_since, self._stopped
         busy = 0.0 if since is None else time.perf_counter() - since
         running, waiting = self._dispatcher.running, self._dispatcher.waiting
-        problem = str(stopped) if stopped else None
+        problem = str(stopped) if stopped else self.model.problem()
         return Health(problem, busy, len(running), len(waiting), dict(self._device_seconds))
 
     def info(self) -> Info:

@@ -104,6 +104,10 @@ class Model:
                 code="component_missing",
             )
 
+    def problem(self) -> str | None:
+        """Why the loaded graphs can no longer run, if a back end knows."""
+        return next(filter(None, (backend.problem() for backend in set(self._backends.values()))), None)
+
     def close(self) -> None:
         """Frees the weights. A load in progress stops at its next tensor."""
         self._closed = True

@@ -12,6 +12,7 @@ import pytest
 from qwen25_omni_neuron import Omni
 from qwen25_omni_neuron.errors import EngineError
 from support.builds import user
+from support.spying import wait_until
 
 PATIENCE = 120  # seconds; only a hang gets near it
 
@@ -72,6 +73,15 @@ def test_a_rank_killed_during_a_reply_gives_an_error_and_ends_the_rest(sharded, 
     with pytest.raises(EngineError, match="Load the model again"):
         omni.generate(user("Hello"))
     omni.close()
+
+
+def test_a_rank_killed_while_idle_shows_in_the_health_without_a_request(sharded):
+    omni, processes = load_with_processes(sharded)
+    with omni:
+        assert omni.engine.health().problem is None
+        processes[-1].kill()
+        wait_until(lambda: omni.engine.health().problem)
+        assert "died while idle" in omni.engine.health().problem
 
 
 def test_closing_ends_the_ranks(sharded):

@@ -57,6 +57,9 @@ class CpuBackend:
         self._ranks.load(spec, weights, advance=advance)
         return partial(self._ranks.call, spec)
 
+    def problem(self) -> str | None:
+        return self._ranks.problem() if self._ranks else None
+
     def close(self) -> None:
         if self._ranks is not None:
             self._ranks.close()

@@ -133,6 +133,10 @@ class NeuronBackend(OnNeuron):
             spec.check_finite(bucket, _call(spec, model, bucket, *spec.zeros(bucket)))
         return partial(_call, spec, model)
 
+    def problem(self) -> str | None:
+        """The ranks are in this process, so only a call can tell."""
+        return None
+
     def close(self) -> None:
         """The runtime frees a model's memory with its last reference."""
 

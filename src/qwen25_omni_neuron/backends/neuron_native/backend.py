@@ -73,6 +73,9 @@ class NativeBackend(OnNeuron):
             self._progress.warn(f"The Neuron SDK ran {', '.join(operations)} on the host, which is slow.")
         return partial(ranks.call, spec)
 
+    def problem(self) -> str | None:
+        return self._ranks.problem() if self._ranks else None
+
     def close(self) -> None:
         if self._ranks is not None:
             self._ranks.close()

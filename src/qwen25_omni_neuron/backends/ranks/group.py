@@ -100,6 +100,17 @@ class RankGroup:
         """Returns what a method that runs no graph gives on each rank, even while a graph is running."""
         return self._request(self._loads, "a load", (method,), LOAD_SECONDS)
 
+    def problem(self) -> str | None:
+        """Says so if the ranks have died with no request under way. A request would report it itself."""
+        if (
+            self.process.poll() is None
+            or self._graphs[0].locked()
+            or self._loads[0].locked()
+            or self._stopped
+        ):
+            return None
+        return f"A {self._backend} rank died while idle. It may have been killed for memory: see `dmesg`."
+
     def close(self) -> None:
         """Ends the processes. It is safe to call twice, and while a request is waiting."""
         self._stopped = self._stopped or EngineError("This model is closed. Load it again.", code="closed")

@@ -27,7 +27,8 @@ def measure_buckets(bench: Bench, report: Report) -> None:
     try:
         projected = projected_seconds(config, settings, bench.progress)
     except OmniError as error:
-        report.notes.append(f"The graphs have no projection. {error}")
+        cure = "To compare, give `qwen25-omni lower` this build's settings, in an environment where it runs."
+        report.notes.append(f"The graphs have no projection. {error} {cure}")
     for name in settings.components:
         report.buckets += [
             BucketTime(name, bucket, settings.backend_of(name), seconds, projected.get((name, bucket)))
