@@ -1,11 +1,13 @@
 """The captured graphs in StableHLO, by PyPI's torch-mlir. AWS's fork also lowers the collectives."""
 
 import inspect
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo
 from torch_mlir.compiler_utils import TorchMlirCompilerError
@@ -140,12 +142,14 @@ def test_all_but_the_collectives_lowers_at_four_ranks_in_bfloat16(name, bucket):
     assert all("<region>" in text and ".py" not in text for text in texts)
 
 
-def test_the_public_build_stops_at_the_collectives():
+def test_the_public_build_stops_at_the_collectives(capfd):
     def lowering(graph):
         execute = capturing.shapes_only(graph)
         capturing.stablehlo(graph)
         return execute
 
-    with pytest.raises(Exception, match=r"_c10d_functional\.all_reduce") as raised:
+    with pytest.raises(BackendCompilerFailed) as raised:
         launch(tiny_spec("thinker"), "decode_2x64", lowering)
     assert isinstance(raised.value.inner_exception, TorchMlirCompilerError)
+    # MLIR writes the cause straight to standard error.
+    assert re.search(r"error: .*_c10d_functional\.all_reduce", capfd.readouterr().err)

@@ -55,7 +55,8 @@ def write_media(folder):
     write_picture(folder / "picture.png", width=45, height=30)
     write_mp3(folder / "sound.mp3", seconds=1.0, rate=44100)
     write_wav(folder / "sound.wav", seconds=2.3, rate=22050, channels=2)
-    write_video(folder / "video.mp4", seconds=2.0, sound_seconds=1.5)
+    # Whole frames of AAC, since PyAV 18 keeps the padding of a last one that is not, and 19 drops it.
+    write_video(folder / "video.mp4", seconds=2.0, sound_seconds=24 * 1024 / 16000)
 
 
 def results(folder):
