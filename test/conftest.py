@@ -38,6 +38,15 @@ def log_of_a_library():
     logging.captureWarnings(False)
 
 
+@pytest.fixture
+def dirty_memory():
+    """Makes `torch.empty` and its kin give NaN, as reused memory does only now and then."""
+    torch.use_deterministic_algorithms(True)
+    assert torch.empty(1).isnan()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(scope="session")
 def standin_of(tmp_path_factory):
     """A tiny checkpoint with the head layout of "7b" or "3b". Copy it before you change it."""

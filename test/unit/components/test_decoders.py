@@ -94,6 +94,14 @@ def test_a_batch_with_idle_rows_beside_a_half_prefilled_slot(runner_of, referenc
         assert relative_error(output.logits, logits) < TOLERANCE
 
 
+def test_rows_that_were_never_written_read_alike_in_both_forms(standin, reference, dirty_memory):
+    embeddings, positions, _, _ = thinker_case(reference, 5)
+    runs = [Run(1, 20, (embeddings[:4],), positions[:, :4]), Run(2, 20, (embeddings[4:],), positions[:, 4:])]
+    traced, tuned = (load_runner(standin, "thinker", form) for form in ("traced", "tuned"))
+    for run in runs:
+        assert relative_error(tuned.run([run])[0].logits, traced.run([run])[0].logits) < TOLERANCE
+
+
 @pytest.mark.parametrize(("slot", "start"), [(4, 0), (-1, 0), (0, -1), (0, CONTEXT - 1)])
 def test_the_host_refuses_an_index_out_of_range(runner_of, reference, slot, start):
     embeddings, positions, _, _ = thinker_case(reference, 2)

@@ -106,7 +106,7 @@ def test_the_host_rows_are_set_against_a_greedy_token(report):
     assert (code["work"], code["against_greedy"]) == ("Code", None)
 
 
-def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatch):
+def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatch, dirty_memory):
     calls, call = [], LocalGraph.__call__
 
     def counted(graph, bucket, *inputs):

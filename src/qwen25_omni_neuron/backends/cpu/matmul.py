@@ -1,8 +1,6 @@
 """A float32 linear layer on the kernel in matmul.c."""
 
 import ctypes
-import mmap
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
+from qwen25_omni_neuron.backends.cpu.pages import on_huge_pages
 from qwen25_omni_neuron.layers.linear import Activation, Linear, activate
 
 PANEL = 16
@@ -73,11 +72,3 @@ class PanelLinear(nn.Module):
         if rows and not _kernel()(*tensors, *sizes, self.fuses_gelu, levels, torch.get_num_threads()):
             raise MemoryError
         return activate(y, self.activation)
-
-
-def on_huge_pages(tensor: Tensor) -> Tensor:
-    """A contiguous copy. Decoding reads every weight once a step, and small pages slow that."""
-    memory = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a system without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)

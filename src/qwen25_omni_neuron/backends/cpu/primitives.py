@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16, prefers_onednn
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
+from qwen25_omni_neuron.backends.cpu.pages import lazy_zeros_like
 from qwen25_omni_neuron.backends.in_place import InPlaceCachedAttention
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
@@ -92,9 +93,9 @@ class UnpaddedCachedAttention(InPlaceCachedAttention):
     def __init__(self, plain: CachedAttention) -> None:
         super().__init__(plain)
         self.spare = plain.size.capacity
-        # Not buffers, and left uninitialised, so that a page costs memory only once a token reaches it.
+        # Not buffers, which loading would fill. So a page costs memory only once a token reaches it.
         del self.keys, self.values
-        self.keys, self.values = (torch.empty_like(plain.keys, device="cpu") for _ in range(2))
+        self.keys, self.values = lazy_zeros_like(plain.keys), lazy_zeros_like(plain.values)
         keys, values = (cache[None].chunk(plain.size.slots, 2) for cache in (self.keys, self.values))
         self.slots = list(zip(keys, values, strict=True))
 

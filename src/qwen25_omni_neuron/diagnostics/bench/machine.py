@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16
-from qwen25_omni_neuron.backends.cpu.matmul import on_huge_pages
+from qwen25_omni_neuron.backends.cpu.pages import on_huge_pages
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
 from qwen25_omni_neuron.layers.linear import Linear
 
