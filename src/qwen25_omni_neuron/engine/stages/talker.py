@@ -113,10 +113,10 @@ def talk(
 def _code_sampler(
     model: Model, generator: torch.Generator, temperature: float, end_codes: tuple[int, ...]
 ) -> Sampler:
-    config = model.runner("talker").config
+    config, dit = model.runner("talker").config, model.weights.source("dit").config.of("dit")
     # The Talker's vocabulary is larger than the DiT's. The reference bars only the start code, and crashes
     # on the rest.
-    unknown_to_dit = range(model.runner("dit").config.num_codes, config.vocab_size)
+    unknown_to_dit = range(dit.num_codes, config.vocab_size)
     return Sampler(
         generator,
         config.vocab_size,
