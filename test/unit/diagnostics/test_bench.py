@@ -1,6 +1,7 @@
 """What `bench` reports, and that both sides do the same work. Nothing here depends on speed."""
 
 import json
+import re
 import subprocess
 import sys
 import weakref
@@ -103,7 +104,7 @@ def test_the_host_rows_are_set_against_a_greedy_token(report):
     assert len(sampled) == len(host.SAMPLING) + 1
     assert "JSON schema" in sampled[-1]["work"]
     assert all(row["against_greedy"] == row["seconds"] / greedy["seconds"] for row in sampled)
-    assert (code["work"], code["against_greedy"]) == ("Code", None)
+    assert (code["work"], code["against_greedy"]) == ("Speech code", None)
 
 
 def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatch, dirty_memory):
@@ -117,6 +118,12 @@ def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatc
     assert "At worst a token costs" in bench(compiled, "--only", "host")
     assert len(calls) == len(set(calls))
     assert {component for component, _ in calls} == {"thinker", "talker"}
+
+
+def test_the_host_rows_load_only_the_decoders(compiled):
+    arguments = ["bench", str(compiled), "--speech-seconds", "0.3", "--only", "host"]
+    progress = CliRunner().invoke(cli, arguments, catch_exceptions=False).stderr
+    assert set(re.findall(r"Loading (\w+)", progress)) == {"thinker", "talker"}
 
 
 def test_voices_plays_that_many_streams_and_nothing_else(compiled):

@@ -15,7 +15,8 @@ from qwen25_omni_neuron.cli.output import print_report
 @click.option(
     "--only",
     metavar="A,B",
-    help="Run only these sections: request, turn, speech, vocoder, decode, batch, host, buckets, voices.",
+    help="Run only these sections: request, turn, speech, vocoder, decode, batch, host, buckets, voices. "
+    "By default all run but voices, and buckets only on Trainium.",
 )
 @click.option("--speech-seconds", default=9.12, show_default=True, help="The length of the speech to time.")
 @click.option(

@@ -37,7 +37,8 @@ def measure_decode(bench: Bench, report: Report) -> None:
     for name in ("thinker", "talker"):
         if name in settings.components:
             report.rows.append(_row(bench, name, report))
-    report.notes.append(f"Decode is the median of {STEPS} steps, with both sides in {settings.dtype}.")
+    sides = "with both sides in" if bench.plan.against_transformers else "in"
+    report.notes.append(f"Decode is the median of {STEPS} steps, {sides} {settings.dtype}.")
 
 
 def _row(bench: Bench, name: str, report: Report) -> Row:

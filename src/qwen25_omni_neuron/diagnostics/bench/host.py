@@ -64,7 +64,8 @@ def measure_host(bench: Bench, report: Report) -> None:
         decoders = ["thinker"]
         if voice := default_voice(model):
             decoders.append("talker")
-            cases["Code"] = {"voice": voice, "max_new_tokens": 2, "max_speech_tokens": bench.plan.codes + 1}
+            limits = {"max_new_tokens": 2, "max_speech_tokens": bench.plan.codes + 1}
+            cases["Speech code"] = {"voice": voice, **limits}
         for runner in map(model.runner, decoders):
             runner.graph = StoredGraph(runner.graph)
         bench.progress.say("Timing the host's work ...")

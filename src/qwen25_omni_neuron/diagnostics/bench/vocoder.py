@@ -25,7 +25,9 @@ RATIO_TARGET = 1.8
 def measure_vocoder(bench: Bench, report: Report) -> None:
     """Adds a row for the pool's throughput, where the host has two cores."""
     if free_cores(drives_neuron=False) < 2:
-        report.notes.append("The vocoder section is left out, because it needs two cores.")
+        report.notes.append(
+            "The vocoder section is left out. It needs two cores, and OMP_NUM_THREADS unset or above 1."
+        )
         return
     with bench.model() as model:
         vocoder, config = model.runner("vocoder"), model.weights.source("dit").config.of("dit")
