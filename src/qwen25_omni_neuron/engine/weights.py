@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -69,6 +70,10 @@ class Weights:
     def source(self, name: str) -> Checkpoint:
         """The checkpoint that holds a component's weights, or the vocoder's."""
         return self._speech_checkpoint if name in (*SPEECH_COMPONENTS, "vocoder") else self.checkpoint
+
+    def config_of(self, name: str) -> Any:
+        """A component's config, from the checkpoint that holds its weights. It loads no graph."""
+        return self.source(name).config.of(name)
 
     @cached_property
     def voices(self) -> dict[str, Voice]:

@@ -63,9 +63,13 @@ def model(compiled):
         yield opened
 
 
-def bench(compiled, *flags):
+def run_bench(compiled, *flags):
     arguments = ["bench", str(compiled), "--speech-seconds", "0.3", *flags]
-    return CliRunner().invoke(cli, arguments, catch_exceptions=False).stdout
+    return CliRunner().invoke(cli, arguments, catch_exceptions=False)
+
+
+def bench(compiled, *flags):
+    return run_bench(compiled, *flags).stdout
 
 
 @pytest.fixture(scope="module")
@@ -121,8 +125,7 @@ def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatc
 
 
 def test_the_host_rows_load_only_the_decoders(compiled):
-    arguments = ["bench", str(compiled), "--speech-seconds", "0.3", "--only", "host"]
-    progress = CliRunner().invoke(cli, arguments, catch_exceptions=False).stderr
+    progress = run_bench(compiled, "--only", "host").stderr
     assert set(re.findall(r"Loading (\w+)", progress)) == {"thinker", "talker"}
 
 

@@ -56,7 +56,7 @@ def _row(bench: Bench, name: str, report: Report) -> Row:
         bench.progress.say(f"Timing the {name}'s decode in transformers ...")
         with load_reference(model.weights.source(name), name) as module:
             theirs, _ = _step_seconds(their_feed(model, name, module))
-    read = decode_weights(model.weights.source(name).config.of(name)) * model.settings.dtype_of(name).itemsize
+    read = decode_weights(model.weights.config_of(name)) * model.settings.dtype_of(name).itemsize
     return Row(
         work=f"{name.capitalize()} decode",
         seconds=ours,
@@ -114,7 +114,7 @@ def their_feed(model: Model, name: str, module: Any) -> Feed:
 
 def _inputs(model: Model, name: str) -> tuple[Tensor, Tensor | None]:
     """Token ids, and for the Talker the Thinker's states."""
-    config, generator = model.weights.source(name).config.of(name), torch.Generator().manual_seed(0)
+    config, generator = model.weights.config_of(name), torch.Generator().manual_seed(0)
     ids = torch.randint(config.vocab_size, (LENGTH,), generator=generator)
     if name == "thinker":
         return ids, None

@@ -119,7 +119,7 @@ def _whole_row(quality: str, ours: Timing, theirs: Timing | None, targets: dict[
 def _dit_share(model: Model, plan: Plan, ours: Timing, report: Report) -> float | None:
     if model.settings.backend_of("dit") != "cpu":
         return None
-    config = model.weights.source("dit").config.of("dit")
+    config = model.weights.config_of("dit")
     rate = report.machine["matmul_flops_a_second"] = matmul_rate(model.settings.dtype_of("dit"))
     report.notes.append(
         f"The DiT's useful FLOPs are set against this CPU's best matmul rate, {rate / 1e9:.0f} GFLOP/s."
@@ -207,7 +207,5 @@ def _warm_and_time(vocode: Callable[[Tensor], Tensor], mel: Tensor) -> tuple[Ten
 
 
 def _inputs(model: Model, count: int) -> tuple[Tensor, Voice]:
-    codes = torch.randint(
-        model.weights.source("dit").config.of("dit").num_codes, (count,), generator=seeded(0)
-    )
+    codes = torch.randint(model.weights.config_of("dit").num_codes, (count,), generator=seeded(0))
     return codes, next(iter(model.weights.voices.values()))

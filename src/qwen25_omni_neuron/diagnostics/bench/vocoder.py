@@ -30,7 +30,7 @@ def measure_vocoder(bench: Bench, report: Report) -> None:
         )
         return
     with bench.model() as model:
-        vocoder, config = model.runner("vocoder"), model.weights.source("dit").config.of("dit")
+        vocoder, config = model.runner("vocoder"), model.weights.config_of("dit")
         frames = min(MOST_FRAMES, bench.plan.codes * config.repeats)
         run = partial(_seconds_a_voice, vocoder, torch.randn(frames, config.mel_dim, generator=seeded(0)))
         bench.progress.say("Timing the vocoder on one core, then on two ...")

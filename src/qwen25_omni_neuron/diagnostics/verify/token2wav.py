@@ -25,7 +25,7 @@ SOLVED_CODES = 41  # three blocks and a part, and more than one window of the vo
 
 def dit_cases(model: Model, _earlier: Outputs) -> list[Case]:
     """Makes a case for each of the DiT's buckets, and one for the whole solver."""
-    config, voices = model.weights.source("dit").config.of("dit"), list(model.weights.voices.values())
+    config, voices = model.weights.config_of("dit"), list(model.weights.voices.values())
     cases = [_bucket_case(config, bucket, voices) for bucket in dit_buckets(model.settings.buckets)]
     return [*cases, _solved(config, voices[0])]
 
@@ -100,7 +100,7 @@ def _solved(config: DitConfig, voice: Voice) -> Case:
 
 def vocoder_cases(model: Model, earlier: Outputs) -> list[Case]:
     """Makes the vocoder's one case, from the reference DiT's mel if it has run."""
-    config = model.weights.source("dit").config.of("dit")
+    config = model.weights.config_of("dit")
     noise = torch.randn(SOLVED_CODES * config.repeats, config.mel_dim, generator=seeded(0))
     mel = earlier.get("mel", noise + TYPICAL_MEL)
 

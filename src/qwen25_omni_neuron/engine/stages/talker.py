@@ -113,7 +113,7 @@ def talk(
 def _code_sampler(
     model: Model, generator: torch.Generator, temperature: float, end_codes: tuple[int, ...]
 ) -> Sampler:
-    config, dit = model.runner("talker").config, model.weights.source("dit").config.of("dit")
+    config, dit = model.runner("talker").config, model.weights.config_of("dit")
     # The Talker's vocabulary is larger than the DiT's. The reference bars only the start code, and crashes
     # on the rest.
     unknown_to_dit = range(dit.num_codes, config.vocab_size)

@@ -45,7 +45,7 @@ class BlankModel:
         self.prompts = SimpleNamespace(tokenizer=tokenizer)
         self.grammars = GrammarCompiler(tokenizer, config.thinker.vocab_size, end_tokens=())
         self.media_cache = LRUCache[bytes, Tensor](0)  # so that each recording encodes its clip
-        self.weights = SimpleNamespace(voice=lambda _: voice, source=lambda _: SimpleNamespace(config=config))
+        self.weights = SimpleNamespace(voice=lambda _: voice, config_of=config.of)
 
     def runner(self, name: str) -> Any:
         """The runner of a component or of the vocoder."""
