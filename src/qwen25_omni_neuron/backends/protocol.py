@@ -124,6 +124,7 @@ class Backend(Protocol):
 
     stores_graphs: bool  # or else it runs the module of this release, whichever one compiled the folder
     on_neuron: bool  # its ranks are NeuronCores, whose memory a build must fit
+    on_gpu: bool  # it runs on the first GPU that CUDA shows, and so does the vocoder beside its DiT
     limits_graph_size: bool  # its compiler may refuse a very large graph
     calls_are_costly: bool  # each call has a fixed cost, which a graph of several steps pays only once
     default_ranks: int

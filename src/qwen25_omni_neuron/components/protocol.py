@@ -37,6 +37,11 @@ class Settings:
         """Whether any of the build's back ends runs on NeuronCores."""
         return any(BACKENDS[name].on_neuron for name in (self.backend, *self.place.values()))
 
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether any of the build's back ends runs on a GPU."""
+        return any(BACKENDS[name].on_gpu for name in (self.backend, *self.place.values()))
+
     def backend_of(self, component: str) -> str:
         """The name of the back end that runs a component."""
         return self.place.get(component, self.backend)

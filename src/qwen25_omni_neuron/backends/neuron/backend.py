@@ -37,6 +37,7 @@ class OnNeuron:
     """What the back ends of both Neuron SDKs have in common."""
 
     stores_graphs = on_neuron = limits_graph_size = calls_are_costly = True
+    on_gpu = False
     default_ranks = CORES_IN_A_CHIP
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
