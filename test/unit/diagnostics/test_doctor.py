@@ -1,4 +1,4 @@
-"""`doctor` on fake machines: a sound trn2, and then one fault at a time."""
+"""`doctor` on fake machines: a sound trn2 or GPU host, and then one fault at a time."""
 
 import json
 import os
@@ -7,17 +7,24 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.cli.main import main
-from qwen25_omni_neuron.diagnostics.doctor import examine, probes, releases
+from qwen25_omni_neuron.diagnostics.doctor import examine, gpu, probes, releases
 from qwen25_omni_neuron.errors import InputError
 from support.native_double import SDK_2_34, install_native_torch_neuronx
+
+FAKE_TORCH = Path(__file__).parents[2] / "support" / "fake_torch.py"
+H100 = {"cuda": "12.8", "capability": (9, 0), "free_gb": 84, "total_gb": 85}
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
+NO_KERNELS = "CUDA error: no kernel image is available for execution on the device\nFor debugging ..."
 
 
 def chip(number, *pids, gib=96):
@@ -40,6 +47,8 @@ class Machine:
         self.write("sys/module/neuron/version", "2.29.0.0\n")
         self.tool("dpkg-query", "installed 2.33.10.0-abc123")
         self.lists([chip(0), chip(1)])
+        self.write("python/torch.py", FAKE_TORCH.read_text())
+        self.torch_sees(cuda=None)
 
     def write(self, path, text):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -56,13 +65,19 @@ class Machine:
         text = answer if isinstance(answer, str) else json.dumps(answer)
         self.tool("neuron-ls", text, status, "opt/aws/neuron/bin")
 
+    def torch_sees(self, **changes):
+        self.write(
+            "python/gpu.json", json.dumps(H100 | {"start_error": None, "kernel_error": None} | changes)
+        )
+
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     fake = Machine(tmp_path)
-    for name in [name for name in os.environ if name.startswith(("NEURON_", "XLA_"))]:
+    for name in [name for name in os.environ if name.startswith(("NEURON_", "XLA_", "CUDA_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "python"), prepend=os.pathsep)
     monkeypatch.setattr(probes, "ROOT", tmp_path)
     monkeypatch.setattr(sdk, "devices", lambda: sorted(tmp_path.glob("dev/neuron*")))
     monkeypatch.setattr(sdk, "installed_version", fake.packages.get)
@@ -81,6 +96,22 @@ def new_image(machine, tmp_path, monkeypatch):
     machine.python = "3.14.0"
     machine.write("sys/module/neuron/version", "2.32.6.0\n")
     machine.tool("dpkg-query", "installed 2.36.0.0-abc123")
+    return machine
+
+
+@pytest.fixture
+def gpu_host(machine):
+    """An H100, and nothing of Neuron's."""
+    for path in (
+        "dev/neuron0",
+        "sys/module/neuron/version",
+        "bin/dpkg-query",
+        "opt/aws/neuron/bin/neuron-ls",
+    ):
+        machine.remove(path)
+    machine.packages.clear()
+    machine.write("dev/nvidia0", "")
+    machine.torch_sees()
     return machine
 
 
@@ -251,6 +282,78 @@ def test_both_disks_are_checked(machine, gib, status):
 def test_a_checkout_that_is_not_installed_cannot_know_its_requirements(machine, monkeypatch):
     monkeypatch.setattr(releases, "PACKAGE", "absent-package")
     assert_finds("problem", "requires are unknown")
+
+
+def test_a_sound_gpu_host_passes_with_no_word_of_neurons_parts(gpu_host, capsys):
+    status, out = doctor(capsys, "--json")
+    found = {finding["check"]: finding for finding in json.loads(out)["findings"]}
+    assert (status, {finding["status"] for finding in found.values()}) == (0, {"ok"})
+    assert list(found) == [
+        "back end",
+        "torch",
+        "gpu",
+        "bfloat16",
+        "memory",
+        "disk for graphs",
+        "disk for weights",
+    ]
+    assert found["gpu"]["detail"] == "NVIDIA H100, with 84.0 of 85.0 GB free"
+
+
+GPU_FAULTS = {
+    "built without CUDA": ("problem", "cpu", lambda m: m.torch_sees(cuda=None)),
+    "driver for CUDA 12.8": ("problem", "cpu", lambda m: m.torch_sees(start_error=OLD_DRIVER)),
+    "failed or hung": ("problem", "cpu", lambda m: m.write("python/torch.py", "raise ImportError")),
+    "built for this GPU": ("problem", "cuda", lambda m: m.torch_sees(kernel_error=NO_KERNELS)),
+    "fills or holds": ("problem", "cuda", lambda m: m.torch_sees(kernel_error="CUDA error: out of memory")),
+    "Use the 3B": ("warning", "cuda", lambda m: m.torch_sees(free_gb=23, total_gb=24)),
+    "stop other work": ("warning", "cuda", lambda m: m.torch_sees(free_gb=gpu.NEEDED_GB - 1)),
+    "--dtype float32": ("warning", "cuda", lambda m: m.torch_sees(capability=(7, 5))),
+    "Allow 40 GiB": ("warning", "cuda", lambda m: setattr(m, "memory_gib", 30)),
+}
+
+
+@pytest.mark.parametrize("words", GPU_FAULTS)
+def test_a_fault_of_a_gpu_host_is_named_with_its_cure_and_the_default(gpu_host, words):
+    status, default, plant = GPU_FAULTS[words]
+    plant(gpu_host)
+    assert_finds(status, words)
+    assert examine().findings[0].detail.startswith(f"The default is {default},")
+
+
+def test_a_gpu_just_at_both_limits_is_sound(gpu_host):
+    gpu_host.torch_sees(free_gb=gpu.NEEDED_GB, capability=(8, 0))
+    assert {finding.status for finding in examine().findings} == {"ok"}
+
+
+@pytest.mark.parametrize("visible", ["", "-1"])
+def test_a_hidden_gpu_is_a_problem(gpu_host, monkeypatch, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert_finds("problem", f"CUDA_VISIBLE_DEVICES is '{visible}'")
+
+
+def test_a_gpu_without_a_device_file_is_found_by_pytorch_or_by_nvidia_smi(gpu_host):
+    gpu_host.remove("dev/nvidia0")
+    assert examine().findings[0].detail.startswith("The default is cuda,")
+    gpu_host.torch_sees(cuda=None)
+    gpu_host.tool("nvidia-smi", "GPU 0: NVIDIA H100 (UUID: GPU-1)")
+    assert_finds("problem", "built without CUDA")
+    gpu_host.tool("nvidia-smi", "No devices found.", status=6)
+    (devices,) = [finding for finding in examine().findings if finding.check == "devices"]
+    assert "--backend cuda" in devices.cure
+
+
+def test_a_gpu_beside_a_neuron_device_changes_nothing(machine):
+    before = examine()
+    machine.write("dev/nvidia0", "")
+    machine.torch_sees()
+    assert examine() == before
+
+
+def test_the_child_process_agrees_with_the_real_pytorch():
+    view = gpu.ask_torch()
+    assert (view.version, view.available) == (torch.__version__, torch.cuda.is_available())
+    assert view.available or view.error
 
 
 def test_it_needs_neither_pytorch_nor_the_sdk():

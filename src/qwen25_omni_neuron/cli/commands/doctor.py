@@ -9,7 +9,7 @@ from qwen25_omni_neuron.cli.output import print_report
 @click.command()
 @json_flag
 def doctor(as_json: bool) -> None:
-    """Check that this machine is ready for Trainium. Exits with 1 if it finds a problem."""
+    """Check that this machine is ready for Trainium or a GPU. Exits with 1 if it finds a problem."""
     from qwen25_omni_neuron.diagnostics.doctor import examine
 
     report = examine()

@@ -1,9 +1,10 @@
-"""Says whether this machine can compile and run on Trainium. It imports neither the SDK nor PyTorch."""
+"""Says whether this machine is ready for Trainium or a GPU. It imports neither the SDK nor PyTorch."""
 
-from qwen25_omni_neuron.diagnostics.doctor import hardware, host, software
+from qwen25_omni_neuron.backends.neuron import sdk
+from qwen25_omni_neuron.diagnostics.doctor import gpu, hardware, host, software
 from qwen25_omni_neuron.diagnostics.doctor.findings import Report
 
-CHECKS = (
+NEURON_CHECKS = (
     software.backend,
     hardware.devices,
     hardware.driver,
@@ -19,5 +20,7 @@ CHECKS = (
 
 
 def examine() -> Report:
-    """Runs every check."""
-    return Report([finding for check in CHECKS for finding in check()])
+    """Runs the checks for a GPU where there is one and no Neuron device, and otherwise those for Trainium."""
+    if not sdk.devices() and gpu.is_present(view := gpu.ask_torch()):
+        return Report([*gpu.check(view), *host.memory(), *host.disk()])
+    return Report([finding for check in NEURON_CHECKS for finding in check()])

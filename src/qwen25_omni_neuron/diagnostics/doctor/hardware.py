@@ -27,7 +27,8 @@ def devices() -> Findings:
     if not found:
         cure = (
             "Use a trn2 instance, and give a container --device /dev/neuron0. "
-            "Without Trainium, compile with --backend cpu."
+            "Without Trainium, compile with --backend cpu. "
+            "--backend cuda needs an NVIDIA GPU and its driver, and in a container --gpus all."
         )
         yield Finding("devices", "problem", "There is no /dev/neuron*.", cure)
     elif closed := [str(path) for path in found if not os.access(path, os.R_OK | os.W_OK)]:

@@ -27,7 +27,7 @@ def find(program: str) -> str | None:
     return shutil.which(program) or shutil.which(program, path=ROOT / "opt/aws/neuron/bin")
 
 
-def ask(program: str, *arguments: str) -> str | None:
+def ask(program: str, *arguments: str, seconds: float = TIMEOUT_SECONDS) -> str | None:
     """What the program prints, or None if it is absent, fails or hangs."""
     if (path := find(program)) is None:
         return None
@@ -40,7 +40,7 @@ def ask(program: str, *arguments: str) -> str | None:
             encoding="utf-8",
             errors="replace",
             env={**os.environ, "LC_ALL": "C"},
-            timeout=TIMEOUT_SECONDS,
+            timeout=seconds,
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return None
