@@ -79,7 +79,7 @@ def test_every_bucket_captures_and_writes_its_cache_in_place(size, name, depth):
     module = without_weights(spec)
     assert spec.tensor_parallel_size == 4
     assert bool(spec.optional) == (name in ("talker", "dit"))
-    assert bool(list(module.buffers())) == (name in ("thinker", "talker"))
+    assert bool(list(module.buffers())) == (name in ("thinker", "talker", "dit"))
     for bucket, launches, outputs in launches_of(spec, module, spec.buckets):
         check_cache(module, launches, steps=4 if bucket.startswith("steps_") else 1)
         check_types(launches)

@@ -11,8 +11,8 @@ from torch_mlir.compiler_utils import OutputType, run_pipeline_with_repro_report
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.fx import stateless_fx_import
 
-from qwen25_omni_neuron.backends.in_place import in_place
 from qwen25_omni_neuron.backends.neuron_native.capture import functional_collectives
+from qwen25_omni_neuron.backends.pytorch.in_place import in_place
 
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 PIPELINES = ("torchdynamo-export-to-torch-backend-pipeline", "torch-backend-to-stablehlo-backend-pipeline")

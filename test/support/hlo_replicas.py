@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from concurrent.futures import Future
 from contextlib import contextmanager
 from unittest import mock
 
@@ -48,13 +49,14 @@ class HloGraph:
         ]
         self._ask("load", {graph.bucket: graph for graph in lowered}, shards)
 
-    def __call__(self, bucket, *inputs):
-        self.spec.check_call(bucket, inputs)
-        self.called.add(bucket)
-        outputs = self._ask("call", bucket, inputs)
+    def __call__(self, call):
+        self.spec.check_call(call)
+        self.called.add(call.bucket)
+        outputs = self._ask("call", call.bucket, self.spec.arguments(call.bucket, call.inputs))
         for first, *others in outputs:
             assert all(torch.equal(first, other) for other in others), "the ranks' outputs differ"
-        return tuple(ranks[0] for ranks in outputs)
+        (done := Future()).set_result(call.trimmed([ranks[0] for ranks in outputs]))
+        return done
 
     def _ask(self, action, *arguments):
         self.channel.send((action, self.key, *arguments))
@@ -64,7 +66,7 @@ class HloGraph:
 class HloBackend:
     """Runs the HLO that neuronx-cc would be given for the build that was compiled last."""
 
-    stores_graphs = True
+    stores_graphs, on_gpu = True, False
 
     def __init__(self, channel):
         self.channel, self.graphs, self._waiting, self._lowered = channel, {}, [], {}

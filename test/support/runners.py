@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
+from qwen25_omni_neuron.backends.blocking import DeviceThread
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
-from qwen25_omni_neuron.backends.ranks.loading import load_rank
+from qwen25_omni_neuron.backends.cuda.primitives import fused
+from qwen25_omni_neuron.backends.pytorch.rank import Rank
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.settings import make_settings
-from qwen25_omni_neuron.layers.collectives import Collectives
 from support.builds import SMALL
 
-# "traced" keeps the primitives that Trainium compiles. "tuned" swaps in those of the cpu back end.
-PRIMITIVES = {"traced": lambda module, uniform_rows: module, "tuned": tuned}
+# "traced" keeps the primitives that Trainium compiles. "tuned" are those of `cpu`, and "fused" of `cuda`.
+PRIMITIVES = {"traced": lambda module, uniform_rows: module, "tuned": tuned, "fused": fused}
 
 
 def small_settings(config, **changes):
@@ -27,5 +27,7 @@ def load_runner(folder, name, primitives="tuned", **changes):
     settings = small_settings(config, **changes)
     spec = graph_spec(name, config, settings)
     weights = partial(CATALOG[name].rank_weights, config.of(name), tensors)
-    module = load_rank(spec, weights, 0, Collectives(), swap=PRIMITIVES[primitives])
-    return CATALOG[name].runner(LocalGraph(spec, module), config.of(name), settings, tensors)
+    rank = Rank()
+    rank.swap = PRIMITIVES[primitives]
+    graph = DeviceThread().graph(spec, rank.load(spec, weights))
+    return CATALOG[name].runner(graph, config.of(name), settings, tensors)

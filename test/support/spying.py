@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+from qwen25_omni_neuron.backends.protocol import GraphSpec
+
 
 @contextmanager
 def graph_calls(omni, *components, before=None):
@@ -12,19 +14,31 @@ def graph_calls(omni, *components, before=None):
     calls = []
 
     def spy(component, graph):
-        def call(bucket, *inputs):
+        def submit(call):
             if before:
-                before(component, bucket, inputs)
-            calls.append((component, bucket))
-            return graph(bucket, *inputs)
+                before(component, call.bucket, call.inputs)
+            calls.append((component, call.bucket))
+            return graph(call)
 
-        return call
+        return submit
 
     with ExitStack() as stack:
         for component in components:
             runner = omni.engine.model.runner(component)
             stack.enter_context(patch.object(runner, "graph", spy(component, runner.graph)))
         yield calls
+
+
+def calls_of_any_model(monkeypatch):
+    """Returns a growing list of (component, bucket), of every model that has its graphs in this process."""
+    calls, arguments = [], GraphSpec.arguments
+
+    def recorded(spec, bucket, *rest):
+        calls.append((spec.component, bucket))
+        return arguments(spec, bucket, *rest)
+
+    monkeypatch.setattr(GraphSpec, "arguments", recorded)
+    return calls
 
 
 def wait_until(condition, seconds=60):

@@ -1,6 +1,7 @@
 """The list of back ends. The default is the first one that suits the machine."""
 
 from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
+from qwen25_omni_neuron.backends.cuda.backend import CudaBackend
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.backends.neuron.backend import NeuronBackend
 from qwen25_omni_neuron.backends.neuron_native.backend import NativeBackend
@@ -9,6 +10,7 @@ from qwen25_omni_neuron.backends.protocol import Backend
 BACKENDS: dict[str, type[Backend]] = {
     "neuron": NeuronBackend,
     "neuron-native": NativeBackend,
+    "cuda": CudaBackend,
     "cpu": CpuBackend,
 }
 

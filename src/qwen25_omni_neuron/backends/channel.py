@@ -37,15 +37,20 @@ class Channel:
 
 
 def start_worker(
-    module: str, channels: int, environment: Mapping[str, str], arguments: Sequence[str] = (), **options: Any
+    module: str,
+    channels: int,
+    environment: Mapping[str, str],
+    arguments: Sequence[str] = (),
+    files: Sequence[int] = (),
+    **options: Any,
 ) -> tuple[subprocess.Popen[bytes], list[Channel]]:
-    """Runs `python -m module ARGUMENTS DESCRIPTORS`, with one descriptor for each channel.
+    """Runs `python -m module ARGUMENTS DESCRIPTORS`, with those of `files` and then one for each channel.
 
     Unlike `multiprocessing`, this never imports the user's script again. The worker has a session of
     its own, so that Ctrl-C reaches the parent alone.
     """
     pairs = [socket.socketpair() for _ in range(channels)]
-    theirs = [pair[1].fileno() for pair in pairs]
+    theirs = [*files, *(pair[1].fileno() for pair in pairs)]
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments, *map(str, theirs)],
         env={**environment, "PYTHONPATH": ":".join(filter(None, sys.path))},

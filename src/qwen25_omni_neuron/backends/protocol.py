@@ -1,6 +1,7 @@
 """What a component hands to a back end, and what it gets in return."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +15,9 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.progress import Advance, Progress
 
 CACHE = "cache"  # the name of the folder in which a compiler keeps its finished graphs
+CALLS_IN_FLIGHT = 2  # one runs, and the next is queued behind it, so that the device never waits for the host
 
+Outputs = tuple[Tensor, ...]
 NamedTensors = Iterator[tuple[str, Tensor]]
 Chips = int | str | Sequence[int]  # one chip's id, or several, as `--chips` takes them
 RankWeights = Callable[[Shard], NamedTensors]  # picklable; yields each parameter by its dotted path
@@ -26,6 +29,7 @@ class TensorSpec:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_range: bool = False  # a constant `arange`, which the back end keeps and no call carries
 
 
 Inputs = tuple[TensorSpec, ...]
@@ -34,6 +38,36 @@ Inputs = tuple[TensorSpec, ...]
 def tensor_spec(dtype: torch.dtype, *shape: int) -> TensorSpec:
     """Makes a `TensorSpec` from a dtype and separate sizes."""
     return TensorSpec(shape, dtype)
+
+
+def range_spec(length: int) -> TensorSpec:
+    """The constant input from which a graph learns a length."""
+    return TensorSpec((length,), torch.int32, is_range=True)
+
+
+def host_range(length: int) -> Tensor:
+    """The value of a `range_spec`."""
+    return torch.arange(length, dtype=torch.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class GraphCall:
+    """One run of a bucket."""
+
+    bucket: str
+    inputs: tuple[Tensor, ...]  # on the host, without the constants. They must not change until it ends.
+    rows: tuple[int, ...] | None = None  # how many of each output's first rows are needed. None is all.
+
+    def trimmed(self, outputs: Sequence[Tensor]) -> Outputs:
+        """The rows of `outputs` that this call asks for."""
+        if self.rows is None:
+            return tuple(outputs)
+        return tuple(output[:count] for output, count in zip(outputs, self.rows, strict=False))
+
+
+# A component's loaded graphs. A call is queued and returns at once; a back end's calls run in that order.
+# Where an output must be copied to this process, the rows that are not needed are left out.
+Graph = Callable[[GraphCall], Future[Outputs]]
 
 
 @dataclass(frozen=True)
@@ -56,15 +90,27 @@ class GraphSpec:
             module = self.module(collectives or Collectives(self.tensor_parallel_size))
         return module.requires_grad_(False).eval()
 
-    def check_call(self, bucket: str, inputs: Sequence[Tensor]) -> None:
-        """Refuses inputs whose shapes or dtypes are not the bucket's, as a compiled graph would."""
-        given = tuple(TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in inputs)
-        if given != self.buckets[bucket]:
-            raise TypeError(f"{self.component} {bucket} takes {self.buckets[bucket]}, not {given}")
+    def call_inputs(self, bucket: str) -> Inputs:
+        """The inputs that a call carries: all but the constants."""
+        return tuple(each for each in self.buckets[bucket] if not each.is_range)
 
-    def zeros(self, bucket: str) -> tuple[Tensor, ...]:
-        """Valid inputs for a bucket. They touch one row of a cache, which is written before it is read."""
-        return tuple(torch.zeros(each.shape, dtype=each.dtype) for each in self.buckets[bucket])
+    def check_call(self, call: GraphCall) -> None:
+        """Refuses inputs whose shapes or dtypes are not the bucket's, as a compiled graph would."""
+        given = [(tuple(tensor.shape), tensor.dtype) for tensor in call.inputs]
+        if given != (wanted := [(each.shape, each.dtype) for each in self.call_inputs(call.bucket)]):
+            raise TypeError(f"{self.component} {call.bucket} takes {wanted}, not {given}")
+
+    def arguments(
+        self, bucket: str, inputs: Iterable[Tensor], constant: Callable[[int], Tensor] = host_range
+    ) -> tuple[Tensor, ...]:
+        """The arguments of `forward`: a call's inputs, with the constants in their places."""
+        given = iter(inputs)
+        return tuple(constant(*each.shape) if each.is_range else next(given) for each in self.buckets[bucket])
+
+    def zero_call(self, bucket: str) -> GraphCall:
+        """A valid call of a bucket. It touches one row of a cache, which is written before it is read."""
+        inputs = self.call_inputs(bucket)
+        return GraphCall(bucket, tuple(torch.zeros(each.shape, dtype=each.dtype) for each in inputs))
 
     def zero_weights(self, shard: Shard) -> NamedTensors:
         """Weights for a compiler, which never reads their values."""
@@ -94,13 +140,6 @@ def checked_weights(module: nn.Module, weights: NamedTensors) -> NamedTensors:
         raise TypeError(f"no weights were given for {sorted(wanted)}")
 
 
-class Graph(Protocol):
-    """A component's loaded graphs."""
-
-    def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Runs one bucket on all ranks and returns rank 0's outputs."""
-
-
 class BucketsFailedError(CompiledModelError):
     """A back end could not compile these buckets of a component."""
 
@@ -123,7 +162,7 @@ class Backend(Protocol):
     """Compiles and runs graphs. Its class attributes and static methods give a build's defaults."""
 
     stores_graphs: bool  # or else it runs the module of this release, whichever one compiled the folder
-    on_neuron: bool  # its ranks are NeuronCores, whose memory a build must fit
+    on_neuron: bool  # its ranks are NeuronCores
     on_gpu: bool  # it runs on the first GPU that CUDA shows, and so does the vocoder beside its DiT
     limits_graph_size: bool  # its compiler may refuse a very large graph
     calls_are_costly: bool  # each call has a fixed cost, which a graph of several steps pays only once
@@ -139,6 +178,10 @@ class Backend(Protocol):
     @staticmethod
     def default_dtype(parameters: int) -> str:
         """What `--dtype auto` means here, for a checkpoint with this many parameters."""
+
+    @staticmethod
+    def device_bytes() -> int | None:
+        """The memory of one rank's device, which a build must fit. It is None on the host."""
 
     def toolchain(self, spec: GraphSpec, built: Mapping[str, Any] | None) -> dict[str, Any]:
         """The versions and flags that shape its files. `built` is the stored recipe, or None to compile."""

@@ -5,6 +5,7 @@ they can be pickled to a rank, written to the manifest and compared.
 """
 
 import copy
+import math
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -146,6 +147,11 @@ class VocoderConfig:
     upsample_kernel_sizes: tuple[int, ...]
     resblock_kernel_sizes: tuple[int, ...]
     resblock_dilation_sizes: tuple[tuple[int, ...], ...]
+
+    @property
+    def samples_per_frame(self) -> int:
+        """How many samples it makes of one mel frame."""
+        return math.prod(self.upsample_rates)
 
 
 @dataclass(frozen=True)

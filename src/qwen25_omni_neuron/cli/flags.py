@@ -120,7 +120,7 @@ tp_flag = partial(click.option, "--tp", "--tensor-parallel-size", "tensor_parall
 
 settings_flags = combined(
     revision_flag,
-    tp_flag(type=int, help="Split the model over this many cores.  [default: 4 on Trainium, 1 on cpu]"),
+    tp_flag(type=int, help="Split the model over this many cores.  [default: 4 on Trainium, 1 elsewhere]"),
     max_model_len_flag(type=int),
     click.option("--max-num-seqs", type=int, help="The most requests that run at once.  [default: 4]"),
     click.option(

@@ -18,7 +18,7 @@ INTERRUPTED = 130
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="qwen25-omni")
 def cli() -> None:
-    """Compile Qwen2.5-Omni for AWS Trainium and run it."""
+    """Compile Qwen2.5-Omni for AWS Trainium, or for a GPU or the CPU, and run it."""
 
 
 for _module in iter_modules(commands.__path__):

@@ -35,8 +35,9 @@ def plan(
     )
     if "backend" not in options:
         options["backend"] = next(name for name, backend in BACKENDS.items() if backend.suits_machine())
-        if not BACKENDS[options["backend"]].on_neuron:
-            reason = "this machine has no Neuron device (/dev/neuron*)"
+        if not (chosen := BACKENDS[options["backend"]]).on_neuron:
+            gpu = "but PyTorch sees a GPU" if chosen.on_gpu else "and PyTorch sees no GPU"
+            reason = f"this machine has no Neuron device (/dev/neuron*), {gpu}"
             progress.say(f"Compiling for the {options['backend']} back end, because {reason}.")
     config, shapes = checkpoint.config, checkpoint.tensors().shapes()
     check_choice("backend", options["backend"], BACKENDS)

@@ -1,7 +1,7 @@
 """How work reaches a component: as calls to its runner, which the engine orders and batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ Steps = Generator[Any, Any, Result]
 
 
 class Runner(ABC):
-    """The host side of a component. It chooses a bucket, pads, calls the graph and trims."""
+    """Does the work of a component, for one request or for several."""
 
     component = ""  # its name, given when a model loads it
     on_host = False  # whether its calls run beside the device, on another thread
@@ -23,7 +23,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, items: Sequence[Any]) -> list[Any]:
-        """Makes one call, and returns a result for each item."""
+        """Makes one call, waits for it, and returns a result for each item."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,14 @@ class Call:
 
     runner: Runner
     item: Any
+    is_early: bool = False  # the request's next sound can be made without it
+
+
+@dataclass(frozen=True)
+class Until:
+    """What is yielded in place of a call, to pause until the condition holds."""
+
+    condition: Callable[[], object]
 
 
 def complete(steps: Steps[Result]) -> Result:

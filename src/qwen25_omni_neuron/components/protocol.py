@@ -79,8 +79,8 @@ class Component(ABC):
         """The arguments of the module's `forward` in one bucket."""
 
     @abstractmethod
-    def layer_values(self, config: Any, size: Any, shard: Shard) -> int:
-        """Estimates working memory: the values in one layer's attention scores and widest activation."""
+    def layer_values(self, config: Any, size: Any, shard: Shard) -> tuple[int, int]:
+        """Estimates working memory: the values in one layer's attention scores, and in its activations."""
 
     def optional_buckets(self, backend: type[Backend], buckets: Buckets) -> ByKind:
         """The default sizes of each of its optional kinds, which follow the chosen sizes of the others."""

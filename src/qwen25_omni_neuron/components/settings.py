@@ -43,6 +43,11 @@ def make_settings(
             "installed together. Name only one of them in --backend and --place.",
             code="invalid_option",
         )
+    if on_neuron and any(BACKENDS[name].on_gpu for name in (backend, *place.values())):
+        raise InputError(
+            "One build cannot use both Trainium and a GPU. Name only one of them in --backend and --place.",
+            code="invalid_option",
+        )
     if tensor_parallel_size is None:
         tensor_parallel_size = max(BACKENDS[name].default_ranks for name in (backend, *place.values()))
     longest = config.prompt.max_position_embeddings
@@ -71,6 +76,13 @@ def make_settings(
         compiler_flags=_compiler_flags(compiler_flags),
         weight_layout=bool(weight_layout),
     )
+    if settings.uses_gpu and settings.tensor_parallel_size > 1:
+        raise InputError(
+            "A model runs on one GPU, so tensor_parallel_size must be 1. To use more GPUs, serve a replica "
+            "on each. For several ranks on the CPU, give --backend cpu.",
+            code="invalid_option",
+            option="tensor_parallel_size",
+        )
     for name, component in CATALOG.items():
         if problem := component.bucket_problem(config.of(name), settings):
             raise InputError(problem, code="invalid_setting")

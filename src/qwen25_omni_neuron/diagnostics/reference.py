@@ -1,7 +1,7 @@
 """transformers' own components, one at a time, read straight from a checkpoint's tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import released_name
 from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS, TRANSFORMERS_5
 from qwen25_omni_neuron.checkpoint.voices import Voice
+from qwen25_omni_neuron.engine.weights import Weights
 
 # The Thinker is loaded without its two encoders.
 PREFIXES = {
@@ -41,23 +42,50 @@ def why_no_reference(name: str) -> str | None:
 
 
 @contextmanager
-def load_reference(source: Checkpoint, name: str) -> Iterator[Any]:
-    """Loads transformers' module for one component in float32, and frees it on leaving the block."""
+def load_reference(
+    source: Checkpoint, name: str, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> Iterator[Any]:
+    """Loads transformers' module for one component, and frees it on leaving the block.
+
+    Each weight goes straight to `device` in `dtype`. Rotary tables stay in float32, as in transformers.
+    """
     with quiet_transformers(), _parameters_on_meta():
         module = _build(source, name).eval().requires_grad_(False)
     tensors = source.tensors()
 
     def read(key: str, like: Tensor) -> Tensor:
-        return tensors.read(released_name(key), *like.shape).to(torch.float32, copy=True)
+        return tensors.read(released_name(key), *like.shape).to(device, dtype, copy=True)
 
     try:
         wanted = module.state_dict().items()
         module.load_state_dict({key: read(PREFIXES[name] + key, like) for key, like in wanted}, assign=True)
         if name == "dit" and TRANSFORMERS_5:  # it computes the frequencies that version 4 and we read
             module.rotary_emb.inv_freq = read(DIT_FREQUENCIES, module.rotary_emb.inv_freq)
-        yield module
+        yield module.to(device)  # for the buffers
     finally:
         module.to("meta")  # the caller's variable outlives the block
+
+
+@contextmanager
+def load_whole_reference(weights: Weights, device: str, dtype: torch.dtype) -> Iterator[Any]:
+    """Loads transformers' whole model but for its encoders. Its `generate` needs Token2Wav in float32."""
+    with quiet_transformers(), torch.device("meta"):
+        config = whole_config(weights.source("talker").raw_config())
+        whole = _model(modeling.Qwen2_5OmniForConditionalGeneration, config).eval()
+    whole.speaker_map = {
+        name: {"bos_token": voice.token_id, "cond": voice.embedding, "ref_mel": voice.reference_mel}
+        for name, voice in weights.voices.items()
+    }
+    with ExitStack() as loaded:
+        for name, precision in (
+            ("thinker", dtype),
+            ("talker", dtype),
+            ("dit", torch.float32),
+            ("vocoder", torch.float32),
+        ):
+            part = loaded.enter_context(load_reference(weights.source(name), name, device, precision))
+            whole.set_submodule(PREFIXES[name].removesuffix("."), part)
+        yield whole
 
 
 @contextmanager
@@ -80,10 +108,14 @@ def seeded(seed: int) -> torch.Generator:
 
 
 def reference_mel(dit: Any, codes: Tensor, voice: Voice) -> Tensor:
-    """Solves the reference DiT's mel, from the noise that `seeded(0)` draws."""
+    """Solves the reference DiT's mel, from the noise that `seeded(0)` draws.
+
+    transformers draws it on the CPU whatever the DiT's device, so a GPU gets the same noise.
+    """
+    inputs = [each.to(dit.device) for each in (voice.embedding, voice.reference_mel, codes)]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return dit.sample(voice.embedding, voice.reference_mel, codes)[0].T
+        return dit.sample(*inputs)[0].T
 
 
 def snr_db(actual: Tensor, expected: Tensor) -> float:

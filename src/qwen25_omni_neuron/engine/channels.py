@@ -1,19 +1,10 @@
 """How the stages of a request hand results on, and wait for each other."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Steps, Until
 
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Until:
-    """What a stage yields in place of a call, to pause until the condition holds."""
-
-    condition: Callable[[], object]
 
 
 class Channel(Generic[Item]):
@@ -22,9 +13,11 @@ class Channel(Generic[Item]):
     def __init__(self) -> None:
         self.items: list[Item] = []
         self.closed = False
+        self.wanted = 0.0  # how many items its reader last waited for
 
     def wait_for(self, count: float) -> Steps[bool]:
         """Pauses until there are `count` items. Returns False if the channel closes with fewer."""
+        self.wanted = count
         yield Until(lambda: len(self.items) >= count or self.closed)
         return len(self.items) >= count
 

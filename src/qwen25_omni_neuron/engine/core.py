@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
+from qwen25_omni_neuron.components.vocoder.threads import use_one_thread
 from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher, own_copy
-from qwen25_omni_neuron.engine.executor import HostPool, Outcome, free_cores, run_batch
+from qwen25_omni_neuron.engine.executor import Executor
+from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.request import Request
-from qwen25_omni_neuron.engine.scheduler import ReadyCall
 from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.tracebacks import log_failure
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Health:
     """How the engine is doing now."""
 
     problem: str | None  # why no request can run any more
-    busy_seconds: float  # how long the step in progress has taken
+    busy_seconds: float  # how long the device's call or the engine's step in progress has taken
     running: int
     waiting: int
     device_seconds: dict[str, float]  # in each component's calls, since the load
@@ -45,8 +47,8 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.model = model
         host = HostPool(free_cores(model.settings.uses_neuron), on_done=self.wake)
-        self._device_seconds = dict.fromkeys(model.settings.components, 0.0)
-        self._dispatcher = Dispatcher(model.settings, self._run, host, time.perf_counter, self._stop)
+        self._executor = Executor(on_done=self.wake)
+        self._dispatcher = Dispatcher(model.settings, self._executor, host, time.perf_counter, self._stop)
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a finalizer
         self._busy_since: float | None = None
         self._stopped: EngineError | None = None
@@ -88,11 +90,12 @@ class Engine:
 
     def health(self) -> Health:
         """Reports whether the engine works, and how full it is."""
-        since, stopped = self._busy_since, self._stopped
-        busy = 0.0 if since is None else time.perf_counter() - since
+        now, stopped = time.perf_counter(), self._stopped
+        busy = now - min(now, self._busy_since or now, self._executor.busy_since or now)
         running, waiting = self._dispatcher.running, self._dispatcher.waiting
         problem = str(stopped) if stopped else self.model.problem()
-        return Health(problem, busy, len(running), len(waiting), dict(self._device_seconds))
+        seconds = dict.fromkeys(self.model.settings.components, 0.0) | dict(self._executor.seconds)
+        return Health(problem, busy, len(running), len(waiting), seconds)
 
     def info(self) -> Info:
         """Describes the model. The first call reads its voices from disk."""
@@ -127,11 +130,6 @@ class Engine:
             if not threading.current_thread().name.startswith("qwen25-omni-"):
                 self._thread.join()
 
-    def _run(self, batch: list[ReadyCall]) -> Outcome:
-        outcome, name = run_batch(batch), batch[0].call.runner.component
-        self._device_seconds[name] = self._device_seconds.get(name, 0.0) + outcome.seconds
-        return outcome
-
     def _stop(self, reason: EngineError) -> None:
         self._stopped = self._stopped or reason
         self.wake()
@@ -142,6 +140,7 @@ class Engine:
 
     def _loop(self) -> None:
         dispatcher = self._dispatcher
+        use_one_thread()
         try:
             idle = False
             while not self._stopped:
@@ -155,6 +154,9 @@ class Engine:
                 idle = not (self._stopped or dispatcher.step())
                 self._busy_since = None
         except BaseException as error:
-            self._stop(EngineError(f"The engine failed ({error!r}). Load the model again."))
+            log_failure("The engine", error)
+            failure = EngineError(f"The engine failed ({error!r}). Load the model again.")
+            failure.__cause__ = error
+            self._stop(failure)
         dispatcher.close(self._stopped)
         self.model.close()

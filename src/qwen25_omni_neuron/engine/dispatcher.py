@@ -5,22 +5,26 @@ It starts no thread and is given its clock, so the projection runs it too.
 
 import copy
 import math
+import traceback
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Call
+from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT
+from qwen25_omni_neuron.components.calls import Call, Until
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.admission import Capacity, may_play, may_work
-from qwen25_omni_neuron.engine.channels import Until
-from qwen25_omni_neuron.engine.executor import Host, Outcome
+from qwen25_omni_neuron.engine.executor import Device, Outcome
+from qwen25_omni_neuron.engine.host_pool import Host
 from qwen25_omni_neuron.engine.outputs import AudioChunk
 from qwen25_omni_neuron.engine.prefix_cache import PrefixCache
 from qwen25_omni_neuron.engine.request import ADMITTED, Request, Stage
 from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick, share_cores
 from qwen25_omni_neuron.errors import EngineError, OmniError
+from qwen25_omni_neuron.tracebacks import log_failure
 
 FATAL_CODES = ("rank_died", "device_error")  # after these, no request can run
 RECHECK_SECONDS = 0.1  # time alone can make room for a voice, so `step` this often while there are requests
@@ -32,53 +36,55 @@ class Dispatcher:
     def __init__(
         self,
         settings: Settings,
-        device: Callable[[list[ReadyCall]], Outcome],
+        device: Device,
         host: Host,
         clock: Callable[[], float],
         on_fatal: Callable[[EngineError], None],
     ) -> None:
-        """`device` runs a batch at once. `on_fatal` is told of an error after which no request can run."""
+        """`on_fatal` is told of an error after which no request can run."""
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.max_voices: int | None = None
         self.capacity = Capacity()
         chunk = max(tokens for tokens, _ in settings.buckets.thinker_prefill)
-        self.slots = PrefixCache(settings.max_num_seqs, chunk)
+        self.slots = PrefixCache(settings.max_num_seqs, settings.max_model_len, chunk)
         self._device, self._host, self._clock, self._on_fatal = device, host, clock, on_fatal
         self._turn = 0  # counts the device's batches
         self._audio_checked = -math.inf
 
     def step(self) -> bool:
-        """Does all that can be done now, up to one batch on the device. Returns whether anything happened."""
+        """Does all that can be done now, without waiting for any call. Returns whether anything happened."""
         for request in [each for each in (*self.running, *self.waiting) if each.aborted]:
             self._end(request)
-        for outcome in (finished := self._host.finished()):
+        for outcome in (finished := [*self._device.finished(), *self._host.finished()]):
             self._deliver(outcome)
         resumed = self._resume_paused()
         if self._admit():
             resumed |= self._resume_paused()
-        if finished or self._clock() >= self._audio_checked + RECHECK_SECONDS:
+        if self._clock() >= self._audio_checked + RECHECK_SECONDS:
             self._audio_checked = self._clock()
             for request in self.running:
                 self._send_audio(request)
         on_host, on_device = self._ready_calls()
-        now, batch = self._clock(), []
+        now, running, batch = self._clock(), self._device.running, []
         if on_host := [*self._host.running, *on_host]:
             self._host.assign(share_cores(on_host, self._host.cores, now))
             _mark_started(self._host.running)
-        if on_device:
-            self._turn += 1
-            _mark_started(batch := pick(on_device, now, self._turn))
+        if on_device and len(running) < CALLS_IN_FLIGHT:
+            _mark_started(batch := pick(on_device, now, self._turn + 1, running))
+        on_device += chain(*running)
         self.capacity.note_work(now, [any(each.listener for each in calls) for calls in (on_device, on_host)])
         if batch:
-            self._deliver(self._device(batch))
+            self._turn += 1
+            self._device.submit(batch)
         return bool(finished or resumed or batch)
 
     def close(self, reason: EngineError | None) -> None:
-        """Ends every request with `reason`, and waits for the host's calls."""
+        """Ends every request with `reason`, and waits for the calls that are running."""
         for request in [*self.running, *self.waiting]:
             self._end(request, reason)
         self.slots.free.clear()
+        self._device.close()
         self._host.close()
 
     def _admit(self) -> bool:
@@ -94,7 +100,7 @@ class Dispatcher:
             request.lap("queue")
             request.timings |= {stage.name: 0.0 for stage in request.stages}
             if request.row_ids is not None:
-                request.slot = self.slots.take(request.row_ids, request.owner)
+                request.slot = self.slots.take(request.row_ids, request.owner, speaks=request.speaks)
                 request.cached_rows = request.slot.rows
             request.sink(ADMITTED)
         return len(self.running) > running
@@ -130,17 +136,21 @@ class Dispatcher:
         return resumed
 
     def _ready_calls(self) -> tuple[list[ReadyCall], list[ReadyCall]]:
-        """Those for the host, and those for the device."""
+        """Returns the calls that can run now, split into the host's and the device's."""
         on_host: list[ReadyCall] = []
         on_device: list[ReadyCall] = []
         for request in self.running:
-            for depth, stage in enumerate(request.stages):
+            for index, stage in enumerate(request.stages):
                 if isinstance(call := stage.waits_for, Call):
+                    # The Thinker and the Talker have one depth, so they take turns and one is always queued.
+                    depth = -1 if call.is_early else 0 if stage.needs_slot else 1 + index
                     ready = ReadyCall(call, stage.since, request.listener, depth, (request, stage))
                     (on_host if call.runner.on_host else on_device).append(ready)
         return on_host, on_device
 
     def _deliver(self, outcome: Outcome) -> None:
+        if isinstance(outcome.results, Exception):
+            self._note_failure(f"A {outcome.batch[0].call.runner.component} call", outcome.results)
         for row, (request, stage) in enumerate(each.owner for each in outcome.batch):
             if stage not in request.stages:
                 continue  # its request has ended meanwhile
@@ -157,11 +167,14 @@ class Dispatcher:
         except StopIteration:
             request.stages.remove(stage)
         except Exception as error:
+            self._note_failure(f"The {stage.name} stage", error)
             return self._end(request, error)
         stage.since = self._clock()
         request.timings[stage.name] += stage.since - began
-        if request.listener and len(request.audio) > chunks:
-            self.capacity.note_sound(_seconds(request.audio[chunks:]))
+        if len(request.audio) > chunks:
+            self._audio_checked = -math.inf
+            if request.listener:
+                self.capacity.note_sound(_seconds(request.audio[chunks:]))
         if not request.stages:
             self._send_audio(request)
             self._end(request)
@@ -199,10 +212,22 @@ class Dispatcher:
             stage.steps.close()
             stage.waits_for = None
         result, request.result, request.stages = request.result, None, []
+        if result and not request.aborted:
+            request.sink(self._built(result) if error is None else own_copy(error))
+
+    def _built(self, result: Callable[[], Any]) -> Any:
+        """A request's result, or the error that building it raised."""
+        try:
+            return result()
+        except Exception as error:
+            self._note_failure("Building a result", error)
+            return own_copy(error)
+
+    def _note_failure(self, what: str, error: Exception) -> None:
+        log_failure(what, error)
+        traceback.clear_frames(error.__traceback__)  # a client may keep the error, but not the runners
         if isinstance(error, EngineError) and error.code in FATAL_CODES:
             self._on_fatal(error)
-        if result and not request.aborted:
-            request.sink(result() if error is None else own_copy(error))
 
 
 def _seconds(chunks: list[Tensor]) -> float:
@@ -218,5 +243,6 @@ def own_copy(error: Exception) -> OmniError:
     """Copies an error. One failure can end several requests, and each is raised in a thread of its own."""
     ours = isinstance(error, OmniError)
     failure: Any = copy.copy(error) if ours else EngineError(f"The request failed: {error!r}")
-    failure.__cause__ = error.__cause__ if ours else error
+    # The cause holds the traceback. One of ours that was never raised, such as `closed`, has none to show.
+    failure.__cause__ = error.__cause__ if ours and (error.__cause__ or not error.__traceback__) else error
     return failure

@@ -1,23 +1,15 @@
-"""Runs the calls that the scheduler picks: the device's at once, and the host's on a pool of threads."""
+"""Submits the batches that the scheduler picks to the device, and collects them once they have ended."""
 
-import math
-import os
-import sys
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections import defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-import torch
-
-from qwen25_omni_neuron.components.vocoder.threads import CoreShare
+from qwen25_omni_neuron.backends.protocol import Outputs
+from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.engine.scheduler import ReadyCall
-
-CGROUP = Path("/sys/fs/cgroup")
-_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
 
 
 @dataclass(frozen=True)
@@ -29,84 +21,83 @@ class Outcome:
     seconds: float
 
 
-def run_batch(batch: list[ReadyCall]) -> Outcome:
-    """Runs a batch on the caller's thread."""
-    began = time.perf_counter()
+class Device(Protocol):
+    """Runs batches in the order in which they were submitted."""
+
+    @property
+    def running(self) -> list[list[ReadyCall]]:
+        """The batches that have been submitted, and that `finished` has not yet returned."""
+
+    def submit(self, batch: list[ReadyCall]) -> None:
+        """Queues a batch, and returns without waiting for it."""
+
+    def finished(self) -> list[Outcome]:
+        """Returns each batch that has ended, once."""
+
+    def close(self) -> None:
+        """Waits for the running batches, and drops their results."""
+
+
+@dataclass
+class _Submitted:
+    batch: list[ReadyCall]
+    outputs: Future[Outputs]
+    results: Callable[[], list[Any]]
+    began: float
+    ended: list[float]  # empty until then. The future's callback fills it, and so does not hold the batch.
+
+
+class Executor(Device):
+    """The real device. It packs and unpacks on the caller's thread, while the device runs another batch."""
+
+    def __init__(self, on_done: Callable[[], None]) -> None:
+        self.seconds = defaultdict[str, float](float)  # in each component's calls
+        self.busy_since: float | None = None  # when the device began the batch that it is running
+        self._on_done, self._last_end = on_done, 0.0
+        self._submitted = deque[_Submitted]()
+
+    @property
+    def running(self) -> list[list[ReadyCall]]:
+        return [each.batch for each in self._submitted]
+
+    def submit(self, batch: list[ReadyCall]) -> None:
+        runner = cast(GraphRunner, batch[0].call.runner)
+        try:
+            outputs, results = runner.submit([each.call.item for each in batch])
+        except Exception as error:
+            (outputs := Future()).set_exception(error)
+            results = cast(Any, outputs.result)
+        ended: list[float] = []
+        self._submitted.append(submitted := _Submitted(batch, outputs, results, time.perf_counter(), ended))
+        self.busy_since = self.busy_since or submitted.began
+
+        def note_end(_: object) -> None:
+            ended.append(time.perf_counter())
+            self._on_done()
+
+        outputs.add_done_callback(note_end)
+
+    def finished(self) -> list[Outcome]:
+        outcomes = []
+        while self._submitted and self._submitted[0].ended:
+            submitted = self._submitted.popleft()
+            (ended,) = submitted.ended
+            # Its own time, without its wait behind the batch before.
+            seconds = max(0.0, ended - max(submitted.began, self._last_end))
+            self._last_end = max(ended, self._last_end)
+            self.busy_since = self._last_end if self._submitted else None
+            self.seconds[submitted.batch[0].call.runner.component] += seconds
+            outcomes.append(Outcome(submitted.batch, _results(submitted), seconds))
+        return outcomes
+
+    def close(self) -> None:
+        wait([each.outputs for each in self._submitted])
+        self._submitted.clear()
+        self.busy_since = None
+
+
+def _results(submitted: _Submitted) -> list[Any] | Exception:
     try:
-        results = batch[0].call.runner.run([each.call.item for each in batch])
+        return submitted.results()
     except Exception as error:
-        return Outcome(batch, error, 0)
-    return Outcome(batch, results, time.perf_counter() - began)
-
-
-class Host(Protocol):
-    """Runs calls beside the device, each on its share of the cores."""
-
-    cores: int
-
-    @property
-    def running(self) -> list[ReadyCall]:
-        """The calls that have started, and that `finished` has not yet returned."""
-
-    def assign(self, shares: Mapping[ReadyCall, int]) -> None:
-        """Gives each call so many cores. With none, a new call waits and a running one pauses."""
-
-    def finished(self) -> list[Outcome]:
-        """Returns each call that has ended, once."""
-
-    def close(self) -> None:
-        """Waits for the running calls, and drops their results."""
-
-
-class HostPool(Host):
-    """The real host. At most one worker runs for each core, and a lone one uses them all."""
-
-    def __init__(self, cores: int, on_done: Callable[[], None]) -> None:
-        self.cores, self._on_done = cores, on_done
-        # A paused call keeps its thread, so a limit on threads could leave an urgent call without one.
-        self._threads = ThreadPoolExecutor(sys.maxsize, "qwen25-omni-host")
-        self._started: dict[ReadyCall, tuple[CoreShare, Future[Outcome]]] = {}
-
-    @property
-    def running(self) -> list[ReadyCall]:
-        return list(self._started)
-
-    def assign(self, shares: Mapping[ReadyCall, int]) -> None:
-        for call, threads in shares.items():
-            if call in self._started:
-                self._started[call][0].set(threads)
-            elif threads:
-                (share := CoreShare()).set(threads)
-                future = self._threads.submit(_run_on_share, call, share)
-                future.add_done_callback(lambda _: self._on_done())
-                self._started[call] = share, future
-
-    def finished(self) -> list[Outcome]:
-        done = [call for call, (_, future) in self._started.items() if future.done()]
-        return [self._started.pop(call)[1].result() for call in done]
-
-    def close(self) -> None:
-        self.assign(dict.fromkeys(self._started, 1))
-        self._threads.shutdown()
-        self._started.clear()
-
-
-def _run_on_share(call: ReadyCall, share: CoreShare) -> Outcome:
-    with share.applied():
-        return run_batch([call])
-
-
-def free_cores(drives_neuron: bool) -> int:
-    """The cores for the host's calls: PyTorch's threads, within the CPU affinity and the container's quota.
-
-    A Neuron device waits whenever the engine's thread does, so that thread keeps a core for itself.
-    """
-    cores = torch.get_num_threads()
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    for names in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return max(1, cores - drives_neuron)
+        return error

@@ -10,7 +10,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from qwen25_omni_neuron.backends.protocol import Chips
+from qwen25_omni_neuron.backends.protocol import Backend, Chips, Graph, GraphSpec, RankWeights
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.checkpoint.source import Checkpoint
 from qwen25_omni_neuron.compilation.folder import UNFINISHED, CompiledFolder
@@ -22,12 +22,15 @@ from qwen25_omni_neuron.compilation.recipes import (
     graph_spec,
 )
 from qwen25_omni_neuron.components.settings import Settings
+from qwen25_omni_neuron.components.vocoder import graph as vocoder_graph
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
+from qwen25_omni_neuron.components.vocoder.windowed import WindowedVocoder
 from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
 from qwen25_omni_neuron.engine.weights import Weights
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.progress import Advance, Progress, ignore
+from qwen25_omni_neuron.tracebacks import log_failure
 
 MEDIA_CACHE_BYTES = 512 << 20
 
@@ -57,7 +60,11 @@ class Model:
                 f"{self._how_to_resume()}"
             )
         if chips is not None and not self.settings.uses_neuron:
-            progress.warn("chips has no effect, because this folder was compiled for the cpu back end.")
+            cure = " Choose a GPU with CUDA_VISIBLE_DEVICES." if self.settings.uses_gpu else ""
+            backend = self.settings.backend
+            progress.warn(
+                f"chips has no effect, because this folder was compiled for the {backend} back end.{cure}"
+            )
         check_sdk(self.settings, self._compile_command())
         self._backends = backends_by_component(self.settings, progress, chips)
         for name in self.settings.components:
@@ -177,25 +184,51 @@ class Model:
             return load
 
     def _load(self, name: str) -> Any:
-        with self._loading, self.weights.unchanged():
-            self._check_open()
-            source = self.weights.source(name)
-            config, tensors = source.config.of(name), source.tensors()
-            if name == "vocoder":
-                with self.progress.task("Loading vocoder", 1, "network") as advance:
-                    vocoder = Vocoder(config, tensors, self.settings.dtype_of(name))
-                    advance()
-                return vocoder
-            self.require(name)
-            files = self._check(name, source)  # again, since a compile may have run since
-            spec, component = graph_spec(name, source.config, self.settings), CATALOG[name]
-            count = len(list(spec.build().parameters()))
-            with self.progress.task(f"Loading {name}", count, "tensors") as advance:
-                weights = partial(component.rank_weights, config, tensors)
-                graph = self._backends[name].load(spec, weights, files, partial(self._check_open, advance))
-                runner = component.runner(graph, config, self.settings, tensors)
-            runner.component = name
-            return runner
+        try:
+            with self._loading, self.weights.unchanged():
+                self._check_open()
+                source = self.weights.source(name)
+                if name == "vocoder":
+                    runner = self._load_vocoder(source)
+                else:
+                    runner = self._load_component(name, source)
+        except Exception as error:
+            log_failure(f"Loading the {name}", error)
+            raise
+        runner.component = name
+        return runner
+
+    def _load_component(self, name: str, source: Checkpoint) -> Any:
+        self.require(name)
+        files = self._check(name, source)  # again, since a compile may have run since
+        component, config, tensors = CATALOG[name], source.config.of(name), source.tensors()
+        spec, weights = (
+            graph_spec(name, source.config, self.settings),
+            partial(component.rank_weights, config, tensors),
+        )
+        graph = self._load_graph(self._backends[name], spec, weights, files)
+        return component.runner(graph, config, self.settings, tensors)
+
+    def _load_vocoder(self, source: Checkpoint) -> Any:
+        """It runs on the GPU where the DiT does, and otherwise on the host."""
+        config, tensors, dtype = (
+            source.config.of("vocoder"),
+            source.tensors(),
+            self.settings.dtype_of("vocoder"),
+        )
+        if (backend := self._backends.get("dit")) and backend.on_gpu:
+            spec = vocoder_graph.vocoder_spec(config, dtype)
+            weights = partial(vocoder_graph.rank_weights, config, tensors, dtype)
+            return WindowedVocoder(self._load_graph(backend, spec, weights, self.folder.path), config)
+        with self.progress.task("Loading vocoder", 1, "network") as advance:
+            vocoder = Vocoder(config, tensors, dtype)
+            advance()
+        return vocoder
+
+    def _load_graph(self, backend: Backend, spec: GraphSpec, weights: RankWeights, files: Path) -> Graph:
+        count = len(list(spec.build().parameters()))
+        with self.progress.task(f"Loading {spec.component}", count, "tensors") as advance:
+            return backend.load(spec, weights, files, partial(self._check_open, advance))
 
     def _check_open(self, then: Advance = ignore) -> None:
         if self._closed:

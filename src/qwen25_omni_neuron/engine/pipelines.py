@@ -40,7 +40,7 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
     encodings = [Encoding(model, span.modality, span.media) for span in prompt.spans]
     embeddings, states, codes = Channel[Tensor](), Channel[Tensor](), Channel[int]()
     request.row_ids = row_ids_of(prompt, encodings)
-    thinking = think(request, model, prompt, options, parser, generators.text, embeddings, states)
+    thinking = think(request, model, prompt, options, parser, generators.text, embeddings, states, codes)
     request.stages = [
         Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
         Stage("thinker", thinking, needs_slot=True),

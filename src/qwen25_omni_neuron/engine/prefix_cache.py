@@ -1,28 +1,32 @@
 """The KV slots. A request has the same one in the Thinker and in the Talker, and leaves its rows behind."""
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor
 
 
-@dataclass(eq=False)
 class Slot:
-    """What one slot of the device's KV caches holds."""
+    """What one slot of the device's KV caches holds. Its rows are never copied to cut or extend them."""
 
-    index: int
-    # For each row of the Thinker's cache: the token or piece of media, and its three positions.
-    row_ids: Tensor = field(default_factory=lambda: torch.empty(4, 0, dtype=torch.int64))
-    states: list[Tensor] = field(default_factory=list)  # the same rows as the Talker hears them, in pieces
-    prompt_length: int = 0  # of the request that was here last
-    talker_rows: int = 0  # how many of these rows the Talker's cache holds too
-    freed_at: int = 0  # how many requests had taken a slot by then
-    owner: str | None = None  # of the request that was here last
+    def __init__(self, index: int, capacity: int) -> None:
+        self.index = index
+        self.rows = 0  # how many rows of the Thinker's cache are filled
+        self.state_rows = 0  # how many of these have their state here. A text reply leaves none.
+        self.talker_rows = 0  # how many of those the Talker's cache holds too
+        self.prompt_length = 0  # of the request that was here last
+        self.freed_at = 0  # how many requests had taken a slot by then
+        self.owner: str | None = None  # of the request that was here last
+        self._row_ids = torch.empty(4, capacity, dtype=torch.int64)
+        self._states = torch.empty(0)
 
     @property
-    def rows(self) -> int:
-        """How many rows of the Thinker's cache are filled."""
-        return self.row_ids.shape[1]
+    def row_ids(self) -> Tensor:
+        """For each row of the Thinker's cache: the token or piece of media, and its three positions."""
+        return self._row_ids[:, : self.rows]
+
+    @property
+    def states(self) -> Tensor:
+        """The rows as the Talker hears them. It is a view, which the slot's next request may change."""
+        return self._states[: self.state_rows]
 
     def is_of(self, owner: str | None) -> bool:
         """Whether its last request named this owner."""
@@ -35,32 +39,37 @@ class Slot:
 
     def keep(self, rows: int) -> None:
         """Forgets all but the first rows."""
-        self.row_ids = self.row_ids[:, :rows]
-        self.states = [torch.cat(self.states)[:rows]] if rows else []
-        self.talker_rows = min(self.talker_rows, rows)
+        self.rows = rows
+        self.state_rows, self.talker_rows = min(self.state_rows, rows), min(self.talker_rows, rows)
 
-    def extend(self, row_ids: Tensor, states: Tensor) -> None:
-        """Records rows that the Thinker has computed."""
-        self.row_ids = torch.cat([self.row_ids, row_ids], dim=1)
-        self.states.append(states)
+    def extend(self, row_ids: Tensor, states: Tensor | None) -> None:
+        """Records rows that the Thinker has computed, with their states if the reply is spoken."""
+        start, self.rows = self.rows, self.rows + row_ids.shape[1]
+        self._row_ids[:, start : self.rows] = row_ids
+        if states is not None:
+            assert start == self.state_rows
+            if not len(self._states):  # a page costs memory only once a row reaches it
+                self._states = states.new_empty(self._row_ids.shape[1], states.shape[1])
+            self._states[start : self.rows], self.state_rows = states, self.rows
 
 
 class PrefixCache:
     """Lends out slots, so that a prompt resumes from the rows that an earlier one left."""
 
-    def __init__(self, slots: int, chunk: int) -> None:
-        """`chunk` is the length of the largest prefill call."""
-        self.free = [Slot(index) for index in range(slots)]  # the least recently used comes first
+    def __init__(self, slots: int, capacity: int, chunk: int) -> None:
+        """`capacity` is the most rows in a slot, and `chunk` the length of the largest prefill call."""
+        self.free = [Slot(index, capacity) for index in range(slots)]  # the least recently used comes first
         self._slots, self._chunk, self._taken = slots, chunk, 0
 
-    def take(self, row_ids: Tensor, owner: str | None = None) -> Slot:
+    def take(self, row_ids: Tensor, owner: str | None = None, *, speaks: bool = False) -> Slot:
         """Returns the best free slot for a prompt, cut down to the rows that the prompt reuses.
 
-        Prompts with one `owner` are one conversation, even where one does not extend the last.
+        Prompts with one `owner` are one conversation, even where one does not extend the last. A prompt
+        whose reply `speaks` reuses only rows that have their states.
         """
-        slot = max(self.free, key=lambda slot: self._merit(slot, row_ids, owner))
+        slot = max(self.free, key=lambda slot: self._merit(slot, row_ids, owner, speaks))
         self.free.remove(slot)
-        slot.keep(self._reusable(slot, row_ids, owner))
+        slot.keep(self._reusable(slot, row_ids, owner, speaks))
         slot.prompt_length, slot.owner = row_ids.shape[1], owner
         self._taken += 1
         return slot
@@ -70,7 +79,9 @@ class PrefixCache:
         slot.freed_at = self._taken
         self.free.append(slot)
 
-    def _merit(self, slot: Slot, row_ids: Tensor, owner: str | None) -> tuple[bool, bool, bool, int]:
+    def _merit(
+        self, slot: Slot, row_ids: Tensor, owner: str | None, speaks: bool
+    ) -> tuple[bool, bool, bool, int]:
         """Its own conversation's slot; else an empty one; else the best trade of rows reused for rows lost.
 
         Slots in recent use are spared, or conversations that take turns would keep evicting each other.
@@ -78,12 +89,13 @@ class PrefixCache:
         common = slot.common_rows(row_ids)
         is_own = slot.is_of(owner) or 0 < slot.prompt_length <= common
         is_idle = self._taken - slot.freed_at >= self._slots - 1
-        gain = self._reusable(slot, row_ids, owner) - (slot.rows - common)
+        gain = self._reusable(slot, row_ids, owner, speaks) - (slot.rows - common)
         return is_own, not slot.rows and not is_own, is_idle and not is_own, gain
 
-    def _reusable(self, slot: Slot, row_ids: Tensor, owner: str | None) -> int:
+    def _reusable(self, slot: Slot, row_ids: Tensor, owner: str | None, speaks: bool) -> int:
         common = min(slot.common_rows(row_ids), row_ids.shape[1] - 1)  # the last row must run, for its logits
         # Unless it is a follow-up, only whole chunks. Those round exactly as they would from scratch, so a
         # repeated request gets the same reply in bfloat16 too.
         is_follow_up = slot.is_of(owner) or common >= slot.prompt_length
-        return common if is_follow_up else common // self._chunk * self._chunk
+        usable = min(common, slot.state_rows) if speaks else common
+        return usable if is_follow_up else usable // self._chunk * self._chunk

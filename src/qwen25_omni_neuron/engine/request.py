@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Call, Steps
-from qwen25_omni_neuron.engine.channels import Until
+from qwen25_omni_neuron.components.calls import Call, Steps, Until
 from qwen25_omni_neuron.engine.outputs import FinishReason, TokenLogprob, ToolCall
 from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.scheduler import Listener

@@ -10,6 +10,8 @@ from qwen25_omni_neuron.components.calls import Call
 # A playing voice goes first while it has less sound in hand than this. Its chunks grow, and take longer to
 # make, so the margin grows from the first figure to the second, by a share of the sound so far.
 FIRST_URGENT_SECONDS, URGENT_SECONDS, URGENT_SHARE = 0.5, 3.0, 0.3
+# With less sound in hand than this, a voice cannot afford another's call between two of its own.
+PRESSING_SECONDS = 1.0
 # Voices leave one turn in this many to the call that has waited longest, once it has waited long enough.
 TURNS_IN_A_ROUND, PATIENCE_SECONDS = 4, 0.05
 # How long a call on the host is taken to be able to wait, at least and at most.
@@ -50,24 +52,53 @@ class ReadyCall:
     call: Call
     since: float  # when it became ready
     listener: Listener | None = None  # None for text, and for speech that is returned whole
-    depth: int = 0  # its stage's place in the pipeline: later stages are nearer to the listener
+    depth: int = 0  # among the calls of one voice, a deeper one is nearer to its next sound
     owner: Any = None  # the caller's own reference
 
+    def is_pressing(self, now: float) -> bool:
+        """Whether its listener is waiting for the first sound, or is about to run out of sound."""
+        if (listener := self.listener) is None:
+            return False
+        return not listener.is_playing or (listener.is_urgent(now) and listener.lead(now) < PRESSING_SECONDS)
 
-def pick(ready: Sequence[ReadyCall], now: float, turn: int) -> list[ReadyCall]:
-    """Returns the call to run next, and the calls that can share its batch. `turn` counts the batches."""
+
+def pick(
+    ready: Sequence[ReadyCall], now: float, turn: int, running: Sequence[Sequence[ReadyCall]] = ()
+) -> list[ReadyCall]:
+    """Returns the call to queue next, and the calls that can share its batch. `turn` counts the batches.
+
+    `running` has the batches that are on the device. If the choice is better made after those, it is empty.
+    """
     by_age = sorted(ready, key=lambda each: each.since)
-    batch = [_first(by_age, now, turn)]
-    runner = batch[0].call.runner
+    # A call that can share a running batch waits to join that batch's next step. Or else the two would take
+    # turns for good, each in a call of its own.
+    by_age = [each for each in by_age if not any(_can_share(batch, each) for batch in running)]
+    pressing = [each for batch in running for each in batch if each.is_pressing(now)]
+    if (first := _first(by_age, pressing, now, turn)) is None:
+        return []
+    batch = [first]
     for other in by_age:
-        shares_runner = other is not batch[0] and other.call.runner is runner
-        if shares_runner and runner.fits([each.call.item for each in (*batch, other)]):
+        if other is not first and _can_share(batch, other):
             batch.append(other)
     return batch
 
 
-def _first(by_age: list[ReadyCall], now: float, turn: int) -> ReadyCall:
-    """Playing voices that are short of sound, then voices that have not started, then the oldest call."""
+def _can_share(batch: Sequence[ReadyCall], other: ReadyCall) -> bool:
+    runner = other.call.runner
+    return batch[0].call.runner is runner and runner.fits([each.call.item for each in (*batch, other)])
+
+
+def _first(by_age: list[ReadyCall], pressing: list[ReadyCall], now: float, turn: int) -> ReadyCall | None:
+    """Playing voices that are short of sound, then voices that have not started, then the oldest call.
+
+    What is queued cannot be overtaken. So no call of lower priority is queued behind the `pressing` calls on
+    the device, whose next steps would have to wait for it.
+    """
+    by_age = [
+        each
+        for each in by_age
+        if not any(other.listener is each.listener and other.depth > each.depth for other in pressing)
+    ]
     starting = [each for each in by_age if each.listener and not each.listener.is_playing]
     others = [each for each in by_age if not each.listener or each.listener.is_playing]
     if others and turn % TURNS_IN_A_ROUND == 0 and now - others[0].since >= PATIENCE_SECONDS:
@@ -79,10 +110,12 @@ def _first(by_age: list[ReadyCall], now: float, turn: int) -> ReadyCall:
     }
     if urgent:
         return min(urgent, key=urgent.__getitem__)
+    if any(each.listener and each.listener.is_playing for each in pressing):
+        return None
     if len({id(each.listener) for each in starting}) == 1:
         return max(starting, key=lambda each: each.depth)
     # Several new voices take turns, so that they reach each stage together and share its batches.
-    return (starting or others)[0]
+    return next(iter(starting or ([] if pressing else others)), None)
 
 
 def share_cores(calls: Sequence[ReadyCall], cores: int, now: float) -> dict[ReadyCall, int]:

@@ -55,10 +55,10 @@ class Decoder(nn.Module):
     def decode(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, access: CacheAccess, last_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The float32 logits at `last_rows` of the flattened batch, and every normed hidden state."""
+        """The logits at `last_rows` of the flattened batch, and the normed hidden state of all its rows."""
         cos, sin = cos[:, :, None], sin[:, :, None]
         for layer in self.layers:
             hidden = layer(hidden, cos, sin, access)
-        hidden = self.norm(hidden)
-        logits = self.head(hidden.flatten(0, 1).index_select(0, last_rows)).float()
+        hidden = self.norm(hidden).flatten(0, 1)
+        logits = self.head(hidden.index_select(0, last_rows))
         return self.collectives.all_gather(logits)[:, : self.vocab_size], hidden

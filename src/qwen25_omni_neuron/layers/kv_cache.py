@@ -1,6 +1,7 @@
 """Causal attention over a KV cache that has one slot for each running request."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,7 @@ class CacheAccess:
     writes: bool = True
     unwritten: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     alone: "CacheAccess | None" = None  # one such step, if those before it were in the cache already
+    shared: dict[type, Any] = field(default_factory=dict)  # what a swapped form works out once for all layers
 
     @classmethod
     def causal(cls, slots: Tensor, indexes: Tensor, cache_range: Tensor) -> "CacheAccess":

@@ -15,7 +15,7 @@ from qwen25_omni_neuron.backends.cpu.compiler import build_library
 from qwen25_omni_neuron.backends.cpu.host import prefers_own_matmul
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.backends.cpu.primitives import tuned
-from qwen25_omni_neuron.backends.ranks.loading import load_rank
+from qwen25_omni_neuron.backends.pytorch.loading import load_rank
 from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.layers.collectives import Collectives

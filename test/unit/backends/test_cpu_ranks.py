@@ -57,14 +57,14 @@ def load_with_processes(compiled):
 def test_a_rank_killed_during_a_reply_gives_an_error_and_ends_the_rest(sharded, monkeypatch):
     omni, processes = load_with_processes(sharded)
     thinker = omni.engine.model.runner("thinker")
-    run = thinker.run
+    pack = thinker.pack
 
     def kill_at_the_first_decode(runs):
         if len(runs[0]) == 1:
             processes[-1].kill()
-        return run(runs)
+        return pack(runs)
 
-    monkeypatch.setattr(thinker, "run", kill_at_the_first_decode)
+    monkeypatch.setattr(thinker, "pack", kill_at_the_first_decode)
     with ThreadPoolExecutor(1) as pool:
         error = pool.submit(omni.generate, user("Hello"), max_new_tokens=8).exception(PATIENCE)
     assert isinstance(error, EngineError)

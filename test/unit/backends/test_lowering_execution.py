@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from qwen25_omni_neuron.backends.lowering.lowered import lower
+from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.voices import read_voices
 from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
@@ -75,7 +76,9 @@ def test_the_lowering_has_the_fault_of_neurons_tracer():
     specs = [second_part(method) for method in ("split", "tensor_split")]
     with replicas() as channel:
         for spec, graph in zip(specs, lower(specs), strict=True):
-            (results[spec.component],) = HloGraph(channel, spec, [graph], lambda _: [])("only", x)
+            (results[spec.component],) = HloGraph(channel, spec, [graph], lambda _: [])(
+                GraphCall("only", (x,))
+            ).result()
     assert torch.equal(results["tensor_split"], x[:, 5:])
     assert not torch.equal(results["split"], x[:, 5:])
 
@@ -121,13 +124,13 @@ def test_audio_with_a_partial_chunk(runners_of):
     assert relative_error(ours, expected) < TOLERANCE
 
 
-def test_the_dit_passes_edges_between_tiles(runners_of, standin):
+def test_the_dit_passes_the_left_context_between_tiles(runners_of, standin):
     on_hlo, on_cpu = runners_of("dit")
     voice, codes = read_voices(standin, on_cpu.config)["Ethan"], list(range(0, 8194, 155))
     assert len(on_hlo.prepare_whole(codes, voice)) > 1
     state = noise(2 * len(codes), 80)
     ours, expected = (
-        complete(runner.change(runner.prepare_whole(codes, voice), evaluation(13), state))[0]
+        complete(runner.change(runner.prepare_whole(codes, voice), evaluation(13), state, row=0))
         for runner in (on_hlo, on_cpu)
     )
     # The mean is mostly the output's bias, which would hide an error.
@@ -137,16 +140,21 @@ def test_the_dit_passes_edges_between_tiles(runners_of, standin):
 def test_the_dit_takes_a_whole_step_for_two_voices_in_one_call(runners_of, standin):
     on_hlo, on_cpu = runners_of("dit")
     chelsie, ethan = read_voices(standin, on_cpu.config).values()
-    codes, edges = list(range(0, 8194, 155)), noise(4, 2, 2, 24, on_cpu.config.hidden_size)
-    items = [
-        TileStep(on_cpu.prepare(Tile(0, 1, 1), codes, chelsie), RUNGE_KUTTA[8], noise(24, 80), None),
-        TileStep(on_cpu.prepare(Tile(2, 3, 2), codes, ethan), RUNGE_KUTTA[3], noise(58, 80, seed=1), edges),
-    ]
-    for item, (change, left) in zip(items, on_hlo.run(items), strict=True):
-        alone = pinned(on_cpu, buckets=on_cpu.buckets[:1]).change(
-            [item.tile], item.step, item.state, item.edges
-        )
-        expected, expected_edges = complete(alone)
-        assert relative_error(change - expected.mean(), expected - expected.mean()) < TOLERANCE
-        assert relative_error(left, expected_edges) < TOLERANCE
+    codes, plain = list(range(0, 8194, 155)), pinned(on_cpu, buckets=on_cpu.buckets[:1])
+    # In the second call, each voice goes on from the left context that it left in the first.
+    for has_context, first, second in [
+        (False, Tile(0, 1, 1), Tile(0, 3, 2)),
+        (True, Tile(1, 1, 1), Tile(2, 3, 2)),
+    ]:
+        first, second = on_cpu.prepare(first, codes, chelsie), on_cpu.prepare(second, codes, ethan)
+        frames = second.frames.stop - second.frames.start
+        items = [
+            TileStep(first, RUNGE_KUTTA[8], noise(24, 80, seed=2 + has_context), 68, has_context),
+            TileStep(second, RUNGE_KUTTA[3], noise(frames, 80, seed=1), 12, has_context),
+        ]
+        for item, change in zip(items, on_hlo.run(items), strict=True):
+            expected = complete(
+                plain.change([item.tile], item.step, item.state, item.context_row, has_context)
+            )
+            assert relative_error(change - expected.mean(), expected - expected.mean()) < TOLERANCE
     assert on_hlo.graph.called == {"blocks_4_evaluations_4"}

@@ -94,7 +94,7 @@ def test_the_thinkers_cost(report, size, bucket, batch, tokens, length):
         "cache_read": batch * length * cache_row,
         "cache_written": rows * cache_row,
         "inputs": 2 * rows * (width + 2 * 128) + 4 * (2 * batch + rows + length),
-        "outputs": 4 * batch * config.vocab_size + 2 * rows * width,
+        "outputs": 2 * batch * config.vocab_size + 2 * rows * width,
     }
     assert graph["bytes"] == sum(graph["traffic"].values())
 

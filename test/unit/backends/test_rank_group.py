@@ -2,31 +2,41 @@
 
 import os
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from qwen25_omni_neuron.backends.protocol import GraphSpec, tensor_spec
+from qwen25_omni_neuron.backends.protocol import GraphCall, GraphSpec, tensor_spec
 from qwen25_omni_neuron.backends.ranks import group
 from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.tracebacks import frames_of
 
 PATIENCE = 120  # seconds; only a hang gets near it
 DEADLINE = 0.4
 
 
 def start(on_host=True):
-    return group.RankGroup("toy", "support.toy_rank", 2, os.environ, on_host=on_host)
+    ranks = group.RankGroup("toy", "support.toy_rank", 2, os.environ, on_host=on_host)
+    for name in ("echo", "late", "held", "work", "compile", "hang", "fail"):
+        ranks.load(spec(name), None)
+    return ranks
 
 
 def spec(name, values=1):
     return GraphSpec(name, 2, None, {"only": (tensor_spec(torch.float32, values),)})
 
 
+def submit(ranks, name, value=0.0, values=1):
+    return ranks.submit(spec(name, values), GraphCall("only", (torch.full([values], float(value)),)))
+
+
 def call(ranks, name, seconds=0.0, values=1):
-    return ranks.call(spec(name, values), "only", torch.full([values], float(seconds)))
+    return submit(ranks, name, seconds, values).result(PATIENCE)
 
 
 def wait_until(condition):
@@ -44,13 +54,14 @@ def ranks():
 
 def test_a_load_holds_up_no_call_and_one_ranks_refusal_stops_nothing(ranks):
     with ThreadPoolExecutor(1) as pool:
-        load = pool.submit(ranks.load, spec("late"))
+        load = pool.submit(ranks.load, spec("refused"), None)
         try:
             assert call(ranks, "echo") == (torch.zeros(1),)
             assert not load.done()
         finally:
             (ranks.scratch / "loaded").touch()
         assert isinstance(load.exception(PATIENCE), InputError)
+        assert "toy_rank.py" in frames_of(load.exception())
     assert call(ranks, "echo") == (torch.zeros(1),)
 
 
@@ -59,12 +70,47 @@ def test_a_call_waits_for_one_warm_up_and_all_ranks_keep_one_order(ranks):
         warming = pool.submit(lambda: [ranks.warm(spec("late"), "only") for _ in range(2)])
         try:
             wait_until(lambda: all(ran[-1:] == ["warm"] for ran in ranks.ask("history")))
-            waiting = pool.submit(call, ranks, "echo")
-            wait_until(lambda: ranks._calls_waiting)
+            waiting = submit(ranks, "echo")
         finally:
             (ranks.scratch / "warmed").touch()
         assert waiting.result(PATIENCE) and warming.result(PATIENCE)
-    assert [ran[-3:] for ran in ranks.ask("history")] == [["warm", "echo", "warm"]] * 2
+    assert [ran[-5:] for ran in ranks.ask("history")] == [["warm", "late", "echo", "warm", "late"]] * 2
+
+
+def test_a_second_call_is_queued_while_the_first_runs_and_each_keeps_its_own_tensors(ranks):
+    first, second = submit(ranks, "held", 1, values=5), submit(ranks, "echo", 2, values=1 << 20)
+    assert not first.done() and not second.done()
+    (ranks.scratch / "released").touch()
+    results = [*first.result(PATIENCE), *second.result(PATIENCE)]
+    for value in (3, 4):  # these use the same memory again
+        assert call(ranks, "echo", value, values=9)[0].eq(value).all()
+    assert [(each.unique().item(), len(each)) for each in results] == [(1, 5), (2, 1 << 20)]
+
+
+def test_more_than_a_containers_dev_shm_goes_by_neither_that_nor_a_socket(ranks, monkeypatch):
+    sent, send = [], group.Channel.send_encoded
+    monkeypatch.setattr(
+        group.Channel, "send_encoded", lambda *given: (sent.append(len(given[1])), send(*given))
+    )
+    assert call(ranks, "echo", 7, values=20_000_000)[0].eq(7).all()
+    assert len(sent) == 2 and max(sent) < 100
+    for process in psutil.Process(ranks.process.pid).children():
+        maps = Path(f"/proc/{process.pid}/maps").read_text()
+        assert "/memfd:qwen25-omni (deleted)" in maps and "/dev/shm" not in maps
+
+
+def test_a_ranks_error_keeps_its_traceback_and_fails_the_call_behind_it_too():
+    with closing(start()) as ranks:
+        queued = submit(ranks, "held"), submit(ranks, "fail")
+        (ranks.scratch / "released").touch()
+        assert queued[0].result(PATIENCE)
+        with pytest.raises(
+            EngineError, match=r"failed during fail only \(ValueError: a private prompt\)"
+        ) as later:
+            call(ranks, "echo")
+        for error in (queued[1].exception(PATIENCE), later.value):
+            assert "in deep_in_a_graph" in "".join(traceback.format_exception(error.__cause__))
+            assert "in deep_in_a_graph" in frames_of(error) and "a private prompt" not in frames_of(error)
 
 
 def test_slow_work_outlasts_the_deadline_and_a_hang_does_not(ranks, monkeypatch):
@@ -90,7 +136,7 @@ def test_on_a_device_a_compiler_counts_as_work_and_a_spinning_rank_does_not(monk
 
 
 @pytest.mark.slow
-def test_a_stopped_rank_cannot_block_the_sending_of_a_large_input(monkeypatch):
+def test_a_stopped_rank_cannot_block_a_call_with_a_large_input(monkeypatch):
     monkeypatch.setattr(group, "CALL_SECONDS", DEADLINE)
     with closing(start()) as ranks:
         psutil.Process(ranks.process.pid).children()[0].suspend()

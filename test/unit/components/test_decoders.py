@@ -124,7 +124,6 @@ def test_talker_with_the_fused_table(runner_of, reference_of, layout, primitives
     runner = runner_of("talker", layout, primitives)
     outputs = feed(runner, 2, (codes, states), positions, [20, 1, 1, 1, 1])
     assert relative_error(torch.stack([output.logits for output in outputs]), expected) < TOLERANCE
-    assert runner.graph.module.code_table.shape == (8448, talker.config.hidden_size)
 
 
 @each_form

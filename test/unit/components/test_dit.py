@@ -9,15 +9,16 @@ import torch
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+from qwen25_omni_neuron.checkpoint.sharding import Shard
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.checkpoint.voices import read_voices
 from qwen25_omni_neuron.components.calls import complete
-from qwen25_omni_neuron.components.dit import solver
-from qwen25_omni_neuron.components.dit.buckets import DitBucket
+from qwen25_omni_neuron.components.dit import solver, weights
 from qwen25_omni_neuron.components.dit.runner import TileStep
 from qwen25_omni_neuron.components.dit.stream import MelStream
 from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
 from qwen25_omni_neuron.diagnostics.verify.cases import pinned
-from qwen25_omni_neuron.layers.rotary import frequencies
+from qwen25_omni_neuron.layers.rotary import frequencies, tables
 from support.measures import relative_error
 from support.runners import PRIMITIVES, load_runner
 
@@ -59,7 +60,7 @@ def test_one_evaluation_at_any_length(runner_of, dit, voice, primitives, count, 
         state[None], voice.reference_mel, embedding, torch.tensor([codes]), solver.times()[time]
     )
     expected = guided + 0.5 * (guided - unguided)
-    ours, _ = complete(runner.change(runner.prepare_whole(codes, voice), solver.evaluation(time), state))
+    ours = complete(runner.change(runner.prepare_whole(codes, voice), solver.evaluation(time), state, row=0))
     # The mean is mostly the output's bias, which would hide an error.
     assert relative_error(ours - expected.mean(), expected - expected.mean()) < 2e-5
 
@@ -150,26 +151,33 @@ def test_live_settles_on_the_mel_of_high_and_fades_where_it_solves_again(by_defa
 )
 def test_tiles_of_different_requests_share_a_call_and_nothing_else(by_default, standin, counts, steps, data):
     runner, items, voices = by_default, [], list(read_voices(standin, by_default.config).values())
-    for count in counts:
+    for slot, count in enumerate(counts):
         start, blocks, step = data.draw(st.integers(0, 3)), -(-count // 12), data.draw(st.sampled_from(steps))
         tile = Tile(start, blocks, data.draw(st.integers(1, blocks)))
         prepared = runner.prepare(tile, random_codes(12 * start + count), data.draw(st.sampled_from(voices)))
-        seed = torch.Generator().manual_seed(count)
-        edges = torch.randn(DitBucket(2, len(step.times)).edges_shape(runner.config), generator=seed)
-        items.append(TileStep(prepared, step, runner.draw_noise(count, seed), edges if start else None))
+        state = runner.draw_noise(count, torch.Generator().manual_seed(count))
+        items.append(TileStep(prepared, step, state, slot * solver.MOST_EVALUATIONS, start > 0))
     assume(runner.fits(items))
-    alone = [runner.run([item])[0] for item in items]
-    spoilt = data.draw(st.integers(0, len(items) - 1))
-    items[spoilt] = replace(items[spoilt], state=items[spoilt].state * torch.nan)
-    for index, (together, expected) in enumerate(zip(runner.run(items), alone, strict=True)):
-        if index != spoilt:
+
+    def results(run):
+        """Each tile's change from a known left context, and a second that shows what context it left."""
+        for item in items:
+            runner.run([replace(item, state=item.state.flip(0), has_context=False)])
+        changes = run()
+        return [(changes.pop(0), runner.run([replace(item, has_context=True)])[0]) for item in items]
+
+    alone = results(lambda: [runner.run([item])[0] for item in items])
+    spoilt = data.draw(st.sampled_from(items))
+    shared = [replace(item, state=item.state * torch.nan) if item is spoilt else item for item in items]
+    for item, together, expected in zip(items, results(lambda: runner.run(shared)), alone, strict=True):
+        if item is not spoilt:
             assert max(map(relative_error, together, expected)) < 1e-5
 
 
 def test_tiles_share_a_call_only_where_that_saves_time(by_default, voice):
     def items(*lengths, step=solver.RUNGE_KUTTA[0]):
         tiles = [by_default.prepare(Tile(0, each, 1), random_codes(12 * each), voice) for each in lengths]
-        return [TileStep(tile, step, torch.empty(0), None) for tile in tiles]
+        return [TileStep(tile, step, torch.empty(0), 0, False) for tile in tiles]
 
     assert by_default.bucket(items(2, 2, 2)) == "blocks_8_evaluations_4"
     assert all(by_default.fits(items(*each)) for each in [(2, 2), (2, 2, 2), (4, 2), (8, 4, 2, 2)])
@@ -177,10 +185,15 @@ def test_tiles_share_a_call_only_where_that_saves_time(by_default, voice):
     assert not by_default.fits(items(2) + items(2, step=solver.EULER[0]))
 
 
-def test_rotary_frequencies_come_from_the_file(runner_of, dit):
-    runner = runner_of("tuned")
-    assert torch.equal(runner.frequencies, dit.rotary_embed.inv_freq)
-    assert not torch.equal(runner.frequencies, frequencies(runner.config.head_dim, 10000.0))
+def test_rotary_frequencies_come_from_the_file(standin, dit):
+    checkpoint = open_checkpoint(standin)
+    config = checkpoint.config.of("dit")
+    last_block = dict(weights.rank_weights(config, checkpoint.tensors(), Shard()))["cos"][-1]
+    frames = torch.arange(510 * 24, 511 * 24)[:, None]
+    assert torch.allclose(last_block, tables(frames * dit.rotary_embed.inv_freq)[0], atol=1e-6)
+    assert not torch.allclose(
+        last_block, tables(frames * frequencies(config.head_dim, 10000.0))[0], atol=1e-2
+    )
 
 
 def test_noise_drawn_in_pieces_is_the_start_of_the_references(runner_of):

@@ -5,8 +5,10 @@ import re
 import subprocess
 import sys
 import weakref
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import accumulate
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -15,14 +17,16 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.cli.main import cli
 from qwen25_omni_neuron.compilation.recipes import graph_spec
+from qwen25_omni_neuron.diagnostics import reference
 from qwen25_omni_neuron.diagnostics.bench import (
     buckets,
     decode,
     host,
     machine,
+    reply,
     requests,
     token2wav,
     turn,
@@ -34,8 +38,11 @@ from qwen25_omni_neuron.diagnostics.bench.report import Row
 from qwen25_omni_neuron.diagnostics.bench.sections import bench_model
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.engine.stages import talker
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 from qwen25_omni_neuron.progress import Progress
+from support.gpu_double import GpuBackend, PretendGpu
+from support.spying import calls_of_any_model
 
 QUIET = Progress(False)
 
@@ -48,6 +55,7 @@ def little_work():
         patch.setattr(requests, "BATCH_TOKENS", 6)
         patch.setattr(requests, "SPOKEN_TOKENS", 6)
         patch.setattr(turn, "SPOKEN_TOKENS", 6)
+        patch.setattr(reply, "SPOKEN_TOKENS", 6)
         patch.setattr(token2wav, "WARM_UP_FRAMES", 4)
         patch.setattr(host, "ROUNDS", 1)
         patch.setattr(host, "TOKENS", 6)
@@ -112,13 +120,7 @@ def test_the_host_rows_are_set_against_a_greedy_token(report):
 
 
 def test_the_host_rows_run_each_graph_once_and_no_token2wav(compiled, monkeypatch, dirty_memory):
-    calls, call = [], LocalGraph.__call__
-
-    def counted(graph, bucket, *inputs):
-        calls.append((graph.spec.component, bucket))
-        return call(graph, bucket, *inputs)
-
-    monkeypatch.setattr(LocalGraph, "__call__", counted)
+    calls = calls_of_any_model(monkeypatch)
     assert "At worst a token costs" in bench(compiled, "--only", "host")
     assert len(calls) == len(set(calls))
     assert {component for component, _ in calls} == {"thinker", "talker"}
@@ -226,9 +228,9 @@ def test_ours_is_freed_before_the_reference_is_loaded(compiled, monkeypatch):
             graphs.append(weakref.ref(super().runner(name).graph))
             return super().runner(name)
 
-    def load(source, name):
+    def load(*arguments):
         alive.append(sum(graph() is not None for graph in graphs))
-        return load_reference(source, name)
+        return load_reference(*arguments)
 
     monkeypatch.setattr(decode, "load_reference", load)
     plan = Plan(only=("decode",), against_transformers=True)
@@ -246,6 +248,145 @@ def test_a_text_build_in_bfloat16_leaves_speech_out(build, standin):
         bench(compiled, "--only", "speech")
     with pytest.raises(CompiledModelError, match="needs dit"):
         bench(compiled, "--voices", "2")
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """The prompt's tokens, the new tokens and the samples of each reply, of ours and of transformers'."""
+    seen, whole = {"ours": [], "theirs": []}, reference.modeling.Qwen2_5OmniForConditionalGeneration
+    our_generate, their_generate = reply.Omni.generate, whole.generate
+
+    def ours(omni, *arguments, **options):
+        made = our_generate(omni, *arguments, **options)
+        seen["ours"].append((made.usage.prompt_tokens, len(made.token_ids), len(made.audio)))
+        return made
+
+    def theirs(model, input_ids, **options):
+        # Left to itself, this Thinker would end at once, and this Talker would too or else crash the DiT.
+        model.thinker.generation_config.eos_token_id = 5
+        model.thinker.lm_head.register_forward_hook(
+            lambda *call: call[2].index_fill(-1, torch.tensor(5), 1e4)
+        )
+        beyond = torch.arange(model.token2wav.config.dit_config.num_embeds + 1, model.talker.codebook_size)
+        model.talker.codec_head.register_forward_hook(lambda *call: call[2].index_fill(-1, beyond, 1e4))
+        ids, audio = their_generate(model, input_ids, **options)
+        seen["theirs"].append((input_ids.shape[1], ids.shape[1] - input_ids.shape[1], audio.numel()))
+        return ids, audio
+
+    monkeypatch.setattr(reply.Omni, "generate", ours)
+    monkeypatch.setattr(whole, "generate", theirs)
+    return seen
+
+
+def end_our_speech_after(codes, monkeypatch):
+    def ending(model, generator, temperature, end_codes):
+        draws = iter([*[7] * codes, end_codes[0]])
+        return lambda _logits: next(draws)
+
+    monkeypatch.setattr(talker, "_code_sampler", ending)
+
+
+@pytest.mark.parametrize("codes", [15, 3])
+def test_both_sides_make_a_reply_of_the_same_size_whatever_the_weights(compiled, replies, monkeypatch, codes):
+    if codes < 15:
+        end_our_speech_after(codes, monkeypatch)
+    (row,) = json.loads(bench(compiled, "--only", "reply", "--json"))["rows"]
+    assert replies["ours"][-1] == replies["theirs"][-1]
+    assert replies["ours"][-1][1:] == (6, codes * 480)
+    assert (row["work"], row["ratio_target"]) == ("Spoken reply", None)
+    assert row["ratio"] > 0
+
+
+def test_a_reply_without_sound_has_no_row(compiled, monkeypatch):
+    end_our_speech_after(0, monkeypatch)
+    report = json.loads(bench(compiled, "--only", "reply", "--json"))
+    assert not report["rows"]
+    assert "too short to speak" in report["notes"][0]
+
+
+def test_the_whole_reference_speaks_as_from_pretrained_does(model, reference_of):
+    ids = model.prompts.build([{"role": "user", "content": "Hello"}], speaking=True).token_ids[None].long()
+
+    def speak(whole):
+        torch.manual_seed(0)
+        limits = {"thinker_max_new_tokens": 4, "talker_max_new_tokens": 6}
+        return whole.generate(ids, attention_mask=torch.ones_like(ids), **limits)
+
+    with reference.load_whole_reference(model.weights, "cpu", torch.float32) as whole:
+        torch.testing.assert_close(speak(whole), speak(reference_of("7b").model))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A pretended GPU's log: what was loaded for transformers, and each emptying of CUDA's cache."""
+    events = []
+
+    @contextmanager
+    def load(source, name, *where):
+        with load_reference(source, name, *where) as module:
+            (device,) = {each.device.type for each in (*module.parameters(), *module.buffers())}
+            events.append((name, device, module.dtype))
+            yield module
+
+    for module in (decode, token2wav, reference):
+        monkeypatch.setattr(module, "load_reference", load)
+    monkeypatch.setitem(BACKENDS, "cuda", GpuBackend)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("emptied"))
+    monkeypatch.setattr(token2wav, "has_bfloat16", lambda: False)
+    return events
+
+
+def bench_on_gpu(compiled, *only, **options):
+    plan = Plan(only=only, against_transformers=True, speech_seconds=0.3, **options)
+    with PretendGpu():
+        return bench_model(lambda: Model(compiled, QUIET), plan, QUIET)
+
+
+@pytest.mark.slow
+def test_on_a_gpu_transformers_runs_there_with_the_same_noise(gpu, build, standin):
+    compiled = build(standin, backend="cuda", dtype="bfloat16", speech_dtype="float32")
+    report = bench_on_gpu(compiled, "speech", "decode", "reply")
+    speech = [("dit", "cuda", torch.float32), ("vocoder", "cuda", torch.float32)]
+    thinker, talker = ("thinker", "cuda", torch.bfloat16), ("talker", "cuda", torch.bfloat16)
+    ours = ["emptied"] * 2  # before our model opens, and after it closes
+    assert gpu[:12] == [*ours, *speech, *ours, thinker, *ours, talker, *ours]
+    assert gpu[12:] == [thinker, talker, *speech]
+    assert report.rows[0].snr_db > 60
+    assert [(row.work, row.ratio_target) for row in report.rows if row.ratio_target] == [("Spoken reply", 8)]
+    assert report.as_json()["machine"]["gpu"] == "NVIDIA H100"
+
+
+def test_a_gpu_report_names_the_gpu_and_has_nothing_that_is_for_a_cpu(gpu, build, standin):
+    compiled = build(standin, backend="cuda", speech_dtype="bfloat16")
+    text = str(bench_on_gpu(compiled, "speech", "vocoder", evaluations=1))
+    assert text.startswith("NVIDIA H100, beside ")
+    assert "the vocoder runs on the GPU" in text
+    assert not any(words in text for words in ["This CPU", "CPU's", "Two vocoders"])
+
+
+def test_a_component_that_is_placed_on_the_cpu_has_its_baseline_there(gpu, build, standin):
+    report = bench_on_gpu(build(standin, backend="cuda", place={"talker": "cpu"}), "decode")
+    assert [event[:2] for event in gpu if event != "emptied"] == [("thinker", "cuda"), ("talker", "cpu")]
+    assert "Of the CPU's limit" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("backend", "against", "extra"),
+    [("cpu", True, {"vocoder"}), ("cuda", False, {"buckets"}), ("cuda", True, {"buckets", "reply"})],
+)
+def test_the_usual_sections_follow_the_device(gpu, model, backend, against, extra):
+    sections = Plan(against_transformers=against).sections(replace(model.settings, backend=backend))
+    assert sections == {"request", "turn", "speech", "decode", "batch", "host", *extra}
+
+
+def test_the_clock_is_read_only_once_the_gpu_is_idle(monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: events.append("wait"))
+    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: events.append("read") or 0))
+    machine.timed(lambda: events.append("work"))
+    assert events == ["wait", "read", "work", "wait", "read"]
 
 
 @pytest.mark.parametrize(

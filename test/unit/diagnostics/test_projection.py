@@ -65,7 +65,7 @@ def test_four_steps_in_a_call_do_four_times_the_work(works):
 
 
 def test_each_core_gets_the_inputs_and_one_returns_the_outputs(works):
-    rows, logits = 256 * 3584 * 2, 152064 * 4
+    rows, logits = 256 * 3584 * 2, 152064 * 2
     tables = 2 * 256 * 128 * 2
     expected = 4 * (rows + tables) + rows + logits
     assert works["thinker", "prefill_256x2048"].host_bytes == pytest.approx(expected, rel=0.01)

@@ -32,10 +32,10 @@ def blank_graphs(config, settings):
             chunks, frames, _ = inputs[0].shape
             return [("f32", (chunks, frames // 4, config.of("thinker").hidden_size))]
         if name == "dit":
-            return [("f32", inputs[0].shape), ("f32", inputs[-2].shape)]
+            return [("f32", inputs[0].shape)]
         (batch, tokens, *_), own = inputs[0].shape, config.of(name)
         last = (
-            ("s32", (batch, 4)) if bucket.startswith("steps") else ("f32", (batch, tokens, own.hidden_size))
+            ("s32", (batch, 4)) if bucket.startswith("steps") else ("f32", (batch * tokens, own.hidden_size))
         )
         return [("f32", (batch, own.vocab_size)), last]
 
@@ -151,8 +151,7 @@ def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live,
     (playback,) = Simulation(slow).play([(7, live)])
     prefills = sum("prefill" in bucket for bucket in live.scripts["thinker"].buckets)
     vocoder = 0.24 * (0.5 + 0.5 / 2)
-    # A thirteenth step begins while the vocoder works, and the engine's thread sends the chunk after it.
-    expected = {"encoders": 0, "thinker": 10 * (prefills + 13), "talker": 12, "dit": 0.3, "vocoder": vocoder}
+    expected = {"encoders": 0, "thinker": 10 * (prefills + 12), "talker": 12, "dit": 0.3, "vocoder": vocoder}
     assert {name: playback.before_audio[name] for name in expected} == pytest.approx(expected)
 
 

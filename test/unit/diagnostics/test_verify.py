@@ -2,13 +2,14 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import soundfile
 import torch
 from packaging.version import Version
 
-from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
+from qwen25_omni_neuron.backends.pytorch.rank import Rank
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.diagnostics.reference import PREFIXES, load_reference
@@ -44,13 +45,14 @@ def verified(folder):
 
 
 def tamper(monkeypatch, change):
-    """`change(graph, bucket, outputs)` gives what each graph call returns."""
-    call = LocalGraph.__call__
-    monkeypatch.setattr(
-        LocalGraph,
-        "__call__",
-        lambda graph, bucket, *given: change(graph, bucket, call(graph, bucket, *given)),
-    )
+    """`change(spec, bucket, outputs)` gives what each graph call returns."""
+    load = Rank.load
+
+    def tampered(rank, spec, *arguments):
+        run = load(rank, spec, *arguments)
+        return lambda call: call.trimmed(change(spec, call.bucket, run(replace(call, rows=None))))
+
+    monkeypatch.setattr(Rank, "load", tampered)
 
 
 @pytest.mark.parametrize("folder", ["compiled", "narrow"])
@@ -94,8 +96,8 @@ def test_a_wrong_weight_is_caught_in_bfloat16(narrow, monkeypatch, name):
 
 
 def test_a_fault_in_one_bucket_is_named_and_spreads_no_further(compiled, monkeypatch, tmp_path, capsys):
-    def spoil(graph, bucket, outputs):
-        hit = (graph.spec.component, bucket) == ("thinker", "decode_1x1024")
+    def spoil(spec, bucket, outputs):
+        hit = (spec.component, bucket) == ("thinker", "decode_1x1024")
         return tuple(each * torch.nan for each in outputs) if hit else outputs
 
     tamper(monkeypatch, spoil)
@@ -109,7 +111,7 @@ def test_a_fault_in_one_bucket_is_named_and_spreads_no_further(compiled, monkeyp
 
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_graph_that_draws_other_codes_than_the_host_is_named(build, standin, monkeypatch, shift):
-    def shifted(_graph, bucket, outputs):
+    def shifted(_spec, bucket, outputs):
         return (outputs[0], outputs[1] + shift) if bucket.startswith("steps") else outputs
 
     tamper(monkeypatch, shifted)
@@ -120,7 +122,7 @@ def test_a_graph_that_draws_other_codes_than_the_host_is_named(build, standin, m
 
 
 def test_a_silent_cast_fails_a_float32_build(build, standin, monkeypatch):
-    tamper(monkeypatch, lambda _graph, _bucket, outputs: tuple(each.bfloat16() for each in outputs))
+    tamper(monkeypatch, lambda _spec, _bucket, outputs: tuple(each.bfloat16() for each in outputs))
     report = verified(build(standin, components=["audio"]))
     assert [each.status for each in report.results] == ["skipped", "differs", *["skipped"] * 4]
     assert str(report).count("skipped: not compiled") == 5

@@ -40,7 +40,8 @@ def test_a_follow_up_resumes_and_equals_a_cold_start(load, tmp_path, spoken):
             warm = omni.generate(follow(first, opening), **two)
     with load() as omni:
         cold = omni.generate(follow(first, opening), **two)
-    assert (cached(cold), cached(warm)) == (0, opening.usage.prompt_tokens)
+    speaks_after_text = spoken == (False, True)  # a text reply leaves no states for the Talker
+    assert (cached(cold), cached(warm)) == (0, 0 if speaks_after_text else opening.usage.prompt_tokens)
     assert (warm.token_ids, warm.codes) == (cold.token_ids, cold.codes)
     assert np.array_equal(warm.audio, cold.audio)
     prefills = [component for component, bucket in calls if not bucket.startswith("decode")]
@@ -95,7 +96,7 @@ def test_a_slot_taken_by_a_text_request_forgets_the_talkers_rows(build, standin)
         ask(omni, "^^^^^", **SPEECH)
         ask(omni, "~~~~~")
         reply = ask(omni, "~~~~~", **SPEECH)
-    assert (cached(reply), reply.codes) == (512, expected.codes)
+    assert (cached(reply), reply.codes) == (0, expected.codes)
 
 
 def test_the_media_cache_is_bounded_and_keeps_the_recent(load, monkeypatch):

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from qwen25_omni_neuron import Omni
-from qwen25_omni_neuron.backends.cpu.backend import LocalGraph
 from qwen25_omni_neuron.checkpoint.tensors import TensorFiles
 from qwen25_omni_neuron.errors import EngineError, InputError
 from support.builds import CONTEXT, user
 from support.media import picture, write_video, write_wav
 from support.reference import SPEECH_SYSTEM, Reference
+from support.spying import calls_of_any_model
 
 HELLO = user("Say something.")
 IMAGE = {"type": "image", "image": picture()}
@@ -31,15 +31,7 @@ def contents(reply):
 
 @pytest.fixture
 def graph_calls(monkeypatch):
-    """The component of each graph call."""
-    calls, call = [], LocalGraph.__call__
-
-    def recorded(graph, *arguments):
-        calls.append(graph.spec.component)
-        return call(graph, *arguments)
-
-    monkeypatch.setattr(LocalGraph, "__call__", recorded)
-    return calls
+    return calls_of_any_model(monkeypatch)
 
 
 @pytest.fixture
@@ -93,7 +85,7 @@ def test_text_alone_reads_and_runs_nothing_but_the_thinker(compiled, graph_calls
     with Omni.load(compiled, progress=False) as omni:
         reply = omni.generate(HELLO, max_new_tokens=3)
     assert {tuple(name.split(".")[:2]) for name in names} == {("thinker", "model"), ("thinker", "lm_head")}
-    assert set(graph_calls) == {"thinker"}
+    assert {component for component, _ in graph_calls} == {"thinker"}
     assert (reply.audio, reply.codes, reply.speech_finish_reason) == (None, [], None)
 
 
@@ -101,7 +93,10 @@ def test_each_encoder_runs_once_for_a_spoken_reply(compiled, graph_calls, tmp_pa
     sound = {"type": "audio", "audio": str(write_wav(tmp_path / "a.wav"))}
     with Omni.load(compiled, progress=False) as omni:
         assert len(omni.generate(user(IMAGE, sound), **SHORT).token_ids) == 8
-    assert (graph_calls.count("vision"), graph_calls.count("audio")) == (1, 1)
+    assert [component for component, _ in graph_calls if component in ("vision", "audio")] == [
+        "vision",
+        "audio",
+    ]
 
 
 @pytest.mark.parametrize(("limit", "tokens"), [("max_new_tokens", 1), ("max_speech_tokens", 8)])

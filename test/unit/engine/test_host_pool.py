@@ -11,8 +11,8 @@ import torch
 
 from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.vocoder.threads import follow_share
-from qwen25_omni_neuron.engine import executor
-from qwen25_omni_neuron.engine.executor import HostPool, free_cores
+from qwen25_omni_neuron.engine import host_pool
+from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
 from qwen25_omni_neuron.engine.scheduler import ReadyCall
 
 
@@ -106,7 +106,7 @@ def test_the_free_cores(monkeypatch, tmp_path, threads, affinity, files, drives_
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(executor, "CGROUP", tmp_path)
+    monkeypatch.setattr(host_pool, "CGROUP", tmp_path)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
     assert free_cores(drives_neuron) == expected

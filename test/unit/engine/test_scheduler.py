@@ -158,3 +158,35 @@ def test_every_core_is_given_out_and_a_voice_with_less_sound_gets_no_fewer(waiti
 def test_the_cores_go_to_the_calls_that_cannot_wait(waiting, expected):
     shares = share_cores(waiting, 6, NOW)
     assert [shares[each] for each in waiting] == expected
+
+
+@given(calls(), calls(), TURNS)
+def test_a_call_that_can_join_a_running_batchs_next_step_is_never_queued_apart(waiting, others, turn):
+    running = pick(others, NOW, turn)
+    runner, size = running[0].call.runner, sum(each.call.item for each in running)
+    for each in pick(waiting, NOW, turn + 1, [running]):
+        assert each.call.runner is not runner or size + each.call.item > runner.room
+
+
+@pytest.mark.parametrize(
+    ("running", "queued"),
+    [
+        ("text", {"text", "starting", "dry", "ahead"}),
+        ("ahead", {"text", "starting", "dry", "ahead"}),
+        ("starting", {"starting", "dry"}),
+        ("dry", {"dry"}),
+    ],
+)
+def test_only_a_call_that_is_as_pressing_is_queued_behind_a_pressing_one(running, queued):
+    def call_of(kind):
+        deadline = {"starting": math.inf, "dry": NOW + 0.2, "ahead": NOW + 8}.get(kind)
+        return ready(deadline and Listener(0, deadline, received=60))
+
+    kinds = ("text", "starting", "dry", "ahead")
+    assert {kind for kind in kinds if pick([call_of(kind)], NOW, 1, [[call_of(running)]])} == queued
+
+
+@pytest.mark.parametrize(("depth", "is_queued"), [(-1, False), (0, True), (3, True)])
+def test_a_new_voices_own_call_is_queued_unless_it_is_further_from_the_first_sound(depth, is_queued):
+    voice = Listener(0)
+    assert bool(pick([ready(voice, depth=depth)], NOW, 1, [[ready(voice, depth=0)]])) == is_queued

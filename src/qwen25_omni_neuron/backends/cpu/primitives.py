@@ -7,11 +7,16 @@ from torch import Tensor, nn
 from qwen25_omni_neuron.backends.cpu.host import has_bfloat16, prefers_onednn
 from qwen25_omni_neuron.backends.cpu.matmul import PanelLinear
 from qwen25_omni_neuron.backends.cpu.pages import lazy_zeros_like
-from qwen25_omni_neuron.backends.in_place import InPlaceCachedAttention
+from qwen25_omni_neuron.backends.pytorch.in_place import (
+    InPlaceCachedAttention,
+    InPlaceFirstHeadRotary,
+    InPlaceRowStore,
+)
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
 from qwen25_omni_neuron.layers.linear import Linear, activate
-from qwen25_omni_neuron.layers.rotary import FirstHeadRotary, rotate
+from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
+from qwen25_omni_neuron.layers.row_store import RowStore
 
 
 def tuned(module: nn.Module, uniform_rows: bool = False) -> nn.Module:
@@ -25,6 +30,8 @@ def tuned(module: nn.Module, uniform_rows: bool = False) -> nn.Module:
             return WideningLinear(module)
     if isinstance(module, CachedAttention):
         return UnpaddedCachedAttention(module)
+    if isinstance(module, RowStore):
+        return LazyRowStore(module)
     if isinstance(module, Attention):
         return FusedAttention()
     if isinstance(module, FirstHeadRotary):
@@ -79,12 +86,13 @@ class FusedAttention(Attention):
         return _fused_attention(query, key, value, visible)
 
 
-class InPlaceFirstHeadRotary(nn.Module):
-    """`FirstHeadRotary` without a copy of the other heads."""
+class LazyRowStore(InPlaceRowStore):
+    """A `RowStore` of which a row costs memory only once it is written."""
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x[..., :1, :] = rotate(x[..., :1, :], cos, sin)
-        return x
+    def __init__(self, plain: RowStore) -> None:
+        super().__init__(plain)
+        del self.rows  # a buffer, which loading would fill
+        self.rows = lazy_zeros_like(plain.rows)
 
 
 class UnpaddedCachedAttention(InPlaceCachedAttention):

@@ -1,41 +1,22 @@
 """The rank processes of the `cpu` back end."""
 
 import os
-import sys
 from contextlib import suppress
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from qwen25_omni_neuron.backends.cpu.primitives import tuned
-from qwen25_omni_neuron.backends.protocol import GraphSpec, RankWeights
-from qwen25_omni_neuron.backends.ranks.loading import load_rank
+from qwen25_omni_neuron.backends.cpu.rank import CpuRank
 from qwen25_omni_neuron.backends.ranks.worker import Place, fork_ranks
 from qwen25_omni_neuron.layers.collectives import Collectives
 
 
-class CpuRank:
-    """One rank's modules, joined to the other ranks by gloo on loopback."""
-
-    def __init__(self, place: Place) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        place.join("gloo")
-        self._place = place
-        self._modules: dict[str, nn.Module] = {}
-
-    def load(self, spec: GraphSpec, weights: RankWeights) -> None:
-        """Reads this rank's share of a component."""
-        place = self._place
-        collectives = Collectives(place.size, _all_reduce, _all_gather)
-        module = load_rank(spec, weights, place.rank, collectives, place.advance, swap=tuned)
-        self._modules[spec.component] = module
-
-    @torch.inference_mode()
-    def call(self, component: str, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        """Runs a component. Only rank 0 returns its outputs."""
-        outputs = self._modules[component](*inputs)
-        return outputs if self._place.rank == 0 else None
+def _joined_rank(place: Place) -> CpuRank:
+    """A rank that is joined to the others by gloo on loopback."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    place.join("gloo")
+    return CpuRank(place.rank, Collectives(place.size, _all_reduce, _all_gather))
 
 
 def _all_reduce(tensor: Tensor) -> Tensor:
@@ -61,8 +42,7 @@ def _all_gather(tensor: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    if sys.platform == "linux":
-        # With more ranks than cores, a woken thread would preempt the one that holds the lock it needs.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    fork_ranks(CpuRank)
+    # With more ranks than cores, a woken thread would preempt the one that holds the lock it needs.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    fork_ranks(_joined_rank)

@@ -11,13 +11,16 @@ from typing import Any
 
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.blocking import DeviceThread
 from qwen25_omni_neuron.backends.neuron import compiler, sdk
-from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, claim_cores
+from qwen25_omni_neuron.backends.neuron.cores import CORE_BYTES, CORES_IN_A_CHIP, claim_cores
 from qwen25_omni_neuron.backends.protocol import (
     BucketsFailedError,
     Chips,
     Graph,
+    GraphCall,
     GraphSpec,
+    Outputs,
     RankWeights,
     checked_weights,
 )
@@ -47,9 +50,17 @@ class OnNeuron:
     def default_dtype(parameters: int) -> str:
         return "bfloat16"
 
+    @staticmethod
+    def device_bytes() -> int | None:
+        return CORE_BYTES
+
 
 class NeuronBackend(OnNeuron):
     """Traces, compiles and runs the graphs on Trainium, with NeuronX Distributed (NxD)."""
+
+    def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
+        super().__init__(extra_flags, chips, progress)
+        self._thread = DeviceThread()
 
     @staticmethod
     def suits_machine() -> bool:
@@ -91,7 +102,7 @@ class NeuronBackend(OnNeuron):
             builder = nxd.ModelBuilder(spec.build(collectives).to_empty(device="cpu"))
             for bucket in spec.buckets:
                 try:
-                    builder.trace(args=spec.zeros(bucket), tag=bucket)
+                    builder.trace(args=spec.arguments(bucket, spec.zero_call(bucket).inputs), tag=bucket)
                 except RuntimeError as error:
                     raise compiler.failure(spec, workdir, error, bucket) from error
             try:
@@ -131,8 +142,8 @@ class NeuronBackend(OnNeuron):
             other = " If that finds nothing, compile with --no-weight-layout." if spec.layout_bucket else ""
             raise _device_error(f"loading {spec.component}", error, other) from error
         for bucket in spec.buckets:  # so that a fault shows now, and no request pays for a first call
-            spec.check_finite(bucket, _call(spec, model, bucket, *spec.zeros(bucket)))
-        return partial(_call, spec, model)
+            spec.check_finite(bucket, _call(spec, model, spec.zero_call(bucket)))
+        return self._thread.graph(spec, partial(_call, spec, model))
 
     def problem(self) -> str | None:
         """The ranks are in this process, so only a call can tell."""
@@ -140,6 +151,7 @@ class NeuronBackend(OnNeuron):
 
     def close(self) -> None:
         """The runtime frees a model's memory with its last reference."""
+        self._thread.close()
 
     def _flags(self, spec: GraphSpec) -> str:
         return compiler.flags(self._extra_flags.get(spec.component, ""))
@@ -157,13 +169,14 @@ class NeuronBackend(OnNeuron):
         return nxd
 
 
-def _call(spec: GraphSpec, model: Any, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-    spec.check_call(bucket, inputs)  # NxD routes by shape, and would not notice a wrong dtype
+def _call(spec: GraphSpec, model: Any, call: GraphCall) -> Outputs:
+    """NxD takes every input from the host, constants too, and returns every output whole."""
+    arguments = spec.arguments(call.bucket, (tensor.contiguous() for tensor in call.inputs))
     try:
         with _device:
-            return tuple(model(*(tensor.contiguous() for tensor in inputs), model_name=bucket))
+            return tuple(model(*arguments, model_name=call.bucket))
     except RuntimeError as error:
-        raise _device_error(f"running {spec.component} {bucket}", error) from error
+        raise _device_error(f"running {spec.component} {call.bucket}", error) from error
 
 
 def _device_error(doing: str, error: Exception, other_cure: str = "") -> EngineError:

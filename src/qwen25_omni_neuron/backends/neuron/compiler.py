@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +14,9 @@ import psutil
 
 from qwen25_omni_neuron.backends.cpu.host import memory_bytes
 from qwen25_omni_neuron.backends.protocol import BucketsFailedError, GraphSpec
-from qwen25_omni_neuron.backends.ranks.group import RankFailedError
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Advance
+from qwen25_omni_neuron.tracebacks import RemoteError
 
 WORKER_BYTES = 24 << 30  # an allowance: the compiler's real need has not been measured
 NEFF, LOG = "*/graph.neff", "log-neuron-cc.txt"
@@ -113,9 +114,9 @@ def failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str = 
 def native_failure(spec: GraphSpec, workdir: Path, error: BaseException, bucket: str) -> BucketsFailedError:
     """Explains a failed compile of the native SDK, whose error may quote all of the compiler's output."""
     logs = [workdir / f"{bucket}.txt"]
-    logs[0].write_text(str(error))
+    logs[0].write_text("".join(traceback.format_exception(error)))
     logs += [log for log in workdir.rglob(LOG) if not log.with_name("module.neff").exists()]
-    reason = error.__cause__ if isinstance(error.__cause__, RankFailedError) else error
+    reason = error.__cause__ if isinstance(error.__cause__, RemoteError) else error
     return _failed(spec, [bucket], " ".join(str(reason).split())[:REASON_LENGTH].rstrip("."), logs)
 
 

@@ -71,7 +71,7 @@ class NativeBackend(OnNeuron):
         warming.result()
         if operations := sorted(set().union(*ranks.ask("fallbacks"))):
             self._progress.warn(f"The Neuron SDK ran {', '.join(operations)} on the host, which is slow.")
-        return partial(ranks.call, spec)
+        return partial(ranks.submit, spec)
 
     def problem(self) -> str | None:
         return self._ranks.problem() if self._ranks else None

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qwen25_omni_neuron.backends.neuron_native.regions import Function, in_regions
+from qwen25_omni_neuron.backends.neuron_native.regions import in_regions
 from qwen25_omni_neuron.backends.protocol import GraphSpec
+from qwen25_omni_neuron.backends.pytorch.rank import Function
 from qwen25_omni_neuron.layers.collectives import Collectives
 
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Function = Callable[..., tuple[Tensor, ...]]
+from qwen25_omni_neuron.backends.pytorch.rank import Function
+
 Piece = list[tuple[Any, Any, Any, Any]]  # each call's operator, arguments, keyword arguments and result
 
 

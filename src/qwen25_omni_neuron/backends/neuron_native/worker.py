@@ -1,22 +1,25 @@
 """The rank processes of the `neuron-native` back end. They alone import the SDK, and each has one core."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 import torch
 import torch._dynamo  # before the fork, so that it is imported once
-from torch import Tensor
+from torch import Tensor, nn
 
-from qwen25_omni_neuron.backends.in_place import in_place
 from qwen25_omni_neuron.backends.neuron_native.capture import captured, functional_collectives
-from qwen25_omni_neuron.backends.protocol import CACHE, GraphSpec, RankWeights
-from qwen25_omni_neuron.backends.ranks.loading import load_rank
+from qwen25_omni_neuron.backends.protocol import CACHE, GraphCall, GraphSpec, Outputs
+from qwen25_omni_neuron.backends.pytorch.rank import Function, Rank
 from qwen25_omni_neuron.backends.ranks.worker import Place, fork_ranks
 
 
-class NativeRank:
-    """One core's graphs. Only `warm` may compile."""
+class NativeRank(Rank):
+    """One core's graphs. They may be compiled only while `warming`."""
+
+    device = "neuron"
 
     def __init__(self, place: Place) -> None:
         os.environ.update(
@@ -30,28 +33,29 @@ class NativeRank:
         self._sdk, self._metrics = import_module("torch_neuronx"), import_module("torch_neuronx.metrics")
         place.join("neuron")  # this picks the core and starts the runtime
         torch.compiler.set_stance("fail_on_recompile")
-        self._place = place
-        self._graphs: dict[str, Callable[..., tuple[Tensor, ...]]] = {}
+        super().__init__(place.rank, functional_collectives(place.size))
 
-    def load(self, spec: GraphSpec, weights: RankWeights) -> None:
-        """Copies this rank's share of a component to its core."""
-        place, collectives = self._place, functional_collectives(self._place.size)
-        module = load_rank(
-            spec, weights, place.rank, collectives, place.advance, swap=in_place, device="neuron"
-        )
-        self._graphs[spec.component] = captured(module, spec)
+    def capture(self, module: nn.Module, spec: GraphSpec) -> Function:
+        return captured(module, spec)
 
-    def warm(self, component: str, inputs: tuple[Tensor, ...], flags: dict[str, str]) -> tuple[Tensor, ...]:
-        """Traces a bucket and runs it. The stance is global, but no call runs meanwhile."""
-        os.environ.update(flags)  # the SDK reads them anew for each graph
+    @contextmanager
+    def warming(self, *arguments: Any) -> Iterator[None]:
+        """Lets a bucket be traced, with the compiler's flags. The stance is global, but no call runs now."""
+        os.environ.update(*arguments)  # the SDK reads them anew for each graph
         with torch.compiler.set_stance("default"):
-            return self.call(component, inputs)
+            yield
 
-    def call(self, component: str, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Runs a bucket. Only rank 0 returns its outputs."""
-        outputs = self._graphs[component](*(tensor.to("neuron") for tensor in inputs))
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def download(self, call: GraphCall, outputs: Outputs) -> Outputs:
         self._sdk.synchronize()  # the work was only queued, and its errors are raised here
-        return tuple(output.cpu() for output in outputs if self._place.rank == 0)
+        # An output is copied whole or not at all, because a core may compile a graph for each slice.
+        rows = [len(output) for output in outputs] if call.rows is None else call.rows
+        return tuple(
+            output.cpu()[:count] if count else torch.empty(0, *output.shape[1:], dtype=output.dtype)
+            for output, count in zip(outputs, rows, strict=False)
+        )
 
     def cache_misses(self) -> int:
         """How many graphs the SDK has not found in its cache."""

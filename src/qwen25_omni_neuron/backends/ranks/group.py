@@ -2,8 +2,7 @@
 
 import math
 import os
-import shutil
-import signal
+import queue
 import socket
 import struct
 import subprocess
@@ -11,38 +10,40 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import psutil
 import torch
-from torch import Tensor
 
 from qwen25_omni_neuron.backends.channel import Channel, encode, start_worker
-from qwen25_omni_neuron.backends.protocol import GraphSpec
-from qwen25_omni_neuron.errors import EngineError, OmniError
+from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT, GraphCall, GraphSpec, Outputs, RankWeights
+from qwen25_omni_neuron.backends.ranks.processes import cpu_seconds, end_ranks
+from qwen25_omni_neuron.backends.ranks.shared_memory import SharedBuffer
+from qwen25_omni_neuron.background import WorkQueue
+from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Advance, ignore
+from qwen25_omni_neuron.tracebacks import RemoteError
 
 # The ranks have stalled once they neither answer nor work for this long. Work is never cut short.
 CALL_SECONDS = 120.0
 LOAD_SECONDS = 900.0
 WORKING_SHARE = 0.02  # of one CPU. An idle rank uses far less.
 QUIET_SECONDS = 0.5  # without a call, after which no request is taken to be running
-EXIT_SECONDS = 30
 
-
-class RankFailedError(Exception):
-    """What a rank raised, as text. It is the cause of the `EngineError` that the caller gets."""
+Result = TypeVar("Result")
 
 
 class RankGroup:
     """The rank processes. Each has two threads, and each thread has a channel.
 
-    Graphs hold collectives, so all ranks must run them in one order: whatever runs a graph goes through
-    `call` or `warm`, which take turns on one thread. `load` has the other, and holds up no call.
+    Graphs hold collectives, so all ranks must run them in one order: `submit` and `warm` both queue on one
+    channel. `load` has the other, and holds up no call. A call's tensors go through a lane, which is a pair
+    of shared buffers, so the channel only names the call.
     """
 
     def __init__(
@@ -50,6 +51,10 @@ class RankGroup:
     ) -> None:
         """Starts the module `worker`. Ranks that compute `on_host` are known to work by their CPU time."""
         self._backend, self._on_host = backend, on_host
+        self._lanes = [(SharedBuffer(), SharedBuffer()) for _ in range(CALLS_IN_FLIGHT)]
+        self._free_lanes = queue.SimpleQueue[int]()
+        for lane in range(CALLS_IN_FLIGHT):
+            self._free_lanes.put(lane)
         self.scratch = Path(tempfile.mkdtemp(prefix="qwen25-omni-ranks-"))  # it goes with the ranks
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
         self.process, channels = start_worker(
@@ -57,127 +62,150 @@ class RankGroup:
             2 * size,
             {**environment, **threads},
             [str(self.scratch)],
+            [buffer.descriptor for lane in self._lanes for buffer in lane],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,  # gloo prints there, and standard output is for results
         )
-        self._graphs, self._loads = (threading.Lock(), channels[:size]), (threading.Lock(), channels[size:])
-        self._end = weakref.finalize(self, _end, os.getpid(), self.process, self.scratch)
+        self._end = weakref.finalize(self, end_ranks, os.getpid(), self.process, self.scratch)
+        self._graphs, self._loads = channels[:size], channels[size:]
+        self._queuing, self._loading = threading.Lock(), threading.Lock()
+        self._collector: WorkQueue | None = WorkQueue("qwen25-omni-ranks")
+        self._awaited: set[str] = set()  # what the ranks are being waited for
         self._stopped: EngineError | None = None
-        self._calls_waiting: set[int] = set()  # the threads that are in `call`
         self._last_call = -math.inf  # when it ended
         for channel in channels:
             _limit_transfers(channel, CALL_SECONDS)
-        self._request(self._graphs, "its start", None, LOAD_SECONDS)
+        self._results(self._graphs, "its start", LOAD_SECONDS)
 
-    def call(self, spec: GraphSpec, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Runs a loaded graph, and returns rank 0's outputs."""
-        spec.check_call(bucket, inputs)
-        message = ("call", spec.component, inputs)
-        self._calls_waiting.add(threading.get_ident())
+    def submit(self, spec: GraphSpec, call: GraphCall) -> Future[Outputs]:
+        """Queues a call of a loaded graph. It waits only if `CALLS_IN_FLIGHT` others have yet to end."""
+        spec.check_call(call)
+        doing, lane = f"{spec.component} {call.bucket}", self._free_lanes.get()
+        inputs, outputs = self._lanes[lane]
+
+        def collect() -> Outputs:
+            try:
+                self._results(self._graphs, doing, CALL_SECONDS)
+                return outputs.read(copy=True)
+            finally:
+                self._last_call = time.monotonic()
+                self._free_lanes.put(lane)
+
         try:
-            return self._request(self._graphs, f"{spec.component} {bucket}", message, CALL_SECONDS)[0]
-        finally:
-            self._last_call = time.monotonic()
-            self._calls_waiting.remove(threading.get_ident())
+            inputs.write(call.inputs)
+            return self._queue(doing, ("call", lane, spec.component, call.bucket, call.rows), collect)
+        except BaseException:
+            self._free_lanes.put(lane)
+            raise
 
-    def warm(self, spec: GraphSpec, bucket: str, *arguments: object) -> tuple[Tensor, ...]:
+    def warm(self, spec: GraphSpec, bucket: str, *arguments: object) -> Outputs:
         """Has the ranks run a bucket for the first time. Calls that it held up then get as long a turn."""
-        started, message = time.monotonic(), ("warm", spec.component, spec.zeros(bucket), *arguments)
-        outputs = self._request(self._graphs, f"{spec.component} {bucket}", message, LOAD_SECONDS)[0]
+        started, doing = time.monotonic(), f"{spec.component} {bucket}"
+        collect = partial(self._results, self._graphs, doing, LOAD_SECONDS)
+        outputs = self._queue(doing, ("warm", spec.component, bucket, *arguments), collect).result()[0]
         ended = time.monotonic()
-        while self._calls_waiting and self._last_call < ended:  # a lock promises no one the next turn
-            time.sleep(QUIET_SECONDS / 10)
+        if collector := self._collector:
+            collector.drain()
         while time.monotonic() < min(2 * ended - started, self._last_call + QUIET_SECONDS):
             time.sleep(QUIET_SECONDS / 10)
         return outputs
 
-    def load(self, spec: GraphSpec, *arguments: object, advance: Advance = ignore) -> None:
+    def load(self, spec: GraphSpec, weights: RankWeights, advance: Advance = ignore) -> None:
         """Has the ranks load a component's weights."""
-        message = ("load", spec, *arguments)
-        self._request(self._loads, f"the load of {spec.component}", message, LOAD_SECONDS, advance)
+        self._request(f"the load of {spec.component}", ("load", spec, weights), advance)
 
     def ask(self, method: str) -> list[Any]:
         """Returns what a method that runs no graph gives on each rank, even while a graph is running."""
-        return self._request(self._loads, "a load", (method,), LOAD_SECONDS)
+        return self._request("a load", ("ask", method))
 
     def problem(self) -> str | None:
         """Says so if the ranks have died with no request under way. A request would report it itself."""
-        if (
-            self.process.poll() is None
-            or self._graphs[0].locked()
-            or self._loads[0].locked()
-            or self._stopped
-        ):
+        if self.process.poll() is None or self._awaited or self._stopped:
             return None
         return f"A {self._backend} rank died while idle. It may have been killed for memory: see `dmesg`."
 
     def close(self) -> None:
         """Ends the processes. It is safe to call twice, and while a request is waiting."""
         self._stopped = self._stopped or EngineError("This model is closed. Load it again.", code="closed")
+        self._collector = None  # its thread ends once it has failed the calls in flight
         self._end()
 
-    def _request(
-        self,
-        lane: tuple[threading.Lock, list[Channel]],
-        doing: str,
-        message: tuple[object, ...] | None,
-        patience: float,
-        advance: Advance = ignore,
-    ) -> list[Any]:
-        """Has every rank do the same, and returns their results. A start needs no message."""
-        encoded, (lock, channels) = encode(message), lane
-        with lock:
-            try:
-                if self._stopped:
-                    raise EOFError
-                for channel in channels if message else []:
+    def _queue(
+        self, doing: str, message: tuple[object, ...], collect: Callable[[], Result]
+    ) -> Future[Result]:
+        """Sends the ranks a graph to run after those before it. `collect` is run in the same order."""
+        encoded = encode(message)
+        with self._queuing, self._in_step(doing):
+            if (collector := self._collector) is None:
+                raise EOFError
+            with suppress(ConnectionError):  # an earlier call may be able to say why a rank has gone
+                for channel in self._graphs:
                     channel.send_encoded(encoded)
-                results = self._collect(channels, patience, advance)
-            except BaseException as error:
-                stopped = self._stopped = self._stopped or self._explain(error, doing)
-                self.close()  # the ranks are out of step now, and some may be waiting in a collective
-                if isinstance(error, EOFError | OSError | RankFailedError):
-                    raise EngineError(str(stopped), code=stopped.code) from error
-                raise
-        for result in results:
-            if isinstance(result, OmniError):
-                raise result
-        return results
+            return collector.submit(collect)
+
+    def _request(self, doing: str, message: tuple[object, ...], advance: Advance = ignore) -> list[Any]:
+        """Has every rank do the same on its loading thread, and returns their results."""
+        encoded = encode(message)
+        with self._loading:
+            with self._in_step(doing):
+                for channel in self._loads:
+                    channel.send_encoded(encoded)
+            return self._results(self._loads, doing, LOAD_SECONDS, advance)
+
+    def _results(
+        self, channels: list[Channel], doing: str, patience: float, advance: Advance = ignore
+    ) -> list[Any]:
+        """Waits for each rank's next answer. A rank's refusal is raised, and leaves the group running."""
+        self._awaited.add(doing)
+        try:
+            with self._in_step(doing):
+                answers = self._collect(channels, patience, advance)
+        finally:
+            self._awaited.discard(doing)
+        for status, payload in answers:
+            if status == "refused":
+                refusal, cause = payload
+                raise refusal from cause
+        return [payload for _, payload in answers]
+
+    @contextmanager
+    def _in_step(self, doing: str) -> Iterator[None]:
+        """Ends the ranks if the block fails. They are out of step then, and some may wait in a collective."""
+        try:
+            if self._stopped:
+                raise EOFError
+            yield
+        except BaseException as error:
+            stopped = self._stopped = self._stopped or self._explain(error, doing)
+            self.close()
+            if isinstance(error, EOFError | OSError | RemoteError):
+                raise EngineError(str(stopped), code=stopped.code) from stopped.__cause__
+            raise
 
     def _collect(self, channels: list[Channel], patience: float, advance: Advance) -> list[Any]:
         pending: dict[Any, Channel] = {channel.connection: channel for channel in channels}
-        results = dict.fromkeys(channels)
+        answers = dict.fromkeys(channels)
         while pending:
             for connection in self._wait(list(pending), patience):
                 status, payload = pending[connection].receive()
                 if status == "failed":
-                    raise RankFailedError(payload)
+                    raise payload
                 if status == "advance":
                     advance()
                 else:
-                    results[pending.pop(connection)] = payload
-        return list(results.values())
+                    answers[pending.pop(connection)] = status, payload
+        return list(answers.values())
 
     def _wait(self, connections: list[Any], patience: float) -> list[Any]:
         """Returns the connections that have a message. It waits for as long as the ranks are working."""
         before = None  # measured only after a long silence, so that a call pays nothing for it
         while not (ready := wait(connections, patience / 2)):
-            used = self._cpu_seconds()
+            # On a device only the compiler's CPU time counts as work, because an idle rank busy-waits.
+            used = cpu_seconds(self.process, ranks_too=self._on_host)
             if before is not None and abs(used - before) < WORKING_SHARE * patience / 2:
                 raise TimeoutError
             before = used
         return ready
-
-    def _cpu_seconds(self) -> float:
-        """The CPU time that shows work. A rank may spin as it waits for its device, but a compiler counts."""
-        total = 0.0
-        for process in _descendants(self.process):
-            with suppress(psutil.NoSuchProcess):
-                times = process.cpu_times()
-                total += times.children_user + times.children_system
-                if self._on_host or process.ppid() != self.process.pid:
-                    total += times.user + times.system
-        return total
 
     def _explain(self, error: BaseException, doing: str) -> EngineError:
         what, cure = f"failed during {doing} ({error})", "Load the model again."
@@ -189,7 +217,9 @@ class RankGroup:
                 cure = "Load the model again, or compile it with --dtype bfloat16."
         if not self._on_host:
             cure = "Run `qwen25-omni doctor`, and start again."
-        return EngineError(f"A {self._backend} rank {what}. {cure}", code="rank_died")
+        explained = EngineError(f"A {self._backend} rank {what}. {cure}", code="rank_died")
+        explained.__cause__ = error if isinstance(error, RemoteError) else None
+        return explained
 
 
 def _limit_transfers(channel: Channel, seconds: float) -> None:
@@ -198,26 +228,3 @@ def _limit_transfers(channel: Channel, seconds: float) -> None:
     with socket.socket(fileno=os.dup(channel.connection.fileno())) as end:
         for direction in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             end.setsockopt(socket.SOL_SOCKET, direction, limit)
-
-
-def _descendants(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(process.pid).children(recursive=True)
-    return []
-
-
-def _end(parent: int, process: subprocess.Popen[bytes], scratch: Path) -> None:
-    if os.getpid() != parent:
-        return  # a forked child is exiting, and the ranks are not its own
-    ranks, deadline = _descendants(process), time.monotonic() + EXIT_SECONDS
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
-    for rank in ranks:  # the next ranks cannot have a NeuronCore until the last thread on it has gone
-        with suppress(psutil.NoSuchProcess):
-            rank.kill()
-            while time.monotonic() < deadline and (
-                rank.status() != psutil.STATUS_ZOMBIE or rank.num_threads() > 1
-            ):
-                time.sleep(0.005)
-    shutil.rmtree(scratch, ignore_errors=True)

@@ -18,7 +18,11 @@ from typing import Any
 import torch.distributed as dist
 
 from qwen25_omni_neuron.backends.channel import Channel
+from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT, GraphCall, GraphSpec, Outputs, RankWeights
+from qwen25_omni_neuron.backends.pytorch.rank import Rank
+from qwen25_omni_neuron.backends.ranks.shared_memory import SharedBuffer
 from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.tracebacks import RemoteError
 
 
 @dataclass(frozen=True)
@@ -28,30 +32,60 @@ class Place:
     rank: int
     size: int
     scratch: Path
-    loads: Channel
 
     def join(self, backend: str) -> None:
         """Starts the default process group, and returns once all ranks have."""
         store = dist.FileStore(str(self.scratch / "ranks"), self.size)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
-    def advance(self) -> None:
-        """Reports one step of a load. Rank 0 speaks for all."""
-        if self.rank == 0:
-            self.loads.send(("advance", None))
+
+class _Server:
+    """The methods that the parent calls by name."""
+
+    def __init__(self, rank: Rank, buffers: list[SharedBuffer], loads: Channel) -> None:
+        self._rank, self._loads = rank, loads
+        self._inputs, self._outputs = buffers[::2], buffers[1::2]
+        self._components: dict[str, tuple[GraphSpec, Callable[[GraphCall], Outputs]]] = {}
+
+    def load(self, spec: GraphSpec, weights: RankWeights) -> None:
+        self._components[spec.component] = spec, self._rank.load(spec, weights, self._advance)
+
+    def call(self, lane: int, component: str, bucket: str, rows: tuple[int, ...] | None) -> None:
+        """Runs a call whose inputs are in a lane's buffer. Rank 0 leaves the outputs in its other one."""
+        _, run = self._components[component]
+        answers = self._rank.index == 0
+        outputs = run(call := GraphCall(bucket, self._inputs[lane].read(copy=False), rows if answers else ()))
+        if answers:
+            self._outputs[lane].write(call.trimmed(outputs))
+
+    def warm(self, component: str, bucket: str, *arguments: object) -> Outputs:
+        """Runs a bucket on zeros. Only rank 0 returns its outputs."""
+        spec, run = self._components[component]
+        with self._rank.warming(*arguments):
+            outputs = run(spec.zero_call(bucket))
+        return outputs if self._rank.index == 0 else ()
+
+    def ask(self, method: str) -> Any:
+        return getattr(self._rank, method)()
+
+    def _advance(self) -> None:
+        if self._rank.index == 0:
+            self._loads.send(("advance", None))
 
 
-def fork_ranks(make_rank: Callable[[Place], object]) -> None:
-    """Forks the ranks. Each makes an object, whose methods the parent then calls by name."""
+def fork_ranks(make_rank: Callable[[Place], Rank]) -> None:
+    """Forks the ranks, each of which then serves the parent's requests."""
     scratch, descriptors = Path(sys.argv[1]), [int(argument) for argument in sys.argv[2:]]
-    size = len(descriptors) // 2  # first each rank's channel for graphs, then each one's for loads
+    # Two buffers for each call in flight; then each rank's channel for graphs; then each one's for loads.
+    buffers = [SharedBuffer(descriptors.pop(0)) for _ in range(2 * CALLS_IN_FLIGHT)]
+    size = len(descriptors) // 2
     for rank in range(size):
         if os.fork() == 0:
             threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()
             for other in set(descriptors) - set(descriptors[rank::size]):
                 os.close(other)
             graphs, loads = map(Channel, descriptors[rank::size])
-            _until_exit(_run_rank, make_rank, Place(rank, size, scratch, loads), graphs)
+            _until_exit(_run_rank, make_rank, Place(rank, size, scratch), buffers, graphs, loads)
     for descriptor in descriptors:
         os.close(descriptor)
     os.wait()
@@ -78,28 +112,32 @@ def _until_exit(work: Callable[..., None], *arguments: Any) -> None:
     os._exit(1)
 
 
-def _run_rank(make_rank: Callable[[Place], object], place: Place, graphs: Channel) -> None:
+def _run_rank(
+    make_rank: Callable[[Place], Rank],
+    place: Place,
+    buffers: list[SharedBuffer],
+    graphs: Channel,
+    loads: Channel,
+) -> None:
     try:
-        rank = make_rank(place)
+        server = _Server(make_rank(place), buffers, loads)
     except Exception as error:
-        graphs.send(_failure(error))
+        graphs.send(("failed", RemoteError.of(error)))
         graphs.receive()  # if this rank ended now, the parent might learn only that the others died
         return
     graphs.send(("done", None))
-    threading.Thread(target=_until_exit, args=(_serve, place.loads, rank), daemon=True).start()
-    _serve(graphs, rank)
+    threading.Thread(target=_until_exit, args=(_serve, loads, server), daemon=True).start()
+    _serve(graphs, server)
 
 
-def _serve(channel: Channel, rank: object) -> None:
+def _serve(channel: Channel, server: _Server) -> None:
     while True:
         method, *arguments = channel.receive()
         try:
-            channel.send(("done", getattr(rank, method)(*arguments)))
+            channel.send(("done", getattr(server, method)(*arguments)))
         except OmniError as error:
-            channel.send(("refused", error))
+            channel.send(("refused", (error, RemoteError.of(error))))
         except Exception as error:
-            channel.send(_failure(error))
-
-
-def _failure(error: Exception) -> tuple[str, str]:
-    return "failed", f"{type(error).__name__}: {error}"
+            channel.send(("failed", RemoteError.of(error)))
+            # It waits for the parent to end the ranks. Its next call would meet the others in this one.
+            threading.Event().wait()

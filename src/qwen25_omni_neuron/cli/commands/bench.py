@@ -11,12 +11,17 @@ from qwen25_omni_neuron.cli.output import print_report
 
 @click.command()
 @click.argument("compiled")
-@click.option("--against", type=click.Choice(["transformers"]), help="Also time transformers, on this CPU.")
+@click.option(
+    "--against",
+    type=click.Choice(["transformers"]),
+    help="Also time transformers, on this CPU or on the build's GPU.",
+)
 @click.option(
     "--only",
     metavar="A,B",
-    help="Run only these sections: request, turn, speech, vocoder, decode, batch, host, buckets, voices. "
-    "By default all run but voices, and buckets only on Trainium.",
+    help="Run only these sections: request, turn, speech, vocoder, decode, batch, reply, host, buckets, "
+    "voices. Without this flag, voices does not run, buckets runs only on Trainium or a GPU, reply only on a "
+    "GPU with --against, and vocoder not on a GPU.",
 )
 @click.option("--speech-seconds", default=9.12, show_default=True, help="The length of the speech to time.")
 @click.option(

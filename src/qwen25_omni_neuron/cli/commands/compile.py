@@ -22,9 +22,10 @@ def _compiler_flags(values: tuple[str, ...]) -> dict[str, str]:
 @click.argument("out")
 @click.option(
     "--backend",
-    type=click.Choice(["neuron-native", "neuron", "cpu"]),
-    help="Run the model on Trainium with SDK 2.33 or later (neuron-native) or SDK 2.31 (neuron), or on the "
-    "CPU.  [default: the installed SDK's on a Neuron machine, and cpu on any other]",
+    type=click.Choice(["neuron-native", "neuron", "cuda", "cpu"]),
+    help="Run the model on Trainium with SDK 2.33 or later (neuron-native) or SDK 2.31 (neuron), on an "
+    "NVIDIA GPU (cuda), or on the CPU.  [default: the installed SDK's on a Neuron machine, or else cuda if "
+    "there is a GPU, or else cpu]",
 )
 @settings_flags
 @click.option(

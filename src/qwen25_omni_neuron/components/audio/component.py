@@ -24,7 +24,7 @@ class AudioComponent(Component):
         frames = chunks, config.chunk_frames
         return tensor_spec(dtype, *frames, config.num_mel_bins), tensor_spec(torch.int32, *frames)
 
-    def layer_values(self, config: AudioConfig, chunks: int, shard: Shard) -> int:
+    def layer_values(self, config: AudioConfig, chunks: int, shard: Shard) -> tuple[int, int]:
         scores = shard.split(config.encoder_attention_heads).width * config.n_window**2
         widest = max(3 * config.d_model, shard.split(config.encoder_ffn_dim).width)
-        return chunks * (scores + config.chunk_frames * widest)
+        return chunks * scores, chunks * config.chunk_frames * widest

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import torch
 
-from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, Inputs, tensor_spec
+from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, Inputs, range_spec, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.components.buckets import SHORT_CACHE, ByKind
@@ -55,12 +55,12 @@ class DecoderComponent(Component):
         cos = sin = tensor_spec(dtype, bucket.batch, bucket.tokens, config.head_dim)
         slots = last_rows = tensor_spec(torch.int32, bucket.batch)
         indexes = tensor_spec(torch.int32, bucket.batch, bucket.tokens)
-        return cos, sin, slots, indexes, last_rows, tensor_spec(torch.int32, bucket.attended_rows)
+        return cos, sin, slots, indexes, last_rows, range_spec(bucket.attended_rows)
 
-    def layer_values(self, config: DecoderConfig, bucket: DecoderBucket, shard: Shard) -> int:
+    def layer_values(self, config: DecoderConfig, bucket: DecoderBucket, shard: Shard) -> tuple[int, int]:
         scores = shard.split(config.num_attention_heads).width * (bucket.attended_rows + bucket.tokens)
         widest = max(config.hidden_size, shard.split(2 * config.intermediate_size).width)
-        return bucket.batch * bucket.tokens * (scores + widest)
+        return bucket.batch * bucket.tokens * scores, bucket.batch * bucket.tokens * widest
 
     def spec(self, config: DecoderConfig, settings: Settings) -> GraphSpec:
         spec = super().spec(config, settings)

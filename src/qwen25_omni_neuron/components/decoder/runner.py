@@ -1,23 +1,23 @@
 """The host side of a decoder: choose a bucket, pad, call, trim."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.calls import Runner
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, cache_size, decoder_buckets
+from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.layers import rotary
 
 CALL_COST_IN_TOKENS = 64  # a call reads all the weights, however short its chunk
-_NO_HIDDEN = torch.empty(0)
+NOT_RETURNED = torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Run:
     start: int  # the first token's index in the slot
     inputs: tuple[Tensor, ...]  # the graph's own inputs, each [tokens, ...]
     positions: Tensor  # [3, tokens]
+    _: KW_ONLY
+    wants_logits: bool = True
+    wants_hidden: bool = True
 
     def __len__(self) -> int:
         return self.positions.shape[1]
@@ -35,13 +38,13 @@ class Run:
 
 @dataclass(frozen=True)
 class RunOutput:
-    """What a decoder returns for one `Run`."""
+    """What a decoder returns for one `Run`. What the run does not want, or the graph lacks, is empty."""
 
-    logits: Tensor  # [vocabulary], after the run's last token
-    hidden: Tensor  # [tokens, width]. It is empty where the graph does not return it.
+    logits: Tensor  # [vocabulary] in float32, after the run's last token
+    hidden: Tensor  # [tokens, width]
 
 
-class DecoderRunner(Runner):
+class DecoderRunner(GraphRunner):
     """Runs prompt chunks one at a time, and decode steps in batches. Its items are `Run`s."""
 
     name: str  # of the component
@@ -72,21 +75,29 @@ class DecoderRunner(Runner):
         return len(runs) == 1 or (len(runs) <= self.max_batch and all(len(run) == 1 for run in runs))
 
     def bucket(self, runs: Sequence[Run]) -> str:
-        """The name of the graph that `run` would call."""
+        """The name of the graph that these runs would take."""
         return self._bucket_for(runs).name
 
-    def run(self, runs: Sequence[Run]) -> list[RunOutput]:
-        """One graph call: a chunk of one prompt, or one token for each of several requests."""
+    def pack(self, runs: Sequence[Run]) -> GraphCall:
+        """A call is a chunk of one prompt, or one token for each of several requests."""
         bucket = self._bucket_for(runs)
-        logits, *hidden = self.graph(bucket.name, *self._inputs(runs, bucket))
+        logits = rows_up_to_last([run.wants_logits for run in runs])
+        hidden = rows_up_to_last([run.wants_hidden for run in runs]) * len(runs[0])
+        return GraphCall(bucket.name, self._inputs(runs, bucket), rows=(logits, hidden))
+
+    def unpack(self, runs: Sequence[Run], outputs: Outputs) -> list[Any]:
+        logits, *hidden = outputs
         return [
-            RunOutput(logits[row], hidden[0][row, : len(run)] if hidden else _NO_HIDDEN)
+            RunOutput(
+                logits[row].float() if run.wants_logits else NOT_RETURNED,
+                hidden[0][row : row + len(run)] if hidden and run.wants_hidden else NOT_RETURNED,
+            )
             for row, run in enumerate(runs)
         ]
 
     def _inputs(self, runs: Sequence[Run], bucket: DecoderBucket) -> tuple[Tensor, ...]:
         own = [_padded(rows, bucket) for rows in zip(*(run.inputs for run in runs), strict=True)]
-        # The device waits while this runs, and small writes are quicker in NumPy than in PyTorch.
+        # Small writes are quicker in NumPy than in PyTorch.
         positions = np.zeros((bucket.batch, bucket.tokens, 3), np.float32)
         indexes = np.full((bucket.batch, bucket.tokens), self.cache.capacity, np.int32)
         slots, last_rows = np.zeros(bucket.batch, np.int32), np.zeros(bucket.batch, np.int32)
@@ -97,8 +108,7 @@ class DecoderRunner(Runner):
             slots[row], last_rows[row] = run.slot, bucket.last_row(row, count)
         angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1) * self._frequencies)
         cos, sin = angles.cos().type(self.dtype), angles.sin().type(self.dtype)
-        places = map(torch.from_numpy, (slots, indexes, last_rows))
-        return *own, cos, sin, *places, arange(bucket.attended_rows)
+        return *own, cos, sin, *map(torch.from_numpy, (slots, indexes, last_rows))
 
     def _bucket_for(self, runs: Sequence[Run]) -> DecoderBucket:
         # A device checks no index, so a wrong one would silently write into another request's slot.
@@ -122,10 +132,9 @@ class DecoderRunner(Runner):
         return self.buckets
 
 
-@cache
-def arange(length: int) -> Tensor:
-    """The input from which a graph learns a length. All calls share it."""
-    return torch.arange(length, dtype=torch.int32)
+def rows_up_to_last(wanted: Sequence[bool]) -> int:
+    """How many of an output's first rows hold all those that are wanted."""
+    return max((row + 1 for row, is_wanted in enumerate(wanted) if is_wanted), default=0)
 
 
 def _padded(rows: Sequence[Tensor], bucket: DecoderBucket) -> Tensor:

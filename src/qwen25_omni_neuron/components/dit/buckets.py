@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.components.buckets import Buckets
 
 OVERHEAD_IN_BLOCKS = 2  # an evaluation reads all the weights, however small its tile
-MAX_TILES = 4  # each place for a tile costs a copy of its edges to the device and back, used or not
+MAX_TILES = 4  # each place for a tile costs the look-back layers a block more, used or not
 
 
 @dataclass(frozen=True, order=True)
@@ -31,10 +30,6 @@ class DitBucket:
     def cost(self) -> int:
         """A call's rough time, in evaluations of one block."""
         return self.evaluations * (self.blocks + OVERHEAD_IN_BLOCKS)
-
-    def edges_shape(self, config: DitConfig) -> tuple[int, ...]:
-        """What one tile hands to the next: a block for each evaluation, look-back layer and guidance half."""
-        return self.evaluations, len(config.look_backward_layers), 2, config.block_size, config.hidden_size
 
 
 def dit_buckets(chosen: Buckets) -> list[DitBucket]:

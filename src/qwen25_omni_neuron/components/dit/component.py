@@ -49,21 +49,20 @@ class DitComponent(Component):
             tensor_spec(torch.float32, blocks, size, config.mel_dim),
             tensor_spec(torch.int32, blocks, size // config.repeats),
             tensor_spec(torch.int32, blocks),
-            tensor_spec(torch.float32, blocks + tiles, size, config.head_dim),
-            tensor_spec(torch.float32, blocks + tiles, size, config.head_dim),
+            tensor_spec(torch.int32, blocks + tiles),
             tensor_spec(torch.int32, blocks + tiles, size),
             tensor_spec(torch.float32, tiles, 2, config.hidden_size),
             tensor_spec(torch.int32, tiles, bucket.evaluations),
             tensor_spec(torch.float32, tiles, bucket.evaluations, bucket.evaluations),
-            tensor_spec(dtype, tiles, *bucket.edges_shape(config)),
+            tensor_spec(torch.int32, tiles, bucket.evaluations),
             tensor_spec(torch.int32, tiles),
         )
 
-    def layer_values(self, config: DitConfig, bucket: DitBucket, shard: Shard) -> int:
+    def layer_values(self, config: DitConfig, bucket: DitBucket, shard: Shard) -> tuple[int, int]:
         scores = config.num_attention_heads * 3 * config.block_size  # 3 blocks in reach
         rows = 2 * bucket.blocks  # a guided and an unguided half
-        own = shard.split(rows).width * (scores + config.ff_mult * config.hidden_size)
-        return config.block_size * (own + rows * config.hidden_size)
+        own = shard.split(rows).width * config.block_size
+        return own * scores, (own * config.ff_mult + rows * config.block_size) * config.hidden_size
 
     def region_layers(self, config: DitConfig, bucket: DitBucket) -> int | None:
         # Its layers differ in what they see, but all the evaluations of a tile's size are alike.

@@ -1,7 +1,7 @@
 """The DiT's graph: a solver step, with both guidance halves, on a few tiles of 24-frame blocks.
 
 A frame attends within its block. A few layers also see the block before, and one the block after. So a
-tile needs only its "edges", the inputs that the block before it gave to the look-back layers, and all
+tile needs only its left context, the inputs that the block before it gave to the look-back layers, and all
 but its last block come out exact. For the same reason the ranks split the rows, not the weights, and
 meet only before those few layers.
 """
@@ -15,15 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwen25_omni_neuron.checkpoint.config import DitConfig
+from qwen25_omni_neuron.components.dit.context import store_shape
 from qwen25_omni_neuron.components.dit.rows import Reach, Rows
 from qwen25_omni_neuron.components.dit.solver import TIMES
 from qwen25_omni_neuron.layers.attention import Attention
 from qwen25_omni_neuron.layers.collectives import Collectives
 from qwen25_omni_neuron.layers.linear import Linear, weight
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
+from qwen25_omni_neuron.layers.row_store import RowStore
 
-VERSION = 3
+VERSION = 4
 GUIDANCE = 0.5
+ROTARY_BLOCKS = 512  # in the rotary tables, which begin a block before the speech. The longest has 342.
 
 
 def _modulated(hidden: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -87,26 +90,34 @@ class Dit(nn.Module):
         )
         self.modulation = weight(TIMES, 2, config.hidden_size)
         self.projection = Linear(config.hidden_size, config.mel_dim, bias=True)
+        self.cos, self.sin = (weight(ROTARY_BLOCKS, config.block_size, config.head_dim) for _ in range(2))
+        self.contexts = RowStore(*store_shape(config), dtype=dtype)
 
     def forward(
         self,
         state: Tensor,
         codes: Tensor,
         tile: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        positions: Tensor,
         present: Tensor,
         speaker: Tensor,
         times: Tensor,
         weights: Tensor,
-        edges: Tensor,
+        context_rows: Tensor,
         last_finished: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """The step's change to `state`, and the edges that each tile's block `last_finished` leaves.
+    ) -> tuple[Tensor]:
+        """Returns the step's change to `state`.
 
-        The first three inputs have a row for each block, and the last five have one for each tile. The three
+        Each tile reads its left context from `context_rows`, and leaves its block `last_finished` there.
+
+        The first three inputs have a row for each block, and the last five have one for each tile. The two
         between have both: the blocks, then the block before each tile. `times` and `weights` are a `Step`'s.
         """
+        cos, sin = self.cos.index_select(0, positions), self.sin.index_select(0, positions)
+        stored = self.contexts.read(context_rows.flatten()).unflatten(0, context_rows.shape)
+        # A tile with nothing before it gets zeros, because a mask would not stop another request's NaN.
+        has_context = (present[len(state) :, 0] != 0).view(-1, 1, 1, 1, 1, 1)
+        contexts = torch.where(has_context, stored, torch.zeros_like(stored))
         rows = Rows(self.rank, tile, cos, sin, present, self.collectives)
         # The unguided half gets code 0 throughout.
         code_rows = F.embedding(torch.stack([codes, torch.zeros_like(codes)]), self.code_table)
@@ -119,16 +130,17 @@ class Dit(nn.Module):
         for index in range(times.shape[1]):
             projected = self.state_projection(state + change).unflatten(1, (-1, self.repeats))
             all_rows = (projected + condition[:, :, :, None]).view(2 * len(state), state.shape[1], -1)
-            velocity, own_edges = self._velocity(all_rows, times[:, index], rows, edges[:, index], leaving)
+            velocity, context = self._velocity(all_rows, times[:, index], rows, contexts[:, index], leaving)
             velocities.append(velocity)
-            left.append(own_edges)
+            left.append(context)
             change = (weights[:, index, : index + 1] * torch.stack(velocities, 1)).sum(1)
-        return change, torch.stack(left, 1)
+        self.contexts.write(context_rows.flatten(), torch.stack(left, 1).flatten(0, 1))
+        return (change,)
 
     def _velocity(
-        self, all_rows: Tensor, times: Tensor, rows: Rows, edges: Tensor, leaving: Tensor
+        self, all_rows: Tensor, times: Tensor, rows: Rows, context: Tensor, leaving: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """One guided evaluation, and the edges that the rows `leaving` give."""
+        """One guided evaluation, and the left context that the next tiles need, from the rows `leaving`."""
         hidden, own_times = rows.own(all_rows), rows.own(times)
         reach_of, left = cache(rows.reach), list[Tensor]()
         for index, layer in enumerate(cast(Iterable[DitLayer], self.layers)):
@@ -136,7 +148,7 @@ class Dit(nn.Module):
             if layer.behind or layer.ahead:
                 normed = layer.normed(rows.gathered(hidden) if index else all_rows, times)
                 if layer.behind:
-                    inherited = edges[:, len(left)].transpose(0, 1).flatten(0, 1)
+                    inherited = context[:, len(left)].transpose(0, 1).flatten(0, 1)
                     left.append(normed.index_select(0, leaving).unflatten(0, (2, -1)).transpose(0, 1))
                     normed = torch.cat([normed, inherited])
                 normed = normed.index_select(0, reach.sources)
@@ -145,4 +157,4 @@ class Dit(nn.Module):
             hidden = layer(hidden, own_times, normed, reach)
         scale, shift = _at(self.modulation, own_times)
         guided, unguided = rows.gathered(self.projection(_modulated(hidden, scale, shift))).chunk(2)
-        return guided + GUIDANCE * (guided - unguided), torch.stack(left, 1) if left else edges
+        return guided + GUIDANCE * (guided - unguided), torch.stack(left, 1) if left else context

@@ -1,7 +1,7 @@
 """Which rows of a DiT call one rank computes, and where each row's neighbours are. All of it is traced.
 
 A row is one block in one guidance half: first every block guided, then every block unguided. A strand is
-one tile's rows in one half. Each strand has an edge, the block before it, and the edges follow the rows.
+one tile's rows in one half. Each strand has a left context, the block before it, and those follow the rows.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from qwen25_omni_neuron.layers.collectives import Collectives
 class Reach:
     """What a rank's rows see in one kind of layer."""
 
-    sources: Tensor  # the rows and edges whose keys are needed
+    sources: Tensor  # the rows and left contexts whose keys are needed
     own: slice  # where the rank's rows are among those
     neighbours: Tensor  # for each of its rows, the sources that it attends to
     cos: Tensor
@@ -31,7 +31,7 @@ class Rows:
     def __init__(
         self, rank: Tensor, tile: Tensor, cos: Tensor, sin: Tensor, present: Tensor, collectives: Collectives
     ) -> None:
-        """`tile` numbers each block's tile. The tables have a row for each block, then one for each edge."""
+        """`tile` numbers each block's tile. The tables have a row for each block, then one for each tile."""
         self._tables, self._collectives, self._device = (cos, sin, present), collectives, tile.device
         blocks, self._tiles = len(tile), len(present) - len(tile)
         self._total, self._count = 2 * blocks, -(-2 * blocks // collectives.size)
@@ -39,8 +39,8 @@ class Rows:
         ring = (self._range(collectives.size * self._count + 2) + (self._total - 1)) % self._total
         self._around = ring.index_select(0, rank.int() * self._count + self._range(self._count + 2))
         self._strands = torch.cat([tile, tile + self._tiles]).index_select(0, self._around)
-        of_blocks, of_edges = self._range(blocks), self._range(self._tiles) + blocks
-        self._table_rows = torch.cat([of_blocks, of_blocks, of_edges, of_edges])
+        of_blocks, of_contexts = self._range(blocks), self._range(self._tiles) + blocks
+        self._table_rows = torch.cat([of_blocks, of_blocks, of_contexts, of_contexts])
 
     def own(self, all_rows: Tensor) -> Tensor:
         """Picks this rank's rows."""

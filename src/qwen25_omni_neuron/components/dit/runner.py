@@ -1,39 +1,40 @@
 """The DiT's host side: the voice, the noise, and the solver run over tiles."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.calls import Call, Runner, Steps
+from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.dit.buckets import DitBucket, dit_buckets, smallest
+from qwen25_omni_neuron.components.dit.context import SPARE_ROW, ContextLease, ContextSlots
+from qwen25_omni_neuron.components.dit.graph import ROTARY_BLOCKS
 from qwen25_omni_neuron.components.dit.solver import Solver, Step, evaluation
 from qwen25_omni_neuron.components.dit.speaker import SpeakerEncoder
 from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
 from qwen25_omni_neuron.components.dit.weights import host_weights
+from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.protocol import Settings
-from qwen25_omni_neuron.layers import rotary
 
 
 @dataclass(frozen=True)
 class PreparedTile:
-    """The inputs of a tile that no evaluation changes. The last three begin one block before it."""
+    """The inputs of a tile that no evaluation changes."""
 
     blocks: int
     finished: int
     frames: slice  # of the whole speech, without padding
-    codes: Tensor
+    codes: list[int]
     speaker: Tensor
-    cos: Tensor
-    sin: Tensor
-    present: Tensor
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,19 @@ class TileStep:
     tile: PreparedTile
     step: Step
     state: Tensor
-    edges: Tensor | None  # None: the tile sees nothing before it
+    context_row: int  # of its first evaluation. It leaves the next tile's left context from there on.
+    has_context: bool  # whether the tile before has left one in those rows
 
 
-class DitRunner(Runner):
+class DitRunner(GraphRunner):
     """Solves for the mel spectrogram of speech codes. An item is a `TileStep`."""
 
     def __init__(self, graph: Graph, config: DitConfig, settings: Settings, tensors: Tensors) -> None:
         self.graph, self.config, self.buckets = graph, config, dit_buckets(settings.buckets)
         self.look_ahead = len(config.look_ahead_layers)
         self.codes_in_a_block = config.block_size // config.repeats
-        self._dtype = settings.dtype_of("dit")
+        self.context_slots = ContextSlots()
         self._weights = dict(host_weights(config, tensors))
-        self.frequencies = self._weights["frequencies"]
         self._speakers: dict[str, Tensor] = {}
 
     @property
@@ -68,49 +69,54 @@ class DitRunner(Runner):
     ) -> Steps[Tensor]:
         """Solves for the whole speech's [frames, mels], exactly."""
         noisy = self.draw_noise(len(codes), noise)
-        return (yield from self.solve(self.prepare_whole(codes, voice), solver, noisy))[0] if codes else noisy
+        if not codes:
+            return noisy
+        with closing(ContextLease(self.context_slots)) as lease:
+            yield from lease.hold()
+            return (yield from self.solve(self.prepare_whole(codes, voice), solver, noisy, lease.first_row))
 
     def draw_noise(self, codes: int, generator: torch.Generator) -> Tensor:
         """Draws noise for codes. PyTorch draws 16 at a time, so pieces equal the reference's one draw."""
         return torch.randn(codes * self.config.repeats, self.config.mel_dim, generator=generator)
 
     def solve(
-        self, tiles: Sequence[PreparedTile], solver: Solver, state: Tensor, edges: list[Tensor] | None = None
-    ) -> Steps[tuple[Tensor, list[Tensor]]]:
-        """Runs a solver on consecutive tiles. Takes and returns edges for each of its steps."""
-        left = []
-        for index, step in enumerate(solver):
-            change, own = yield from self.change(tiles, step, state, edges[index] if edges else None)
-            state = state + change
-            left.append(own)
-        return state, left
+        self,
+        tiles: Sequence[PreparedTile],
+        solver: Solver,
+        state: Tensor,
+        row: int,
+        has_context: bool = False,
+    ) -> Steps[Tensor]:
+        """Runs a solver on consecutive tiles. It uses the store of left contexts from `row` on."""
+        for step in solver:
+            state = state + (yield from self.change(tiles, step, state, row, has_context))
+            row += len(step.times)
+        return state
 
     def change(
-        self, tiles: Sequence[PreparedTile], step: Step, state: Tensor, edges: Tensor | None = None
-    ) -> Steps[tuple[Tensor, Tensor]]:
-        """One step's change to `state`, which begins with the first tile, and the last tile's edges."""
+        self, tiles: Sequence[PreparedTile], step: Step, state: Tensor, row: int, has_context: bool = False
+    ) -> Steps[Tensor]:
+        """Returns one step's change to `state`, which begins with the first tile."""
         if len(tiles) == 1 and self._takes_one_call(tiles[0], step):
-            return (yield Call(self, TileStep(tiles[0], step, state, edges)))
+            return (yield Call(self, TileStep(tiles[0], step, state, row, has_context)))
         # A tile's look-ahead comes from the next tile, so all of them take part in each evaluation.
-        change, velocities, left = torch.zeros_like(state), [], []
+        change, velocities = torch.zeros_like(state), []
         for index, time in enumerate(step.times):
-            inherited = None if edges is None else edges[index : index + 1]
-            velocity, own = yield from self._velocity(tiles, time, state + change, inherited)
-            velocities.append(velocity)
-            left.append(own)
+            velocities.append(
+                (yield from self._velocity(tiles, time, state + change, row + index, has_context))
+            )
             change = torch.tensordot(step.weights[index, : index + 1], torch.stack(velocities), 1)
-        return change, torch.cat(left)
+        return change
 
     def _velocity(
-        self, tiles: Sequence[PreparedTile], time: int, state: Tensor, edges: Tensor | None
-    ) -> Steps[tuple[Tensor, Tensor]]:
-        parts, first = [], tiles[0].frames.start
+        self, tiles: Sequence[PreparedTile], time: int, state: Tensor, row: int, has_context: bool
+    ) -> Steps[Tensor]:
+        parts, first = list[Tensor](), tiles[0].frames.start
         for tile in tiles:
             own = state[tile.frames.start - first : tile.frames.stop - first]
-            part, edges = yield Call(self, TileStep(tile, evaluation(time), own, edges))
+            part = yield Call(self, TileStep(tile, evaluation(time), own, row, has_context or bool(parts)))
             parts.append(part if tile is tiles[-1] else part[: tile.finished * self.config.block_size])
-        assert edges is not None
-        return torch.cat(parts), edges
+        return torch.cat(parts)
 
     def _takes_one_call(self, tile: PreparedTile, step: Step) -> bool:
         whole, single = (smallest(self.buckets, [tile.blocks], count) for count in (len(step.times), 1))
@@ -123,7 +129,7 @@ class DitRunner(Runner):
         return shared.cost <= sum(self._bucket([item]).cost for item in items)
 
     def bucket(self, items: Sequence[TileStep]) -> str:
-        """The name of the graph that `run` would call."""
+        """The name of the graph that these items would take."""
         return self._bucket(items).name
 
     def _smallest(self, items: Sequence[TileStep]) -> DitBucket | None:
@@ -134,46 +140,37 @@ class DitRunner(Runner):
         assert bucket is not None
         return bucket
 
-    def run(self, items: Sequence[TileStep]) -> list[tuple[Tensor, Tensor]]:
-        bucket, size, tiles = self._bucket(items), self.config.block_size, [item.tile for item in items]
-        starts = [0, *accumulate(tile.blocks for tile in tiles)]
-        state = torch.zeros(bucket.blocks * size, self.config.mel_dim)
-        numbers = torch.zeros(bucket.blocks, dtype=torch.int32)  # padding joins the last tile
-        edges = torch.zeros(bucket.tiles, *bucket.edges_shape(self.config), dtype=self._dtype)
-        for number, (item, start) in enumerate(zip(items, starts, strict=False)):
-            state[start * size :][: len(item.state)], numbers[start:] = item.state, number
-            if item.edges is not None:
-                edges[number] = item.edges
+    def pack(self, items: Sequence[TileStep]) -> GraphCall:
+        bucket, config = self._bucket(items), self.config
+        blocks, tiles, evaluations, size = bucket.blocks, bucket.tiles, bucket.evaluations, config.block_size
+        state = np.zeros((blocks, size, config.mel_dim), np.float32)
+        codes, numbers = np.zeros((blocks, self.codes_in_a_block), np.int32), np.zeros(blocks, np.int32)
+        positions, present = np.zeros(blocks + tiles, np.int32), np.zeros((blocks + tiles, size), np.int32)
+        speakers = np.zeros((tiles, 2, config.hidden_size), np.float32)
+        times, last_finished = np.zeros((tiles, evaluations), np.int32), np.zeros(tiles, np.int32)
+        weights = np.zeros((tiles, evaluations, evaluations), np.float32)
+        rows = np.full((tiles, evaluations), SPARE_ROW, np.int32)
+        *starts, end = _starts(items)
+        for number, (item, start) in enumerate(zip(items, starts, strict=True)):
+            # A device checks no index, so a wrong one would silently write into another speech's context.
+            if not 0 <= item.context_row <= SPARE_ROW - evaluations:
+                raise IndexError(f"row {item.context_row} is outside the store of left contexts")
+            tile, before = item.tile, item.tile.frames.start // size  # the tables begin a block early
+            state[start:].reshape(-1, config.mel_dim)[: len(item.state)] = item.state.numpy()
+            codes[start:].reshape(-1)[: len(tile.codes)] = tile.codes
+            numbers[start:] = number  # padding joins the last tile
+            positions[start : start + tile.blocks] = np.arange(tile.blocks) + before + 1
+            present[start:].reshape(-1)[: tile.frames.stop - tile.frames.start] = 1
+            positions[blocks + number], present[blocks + number] = before, item.has_context
+            speakers[number], weights[number] = tile.speaker.numpy(), item.step.weights.numpy()
+            times[number], rows[number] = item.step.times, item.context_row + np.arange(evaluations)
+            last_finished[number] = start + tile.finished - 1
+        inputs = state, codes, numbers, positions, present, speakers, times, weights, rows, last_finished
+        return GraphCall(bucket.name, tuple(map(torch.from_numpy, inputs)), rows=(end,))
 
-        def by_tile(values: Sequence[Tensor]) -> Tensor:
-            return _padded(torch.stack(list(values)), bucket.tiles)
-
-        def by_block_then_tile(tables: Sequence[Tensor]) -> Tensor:
-            blocks = _padded(torch.cat([table[1:] for table in tables]), bucket.blocks)
-            return torch.cat([blocks, by_tile([table[0] for table in tables])])
-
-        present = by_block_then_tile([tile.present for tile in tiles])
-        present[[bucket.blocks + number for number, item in enumerate(items) if item.edges is None]] = 0
-        last_finished = [start + tile.finished - 1 for start, tile in zip(starts, tiles, strict=False)]
-        change, edges = self.graph(
-            bucket.name,
-            state.view(bucket.blocks, size, -1),
-            _padded(torch.cat([tile.codes for tile in tiles]), bucket.blocks),
-            numbers,
-            by_block_then_tile([tile.cos for tile in tiles]),
-            by_block_then_tile([tile.sin for tile in tiles]),
-            present,
-            by_tile([tile.speaker for tile in tiles]),
-            _padded(torch.tensor([item.step.times for item in items], dtype=torch.int32), bucket.tiles),
-            by_tile([item.step.weights for item in items]),
-            edges,
-            _padded(torch.tensor(last_finished, dtype=torch.int32), bucket.tiles),
-        )
-        # A stream keeps its edges until its next tile, and a view would keep every tile's.
-        return [
-            (change[start:].flatten(0, 1)[: len(item.state)], own.clone() if bucket.tiles > 1 else own)
-            for item, start, own in zip(items, starts, edges, strict=False)
-        ]
+    def unpack(self, items: Sequence[TileStep], outputs: Outputs) -> list[Tensor]:
+        placed = zip(_starts(items), items, strict=False)
+        return [outputs[0][start:].flatten(0, 1)[: len(item.state)] for start, item in placed]
 
     def prepare_whole(self, codes: Sequence[int], voice: Voice) -> list[PreparedTile]:
         """Cuts a finished speech into tiles, and prepares each."""
@@ -186,19 +183,10 @@ class DitRunner(Runner):
         own = list(codes[tile.start * per_block : (tile.start + tile.size) * per_block])
         if not all(0 <= code < self.config.num_codes for code in own):
             raise IndexError(f"the DiT knows codes below {self.config.num_codes} only")
-        first, frames = tile.start * block, len(own) * self.config.repeats
-        frame = torch.arange(first - block, first + tile.size * block).view(-1, block)
-        cos, sin = rotary.tables(frame[..., None] * self.frequencies)
-        return PreparedTile(
-            blocks=tile.size,
-            finished=tile.finished,
-            frames=slice(first, first + frames),
-            codes=_padded(torch.tensor(own, dtype=torch.int32), tile.size * per_block).view(tile.size, -1),
-            speaker=self._speaker(voice),
-            cos=cos,
-            sin=sin,
-            present=(frame < first + frames).int(),
-        )
+        if tile.start + tile.size >= ROTARY_BLOCKS:
+            raise IndexError(f"the DiT knows the positions of {ROTARY_BLOCKS - 1} blocks only")
+        frames = slice(tile.start * block, tile.start * block + len(own) * self.config.repeats)
+        return PreparedTile(tile.size, tile.finished, frames, own, self._speaker(voice))
 
     def _speaker(self, voice: Voice) -> Tensor:
         """The voice's share of the input projection: a row for the voice, and an unguided one for zeros."""
@@ -212,5 +200,6 @@ class DitRunner(Runner):
         return self._speakers[voice.name]
 
 
-def _padded(rows: Tensor, count: int) -> Tensor:
-    return F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, count - len(rows)))
+def _starts(items: Sequence[TileStep]) -> list[int]:
+    """The block at which each tile begins in a call, and then the call's end."""
+    return [0, *accumulate(item.tile.blocks for item in items)]

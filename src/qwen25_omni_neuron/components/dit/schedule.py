@@ -14,7 +14,7 @@ PREVIEWED_BLOCKS = 3
 # look-ahead and the vocoder's lag are covered.
 FIRST_LAG_FRAMES, LAG_GROWTH_FRAMES = 8, 4
 EULER_BLOCKS_AFTER_TEXT = 1  # they come quickly, which buys the time to change solver
-RESOLVED_BLOCKS = 2  # Euler leaves no edges at Runge-Kutta's times, and an evaluation sees this far back
+RESOLVED_BLOCKS = 2  # Euler leaves no left context at Runge-Kutta's times, and the DiT sees this far back
 BLOCKS_IN_HAND = 3  # after the change, tiles grow as those of a stream that has come this far
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 STEPS = 9
 TIMES = 3 * STEPS + 1  # a step also evaluates at its two thirds
+MOST_EVALUATIONS = 4 * STEPS  # of any solver
 
 
 @dataclass(frozen=True, eq=False)

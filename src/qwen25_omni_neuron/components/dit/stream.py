@@ -12,8 +12,9 @@ from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.dit.context import ContextLease
 from qwen25_omni_neuron.components.dit.runner import DitRunner
-from qwen25_omni_neuron.components.dit.schedule import stretches
+from qwen25_omni_neuron.components.dit.schedule import Stretch, stretches
 from qwen25_omni_neuron.components.dit.tiling import whole_tiles
 
 
@@ -34,7 +35,7 @@ def cross_fade(old: Tensor, new: Tensor) -> Tensor:
 
 
 class MelStream:
-    """Turns one speech's codes into mel frames, a stretch at a time."""
+    """Turns one speech's codes into mel frames, a stretch at a time. Close it to free its slot."""
 
     def __init__(
         self,
@@ -55,7 +56,8 @@ class MelStream:
         self._stretches = stretches(quality, runner.sizes, runner.look_ahead, self._block, text_covers)
         self._stretch = next(self._stretches)
         self._noise = self._provisional = torch.empty(0, runner.config.mel_dim)
-        self._edges: list[Tensor] | None = None  # what the last stretch left for this one, for each step
+        self._lease = ContextLease(runner.context_slots)
+        self._earlier: list[Stretch] = []  # those that made the left context of the next, in order
 
     @property
     def codes_wanted(self) -> int:
@@ -65,13 +67,13 @@ class MelStream:
     def advance(self, codes: Sequence[int]) -> Steps[MelPiece]:
         """Solves the next stretch, which needs `codes_wanted` codes."""
         solved, look_ahead = self._stretch, self._runner.look_ahead
-        mel, edges = yield from self._solve(codes[: self.codes_wanted], look_ahead)
+        mel = yield from self._solve(codes[: self.codes_wanted], look_ahead)
         held = look_ahead * self._block if solved.lag is None else min(solved.lag, look_ahead * self._block)
         finished, self._provisional = mel.tensor_split([len(mel) - held])
         self.finished_frames += len(finished)
         self._stretch = next(self._stretches)
         follows = self._stretch.solver is solved.solver and self._stretch.start > 0
-        self._edges = edges if follows else None
+        self._earlier = [*self._earlier, solved] if follows else []
         awaited = 0 if solved.lag is None else solved.end * self._block - solved.lag
         return MelPiece(finished, self._provisional, awaited)
 
@@ -79,23 +81,40 @@ class MelStream:
         """Solves the rest, once the speech has ended short of `codes_wanted`."""
         if len(codes) * self._runner.config.repeats == self.finished_frames:
             return MelPiece(self._provisional)
-        return MelPiece((yield from self._solve(codes, look_ahead=0))[0])
+        return MelPiece((yield from self._solve(codes, look_ahead=0)))
 
-    def _solve(self, codes: Sequence[int], look_ahead: int) -> Steps[tuple[Tensor, list[Tensor]]]:
-        """The frames after `finished_frames`, and the edges that the block before the `look_ahead` leaves."""
-        runner, start = self._runner, self._stretch.start
+    def pause(self) -> None:
+        """Says that the next stretch may be long in coming. Another speech may then take this one's slot."""
+        self._lease.pause()
+
+    def close(self) -> None:
+        """Frees the slot that holds its left context."""
+        self._lease.close()
+
+    def _solve(self, codes: Sequence[int], look_ahead: int) -> Steps[Tensor]:
+        """Returns the frames after `finished_frames`."""
+        runner = self._runner
         drawn = len(self._noise) // runner.config.repeats
         self._noise = torch.cat([self._noise, runner.draw_noise(len(codes) - drawn, self._generator)])
+        if not (yield from self._lease.hold()):
+            # Its slot was taken during a pause. The same codes and noise give the same left context again.
+            for index, earlier in enumerate(self._earlier):
+                its_codes = codes[: earlier.end * runner.codes_in_a_block]
+                yield from self._run(earlier, its_codes, runner.look_ahead, has_context=index > 0)
+        mel = yield from self._run(self._stretch, codes, look_ahead, has_context=bool(self._earlier))
+        # Frames that have been sent and are now solved again come out differently, which would leave a step.
+        if again := self.finished_frames - self._stretch.start * self._block:
+            mel = cross_fade(self._provisional, mel[again:])
+        return mel
+
+    def _run(
+        self, stretch: Stretch, codes: Sequence[int], look_ahead: int, has_context: bool
+    ) -> Steps[Tensor]:
+        """Solves from the stretch's start to the end of `codes`. The next begins at the `look_ahead`."""
+        runner, start = self._runner, stretch.start
         blocks = -(-len(codes) // runner.codes_in_a_block) - start
         *tiles, last = whole_tiles(blocks, runner.sizes, runner.look_ahead, start)
         tiles.append(replace(last, finished=max(1, last.size - look_ahead)))
-        mel, edges = yield from runner.solve(
-            [runner.prepare(tile, codes, self._voice) for tile in tiles],
-            self._stretch.solver,
-            self._noise[start * self._block :],
-            self._edges,
-        )
-        # Frames that have been sent and are now solved again come out differently, which would leave a step.
-        if again := self.finished_frames - start * self._block:
-            mel = cross_fade(self._provisional, mel[again:])
-        return mel, edges
+        prepared = [runner.prepare(tile, codes, self._voice) for tile in tiles]
+        noise = self._noise[start * self._block : len(codes) * runner.config.repeats]
+        return (yield from runner.solve(prepared, stretch.solver, noise, self._lease.first_row, has_context))

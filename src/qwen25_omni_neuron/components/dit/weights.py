@@ -12,7 +12,9 @@ from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.conversion import Converter
 from qwen25_omni_neuron.components.dit import solver
+from qwen25_omni_neuron.components.dit.graph import ROTARY_BLOCKS
 from qwen25_omni_neuron.components.dit.speaker import speaker_layers
+from qwen25_omni_neuron.layers import rotary
 
 PREFIX = "token2wav.code2wav_dit_model."
 TIME_FEATURES = 256
@@ -40,15 +42,20 @@ def rank_weights(config: DitConfig, tensors: Tensors, shard: Shard) -> NamedTens
         yield from layer.whole("down", "ff.ff.3", width, config.ff_mult * width, bias=True)
     yield "modulation", _modulation(dit, "norm_out", time, is_scale=(1, 0))
     yield from dit.whole("projection", "proj_out", config.mel_dim, width, bias=True)
+    # The frequencies are read and not computed, because the file has them rounded.
+    frequencies = dit.read("rotary_embed.inv_freq", config.head_dim // 2).float()
+    frames = torch.arange(ROTARY_BLOCKS * config.block_size, device=frequencies.device) - config.block_size
+    yield from zip(
+        ("cos", "sin"), rotary.tables(frames.view(ROTARY_BLOCKS, -1, 1) * frequencies), strict=True
+    )
 
 
 def host_weights(config: DitConfig, tensors: Tensors) -> NamedTensors:
-    """Yields the speaker encoder and the rotary frequencies. Those are read, as the file has them rounded."""
+    """Yields the speaker encoder, and the voice's share of the input projection."""
     dit = Converter(tensors, PREFIX)
     _, of_reference, _, of_embedding = _input_projection(config, dit)
     yield "voice.weight", torch.cat([of_reference, of_embedding], dim=1)
     yield "voice.bias", _copy(dit.read("input_embed.proj.bias", config.hidden_size))
-    yield "frequencies", _copy(dit.read("rotary_embed.inv_freq", config.head_dim // 2))
     for name, shape in speaker_layers(config).items():
         yield f"{name}.weight", _copy(dit.read(f"input_embed.spk_encoder.{name}.weight", *shape))
         yield f"{name}.bias", _copy(dit.read(f"input_embed.spk_encoder.{name}.bias", shape[0]))

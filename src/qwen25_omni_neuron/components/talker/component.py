@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from qwen25_omni_neuron.backends.protocol import Backend, Inputs, tensor_spec
+from qwen25_omni_neuron.backends.protocol import Backend, Inputs, range_spec, tensor_spec
 from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS, SHORT_CACHE, Buckets, ByKind
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.component import DecoderComponent
@@ -60,5 +60,5 @@ class TalkerComponent(DecoderComponent):
             tensor_spec(torch.float32, bucket.batch, config.vocab_size),
             tensor_spec(torch.float32, bucket.batch, bucket.tokens),
             tensor_spec(torch.float32, bucket.batch, 1),
-            tensor_spec(torch.int32, config.vocab_size),
+            range_spec(config.vocab_size),
         )

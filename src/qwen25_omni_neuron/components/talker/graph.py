@@ -11,7 +11,7 @@ from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize
 from qwen25_omni_neuron.layers.linear import Linear, weight
 
-VERSION = 3
+VERSION = 4
 NO_CODE = -1  # the prompt's rows have a state alone
 STEPS = 4  # in a call that draws its own codes. It divides the 12 codes of a DiT block.
 
@@ -59,7 +59,7 @@ class Talker(Decoder):
                 penalties = sampling.penalise(penalties, code_range == drawn[-1])
             hidden = states[:, at] + self._embed(code)
             logits, _ = self.decode(hidden, cos[:, at], sin[:, at], step_access, last_rows)
-            drawn.append(sampling.sample(logits, penalties, draws[:, at], temperatures, code_range))
+            drawn.append(sampling.sample(logits.float(), penalties, draws[:, at], temperatures, code_range))
         return logits, torch.cat(drawn, 1)
 
     def _embed(self, codes: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
-from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, arange
+from qwen25_omni_neuron.components.decoder.runner import NOT_RETURNED, DecoderRunner, Run, rows_up_to_last
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
 from qwen25_omni_neuron.components.talker.sampling import TEMPERATURES, UNDECIDED
@@ -49,7 +49,7 @@ class StepsRun(Run):
 class StepsOutput:
     """What the Talker returns for one `StepsRun`."""
 
-    logits: Tensor  # [vocabulary], after the last step
+    logits: Tensor  # [vocabulary], after the last step. It is empty unless the run wants it.
     codes: list[int]  # fewer than `STEPS` where the graph left a draw to the host
 
 
@@ -72,10 +72,9 @@ class TalkerRunner(DecoderRunner):
             return self._smallest_bucket(runs) is not None
         return super().fits(runs)
 
-    def run(self, runs: Sequence[Any]) -> list[Any]:
-        """One graph call. It returns a `StepsOutput` for a `StepsRun`, and otherwise a `RunOutput`."""
+    def pack(self, runs: Sequence[Any]) -> GraphCall:
         if not isinstance(runs[0], StepsRun):
-            return super().run(runs)
+            return super().pack(runs)
         bucket, vocabulary = self._bucket_for(runs), self.config.vocab_size
         penalties, draws, temperatures = (
             np.zeros((bucket.batch, n), np.float32) for n in (vocabulary, STEPS, 1)
@@ -84,20 +83,34 @@ class TalkerRunner(DecoderRunner):
         for row, run in enumerate(runs):
             penalties[row], draws[row] = run.penalties, run.draws
             temperatures[row] = run.temperature and min(max(run.temperature, least), most)
-        sampling = map(torch.from_numpy, (penalties, draws, temperatures))
-        logits, codes = self.graph(bucket.name, *self._inputs(runs, bucket), *sampling, arange(vocabulary))
+        inputs = *self._inputs(runs, bucket), *map(torch.from_numpy, (penalties, draws, temperatures))
+        return GraphCall(
+            bucket.name, inputs, (rows_up_to_last([run.wants_logits for run in runs]), len(runs))
+        )
+
+    def unpack(self, runs: Sequence[Any], outputs: Outputs) -> list[Any]:
+        """Returns a `StepsOutput` for a `StepsRun`, and otherwise a `RunOutput`."""
+        if not isinstance(runs[0], StepsRun):
+            return super().unpack(runs, outputs)
+        logits, codes = outputs
         return [
-            StepsOutput(logits[row], list(takewhile(lambda code: code != UNDECIDED, drawn)))
-            for row, drawn in enumerate(codes.tolist()[: len(runs)])
+            StepsOutput(
+                logits[row].float() if run.wants_logits else NOT_RETURNED,
+                list(takewhile(lambda code: code != UNDECIDED, drawn)),
+            )
+            for row, (run, drawn) in enumerate(zip(runs, codes.tolist(), strict=True))
         ]
 
     def opening(
-        self, prompt_states: Tensor, prompt_positions: Tensor, voice: Tensor, first_state: Tensor
+        self, new_states: Tensor, prompt_positions: Tensor, voice: Tensor, first_state: Tensor
     ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        """The inputs and positions to prefill: the prompt, then the voice, then the reply's first token."""
+        """The inputs to prefill, and all positions: the prompt, then the voice, then the reply's first token.
+
+        `new_states` are those of the prompt's rows that the Talker's cache lacks.
+        """
         markers = [self.config.tts_codec_pad_token_id, self.config.tts_codec_start_token_id]
-        codes = torch.tensor([NO_CODE] * len(prompt_states) + markers, dtype=torch.int32)
-        states = torch.cat([prompt_states, voice[None], first_state[None]])
+        codes = torch.tensor([NO_CODE] * len(new_states) + markers, dtype=torch.int32)
+        states = torch.cat([new_states, voice[None], first_state[None]])
         # These two continue from the last token, as more text would, and not from the highest position.
         positions = torch.cat([prompt_positions, prompt_positions[:, -1:] + torch.tensor([1, 2])], dim=1)
         return (codes, states), positions

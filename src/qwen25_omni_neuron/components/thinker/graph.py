@@ -5,7 +5,7 @@ from torch import Tensor
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess
 
-VERSION = 2
+VERSION = 3
 
 
 class Thinker(Decoder):

@@ -35,6 +35,7 @@ class VisionComponent(Component):
     def region_layers(self, config: VisionConfig, patches: int) -> int | None:
         return 2  # its blocks are of two kinds, and each mix of them is traced
 
-    def layer_values(self, config: VisionConfig, patches: int, shard: Shard) -> int:
+    def layer_values(self, config: VisionConfig, patches: int, shard: Shard) -> tuple[int, int]:
         scores = shard.split(config.num_heads).width * min(patches, graph.QUERIES_AT_ONCE)
-        return patches * (scores + max(config.hidden_size, shard.split(2 * config.intermediate_size).width))
+        widest = max(config.hidden_size, shard.split(2 * config.intermediate_size).width)
+        return patches * scores, patches * widest

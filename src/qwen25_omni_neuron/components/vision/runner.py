@@ -7,10 +7,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import FIXED_ROPE_THETA, VisionConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.calls import Call, Runner, Steps
+from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.vision.graph import bucket_name
 from qwen25_omni_neuron.inputs.types import Pictures
@@ -26,7 +27,7 @@ class PairLayout:
     angles: Tensor  # [patches, half the head size]
 
 
-class VisionRunner(Runner):
+class VisionRunner(GraphRunner):
     """Encodes images and video. An item is some frame pairs, with their layout."""
 
     def __init__(self, graph: Graph, config: VisionConfig, settings: Settings, tensors: Tensors) -> None:
@@ -49,21 +50,25 @@ class VisionRunner(Runner):
         sizes = [len(patches) * layout.size for patches, layout in items]
         return sum(sizes) <= self._bucket_for(min(sizes))
 
-    def run(self, items: Sequence[tuple[Tensor, PairLayout]]) -> list[Tensor]:
-        starts = [0, *accumulate(len(patches) * layout.size for patches, layout in items)]
-        bucket, group = self._bucket_for(starts.pop()), self.config.spatial_merge_size**2
+    def pack(self, items: Sequence[tuple[Tensor, PairLayout]]) -> GraphCall:
+        used = sum(len(patches) * layout.size for patches, layout in items)
+        bucket = self._bucket_for(used)
         padded = torch.zeros(bucket, self.config.patch_values, dtype=self.dtype)
         angles = torch.zeros(bucket, self.config.head_dim // 2)
         segments = torch.zeros(bucket, dtype=torch.int32)
-        rows = []
-        for start, (patches, layout) in zip(starts, items, strict=True):
-            firsts = start + layout.size * torch.arange(len(patches), dtype=torch.int32)[:, None]
+        for firsts, (patches, layout) in zip(_pair_starts(items), items, strict=True):
             places = firsts + layout.places
             padded[places] = patches.to(self.dtype)
             angles[places], segments[places] = layout.angles, firsts + 1
-            rows.append(places.flatten()[::group] // group)
-        (embeddings,) = self.graph(bucket_name(bucket), padded, *rotary.tables(angles), segments)
-        return [embeddings[each] for each in rows]
+        inputs = padded, *rotary.tables(angles), segments
+        return GraphCall(bucket_name(bucket), inputs, rows=(used // self.config.spatial_merge_size**2,))
+
+    def unpack(self, items: Sequence[tuple[Tensor, PairLayout]], outputs: Outputs) -> list[Tensor]:
+        group = self.config.spatial_merge_size**2
+        return [
+            outputs[0][(firsts + layout.places).flatten()[::group] // group]
+            for firsts, (_, layout) in zip(_pair_starts(items), items, strict=True)
+        ]
 
     def _layout(self, rows: int, columns: int) -> PairLayout:
         merge, side = self.config.spatial_merge_size, self.config.window_side
@@ -79,3 +84,12 @@ class VisionRunner(Runner):
 
     def _bucket_for(self, patches: int) -> int:
         return min(bucket for bucket in self.buckets if bucket >= patches)
+
+
+def _pair_starts(items: Sequence[tuple[Tensor, PairLayout]]) -> list[Tensor]:
+    """For each item, the patch at which each of its frame pairs begins in a call, as [pairs, 1]."""
+    starts = accumulate((len(patches) * layout.size for patches, layout in items), initial=0)
+    return [
+        start + layout.size * torch.arange(len(patches), dtype=torch.int32)[:, None]
+        for start, (patches, layout) in zip(starts, items, strict=False)
+    ]

@@ -53,7 +53,7 @@ class Filter:
         self._row_multiple = _ROW_MULTIPLE if groups == 1 else 1
         self._geometry = (_NO_PADDING, _STRIDE, [1, dilation], groups)
         self._weight = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-        if _onednn_runs(weight.dtype):
+        if weight.is_cpu and _onednn_runs(weight.dtype):
             size = [1, inputs * groups, 1, _USUAL_ROWS + self.span]
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, size)
 

@@ -1,6 +1,9 @@
 """How BigVGAN's layers are joined."""
 
+import math
+
 import torch
+from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.components.vocoder import layers
@@ -8,6 +11,15 @@ from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake, native_library
 from qwen25_omni_neuron.components.vocoder.weights import Weights
 from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
+
+_FLOOR_DB = -115
+_REFERENCE_DB = 20
+
+
+def normalize(mel: Tensor) -> Tensor:
+    """From the natural log of an amplitude to decibels, with the floor at -1 and 0 dB at 1."""
+    decibels = mel.float() * (20 / math.log(10)) - _REFERENCE_DB
+    return (1 - 2 * decibels / _FLOOR_DB).clamp_(-1, 1)
 
 
 def build_network(config: VocoderConfig, weights: Weights) -> layers.Layer:
@@ -47,13 +59,13 @@ def _residual(weights: Weights, name: str, unit: int, dilation: int) -> layers.L
 
 def _activation(weights: Weights, name: str) -> layers.Layer:
     parts = [weights.pop(f"{name}.{part}") for part in ("up", "depth", "down")]
-    library = native_library()
+    library = parts[0].is_cpu and native_library()
     return layers.Activation(NativeSnake(library, *parts) if library else FilteredSnake(*parts))
 
 
 def _filter(weights: Weights, name: str, dilation: int = 1) -> Filter | NativeFilter:
     weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None)
-    library, points = native_library(), cheapest_points(*weight.shape)
+    library, points = weight.is_cpu and native_library(), cheapest_points(*weight.shape)
     # bfloat16 is too coarse for the tiles' transforms, and oneDNN has the CPU's matrix units for it.
     if library and points and bias is not None and weight.dtype == torch.float32:
         return NativeFilter(library, weight, bias, dilation, points)

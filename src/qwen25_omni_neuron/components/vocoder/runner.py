@@ -1,16 +1,18 @@
 """Turns a mel spectrogram into a waveform on the host, a window at a time."""
 
-import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.calls import Runner
+from qwen25_omni_neuron.components.calls import Call, Runner, Steps
 from qwen25_omni_neuron.components.vocoder.layers import Layer, Memory
-from qwen25_omni_neuron.components.vocoder.network import build_network
+from qwen25_omni_neuron.components.vocoder.network import build_network, normalize
 from qwen25_omni_neuron.components.vocoder.weights import host_weights
 from qwen25_omni_neuron.errors import InputError
 
@@ -18,25 +20,57 @@ SAMPLE_RATE = 24000
 
 # Long enough to pay for reading the weights, short enough that a layer's signal stays in cache.
 WINDOW_FRAMES = 64
-_FLOOR_DB = -115
-_REFERENCE_DB = 20
 
 
-class Vocoder(Runner):
-    """BigVGAN's weights. Any number of streams may share them, from any threads."""
+class VocoderRunner(Runner):
+    """Turns the mel of an utterance into samples as it arrives, on the host or on a device."""
+
+    samples_per_frame: int
+    reach: int  # a frame's samples are final once this many later frames have arrived
+
+    @abstractmethod
+    def stream(self) -> Any:
+        """Starts an utterance."""
+
+    @abstractmethod
+    def advance(self, stream: Any, finished: Tensor, provisional: Tensor | None) -> Steps[tuple[Tensor, int]]:
+        """Takes the next frames. Returns new samples, and how many of those are final.
+
+        The rest are a preview: how the utterance would end if the `provisional` frames were its last.
+        """
+
+    @abstractmethod
+    def finish(self, stream: Any) -> Steps[Tensor]:
+        """Ends the utterance, and returns its remaining samples."""
+
+    def waveform(self, mel: Tensor) -> Steps[Tensor]:
+        """Returns the samples of a whole utterance."""
+        stream = self.stream()
+        samples, _ = yield from self.advance(stream, mel, None)
+        return torch.cat([samples, (yield from self.finish(stream))])
+
+
+class Vocoder(VocoderRunner):
+    """BigVGAN on the host. Any number of streams may share its weights, from any threads."""
 
     on_host = True
 
     def __init__(self, config: VocoderConfig, tensors: Tensors, dtype: torch.dtype) -> None:
         self._mel_dim = config.mel_dim
         self._network = build_network(config, host_weights(config, tensors, dtype))
-        self.samples_per_frame = math.prod(config.upsample_rates)
-        # A frame's samples are final once this many later frames have arrived.
+        self.samples_per_frame = config.samples_per_frame
         self.reach = self._network.furthest(self.samples_per_frame - 1)
 
     def stream(self) -> "VocoderStream":
-        """Starts an utterance."""
         return VocoderStream(self._network, self._mel_dim)
+
+    def advance(
+        self, stream: "VocoderStream", finished: Tensor, provisional: Tensor | None
+    ) -> Steps[tuple[Tensor, int]]:
+        return (yield Call(self, partial(_vocode, stream, finished, provisional)))
+
+    def finish(self, stream: "VocoderStream") -> Steps[Tensor]:
+        return (yield Call(self, stream.finish))
 
     def run(self, items: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
         """Each item is one call of a stream's method."""
@@ -75,12 +109,11 @@ class VocoderStream:
         memory = dict(self._memory)
         windows = mel.split(WINDOW_FRAMES)
         pieces = [
-            self._network(_normalize(window), memory, last and window is windows[-1]) for window in windows
+            self._network(normalize(window), memory, last and window is windows[-1]) for window in windows
         ]
         return torch.cat(pieces).flatten().clamp_(-1, 1), memory
 
 
-def _normalize(mel: Tensor) -> Tensor:
-    """From the natural log of an amplitude to decibels, with the floor at -1 and 0 dB at 1."""
-    decibels = mel.float() * (20 / math.log(10)) - _REFERENCE_DB
-    return (1 - 2 * decibels / _FLOOR_DB).clamp_(-1, 1)
+def _vocode(stream: VocoderStream, finished: Tensor, provisional: Tensor | None) -> tuple[Tensor, int]:
+    settled = stream.push(finished)
+    return settled if provisional is None else torch.cat([settled, stream.preview(provisional)]), len(settled)

@@ -41,6 +41,12 @@ class CoreShare:
         _thread_setter()(self._threads)
 
 
+def use_one_thread() -> None:
+    """Keeps the calling thread's PyTorch operations on that thread, so that they never wait for a core."""
+    torch.get_num_threads()  # a thread's first use of PyTorch sets its count
+    _thread_setter()(1)
+
+
 def follow_share() -> None:
     """Takes up the calling thread's share as it is now, if it has one."""
     if share := _current.get():

@@ -1,13 +1,13 @@
 """Times one call of each graph, and sets it beside the time that is projected for it on a trn2."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from statistics import median
 
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.protocol import TensorSpec
+from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, TensorSpec
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench
@@ -37,20 +37,21 @@ def measure_buckets(bench: Bench, report: Report) -> None:
     report.notes.append(
         f"A graph's time is the median of up to {MOST_CALLS} calls, with the copies to and from it."
     )
-    if any(each.backend == "cpu" for each in report.buckets):
+    if elsewhere := sorted({each.backend for each in report.buckets if not BACKENDS[each.backend].on_neuron}):
         report.notes.append(
-            "A graph that ran on cpu says nothing about the projection, which is for a trn2. "
-            "There, a decoder's time is also that of an empty cache."
+            f"A graph that ran on {' or '.join(elsewhere)} says nothing about the projection, which is for a "
+            "trn2. There, a decoder's time is also that of an empty cache."
         )
 
 
 def _time_graphs(bench: Bench, name: str) -> dict[str, float]:
     with bench.model() as model:
         graph, seconds = model.runner(name).graph, {}
-        buckets = graph_spec(name, model.weights.source(name).config, model.settings).buckets
-        with bench.progress.task(f"Timing {name}", len(buckets), "graphs") as advance:
-            for bucket, inputs in buckets.items():
-                seconds[bucket] = _call_seconds(partial(graph, bucket, *map(_example, inputs)))
+        spec = graph_spec(name, model.weights.source(name).config, model.settings)
+        with bench.progress.task(f"Timing {name}", len(spec.buckets), "graphs") as advance:
+            for bucket in spec.buckets:
+                call = GraphCall(bucket, tuple(map(_example, spec.call_inputs(bucket))))
+                seconds[bucket] = _call_seconds(graph, call)
                 advance()
     return seconds
 
@@ -60,9 +61,9 @@ def _example(spec: TensorSpec) -> Tensor:
     return torch.full(spec.shape, 0.5 if spec.dtype.is_floating_point else 0, dtype=spec.dtype)
 
 
-def _call_seconds(call: Callable[[], object]) -> float:
-    call()  # warms up
+def _call_seconds(graph: Graph, call: GraphCall) -> float:
+    graph(call).result()  # warms up
     seconds: list[float] = []
     while len(seconds) < MOST_CALLS and sum(seconds) < ENOUGH_SECONDS:
-        seconds.append(timed(call)[1])
+        seconds.append(timed(lambda: graph(call).result())[1])
     return median(seconds)

@@ -14,7 +14,7 @@ from transformers import DynamicCache
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig, TalkerConfig
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.diagnostics.bench.machine import bandwidth_probe, timed
-from qwen25_omni_neuron.diagnostics.bench.plan import Bench
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench, device_of
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.engine.model import Model
@@ -52,16 +52,17 @@ def _row(bench: Bench, name: str, report: Report) -> Row:
             f"The {name}'s decode is set against the memory bandwidth between its steps, "
             f"{bandwidth / 1e9:.1f} GB/s."
         )
+    device, dtype = device_of(model.settings, name), model.settings.dtype_of(name)
     if bench.plan.against_transformers:
         bench.progress.say(f"Timing the {name}'s decode in transformers ...")
-        with load_reference(model.weights.source(name), name) as module:
+        with load_reference(model.weights.source(name), name, device, dtype) as module:
             theirs, _ = _step_seconds(their_feed(model, name, module))
-    read = decode_weights(model.weights.config_of(name)) * model.settings.dtype_of(name).itemsize
+    read = decode_weights(model.weights.config_of(name)) * dtype.itemsize
     return Row(
         work=f"{name.capitalize()} decode",
         seconds=ours,
         baseline_seconds=theirs,
-        ratio_target=RATIO_TARGET,
+        ratio_target=RATIO_TARGET if device == "cpu" else None,
         share=read / ours / bandwidth if bandwidth else None,
         share_target=SHARE_TARGET if bandwidth else None,
     )
@@ -92,10 +93,9 @@ def our_feed(model: Model, name: str) -> Feed:
 
 
 def their_feed(model: Model, name: str, module: Any) -> Feed:
-    """Returns the same function for transformers' `module`, which it casts to the build's dtype."""
-    for parameter in module.parameters():  # not the buffers: transformers keeps rotary tables in float32
-        parameter.data = parameter.data.to(model.settings.dtype_of(name))
-    cache, (ids, states) = DynamicCache(), _inputs(model, name)
+    """Returns the same function for transformers' `module`, on its device."""
+    cache, (ids, states) = DynamicCache(), _inputs(model, name, module.device)
+    positions = torch.arange(LENGTH, device=module.device)
     # Renamed during version 5. Under the other name it would be accepted and ignored.
     keyword = "cache" if "cache" in signature(module.forward).parameters else "past_key_values"
 
@@ -104,7 +104,7 @@ def their_feed(model: Model, name: str, module: Any) -> Feed:
         rows = module.get_input_embeddings()(ids[None, start:end])
         return module(
             inputs_embeds=rows if states is None else rows + states[start:end],
-            position_ids=torch.arange(start, end).expand(3, 1, -1),
+            position_ids=positions[start:end].expand(3, 1, -1),
             use_cache=True,
             **{keyword: cache},
         ).logits[0, -1]
@@ -112,14 +112,14 @@ def their_feed(model: Model, name: str, module: Any) -> Feed:
     return feed
 
 
-def _inputs(model: Model, name: str) -> tuple[Tensor, Tensor | None]:
+def _inputs(model: Model, name: str, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor | None]:
     """Token ids, and for the Talker the Thinker's states."""
     config, generator = model.weights.config_of(name), torch.Generator().manual_seed(0)
-    ids = torch.randint(config.vocab_size, (LENGTH,), generator=generator)
+    ids = torch.randint(config.vocab_size, (LENGTH,), generator=generator).to(device)
     if name == "thinker":
         return ids, None
     states = torch.randn(LENGTH, config.embedding_size, generator=generator)
-    return ids, states.to(model.settings.dtype_of(name))
+    return ids, states.to(device, model.settings.dtype_of(name))
 
 
 def _step_seconds(feed: Feed, probe: Callable[[], float] | None = None) -> tuple[float, float]:

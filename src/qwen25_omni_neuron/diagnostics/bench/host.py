@@ -1,17 +1,16 @@
-"""Times the host's work for a token and for a code, during which the device would wait.
+"""Times the host's work for a token and for a code, during which a device with no other call waits.
 
 Requests run through the real engine, but each graph is replaced by the outputs of its first call.
 """
 
 import queue
+from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from torch import Tensor
-
-from qwen25_omni_neuron.backends.protocol import Graph
+from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, default_voice
 from qwen25_omni_neuron.diagnostics.bench.report import HostTime, Report
 from qwen25_omni_neuron.engine import pipelines
@@ -45,12 +44,13 @@ class StoredGraph:
     """A `Graph` that runs each bucket once, and from then on repeats those outputs."""
 
     graph: Graph
-    outputs: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
+    outputs: dict[str, Outputs] = field(default_factory=dict)
 
-    def __call__(self, bucket: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if bucket not in self.outputs:
-            self.outputs[bucket] = self.graph(bucket, *inputs)
-        return self.outputs[bucket]
+    def __call__(self, call: GraphCall) -> Future[Outputs]:
+        if call.bucket not in self.outputs:
+            self.outputs[call.bucket] = self.graph(replace(call, rows=None)).result()
+        (done := Future[Outputs]()).set_result(self.outputs[call.bucket])
+        return done
 
 
 def measure_host(bench: Bench, report: Report) -> None:

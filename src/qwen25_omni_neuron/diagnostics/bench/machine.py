@@ -26,9 +26,9 @@ Result = TypeVar("Result")
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     """Runs `work`, and returns its result and the seconds that it took."""
-    started = time.perf_counter()
+    started = _now()
     result = work()
-    return result, time.perf_counter() - started
+    return result, _now() - started
 
 
 def peak_memory() -> int:
@@ -56,6 +56,12 @@ def bandwidth_probe() -> Callable[[], float]:
     matrix = layer.weight.data = on_huge_pages(row.expand(STREAMED_BYTES // row.nbytes, -1))
     routes: list[Callable[[], object]] = [matrix.sum, partial(layer, row), partial(tuned(layer), row)]
     return lambda: matrix.nbytes / _best_seconds(routes, repeats=1)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():  # a call to a GPU returns before its work is done
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def _products(x: Tensor, weight: Tensor) -> list[Callable[[], object]]:

@@ -5,6 +5,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from gc import collect
 
+import torch
+
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND, MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS, Settings
 from qwen25_omni_neuron.engine.model import Model
@@ -12,7 +15,7 @@ from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice, check_number, check_whole
 
-SECTIONS = ("request", "turn", "speech", "vocoder", "decode", "batch", "host", "buckets", "voices")
+SECTIONS = ("request", "turn", "speech", "vocoder", "decode", "batch", "reply", "host", "buckets", "voices")
 MAX_VOICES = 256
 EVALUATIONS = {"high": 36, "fast": 9}  # of the DiT, by `speech_quality`
 # Trained weights stop by themselves, so these ask for more than the limits allow.
@@ -49,8 +52,13 @@ class Plan:
 
     def sections(self, settings: Settings) -> set[str]:
         """Those that were asked for, or else the usual ones. On a CPU, the largest buckets take minutes."""
-        unusual = {"voices"} if settings.uses_neuron else {"voices", "buckets"}
-        return self.named_sections or set(SECTIONS) - unusual
+        usual = {
+            "vocoder": device_of(settings, "dit") == "cpu",
+            "reply": settings.uses_gpu and self.against_transformers,
+            "buckets": settings.uses_neuron or settings.uses_gpu,
+            "voices": False,
+        }
+        return self.named_sections or {name for name in SECTIONS if usual.get(name, True)}
 
     @property
     def codes(self) -> int:
@@ -69,10 +77,20 @@ class Bench:
     @contextmanager
     def model(self) -> Iterator[Model]:
         """Opens the model with nothing loaded. Two Thinkers may not fit, so earlier ones are freed first."""
-        collect()
+        _free_memory()
         with closing(self.open_model()) as model:
             yield model
-        collect()
+        _free_memory()
+
+
+def _free_memory() -> None:
+    collect()
+    torch.cuda.empty_cache()
+
+
+def device_of(settings: Settings, component: str) -> str:
+    """PyTorch's device for a component's baseline: the GPU if ours runs there, and otherwise the CPU."""
+    return "cuda" if BACKENDS[settings.backend_of(component)].on_gpu else "cpu"
 
 
 def default_voice(model: Model) -> str | None:

@@ -1,11 +1,13 @@
 """What `bench` measured, as a table and as JSON."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from qwen25_omni_neuron.diagnostics.table import table
 
 STAGES = ("inputs", "thinker", "talker", "dit", "vocoder")
+_SHARE = "Of the CPU's limit"
 _HEADING = """{cpu}, threads: {threads}
 {model} on {backend}, TP={tensor_parallel_size}, {dtype}, Token2Wav in {speech_dtype}"""
 
@@ -14,7 +16,7 @@ _HEADING = """{cpu}, threads: {threads}
 class Row:
     """One timed piece of work. None is a figure that was not measured. Only the JSON shows the targets."""
 
-    TITLES: ClassVar = ("Work", "Ours", "Baseline", "Speed-up", "Of the CPU's limit", "SNR")
+    TITLES: ClassVar = ("Work", "Ours", "Baseline", "Speed-up", _SHARE, "SNR")
 
     work: str
     seconds: float
@@ -129,14 +131,25 @@ class Report:
         return {**asdict(self), "rows": rows}
 
     def __str__(self) -> str:
-        heading = _HEADING.format(**self.machine, **self.settings)
+        gpu = self.machine["gpu"]
+        heading = (f"{gpu}, beside " if gpu else "") + _HEADING.format(**self.machine, **self.settings)
+        hidden = _SHARE if gpu and not any(row.share for row in self.rows) else None
         request = _request_lines(self.request) if self.request else []
         tables = [
-            table([rows[0].TITLES, *(row._cells() for row in rows)])
+            _table(rows, hidden)
             for rows in ([self.turn] if self.turn else [], self.rows, self.host, self.buckets, self.voices)
             if rows
         ]
         return "\n\n".join(filter(None, [heading, "\n".join(request), *tables, "\n".join(self.notes)]))
+
+
+def _table(rows: Sequence[Any], hidden: str | None) -> str:
+    """Lays out rows of one kind, without the column whose title is `hidden`."""
+    titles = rows[0].TITLES
+    lines = [titles, *(row._cells() for row in rows)]
+    return table(
+        [[cell for title, cell in zip(titles, line, strict=True) if title != hidden] for line in lines]
+    )
 
 
 def _request_lines(request: dict[str, Any]) -> list[str]:

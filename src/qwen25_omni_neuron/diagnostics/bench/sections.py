@@ -11,6 +11,7 @@ from qwen25_omni_neuron.diagnostics.bench.buckets import measure_buckets
 from qwen25_omni_neuron.diagnostics.bench.decode import measure_decode
 from qwen25_omni_neuron.diagnostics.bench.host import measure_host
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench, Plan
+from qwen25_omni_neuron.diagnostics.bench.reply import measure_reply
 from qwen25_omni_neuron.diagnostics.bench.report import Report
 from qwen25_omni_neuron.diagnostics.bench.requests import measure_batch, measure_request
 from qwen25_omni_neuron.diagnostics.bench.token2wav import measure_speech
@@ -23,11 +24,12 @@ from qwen25_omni_neuron.progress import Progress
 # Each with the components that it needs. The request is first, so that the peak memory is its own.
 MEASURES = {
     "request": (measure_request, ["thinker"]),
-    "turn": (measure_turn, ["dit", "audio"]),
+    "turn": (measure_turn, ["dit", "talker", "audio"]),
     "speech": (measure_speech, ["dit"]),
     "vocoder": (measure_vocoder, ["dit"]),
     "decode": (measure_decode, ["thinker"]),
     "batch": (measure_batch, ["thinker"]),
+    "reply": (measure_reply, ["dit", "talker"]),
     "host": (measure_host, ["thinker"]),
     "buckets": (measure_buckets, ["thinker"]),
     "voices": (measure_voices, ["dit"]),
@@ -41,7 +43,12 @@ def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress)
     with closing(open_model()) as model:
         model.require(*(each for name in sorted(plan.named_sections) for each in MEASURES[name][1]))
     report = Report(
-        machine={"cpu": cpu_name(), "threads": torch.get_num_threads(), "has_bfloat16": has_bfloat16()},
+        machine={
+            "cpu": cpu_name(),
+            "threads": torch.get_num_threads(),
+            "has_bfloat16": has_bfloat16(),
+            "gpu": torch.cuda.get_device_name() if model.settings.uses_gpu else None,
+        },
         settings={
             "model": model.checkpoint.name,
             **{name: getattr(model.settings, name) for name in REPORTED_SETTINGS},

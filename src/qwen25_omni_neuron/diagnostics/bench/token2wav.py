@@ -15,7 +15,7 @@ from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
-from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, Plan
+from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, Plan, device_of
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import (
     load_reference,
@@ -27,7 +27,8 @@ from qwen25_omni_neuron.diagnostics.reference import (
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError
 
-# Only the JSON has these, by `speech_dtype`. All but `snr` and `dit` are ratios to transformers in float32.
+# Only the JSON has these, by `speech_dtype`. All but `snr` and `dit` are ratios to transformers in float32,
+# on a CPU.
 TARGETS = {
     "float32": {"high": 3.2, "snr": 60.0, "fast": 9.0, "dit": 0.85, "vocoder": 2.5},
     "bfloat16": {"high": 9.0, "fast": 25.0, "dit": 0.85, "vocoder": 4.0},
@@ -63,7 +64,9 @@ def measure_speech(bench: Bench, report: Report) -> None:
         theirs = their_timing(model, plan.codes, plan.evaluations)
     report.notes += _notes(plan, theirs)
     targets = TARGETS[model.settings.speech_dtype]
-    if model.settings.speech_dtype == "bfloat16" and not has_bfloat16():
+    if device_of(model.settings, "dit") != "cpu":
+        targets = {}
+    elif model.settings.speech_dtype == "bfloat16" and not has_bfloat16():
         targets = {}
         report.notes.append("This CPU lacks bfloat16 instructions, so bfloat16 is emulated and slow.")
     share = _dit_share(model, plan, ours["high"], report)
@@ -162,28 +165,27 @@ def time_evaluations(model: Model, count: int, evaluations: int) -> tuple[Tensor
 
 def time_vocoder(model: Model, mel: Tensor) -> tuple[Tensor, float]:
     """Returns our vocoder's waveform for `mel`, and the seconds that it took."""
-
-    def vocode(frames: Tensor) -> Tensor:
-        stream = model.runner("vocoder").stream()
-        return torch.cat([stream.push(frames), stream.finish()])
-
-    return _warm_and_time(vocode, mel)
+    return _warm_and_time(lambda frames: complete(model.runner("vocoder").waveform(frames)), mel)
 
 
 @torch.no_grad()
 def their_timing(model: Model, count: int, evaluations: int | None) -> Timing:
     """Times transformers' Token2Wav on the same codes, in float32."""
-    with load_reference(model.weights.source("dit"), "dit") as dit:
+    device = device_of(model.settings, "dit")
+    with load_reference(model.weights.source("dit"), "dit", device) as dit:
         mel, dit_seconds = _their_mel(dit, *_inputs(model, count), evaluations)
-    with load_reference(model.weights.source("vocoder"), "vocoder") as bigvgan:
-        waveform, vocoder_seconds = _warm_and_time(lambda frames: bigvgan(frames.T[None]).flatten(), mel)
+    with load_reference(model.weights.source("vocoder"), "vocoder", device) as bigvgan:
+        waveform, vocoder_seconds = _warm_and_time(
+            lambda frames: bigvgan(frames.T[None]).flatten().cpu(), mel
+        )
     return Timing(dit_seconds, vocoder_seconds, None if evaluations else waveform)
 
 
 def _their_mel(dit: Any, codes: Tensor, voice: Voice, evaluations: int | None) -> tuple[Tensor, float]:
-    noise = torch.randn(len(codes) * dit.repeats, dit.mel_dim, generator=seeded(0))
+    noise = torch.randn(len(codes) * dit.repeats, dit.mel_dim, generator=seeded(0)).to(dit.device)
     speaker = voice.embedding[:, None].repeat(1, len(noise), 1)
-    evaluate = partial(dit, noise[None], voice.reference_mel, speaker, codes[None], torch.tensor(0.5))
+    inputs = noise[None], voice.reference_mel, speaker, codes[None], torch.tensor(0.5)
+    evaluate = partial(dit, *(each.to(dit.device) for each in inputs))
     evaluate()
     if evaluations:
         return noise, sum(timed(evaluate)[1] for _ in range(evaluations)) / evaluations * EVALUATIONS["high"]

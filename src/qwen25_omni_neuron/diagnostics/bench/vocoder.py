@@ -11,10 +11,10 @@ from torch import Tensor
 from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
-from qwen25_omni_neuron.diagnostics.bench.plan import Bench
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench, device_of
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import seeded
-from qwen25_omni_neuron.engine.executor import HostPool, free_cores
+from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
 from qwen25_omni_neuron.engine.scheduler import ReadyCall
 
 MOST_FRAMES = 256
@@ -30,6 +30,9 @@ def measure_vocoder(bench: Bench, report: Report) -> None:
         )
         return
     with bench.model() as model:
+        if device_of(model.settings, "dit") != "cpu":
+            report.notes.append("The vocoder section is left out, because the vocoder runs on the GPU.")
+            return
         vocoder, config = model.runner("vocoder"), model.weights.config_of("dit")
         frames = min(MOST_FRAMES, bench.plan.codes * config.repeats)
         run = partial(_seconds_a_voice, vocoder, torch.randn(frames, config.mel_dim, generator=seeded(0)))

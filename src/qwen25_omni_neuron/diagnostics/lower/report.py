@@ -11,7 +11,7 @@ from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.compilation.memory import CORE_BYTES, DeviceMemory, check_fits, device_memory
+from qwen25_omni_neuron.compilation.memory import DeviceMemory, check_fits, device_memory
 from qwen25_omni_neuron.compilation.planning import check_has_components
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import Settings, make_settings
@@ -76,7 +76,7 @@ class LoweringReport:
         return {
             "settings": asdict(self.settings),
             "graphs": [asdict(graph) for graph in self.graphs],
-            "memory": {**sums, "limit": CORE_BYTES, **asdict(self.memory)},
+            "memory": {**sums, **asdict(self.memory)},
             "projection": self.projection.as_json(),
         }
 

@@ -49,11 +49,11 @@ class _Speech:
             change = torch.stack(velocities, -1).float() @ weights[: len(velocities)]
         return change
 
-    def item(self, runner: Any, start: int, edges: Tensor | None) -> TileStep:
+    def item(self, runner: Any, start: int, slot: int) -> TileStep:
         """The speech from block `start` on, as one tile."""
         blocks = -(-len(self.codes) // runner.codes_in_a_block) - start
         tile = runner.prepare(Tile(start, blocks, finished=1), self.codes.tolist(), self.voice)
-        return TileStep(tile, self.step, self.state[tile.frames], edges)
+        return TileStep(tile, self.step, self.state[tile.frames], slot * solver.MOST_EVALUATIONS, start > 0)
 
 
 def _bucket_case(config: DitConfig, bucket: DitBucket, voices: list[Voice]) -> Case:
@@ -77,14 +77,14 @@ def _bucket_case(config: DitConfig, bucket: DitBucket, voices: list[Voice]) -> C
         return {"velocity": torch.cat([change / size for change, size in zip(changes, sizes, strict=True)])}
 
     def ours(runner: Any) -> Outputs:
-        """All but each speech's first block come from a second call, through the edges of the first."""
+        """All but each speech's first block come from a second call, through the first's left context."""
         runner = pinned(runner, buckets=[bucket])
-        heads, edges = zip(*runner.run([each.item(runner, 0, None) for each in speeches]), strict=True)
+        heads = runner.run([each.item(runner, 0, slot) for slot, each in enumerate(speeches)])
         if bucket.blocks == 1:
             return mean_velocity(heads)
-        tails = runner.run([each.item(runner, 1, own) for each, own in zip(speeches, edges, strict=True)])
+        tails = runner.run([each.item(runner, 1, slot) for slot, each in enumerate(speeches)])
         pairs = zip(heads, tails, strict=True)
-        return mean_velocity(torch.cat([head[: config.block_size], tail]) for head, (tail, _) in pairs)
+        return mean_velocity(torch.cat([head[: config.block_size], tail]) for head, tail in pairs)
 
     return Case(bucket.name, lambda dit: mean_velocity(each.reference_change(dit) for each in speeches), ours)
 
@@ -105,7 +105,6 @@ def vocoder_cases(model: Model, earlier: Outputs) -> list[Case]:
     mel = earlier.get("mel", noise + TYPICAL_MEL)
 
     def ours(vocoder: Any) -> Outputs:
-        stream = vocoder.stream()
-        return {"samples": torch.cat([stream.push(mel), stream.finish()]).view(len(mel), -1)}
+        return {"samples": complete(vocoder.waveform(mel)).view(len(mel), -1)}
 
     return [Case("host", lambda bigvgan: {"samples": bigvgan(mel.T[None]).view(len(mel), -1)}, ours)]

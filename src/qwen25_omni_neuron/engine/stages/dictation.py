@@ -48,9 +48,9 @@ def dictate(request: Request, model: Model, readings: list[Reading]) -> Steps[No
             slot.prompt_length = len(prompt)
         positions = torch.arange(len(prompt), len(prompt) + len(reply)).expand(3, -1)
         row_ids = torch.cat([row_ids_of(prompt, []), torch.cat([reply[None], positions])], dim=1)
-        sequence = Sequence(thinker, slot.index, row_ids[1:], slot.rows)
-        yield from prefill(sequence, slot, row_ids, thinker.embed(row_ids[0]))
-        reading.states.items += torch.cat(slot.states)[len(prompt) :].clone()
+        sequence = Sequence(thinker, slot.index, row_ids[1:], slot.rows, wants_hidden=True)
+        yield from prefill(sequence, slot, row_ids, thinker.embed(row_ids[0, slot.rows :]))
+        reading.states.items += slot.states[len(prompt) :].clone()
         reading.states.closed = True
         yield from reading.codes.wait_for(math.inf)  # the Talker reads the slot until then
 

@@ -57,11 +57,12 @@ def row_ids_of(prompt: Prompt, encodings: Sequence[Encoding]) -> Tensor:
 def embed_prompt(
     request: Request, model: Model, prompt: Prompt, encodings: Sequence[Encoding], embeddings: Channel[Tensor]
 ) -> Steps[None]:
-    """Writes the whole prompt's embeddings as one item. Media that the slot already holds are skipped."""
-    rows = model.runner("thinker").embed(prompt.token_ids)
+    """Writes, as one item, the embeddings of the prompt's rows that the slot lacks."""
+    cached = request.cached_rows
+    rows = model.runner("thinker").embed(prompt.token_ids[cached:])
     for span, encoding in zip(prompt.spans, encodings, strict=True):
-        if span.rows[-1] >= request.cached_rows:
-            rows[span.rows] = (yield from encoding.run()).to(rows.dtype)
+        if (held := int((span.rows < cached).sum())) < len(span.rows):
+            rows[span.rows[held:] - cached] = (yield from encoding.run())[held:].to(rows.dtype)
     embeddings.items.append(rows)
     embeddings.closed = True
 

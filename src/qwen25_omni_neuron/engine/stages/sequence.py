@@ -11,9 +11,13 @@ from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, Run
 class Sequence:
     """One request's place in a decoder's slot."""
 
-    def __init__(self, runner: DecoderRunner, slot: int, positions: Tensor, cached: int) -> None:
+    def __init__(
+        self, runner: DecoderRunner, slot: int, positions: Tensor, cached: int, *, wants_hidden: bool = False
+    ) -> None:
         """`positions` are the whole prompt's, of which the slot already holds `cached` rows."""
-        self._runner, self._slot, self._positions, self._length = runner, slot, positions, cached
+        self._runner, self._slot, self._positions = runner, slot, positions
+        self._cached = self._length = cached
+        self.wants_hidden = wants_hidden
         # Generated tokens count on from the prompt's highest position, which need not be its last.
         self._position_offset = int(positions.max()) + 1 - positions.shape[1]
 
@@ -23,20 +27,26 @@ class Sequence:
         return self._positions.shape[1] - self._length
 
     def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
-        """Runs the next chunk of the whole prompt's `inputs`, and says which rows those were."""
-        rows = slice(self._length, self._length + self._runner.chunk_length(self._length, self.prompt_left))
-        return rows, (yield from self._run(tuple(each[rows] for each in inputs), self._positions[:, rows]))
+        """Runs the next chunk of `inputs`, the prompt's rows after the cached ones. Says which those were."""
+        start, count = self._length, self._runner.chunk_length(self._length, self.prompt_left)
+        rows = slice(start - self._cached, start - self._cached + count)
+        chunk, positions = tuple(each[rows] for each in inputs), self._positions[:, start : start + count]
+        return rows, (yield from self._run(chunk, positions, wants_logits=count == self.prompt_left))
 
-    def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
+    def decode(self, *inputs: Tensor, is_early: bool = False) -> Steps[tuple[Tensor, RunOutput]]:
         """Runs one more token, and says which position it had."""
         position = self._next_positions(1)
-        return position, (yield from self._run(inputs, position))
+        return position, (yield from self._run(inputs, position, is_early=is_early))
 
     def _next_positions(self, count: int) -> Tensor:
         first = self._length + self._position_offset
         return torch.from_numpy(np.array([range(first, first + count)] * 3))
 
-    def _run(self, inputs: tuple[Tensor, ...], positions: Tensor) -> Steps[RunOutput]:
-        output = yield Call(self._runner, Run(self._slot, self._length, inputs, positions))
+    def _run(
+        self, inputs: tuple[Tensor, ...], positions: Tensor, wants_logits: bool = True, is_early: bool = False
+    ) -> Steps[RunOutput]:
+        place = self._slot, self._length, inputs, positions
+        run = Run(*place, wants_logits=wants_logits, wants_hidden=self.wants_hidden)
+        output = yield Call(self._runner, run, is_early)
         self._length += positions.shape[1]
         return output

@@ -42,7 +42,9 @@ class Speech(Sequence):
         """Feeds the last code, and lets the graph draw up to `STEPS` more. They are those of `one_code`."""
         inputs, sampler = (_as_input([code] + [NO_CODE] * (STEPS - 1)), states), self._sampler
         place = self._slot, self._length, inputs, self._next_positions(STEPS)
-        run = StepsRun(*place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature)
+        run = StepsRun(
+            *place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature, wants_logits=False
+        )
         codes = (yield Call(self._runner, run)).codes
         sampler.accept(codes)
         self._length += len(codes)  # any rows after these are written again before they are read
@@ -78,7 +80,7 @@ def talk(
         ]
     )
     inputs, positions = talker.opening(
-        torch.cat(slot.states)[: len(prompt)], prompt.positions, voice, first_state
+        slot.states[slot.talker_rows : len(prompt)], prompt.positions, voice, first_state
     )
     end_codes = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
     sample = _code_sampler(model, generator, options.speech_temperature, end_codes)

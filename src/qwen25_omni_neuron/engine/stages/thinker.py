@@ -19,13 +19,18 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 
 def prefill(sequence: Sequence, slot: Slot, row_ids: Tensor, embeddings: Tensor) -> Steps[RunOutput]:
-    """Runs the rows that the slot lacks, records their states there, and returns the last chunk's output.
+    """Runs the rows that the slot lacks, records them there, and returns the last chunk's output.
 
-    A state is a row's last hidden state, plus its embedding where it is a real token.
+    `embeddings` are those rows' alone. A state is a row's last hidden state, plus its embedding where it is
+    a real token.
     """
+    new_ids = row_ids[:, slot.rows :]
     while sequence.prompt_left:
         rows, output = yield from sequence.prefill_chunk(embeddings)
-        slot.extend(row_ids[:, rows], output.hidden + embeddings[rows] * (row_ids[0, rows, None] >= 0))
+        is_token = new_ids[0, rows, None] >= 0
+        slot.extend(
+            new_ids[:, rows], output.hidden + embeddings[rows] * is_token if sequence.wants_hidden else None
+        )
     return output
 
 
@@ -38,6 +43,7 @@ def think(
     generator: torch.Generator,
     embeddings: Channel[Tensor],
     states: Channel[Tensor],
+    codes: Channel[int],
 ) -> Steps[None]:
     """Sends the reply's text and tool calls, and writes a state for each token that is to be spoken.
 
@@ -50,7 +56,7 @@ def think(
         request.row_ids,
     )
     assert slot is not None and row_ids is not None
-    sequence = Sequence(thinker, slot.index, prompt.positions, slot.rows)
+    sequence = Sequence(thinker, slot.index, prompt.positions, slot.rows, wants_hidden=request.speaks)
     yield from embeddings.wait_for(1)
     output = yield from prefill(sequence, slot, row_ids, embeddings.items.pop())
 
@@ -88,9 +94,13 @@ def think(
             request.sink(delta)
         if not request.finish_reason:
             embedding = thinker.embed([token])
-            position, output = yield from sequence.decode(embedding)
-            slot.extend(torch.cat([torch.tensor([[token]]), position]), output.hidden + embedding)
-            fed.append(slot.states[-1][0])
+            # The Talker reads one state for each code, and the next sound needs only so many codes.
+            position, output = yield from sequence.decode(
+                embedding, is_early=len(states.items) >= codes.wanted
+            )
+            state = output.hidden + embedding if request.speaks else None
+            slot.extend(torch.cat([torch.tensor([[token]]), position]), state)
+            fed += [] if state is None else [state[0]]
         states.items += fed[len(states.items) : parser.spoken_tokens]
         states.closed = parser.calling or bool(request.finish_reason)  # so speech does not wait for the calls
         if request.finish_reason:

@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from functools import partial
+from contextlib import closing
 
 import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Steps, Until
 from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.components.dit.stream import MelPiece, MelStream, cross_fade
-from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE, VocoderStream
-from qwen25_omni_neuron.engine.channels import Channel, Until
+from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
+from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
@@ -43,18 +43,19 @@ def make_mel(
         yield from codes.wait_for(math.inf)
         mel.items.append(MelPiece((yield from dit.mel(codes.items, voice, noise, SOLVERS[quality]))))
     else:
-        stream = MelStream(dit, voice, noise, quality, lambda: len(states.items))
         frame = model.runner("vocoder").samples_per_frame
-        while (yield from codes.wait_for(stream.codes_wanted)):
-            yield from _wait_for_reader(request, (frames_before + stream.finished_frames) * frame)
-            mel.items.append((yield from stream.advance(codes.items)))
-        yield from _wait_for_reader(request, (frames_before + stream.finished_frames) * frame)
-        mel.items.append((yield from stream.finish(codes.items)))
+        with closing(MelStream(dit, voice, noise, quality, lambda: len(states.items))) as stream:
+            while (yield from codes.wait_for(stream.codes_wanted)):
+                yield from _wait_for_reader(request, stream, (frames_before + stream.finished_frames) * frame)
+                mel.items.append((yield from stream.advance(codes.items)))
+            yield from _wait_for_reader(request, stream, (frames_before + stream.finished_frames) * frame)
+            mel.items.append((yield from stream.finish(codes.items)))
     mel.closed = True
 
 
-def _wait_for_reader(request: Request, samples_made: int) -> Steps[None]:
+def _wait_for_reader(request: Request, stream: MelStream, samples_made: int) -> Steps[None]:
     request.waits_for_reader = True
+    stream.pause()
     yield Until(lambda: samples_made - request.samples_read < MAX_UNREAD_SECONDS * SAMPLE_RATE)
     request.waits_for_reader = False
 
@@ -81,14 +82,8 @@ def make_waveform(request: Request, model: Model, options: Options, mel: Channel
             frames += len(part)
             previews = part is parts[-1] and piece.awaited > max(0, frames - vocoder.reach)
             provisional = piece.provisional if previews else None
-            samples, settled = yield Call(vocoder, partial(_vocode, stream, part, provisional))
+            samples, settled = yield from vocoder.advance(stream, part, provisional)
             send(samples, piece.awaited * vocoder.samples_per_frame if previews else final + settled)
             final += settled
-    samples = yield Call(vocoder, stream.finish)
+    samples = yield from vocoder.finish(stream)
     send(samples, final + len(samples))
-
-
-def _vocode(stream: VocoderStream, finished: Tensor, provisional: Tensor | None) -> tuple[Tensor, int]:
-    """The samples that are now settled and then any preview, and how many are settled."""
-    settled = stream.push(finished)
-    return settled if provisional is None else torch.cat([settled, stream.preview(provisional)]), len(settled)

@@ -1,7 +1,7 @@
 """A model whose runners are the real ones, and whose weights, graphs and vocoder give only zeros."""
 
-import math
 from collections.abc import Mapping
+from concurrent.futures import Future
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.protocol import GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import ModelConfig, VocoderConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.compilation.recipes import CATALOG
@@ -51,10 +52,10 @@ class BlankModel:
         """The runner of a component or of the vocoder."""
         return self._runners[name]
 
-    def _call(self, component: str, bucket: str, *_: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            _zeros(each.shape, _DTYPES[each.dtype]) for each in self._graphs[component, bucket].outputs
-        )
+    def _call(self, component: str, call: GraphCall) -> Future[Outputs]:
+        arrays, done = self._graphs[component, call.bucket].outputs, Future[Outputs]()
+        done.set_result(tuple(_zeros(each.shape, _DTYPES[each.dtype]) for each in arrays))
+        return done
 
 
 @cache
@@ -82,7 +83,7 @@ class _SilentVocoder(Vocoder):
     """Returns as many samples from each call as the real one, to within a frame."""
 
     def __init__(self, config: VocoderConfig) -> None:
-        self.samples_per_frame, self.reach = math.prod(config.upsample_rates), VOCODER_REACH
+        self.samples_per_frame, self.reach = config.samples_per_frame, VOCODER_REACH
         self._mel_dim, self._network = config.mel_dim, self
         self.samples_made = 0
 

@@ -61,7 +61,7 @@ def _step(layers: int, width: int, mlp: int, heads: int, kv_heads: int, vocabula
     """Counts a decoder's step from its sizes, with heads of 128 and a cache of 2,048."""
     matrices = (layers * width * (2 * 128 * (heads + kv_heads) + 3 * mlp) + width * vocabulary) / cores
     cached, attention = (layers * 2 * 2048 * 128 * count / cores for count in (kv_heads, heads))
-    collectives, sent = (2 * layers + 1, 4 * (2 * layers * width + vocabulary)) if cores > 1 else (0, 0)
+    collectives, sent = (2 * layers + 1, 8 * layers * width + 2 * vocabulary) if cores > 1 else (0, 0)
     flops = 2 * (matrices + attention)
     return Work(2 * (matrices + cached), layers, flops, collectives=collectives, collective_bytes=sent)
 
@@ -72,7 +72,7 @@ def _prefill(tokens: int) -> Work:
     return Work(3.58e9, 28, flops, collectives=57, collective_bytes=tokens * 0.803e6)
 
 
-_TALKER = Work(0.6906e9, 24, narrow_flops=0.741e9, collectives=49, collective_bytes=0.206e6)
+_TALKER = Work(0.6906e9, 24, narrow_flops=0.741e9, collectives=49, collective_bytes=0.189e6)
 _QWEN3, _VOXTRAL = (28, 2048, 6144, 16, 8, 151936), (30, 3072, 8192, 32, 8, 131072)
 STEPS = {
     "Thinker step": Timing(_step(28, 3584, 18944, 28, 4, 152064, CORES), 10.3e-3),

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
-from qwen25_omni_neuron.components.calls import Call
+from qwen25_omni_neuron.components.calls import Call, Until
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankModel
 from qwen25_omni_neuron.diagnostics.turn_taking import CLIP_SECONDS
 from qwen25_omni_neuron.engine import pipelines
-from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.prefix_cache import Slot
@@ -61,7 +60,8 @@ class Recording:
 
 def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
     """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
-    return _record(model, _prompt(PROMPT_TOKENS), Slot(0), quality, reply_tokens, streamed)
+    slot = Slot(0, model.settings.max_model_len)
+    return _record(model, _prompt(PROMPT_TOKENS), slot, quality, reply_tokens, streamed)
 
 
 def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
@@ -69,7 +69,8 @@ def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
     cached, frames = PROMPT_TOKENS + reply_tokens, CLIP_SECONDS * FRAMES_A_SECOND
     sound = Sound(torch.zeros(frames, model.config.of("audio").num_mel_bins))
     clip = Span("audio", sound, cached + torch.arange(frames // 4))
-    slot = Slot(0, talker_rows=PROMPT_TOKENS)  # the Talker has yet to read the earlier reply as a prompt
+    slot = Slot(0, model.settings.max_model_len)
+    slot.talker_rows = PROMPT_TOKENS  # the Talker has yet to read the earlier reply as a prompt
     states = model.runner("thinker").embed([0] * cached)
     slot.extend(torch.zeros(4, cached, dtype=torch.int64), states)
     prompt = _prompt(cached + len(clip.rows) + TEMPLATE_TOKENS, clip)

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Call, Steps, Until
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, Script
 from qwen25_omni_neuron.diagnostics.player import gaps_between
-from qwen25_omni_neuron.engine.channels import Until
 from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher
-from qwen25_omni_neuron.engine.executor import Host, Outcome
+from qwen25_omni_neuron.engine.executor import Device, Outcome
+from qwen25_omni_neuron.engine.host_pool import Host
 from qwen25_omni_neuron.engine.outputs import AudioChunk
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall
@@ -66,9 +66,9 @@ class Simulation:
 
     def __init__(self, machine: Machine) -> None:
         self.now = 0.0
-        self._machine, self._host = machine, _SimulatedHost(machine)
+        self._device, self._host = _SimulatedDevice(machine), _SimulatedHost(machine)
         self.dispatcher = Dispatcher(
-            machine.settings, self._run, self._host, lambda: self.now, _raise_if_error
+            machine.settings, self._device, self._host, lambda: self.now, _raise_if_error
         )
 
     def play(self, arrivals: Iterable[tuple[float, Recording]]) -> list[Playback]:
@@ -80,19 +80,14 @@ class Simulation:
                 dispatcher.waiting.append(self._request(*coming.popleft()))
             if not dispatcher.step():
                 until_arrival = coming[0][0].arrived - self.now if coming else math.inf
-                self._advance(min(until_arrival, self._host.until_done(), RECHECK_SECONDS))
+                until_done = min(self._device.until_done(), self._host.until_done())
+                self._advance(min(until_arrival, until_done, RECHECK_SECONDS))
         return playbacks
 
     def _advance(self, seconds: float) -> None:
         self.now += seconds
+        self._device.advance(seconds)
         self._host.advance(seconds)
-
-    def _run(self, batch: list[ReadyCall]) -> Outcome:
-        runner: Any = batch[0].call.runner
-        bucket = runner.bucket([each.call.item for each in batch])
-        component = _COMPONENTS.get(stage := batch[0].owner[1].name, stage)
-        self._advance(seconds := self._machine.graph_seconds[component, bucket])
-        return Outcome(batch, [None] * len(batch), seconds)
 
     def _request(self, playback: Playback, recording: Recording) -> Request:
         def hear(event: object) -> None:
@@ -124,6 +119,41 @@ class Simulation:
 def _raise_if_error(event: object) -> None:
     if isinstance(event, OmniError):
         raise event
+
+
+class _SimulatedDevice(Device):
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._outcomes: deque[Outcome] = deque()
+        self._worked = 0.0  # on the first of them
+
+    @property
+    def running(self) -> list[list[ReadyCall]]:
+        return [each.batch for each in self._outcomes]
+
+    def submit(self, batch: list[ReadyCall]) -> None:
+        runner: Any = batch[0].call.runner
+        bucket = runner.bucket([each.call.item for each in batch])
+        component = _COMPONENTS.get(stage := batch[0].owner[1].name, stage)
+        self._outcomes.append(
+            Outcome(batch, [None] * len(batch), self._machine.graph_seconds[component, bucket])
+        )
+
+    def finished(self) -> list[Outcome]:
+        if self.until_done() > 1e-9:
+            return []
+        self._worked = 0.0
+        return [self._outcomes.popleft()]
+
+    def close(self) -> None:
+        self._outcomes.clear()
+
+    def until_done(self) -> float:
+        """The seconds until the running batch ends."""
+        return self._outcomes[0].seconds - self._worked if self._outcomes else math.inf
+
+    def advance(self, seconds: float) -> None:
+        self._worked += seconds if self._outcomes else 0
 
 
 @dataclass

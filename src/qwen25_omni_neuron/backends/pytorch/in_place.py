@@ -1,8 +1,10 @@
-"""The KV cache of `cpu` and `neuron-native`, which is written in place."""
+"""The forms of the primitives that write in place, which a traced graph may not."""
 
 from torch import Tensor, nn
 
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
+from qwen25_omni_neuron.layers.rotary import rotate
+from qwen25_omni_neuron.layers.row_store import RowStore
 
 
 class InPlaceCachedAttention(CachedAttention):
@@ -25,6 +27,27 @@ class InPlaceCachedAttention(CachedAttention):
             cache.index_copy_(1, rows, new.flatten(0, 1).transpose(0, 1))
 
 
+class InPlaceRowStore(RowStore):
+    """A `RowStore` that writes into its own buffer."""
+
+    def __init__(self, plain: RowStore) -> None:
+        with plain.rows.device:
+            super().__init__(*plain.rows.shape, dtype=plain.rows.dtype)
+
+    def write(self, indexes: Tensor, values: Tensor) -> None:
+        self.rows.index_put_((indexes.long(),), values)
+
+
+class InPlaceFirstHeadRotary(nn.Module):
+    """`FirstHeadRotary` without a copy of the other heads."""
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x[..., :1, :] = rotate(x[..., :1, :], cos, sin)
+        return x
+
+
 def in_place(module: nn.Module, uniform_rows: bool = False) -> nn.Module:
-    """Returns the in-place form of a `CachedAttention`, and any other primitive as it is."""
-    return InPlaceCachedAttention(module) if isinstance(module, CachedAttention) else module
+    """Returns the in-place form of a primitive that holds state, and any other as it is."""
+    if isinstance(module, CachedAttention):
+        return InPlaceCachedAttention(module)
+    return InPlaceRowStore(module) if isinstance(module, RowStore) else module

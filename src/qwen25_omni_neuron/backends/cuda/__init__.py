@@ -1,0 +1,1 @@
+"""The `cuda` back end: one NVIDIA GPU, with a CUDA graph for each bucket."""

@@ -1,0 +1,1 @@
+"""The one PyTorch rank that `cpu`, `cuda` and `neuron-native` share."""
