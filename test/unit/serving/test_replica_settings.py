@@ -3,19 +3,25 @@
 import asyncio
 import json
 import os
-import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
 import yaml
 
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.compilation.folder import MANIFEST
 from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.replicas.cores import cores_for, count_replicas, own_chips, share_of_threads
+from qwen25_omni_neuron.serving.replicas.cores import cores_for, own_chips
+from qwen25_omni_neuron.serving.replicas.resources import count_replicas, share_of_threads
+from support.gpu_double import GpuBackend
+
+CHIP, GPU = {"neuron_cores": 4}, {"GPU": 1}
 
 
 @pytest.mark.parametrize(
@@ -36,19 +42,46 @@ def test_cores_that_are_no_chip_are_refused(given):
 
 def test_counts():
     assert [cores_for(size) for size in (1, 2, 4, 8)] == [4, 4, 4, 8]
-    assert [count_replicas("auto", cores, {"neuron_cores": 64.0}) for cores in (4, 8)] == [16, 8]
-    assert count_replicas("3", 0, {}) == 3
-    assert share_of_threads({"CPU": 192.0, "neuron_cores": 64.0}, 4, 160) == 12
-    assert share_of_threads({"CPU": 192.0, "neuron_cores": 64.0}, 4, 2) == 96
-    assert share_of_threads({"CPU": 2.0}, 0, 3) == 1
+    trn2 = {"CPU": 192.0, "neuron_cores": 64.0}
+    assert [count_replicas("auto", {"neuron_cores": cores}, trn2) for cores in (4, 8)] == [16, 8]
+    assert count_replicas("3", {}, {}) == 3
+    assert [share_of_threads(trn2, CHIP, replicas) for replicas in (160, 2)] == [12, 96]
+    assert share_of_threads({"CPU": 2.0}, {}, 3) == 1
+
+
+def test_counts_of_gpus():
+    host = {"CPU": 64.0, "GPU": 8.0}
+    assert count_replicas("auto", GPU, host) == 8
+    assert count_replicas("auto", GPU | CHIP, host | {"neuron_cores": 8.0}) == 2
+    assert [share_of_threads(host, GPU, replicas) for replicas in (32, 2)] == [8, 32]
 
 
 @pytest.mark.parametrize(
-    ("replicas", "cores", "said"), [("auto", 0, "cpu build"), ("auto", 4, "neuron-ls"), (0, 0, "1 or more")]
+    ("replicas", "needs", "said"),
+    [
+        ("auto", {}, "cpu build"),
+        ("auto", CHIP, "neuron-ls"),
+        ("auto", GPU, "nvidia-smi"),
+        (0, {}, "1 or more"),
+    ],
 )
-def test_counts_that_cannot_be(replicas, cores, said):
+def test_counts_that_cannot_be(replicas, needs, said):
     with pytest.raises(InputError, match=said):
-        count_replicas(replicas, cores, {"neuron_cores": 2.0})
+        count_replicas(replicas, needs, {"neuron_cores": 2.0})
+
+
+@pytest.fixture
+def manifest_with(compiled, tmp_path, monkeypatch):
+    """Writes a folder that holds only a manifest, with these settings changed."""
+    monkeypatch.setitem(BACKENDS, "cuda", GpuBackend)
+
+    def write(**settings):
+        content = json.loads((Path(compiled) / MANIFEST).read_text())
+        content["settings"] |= settings
+        (tmp_path / MANIFEST).write_text(json.dumps(content))
+        return str(tmp_path)
+
+    return write
 
 
 @pytest.fixture
@@ -59,22 +92,53 @@ def build_application():
 @pytest.mark.parametrize(
     "on", [{"backend": "neuron"}, {"backend": "neuron-native"}, {"place": {"dit": "neuron"}}]
 )
-def test_the_example_config_asks_for_whole_chips(build_application, compiled, tmp_path, monkeypatch, on):
+def test_the_example_config_asks_for_whole_chips(build_application, manifest_with, monkeypatch, on):
     example = yaml.safe_load((Path(__file__).parents[3] / "examples" / "ray_serve.yaml").read_text())
     (entry,) = example["applications"]
     assert entry["import_path"] == f"{build_application.__module__}:{build_application.__name__}"
-    manifest = Path(shutil.copy(Path(compiled) / MANIFEST, tmp_path))
-    content = json.loads(manifest.read_text())
-    content["settings"] |= {**on, "tensor_parallel_size": 2}
-    manifest.write_text(json.dumps(content))
+    folder = manifest_with(**on, tensor_parallel_size=2)
     monkeypatch.setenv("QWEN25_OMNI_API_KEY", "secret")
-    args = entry["args"] | {"compiled": str(tmp_path), "replicas": "3", "drain_seconds": "7"}
+    args = entry["args"] | {"compiled": folder, "replicas": "3", "drain_seconds": "7"}
     args |= {"served_model_name": ["omni", "tts-1"], "max_new_tokens": "9", "max_pixels": "3136"}
     config, engines, _ = build_application(args)._bound_deployment.init_args
     assert (config.api_key, config.drain_seconds) == ("secret", 7)
     assert (config.model_names, config.max_new_tokens, config.max_pixels) == (["omni", "tts-1"], 9, 3136)
     assert engines._bound_deployment.num_replicas == 3
     assert engines._bound_deployment.ray_actor_options["resources"] == {"neuron_cores": 4}
+
+
+@pytest.mark.parametrize(("on", "gpus"), [({"backend": "cuda"}, 1), ({"place": {"dit": "cuda"}}, 1), ({}, 0)])
+def test_a_replica_asks_for_a_gpu_if_its_build_uses_one(build_application, manifest_with, on, gpus):
+    _, engines, _ = build_application({"compiled": manifest_with(**on)})._bound_deployment.init_args
+    assert engines._bound_deployment.ray_actor_options == {"num_cpus": 0, "num_gpus": gpus, "resources": {}}
+
+
+@pytest.mark.parametrize(
+    ("replicas", "address", "said"),
+    [
+        (3, None, r"Ray has 2 of the resource GPU, and 3 replica\(s\) need 3.*at most 2"),
+        (2, None, "deploys 2"),
+        ("auto", None, "deploys 2"),
+        (3, "a cluster", "deploys 3"),
+    ],
+)
+def test_only_a_local_ray_refuses_more_replicas_than_gpus(
+    manifest_with, monkeypatch, replicas, address, said
+):
+    launch = pytest.importorskip("qwen25_omni_neuron.serving.replicas.launch")
+
+    def stop_before_deploying(_config, count, _threads):
+        raise EngineError(f"deploys {count}")
+
+    monkeypatch.setattr(launch, "application", stop_before_deploying)
+    monkeypatch.setattr(launch, "_local_ray", nullcontext)
+    monkeypatch.setattr(launch, "_joined", nullcontext)
+    monkeypatch.setattr(launch.ray, "cluster_resources", lambda: {"CPU": 16.0, "GPU": 2.0})
+    monkeypatch.setattr(launch.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    config = ServerConfig(compiled=manifest_with(backend="cuda"), host="127.0.0.1", port=0)
+    with pytest.raises((InputError, EngineError), match=said):
+        launch.serve_replicas(config, replicas, address)
 
 
 @pytest.mark.parametrize(

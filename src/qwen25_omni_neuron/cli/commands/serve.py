@@ -79,7 +79,7 @@ def _with_variables(command: click.Command) -> click.Command:
     "--replicas",
     metavar="N|auto",
     callback=parsed_by(_replicas, "write auto, or 1 or more"),
-    help="Run this many copies of the model on Ray Serve. auto fills the chips.",
+    help="Run this many copies of the model on Ray Serve. auto fills the chips or GPUs.",
 )
 @click.option("--ray-address", metavar="ADDRESS", help="Join this Ray cluster.  [default: start a local Ray]")
 @load_flags

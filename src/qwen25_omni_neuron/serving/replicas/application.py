@@ -11,9 +11,10 @@ from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.compilation.folder import CompiledFolder
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.replicas.cores import cores_for, count_replicas
+from qwen25_omni_neuron.serving.replicas.cores import cores_for
 from qwen25_omni_neuron.serving.replicas.front import Front
 from qwen25_omni_neuron.serving.replicas.replica import Replica
+from qwen25_omni_neuron.serving.replicas.resources import GPU, NEURON_CORES, Needs, count_replicas
 from qwen25_omni_neuron.serving.replicas.shared_state import REPORT_SECONDS, SharedState
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
@@ -41,8 +42,8 @@ def application(config: ServerConfig, replicas: int | str, threads: int | None =
     """Wires the deployments. `threads` is for each replica; by default a host's are shared equally."""
     if threads is not None:
         check_whole("threads", threads, 1, 4096)
-    cores = cores_of(config)
-    count = count_replicas(replicas, cores, ray.cluster_resources() if ray.is_initialized() else {})
+    needs = needs_of(config)
+    count = count_replicas(replicas, needs, ray.cluster_resources() if ray.is_initialized() else {})
     common: dict[str, Any] = {
         "max_ongoing_requests": UNLIMITED,
         "graceful_shutdown_timeout_s": config.drain_seconds,
@@ -53,19 +54,27 @@ def application(config: ServerConfig, replicas: int | str, threads: int | None =
     engines = serve.deployment(Replica, **common).options(
         num_replicas=count,
         health_check_period_s=REPORT_SECONDS,
-        ray_actor_options={"num_cpus": 0, "resources": {"neuron_cores": cores} if cores else {}},
+        ray_actor_options={
+            "num_cpus": 0,
+            "num_gpus": needs.get(GPU, 0),  # Ray refuses this one among the `resources`
+            "resources": {name: each for name, each in needs.items() if name != GPU},
+        },
     )
     front = serve.deployment(serve.ingress()(Front), **common)
-    return front.bind(config, engines.bind(config, shared, cores, count, threads), shared)
+    return front.bind(config, engines.bind(config, shared, needs, count, threads), shared)
 
 
-def cores_of(config: ServerConfig) -> int:
-    """Counts the NeuronCores of one replica: none for a `cpu` build."""
+def needs_of(config: ServerConfig) -> Needs:
+    """Counts the NeuronCores and GPUs of one replica: none for a `cpu` build."""
     if config.load_options.get("chips") is not None:
         raise InputError("Ray chooses each replica's chips. Leave out --chips.", code="invalid_option")
     settings = CompiledFolder(config.compiled).manifest().settings
     names = (settings["backend"], *settings["place"].values())
     for name in names:
         check_choice("back end", name, BACKENDS)
-    uses_neuron = any(BACKENDS[name].on_neuron for name in names)
-    return cores_for(settings["tensor_parallel_size"]) if uses_neuron else 0
+    needs = {}
+    if any(BACKENDS[name].on_neuron for name in names):
+        needs[NEURON_CORES] = cores_for(settings["tensor_parallel_size"])
+    if any(BACKENDS[name].on_gpu for name in names):
+        needs[GPU] = 1
+    return needs

@@ -18,8 +18,8 @@ from ray.serve.exceptions import RayServeException
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.config import ServerConfig
-from qwen25_omni_neuron.serving.replicas.application import application, cores_of
-from qwen25_omni_neuron.serving.replicas.cores import count_replicas
+from qwen25_omni_neuron.serving.replicas.application import application, needs_of
+from qwen25_omni_neuron.serving.replicas.resources import check_room, count_replicas
 from qwen25_omni_neuron.serving.server import listen, log_start, url_of
 
 NAME = "qwen25-omni"
@@ -29,7 +29,7 @@ BOOTSTRAP = "ray_bootstrap_config.yaml"
 
 def serve_replicas(config: ServerConfig, replicas: int | str, address: str | None) -> None:
     """Serves on the Ray cluster at `address`, or on a local one, until a signal comes."""
-    cores = cores_of(config)
+    needs = needs_of(config)
     log_start(config)
     if not address:
         with listen(config) as probe:
@@ -39,7 +39,9 @@ def serve_replicas(config: ServerConfig, replicas: int | str, address: str | Non
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     with suppress(KeyboardInterrupt), _joined(address) if address else _local_ray():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
-        count = count_replicas(replicas, cores, ray.cluster_resources())
+        count = count_replicas(replicas, needs, ray.cluster_resources())
+        if not address:  # a cluster may grow, but a local Ray cannot
+            check_room(count, needs, ray.cluster_resources())
         app = application(config, count, None if address else max(1, torch.get_num_threads() // count))
         with suppress(TimeoutError):  # the proxy goes on starting, and the deployment waits for it again
             serve.start(http_options={"host": config.host, "port": config.port})

@@ -18,8 +18,9 @@ from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.logs import start_logging
-from qwen25_omni_neuron.serving.replicas.cores import own_chips, share_of_threads
+from qwen25_omni_neuron.serving.replicas.cores import own_chips
 from qwen25_omni_neuron.serving.replicas.inbox import Inbox, InboxAddress, reachable
+from qwen25_omni_neuron.serving.replicas.resources import NEURON_CORES, Needs, share_of_threads
 from qwen25_omni_neuron.serving.replicas.shared_state import RemoteTurns
 from qwen25_omni_neuron.serving.service import Service
 
@@ -28,12 +29,12 @@ class Replica:
     """The Ray Serve deployment that holds one loaded model."""
 
     def __init__(
-        self, config: ServerConfig, shared: Any, cores: int, replicas: int, threads: int | None
+        self, config: ServerConfig, shared: Any, needs: Needs, replicas: int, threads: int | None
     ) -> None:
         start_logging(config)
-        if cores:
-            own_chips(os.environ, cores)
-        torch.set_num_threads(threads or share_of_threads(_node_resources(), cores, replicas))
+        if NEURON_CORES in needs:
+            own_chips(os.environ, needs[NEURON_CORES])
+        torch.set_num_threads(threads or share_of_threads(_node_resources(), needs, replicas))
         self._name, self._shared = f"{socket.gethostname()}:{os.getpid()}", shared
         self._service = Service(config, RemoteTurns(shared))
         in_background(self._service.load).result()  # Ray's event loop is running on this thread
