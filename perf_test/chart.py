@@ -32,7 +32,7 @@ def bar(row: dict[str, Any], y: int, scale: float) -> list[str]:
 def chart(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
     scale = (WIDTH - LEFT - RIGHT) / max(1, *(row["ratio"] for row in rows))
     height = TOP + PITCH * len(rows) + 30
-    title = "Times as fast as transformers, on the CPU"
+    title = f"Times as fast as transformers, on the {machine.get('gpu') or 'CPU'}"
     legend = "The dashed line is 1x. Four requests and two vocoders are set against one of ours."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img" '
@@ -58,7 +58,7 @@ reports = [json.loads(path.read_text()) for path in arguments.reports]
 measured = {row["work"]: row for report in reports for row in report["rows"] if row["ratio"]}
 if not measured:
     parser.error("These reports have no ratios. Run bench with --against transformers.")
-if len({(report["machine"]["cpu"], report["machine"]["threads"]) for report in reports}) > 1:
-    parser.error("These reports differ in their CPU or threads. Draw one chart for each.")
+if len({tuple(map(report["machine"].get, ("cpu", "threads", "gpu"))) for report in reports}) > 1:
+    parser.error("These reports differ in their CPU, threads or GPU. Draw one chart for each.")
 arguments.out.write_text(chart(list(measured.values()), reports[0]["machine"]))
 print(arguments.out)

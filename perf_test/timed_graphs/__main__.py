@@ -1,0 +1,60 @@
+"""Measures how busy the engine keeps a device, with graphs that sleep for their projected time on a trn2.
+
+usage: python perf_test/timed_graphs STANDIN LOWERED.json [--ranks] [--voices N] [--against COMMIT]
+
+STANDIN is a checkpoint of the model's widths, and LOWERED.json is what `lower --json` printed for the model.
+No device is used, so this measures the host's side alone. docs/performance.md gives the commands.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import round_trips
+import voices
+
+from qwen25_omni_neuron.backends.cpu.host import cpu_name
+from qwen25_omni_neuron.diagnostics.table import table
+
+
+def figures_of(commit: str, arguments: argparse.Namespace, scratch: Path) -> dict[str, float]:
+    """Runs the same measurement on the package as it was at a commit of this checkout."""
+    checkout = Path(__file__).parents[2]
+    archive = subprocess.run(
+        ["git", "archive", commit, "src"], cwd=checkout, stdout=subprocess.PIPE, check=True
+    )
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=scratch, check=True)
+    command = [sys.executable, str(Path(__file__).parent), arguments.standin, arguments.lowered, "--json"]
+    command += ["--voices", str(arguments.voices), *["--ranks"] * arguments.ranks]
+    environment = {**os.environ, "PYTHONPATH": str(scratch / "src")}
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("standin", type=Path)
+    parser.add_argument("lowered", type=Path)
+    parser.add_argument("--voices", type=int, default=16, help="the size of the crowd (default: 16)")
+    parser.add_argument("--ranks", action="store_true", help="use four rank processes, and time round trips")
+    parser.add_argument("--against", metavar="COMMIT", help="also measure the package at this commit")
+    parser.add_argument("--json", action="store_true", help="print this checkout's figures as JSON")
+    arguments = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        lowered, scratch = json.loads(arguments.lowered.read_text()), Path(folder)
+        ours = voices.measure(arguments.standin, lowered, arguments.voices, arguments.ranks, scratch)
+        ours |= round_trips.measure(arguments.standin, scratch) if arguments.ranks else {}
+        theirs = figures_of(arguments.against, arguments, scratch) if arguments.against else None
+    if arguments.json:
+        return print(json.dumps(ours))
+    rows = [[cpu_name(), "now", *([arguments.against, "ratio"] if theirs else [])]]
+    for name, value in ours.items():
+        ratio = f"{value / theirs[name]:.2f}" if theirs and theirs[name] else "-"
+        rows.append([name, f"{value:.2f}", *([f"{theirs[name]:.2f}", ratio] if theirs else [])])
+    print(table(rows, str.rjust))
+
+
+main()

@@ -1,0 +1,58 @@
+"""Times calls through four rank processes whose graphs return at once, and counts their bytes."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from sleeping import blank_weights, sleeping
+
+from qwen25_omni_neuron.backends import protocol
+from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.compilation.recipes import graph_spec
+from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.progress import Progress, ignore
+
+RANKS, CALLS = 4, 300
+CASES = {
+    "Thinker step at batch 4": ("thinker", "decode_4x2048"),
+    "DiT step of 8 blocks": ("dit", "blocks_8_evaluations_4"),
+}
+
+
+def measure(standin: Path, scratch: Path) -> dict[str, float]:
+    """Returns the figures for Trainium's default settings."""
+    config, figures = open_checkpoint(standin).config, {}
+    # A stand-in may be shallow, and the size of the DiT's left context follows its look-back layers.
+    dit = replace(config.speech.dit, num_hidden_layers=2, look_backward_layers=(0, 1), look_ahead_layers=())
+    config = replace(config, speech=replace(config.speech, dit=dit))
+    settings = make_settings(config, backend="neuron-native", tensor_parallel_size=RANKS)
+    torch.set_num_threads(1)  # as on the engine's thread
+    with closing(CpuBackend({}, None, Progress(False))) as backend:
+        for name, (component, bucket) in CASES.items():
+            spec = sleeping(graph_spec(component, config, settings), {bucket: 0})
+            call, sent = _caller(backend.load(spec, blank_weights, scratch, ignore), spec, bucket)
+            returned = sum(each.nbytes for each in call())
+            figures[f"{name}: round trip, ms"] = 1e3 * median(_seconds(call) for _ in range(CALLS))
+            figures[f"{name}: MB that the ranks read and return"] = (RANKS * sent + returned) / 1e6
+    return figures
+
+
+def _caller(graph: Any, spec: protocol.GraphSpec, bucket: str) -> tuple[Callable[[], Any], int]:
+    """A function that makes one call and returns all its outputs, and the bytes of that call's inputs."""
+    if not hasattr(protocol, "GraphCall"):  # the peer, release 0.2
+        inputs = spec.zeros(bucket)
+        return lambda: graph(bucket, *inputs), sum(each.nbytes for each in inputs)
+    call = spec.zero_call(bucket)
+    return lambda: graph(call).result(), sum(each.nbytes for each in call.inputs)
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
