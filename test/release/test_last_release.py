@@ -27,7 +27,11 @@ from support.spying import wait_until
 
 pytestmark = pytest.mark.full_size
 
-LAST_RELEASE = "5d1dc9d"
+LAST_RELEASE = "0e337f7"
+BEFORE_A_FRAGMENT = """
+from qwen25_omni_neuron import InputError, Omni
+omni, conversations = Omni.load("compiled"), [[{"role": "user", "content": "Hi"}]]
+"""
 CHECKOUT = Path(__file__).resolve().parents[2]
 RECORD = Path(__file__).with_name("record.py")
 CASES = runpy.run_path(str(RECORD))
@@ -140,6 +144,7 @@ def write_brief_speaker(standin, folder):
 
 def test_its_examples_run_unchanged(release, kept, tmp_path):
     write_brief_speaker(kept / "standin", tmp_path / "Qwen" / "Qwen2.5-Omni-7B")
+    (tmp_path / "story.txt").write_text("The ducks went home.")
     programs = tmp_path / "bin"
     programs.mkdir()
     scripts = {"qwen25-omni": f'exec "{sys.executable}" -m qwen25_omni_neuron "$@"', "aplay": "cat > played"}
@@ -151,10 +156,13 @@ def test_its_examples_run_unchanged(release, kept, tmp_path):
     examples = re.findall(r"^```(\w+)\n(.*?)^```", (release / "docs" / "api.md").read_text(), re.M | re.S)
     assert {language for language, _ in examples} == set(shells)
     for language, code in examples:
+        is_fragment = language == "python" and "import" not in code
+        program = f"{BEFORE_A_FRAGMENT}{code}print('ran')" if is_fragment else code
         printed = subprocess.check_output(
-            [*shells[language], code], cwd=tmp_path, env=variables, input=b"Tell me about ducks.\n"
+            [*shells[language], program], cwd=tmp_path, env=variables, input=b"Tell me about ducks.\n"
         )
-        assert printed.strip(), code
+        assert printed.strip() or "-o ducks.mp3" in code, code
+    assert (tmp_path / "ducks.mp3").stat().st_size
     samples, rate = soundfile.read(tmp_path / "played")
     assert rate == 24000 and samples.any()
 
