@@ -117,13 +117,13 @@ class GraphSpec:
         for name, parameter in self.build().named_parameters():
             yield name, torch.zeros_like(parameter, device="cpu")
 
-    def check_finite(self, bucket: str, outputs: Sequence[Tensor]) -> None:
-        """Refuses a compiled graph whose outputs hold NaN or infinity."""
+    def check_finite(self, bucket: str, outputs: Sequence[Tensor], cure: str | None = None) -> None:
+        """Refuses a graph whose outputs hold NaN or infinity. `cure` replaces Neuron's flags to try."""
         if not all(output.isfinite().all() for output in outputs):
+            cure = cure or f"other --buckets or --compiler-flags, or with --place {self.component}=cpu"
             raise CompiledModelError(
                 f"The {self.component} graph {bucket} returns NaN or infinity. "
-                "If the weights hold none, compile again with other --buckets or --compiler-flags, "
-                f"or with --place {self.component}=cpu.",
+                f"If the weights hold none, compile again with {cure}.",
                 code="faulty_graph",
             )
 

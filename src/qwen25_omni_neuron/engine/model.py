@@ -202,20 +202,15 @@ class Model:
         self.require(name)
         files = self._check(name, source)  # again, since a compile may have run since
         component, config, tensors = CATALOG[name], source.config.of(name), source.tensors()
-        spec, weights = (
-            graph_spec(name, source.config, self.settings),
-            partial(component.rank_weights, config, tensors),
-        )
+        spec = graph_spec(name, source.config, self.settings)
+        weights = partial(component.rank_weights, config, tensors)
         graph = self._load_graph(self._backends[name], spec, weights, files)
         return component.runner(graph, config, self.settings, tensors)
 
     def _load_vocoder(self, source: Checkpoint) -> Any:
         """It runs on the GPU where the DiT does, and otherwise on the host."""
-        config, tensors, dtype = (
-            source.config.of("vocoder"),
-            source.tensors(),
-            self.settings.dtype_of("vocoder"),
-        )
+        config, tensors = source.config.of("vocoder"), source.tensors()
+        dtype = self.settings.dtype_of("vocoder")
         if (backend := self._backends.get("dit")) and backend.on_gpu:
             spec = vocoder_graph.vocoder_spec(config, dtype)
             weights = partial(vocoder_graph.rank_weights, config, tensors, dtype)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from qwen25_omni_neuron import EngineError, InputError, Omni, compile_model
+from qwen25_omni_neuron import CompiledModelError, EngineError, InputError, Omni, compile_model
 from qwen25_omni_neuron.backends.cuda.backend import CudaBackend
 from qwen25_omni_neuron.backends.cuda.primitives import fused
 from qwen25_omni_neuron.backends.protocol import GraphCall, GraphSpec, tensor_spec
@@ -121,6 +121,11 @@ def test_the_check_on_meta_refuses_a_tensor_of_the_host():
 def test_the_double_refuses_what_a_gpu_does(work, refusal):
     with installed_gpu(), pytest.raises(EngineError, match=refusal):
         load_toy(work)
+
+
+def test_a_graph_that_returns_nan_is_refused_with_a_cure_that_a_gpu_has():
+    with installed_gpu(), pytest.raises(CompiledModelError, match=r"only returns NaN.*float32 as --dtype"):
+        load_toy(lambda x: x * torch.nan)
 
 
 def test_calls_are_queued_without_waiting_and_each_keeps_its_own_result():

@@ -55,7 +55,10 @@ class CudaBackend:
             graph = partial(_submit, spec, rank, rank.load(spec, weights, advance), collector)
         with self._progress.task(f"Capturing {spec.component}", len(spec.buckets), "graphs") as captured:
             for bucket in spec.buckets:
-                spec.check_finite(bucket, graph(spec.zero_call(bucket)).result())
+                outputs = graph(spec.zero_call(bucket)).result()
+                spec.check_finite(
+                    bucket, outputs, cure="float32 as --dtype and --speech-dtype, or --backend cpu"
+                )
                 captured()
         return graph
 

@@ -45,9 +45,9 @@ def rank_weights(config: DitConfig, tensors: Tensors, shard: Shard) -> NamedTens
     # The frequencies are read and not computed, because the file has them rounded.
     frequencies = dit.read("rotary_embed.inv_freq", config.head_dim // 2).float()
     frames = torch.arange(ROTARY_BLOCKS * config.block_size, device=frequencies.device) - config.block_size
-    yield from zip(
-        ("cos", "sin"), rotary.tables(frames.view(ROTARY_BLOCKS, -1, 1) * frequencies), strict=True
-    )
+    cos, sin = rotary.tables(frames.view(ROTARY_BLOCKS, -1, 1) * frequencies)
+    yield "cos", cos
+    yield "sin", sin
 
 
 def host_weights(config: DitConfig, tensors: Tensors) -> NamedTensors:

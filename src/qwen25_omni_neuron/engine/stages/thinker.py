@@ -27,10 +27,11 @@ def prefill(sequence: Sequence, slot: Slot, row_ids: Tensor, embeddings: Tensor)
     new_ids = row_ids[:, slot.rows :]
     while sequence.prompt_left:
         rows, output = yield from sequence.prefill_chunk(embeddings)
-        is_token = new_ids[0, rows, None] >= 0
-        slot.extend(
-            new_ids[:, rows], output.hidden + embeddings[rows] * is_token if sequence.wants_hidden else None
-        )
+        states = None
+        if sequence.wants_hidden:
+            is_token = new_ids[0, rows, None] >= 0
+            states = output.hidden + embeddings[rows] * is_token
+        slot.extend(new_ids[:, rows], states)
     return output
 
 
