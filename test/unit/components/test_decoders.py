@@ -8,14 +8,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.compilation.recipes import CATALOG
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
+from qwen25_omni_neuron.compilation.recipes import CATALOG, graph_spec
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from support.builds import CONTEXT
 from support.hlo_sizes import real_config
 from support.measures import relative_error
-from support.runners import PRIMITIVES, load_runner
+from support.runners import PRIMITIVES, load_runner, small_settings
 
 TOLERANCE = 2e-5
 each_form = pytest.mark.parametrize("primitives", PRIMITIVES)
@@ -111,7 +112,7 @@ def test_the_host_refuses_an_index_out_of_range(runner_of, reference, slot, star
 
 @each_form
 @each_layout
-def test_talker_with_the_fused_table(runner_of, reference_of, layout, primitives):
+def test_talker_with_the_fused_table(runner_of, reference_of, standin_of, layout, primitives):
     talker = reference_of(layout).model.talker
     states, positions = random_prompt(talker.config.embedding_size, 24)
     codes = torch.tensor([NO_CODE] * 18 + [8292, 8293, 0, 17, 8191, 4000], dtype=torch.int32)
@@ -124,6 +125,9 @@ def test_talker_with_the_fused_table(runner_of, reference_of, layout, primitives
     runner = runner_of("talker", layout, primitives)
     outputs = feed(runner, 2, (codes, states), positions, [20, 1, 1, 1, 1])
     assert relative_error(torch.stack([output.logits for output in outputs]), expected) < TOLERANCE
+    config = open_checkpoint(standin_of(layout)).config
+    module = graph_spec("talker", config, small_settings(config)).build()
+    assert module.code_table.shape == (8448, talker.config.hidden_size)
 
 
 @each_form
