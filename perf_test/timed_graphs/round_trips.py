@@ -1,6 +1,5 @@
 """Times calls through four rank processes whose graphs return at once, and counts their bytes."""
 
-import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +15,7 @@ from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import make_settings
+from qwen25_omni_neuron.diagnostics.bench.machine import timed
 from qwen25_omni_neuron.progress import Progress, ignore
 
 RANKS, CALLS = 4, 300
@@ -38,7 +38,7 @@ def measure(standin: Path, scratch: Path) -> dict[str, float]:
             spec = sleeping(graph_spec(component, config, settings), {bucket: 0})
             call, sent = _caller(backend.load(spec, blank_weights, scratch, ignore), spec, bucket)
             returned = sum(each.nbytes for each in call())
-            figures[f"{name}: round trip, ms"] = 1e3 * median(_seconds(call) for _ in range(CALLS))
+            figures[f"{name}: round trip, ms"] = 1e3 * median(timed(call)[1] for _ in range(CALLS))
             figures[f"{name}: MB that the ranks read and return"] = (RANKS * sent + returned) / 1e6
     return figures
 
@@ -50,9 +50,3 @@ def _caller(graph: Any, spec: protocol.GraphSpec, bucket: str) -> tuple[Callable
         return lambda: graph(bucket, *inputs), sum(each.nbytes for each in inputs)
     call = spec.zero_call(bucket)
     return lambda: graph(call).result(), sum(each.nbytes for each in call.inputs)
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began

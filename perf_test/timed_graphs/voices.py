@@ -13,6 +13,7 @@ from sleeping import SleepingVocoder, blank_weights, busy_seconds, sleeping
 
 from qwen25_omni_neuron import AudioChunk, Omni, compile_model
 from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine import core, model
 
@@ -88,7 +89,7 @@ def _listen(omni: Omni, assumed: dict[str, Any], number: float) -> list[tuple[fl
         speech_quality="live",
         seed=0,
         max_new_tokens=assumed["reply_tokens"] + 1,
-        max_speech_tokens=50 * assumed["speech_seconds"] + 1,
+        max_speech_tokens=CODES_A_SECOND * assumed["speech_seconds"] + 1,
     )
     chunks = (each for each in events if isinstance(each, AudioChunk))
     return [(time.perf_counter() - began, len(each.audio) / each.sample_rate) for each in chunks]

@@ -114,8 +114,9 @@ def _first(by_age: list[ReadyCall], pressing: list[ReadyCall], now: float, turn:
         return None
     if len({id(each.listener) for each in starting}) == 1:
         return max(starting, key=lambda each: each.depth)
-    # Several new voices take turns, so that they reach each stage together and share its batches.
-    return next(iter(starting or ([] if pressing else others)), None)
+    if starting:  # several new voices take turns, so that they reach each stage together and share batches
+        return starting[0]
+    return others[0] if others and not pressing else None
 
 
 def share_cores(calls: Sequence[ReadyCall], cores: int, now: float) -> dict[ReadyCall, int]:

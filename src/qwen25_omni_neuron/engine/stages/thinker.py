@@ -99,9 +99,11 @@ def think(
             position, output = yield from sequence.decode(
                 embedding, is_early=len(states.items) >= codes.wanted
             )
-            state = output.hidden + embedding if request.speaks else None
+            state = None
+            if request.speaks:
+                state = output.hidden + embedding
+                fed.append(state[0])
             slot.extend(torch.cat([torch.tensor([[token]]), position]), state)
-            fed += [] if state is None else [state[0]]
         states.items += fed[len(states.items) : parser.spoken_tokens]
         states.closed = parser.calling or bool(request.finish_reason)  # so speech does not wait for the calls
         if request.finish_reason:
