@@ -118,7 +118,7 @@ class AsyncOmni(Client):
         """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
         return await asyncio.to_thread(self._count, messages, Options(**options))
 
-    async def encode(self, item: ContentPart, *, use_audio_in_video: bool = False) -> Embedding:
+    async def encode(self, item: ContentPart, *, use_audio_in_video: bool | None = None) -> Embedding:
         """Returns the encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
         measured, loads = await asyncio.to_thread(self._measure, item, use_audio_in_video)
         await _wait(loads)

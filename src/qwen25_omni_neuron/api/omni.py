@@ -127,7 +127,7 @@ class Omni(Client):
         """Counts the tokens of the prompt that `generate` would run with these options. No graph runs."""
         return self._count(messages, Options(**options))
 
-    def encode(self, item: ContentPart, *, use_audio_in_video: bool = False) -> Embedding:
+    def encode(self, item: ContentPart, *, use_audio_in_video: bool | None = None) -> Embedding:
         """Returns the encoder's output for one item, such as {"type": "image", "image": "duck.jpg"}."""
         measured, loads = self._measure(item, use_audio_in_video)
         _wait(loads)

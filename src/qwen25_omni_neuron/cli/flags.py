@@ -50,7 +50,7 @@ def request_flag(name: str) -> Decorator:
         value = ResponseFormat() if name == "response_format" else JsonValue()
         return click.option(flag, type=value, metavar="JSON|FILE", help=f"{option.help} {value.hint}")
     if option.kind is bool:
-        flag += f"/--no-{flag[2:]}" if option.default else ""
+        flag += f"/--no-{flag[2:]}" if option.default is not False else ""
         return click.option(flag, is_flag=True, default=option.default, help=option.help)
     if option.kind is list:
         return click.option(flag, multiple=True, default=option.default, help=f"{option.help} Repeatable.")

@@ -28,4 +28,5 @@ def open_prompts(target: str, weights: str | None = None) -> PromptBuilder:
         checkpoint.config,
         max_model_len=settings.max_model_len,
         max_patches=max(settings.buckets.vision),
+        hears="audio" in settings.components,
     )

@@ -76,6 +76,7 @@ class Model:
             self.config,
             max_model_len=self.settings.max_model_len,
             max_patches=max(self.settings.buckets.vision),
+            hears="audio" in self.settings.components,
         )
         tokenizer = self.prompts.tokenizer
         end_tokens = self.config.prompt.eos_token_ids or (tokenizer.eos_token_id,)

@@ -139,7 +139,9 @@ class RequestOptions(TypedDict, total=False):
             choices=("high", "fast", "live"),
         ),
     ]
-    use_audio_in_video: Annotated[bool | None, Option("Listen to each video's sound track.", bool, False)]
+    use_audio_in_video: Annotated[
+        bool | None, Option("Listen to each video's sound. By default, wherever it can be heard.", bool)
+    ]
     seed: Annotated[
         int | None, Option("Makes a sampled reply repeatable.", int, least=-(2**63), most=2**64 - 1)
     ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.transcription.silence import FRAME, sounding_frames
 
 TEXT_TOKENS, SPARE_TOKENS = 20, 16  # a second and a piece: several times what fast English needs
+SHORTEST_CUT = SAMPLE_RATE // 2  # room for a word
 _STEP = SAMPLE_RATE // 100
 _PAUSE_STEPS = 30  # longer than the silence inside a word
+_AS_QUIET = 2  # in power
 
 
 @dataclass(frozen=True)
@@ -62,29 +65,29 @@ def _runs(sounding: np.ndarray, gap: int) -> list[tuple[int, int]]:
 
 
 def split_at_pauses(blocks: Iterable[np.ndarray], longest: int) -> Iterator[np.ndarray]:
-    """Yields pieces of at most `longest` samples. Of several, each has at least a quarter of that."""
+    """Yields pieces of at most `longest` samples. Of several, none is shorter than `SHORTEST_CUT`."""
     held: list[np.ndarray] = []
     count = 0
-    for block in blocks:
-        held.append(block)
-        count += len(block)
-        # With this much in hand, no cut can leave a scrap at the end.
-        while count >= longest + longest // 4:
-            samples = np.concatenate(held)
-            cut = _quietest(samples, longest // 2, longest)
+    for block in chain(blocks, [None]):
+        if block is not None:
+            held.append(block)
+            count += len(block)
+        # Until the end, enough is kept in hand that no cut can leave a scrap.
+        while count > longest + (0 if block is None else SHORTEST_CUT):
+            samples = np.concatenate(held) if len(held) > 1 else held[0]
+            cut = _best_pause(samples, SHORTEST_CUT, min(longest, count - SHORTEST_CUT))
             yield samples[:cut]
             held, count = [samples[cut:]], count - cut
-    if count > longest:
-        samples = np.concatenate(held)
-        yield from np.split(samples, [_quietest(samples, longest // 2, count - longest // 4)])
-    elif count:
+    if count:
         yield np.concatenate(held)
 
 
-def _quietest(samples: np.ndarray, first: int, last: int) -> int:
-    """The middle of the quietest stretch between two samples. Of equal ones, the latest."""
+def _best_pause(samples: np.ndarray, first: int, last: int) -> int:
+    """The middle of the quietest stretch between two samples, or of a later one that is about as quiet."""
     frames = samples[first : last - (last - first) % _STEP].reshape(-1, _STEP)
     width = min(_PAUSE_STEPS, len(frames))
     loudness = np.convolve(frames.var(axis=1), np.ones(width), "valid")
-    start = len(loudness) - 1 - int(loudness[::-1].argmin())
+    # A long piece gives the model more context, so the last pause that is about as good wins.
+    end = int(np.flatnonzero(loudness <= _AS_QUIET * loudness.min())[-1])
+    start = end - int(loudness[max(0, end - width) : end + 1][::-1].argmin())
     return first + start * _STEP + width * _STEP // 2

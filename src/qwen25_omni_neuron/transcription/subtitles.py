@@ -2,10 +2,11 @@
 
 import html
 import re
-import textwrap
-import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from icu4py.breakers import CharacterBreaker, LineBreaker
+from wcwidth import wcswidth
 
 LINE_COLUMNS = 42
 _CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
@@ -24,10 +25,9 @@ class Segment:
 
 def as_srt(segments: Iterable[Segment]) -> str:
     """Returns the text of a .srt file."""
-    cues = enumerate(_cues(segments, ","), 1)
-    return "".join(
-        f"{number}\n{times}\n{text.translate(_SUBRIP_MARKUP)}\n\n" for number, (times, text) in cues
-    )
+    plain = (replace(each, text=each.text.translate(_SUBRIP_MARKUP)) for each in segments)
+    cues = enumerate(_cues(plain, ","), 1)
+    return "".join(f"{number}\n{times}\n{text}\n\n" for number, (times, text) in cues)
 
 
 def as_vtt(segments: Iterable[Segment]) -> str:
@@ -50,6 +50,15 @@ def _time(seconds: float, point: str) -> str:
 
 
 def _wrapped(text: str) -> str:
-    """Breaks a text into lines. A character of Chinese, Japanese or Korean takes two columns."""
-    columns = len(text) + sum(unicodedata.east_asian_width(each) in ("W", "F") for each in text)
-    return textwrap.fill(text, LINE_COLUMNS * len(text) // columns)
+    """Fills lines, and breaks them only where Unicode's rules allow."""
+    lines = [""]
+    for word in LineBreaker(text, "und"):
+        for part in CharacterBreaker(word, "und") if _too_wide(word) else [word]:
+            if _too_wide(lines[-1] + part) and lines[-1].strip():
+                lines.append("")
+            lines[-1] += part
+    return "\n".join(line.strip() for line in lines)
+
+
+def _too_wide(text: str) -> bool:
+    return wcswidth(text.rstrip()) > LINE_COLUMNS

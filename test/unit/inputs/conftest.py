@@ -24,7 +24,7 @@ def either_folder(request):
 def make_builder():
     def make(folder, max_model_len=32768, max_patches=65536):
         config = parse_config(json.loads((folder / "config.json").read_text()), str(folder))
-        return PromptBuilder(folder, config, max_model_len=max_model_len, max_patches=max_patches)
+        return PromptBuilder(folder, config, max_model_len=max_model_len, max_patches=max_patches, hears=True)
 
     return make
 

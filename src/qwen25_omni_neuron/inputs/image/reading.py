@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+import av
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
@@ -13,6 +14,8 @@ from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.inputs.image.ground import flattened
+from qwen25_omni_neuron.inputs.image.hdr import HDR_TRANSFERS, tone_mapped
 from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodable, unusable
@@ -136,8 +139,7 @@ def _clean(item: Item, image: Image.Image) -> Image.Image:
         image.load()
     # Pillow would clip the modes I and F to black or white.
     eight_bits = _deep_grey(item, image) if image.mode[0] in "IF" else image
-    with _in_pillow(item):
-        rgb = _rgb(eight_bits)
+    rgb = _tone_mapped(_rgb(item, eight_bits), image.info.get("nclx_profile") or {})
     rgb = rgb.copy() if rgb is item.source else rgb  # the caller's image must not change
     with suppress(*_DAMAGE):  # viewers, too, show a photo with damaged EXIF as it is stored
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -147,13 +149,21 @@ def _clean(item: Item, image: Image.Image) -> Image.Image:
     return rgb
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(layer, mask=layer)
-    return white
+def _rgb(item: Item, image: Image.Image) -> Image.Image:
+    with _in_pillow(item):
+        if not image.has_transparency_data:
+            return image if image.mode == "RGB" else image.convert("RGB")
+        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    return flattened(layer)
+
+
+def _tone_mapped(image: Image.Image, profile: dict[str, int]) -> Image.Image:
+    """Applies a HEIC's colour profile if it is one of HDR, as from some cameras."""
+    if profile.get("transfer_characteristics") not in HDR_TRANSFERS:
+        return image
+    frame = av.VideoFrame.from_image(image)
+    frame.color_trc, frame.color_primaries = profile["transfer_characteristics"], profile["color_primaries"]
+    return tone_mapped(frame).to_image()
 
 
 def _deep_grey(item: Item, image: Image.Image) -> Image.Image:
@@ -164,5 +174,5 @@ def _deep_grey(item: Item, image: Image.Image) -> Image.Image:
         values = values << 4  # Pillow puts them in 16 bits without scaling them
     grey = _eight_bits(item, values)
     if "transparency" in image.info:
-        grey = np.where(values == image.info["transparency"], np.uint8(255), grey)
+        grey = np.dstack([grey, np.uint8(255) * (values != image.info["transparency"])])
     return Image.fromarray(grey)

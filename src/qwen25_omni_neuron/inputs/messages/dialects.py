@@ -64,8 +64,10 @@ def _only_key(fields: dict[str, Any], keys: tuple[str, ...], place: str, wanted:
 
 
 def _unwrap(inner: dict[str, Any], options: dict[str, Any], place: str) -> Any:
-    """The source in {"url": ...} or {"data": ...}. The keys beside it join `options`."""
-    key = _only_key(inner, ("url", "data"), place, "'url' or 'data'")
+    """The source under url, data, bytes or path. The keys beside it join `options`."""
+    if "bytes" in inner:
+        inner.pop("path", None)  # a data set's row names the file that its bytes came from
+    key = _only_key(inner, ("url", "data", "bytes", "path"), place, "'url' or 'data'")
     source = inner.pop(key)
     if inner.pop("format", None) in ("pcm", "pcm16"):  # otherwise the content tells the format
         raise malformed(f"{place} is raw PCM, which does not state its rate. Send it as WAV.")

@@ -16,15 +16,16 @@ class ImageOptions(TypedDict, total=False):
 
 
 class AudioOptions(TypedDict, total=False):
-    """The seconds of a clip to use, and the rate of an array's samples."""
+    """The track and the seconds of a clip to use, and the rate of an array's samples."""
 
     audio_start: float
     audio_end: float
+    audio_track: int
     sample_rate: float
 
 
 class VideoOptions(ImageOptions, total=False):
-    """The frames of a video to use, and their size."""
+    """The frames of a video to use, their size, and its sound track."""
 
     total_pixels: float
     fps: float
@@ -34,6 +35,7 @@ class VideoOptions(ImageOptions, total=False):
     sample_fps: float
     video_start: float
     video_end: float
+    audio_track: int
 
 
 class _Located(TypedDict, total=False):

@@ -50,11 +50,12 @@ class PromptRecipe:
     config: ModelConfig
     max_model_len: int
     max_patches: int
+    hears: bool  # whether the build has the audio encoder
 
     def builder(self) -> "PromptBuilder":
         """Makes the builder."""
         return PromptBuilder(
-            self.folder, self.config, max_model_len=self.max_model_len, max_patches=self.max_patches
+            self.folder, self.config, max_model_len=self.max_model_len, max_patches=self.max_patches, hears=self.hears
         )
 
 
@@ -77,12 +78,12 @@ class _Draft:
 class PromptBuilder:
     """Turns messages into prompts. A call changes nothing in it, so any number of threads can share one."""
 
-    def __init__(self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int) -> None:
-        self.recipe = PromptRecipe(folder, config, max_model_len, max_patches)
+    def __init__(self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int, hears: bool) -> None:
+        self.recipe = PromptRecipe(folder, config, max_model_len, max_patches, hears)
         with quiet_transformers():
             self._template = ChatTemplate(folder, config.prompt)
             features = Features(folder, config)
-        self._media = MediaReader(features, Sizer(config.vision, max_patches, features.frame_area))
+        self._media = MediaReader(features, Sizer(config.vision, max_patches, features.frame_area), hears)
         self._layout = Layout(config.prompt, self._template.placeholders, self._template.audio_markers)
         self._max_model_len = max_model_len
         self.tokenizer = self._template.tokenizer
@@ -91,7 +92,7 @@ class PromptBuilder:
         self,
         messages: Messages,
         *,
-        use_audio_in_video: bool = False,
+        use_audio_in_video: bool | None = None,
         speaking: bool = False,
         max_new_tokens: int | None = None,
         tools: Tools | None = None,
@@ -111,7 +112,7 @@ class PromptBuilder:
         self,
         messages: Messages,
         *,
-        use_audio_in_video: bool = False,
+        use_audio_in_video: bool | None = None,
         speaking: bool = False,
         max_new_tokens: int | None = None,
         tools: Tools | None = None,
@@ -136,7 +137,7 @@ class PromptBuilder:
         return self._template.tokenize(text)
 
     def measure(
-        self, part: ContentPart, *, use_audio_in_video: bool = False, access: Access | None = None
+        self, part: ContentPart, *, use_audio_in_video: bool | None = None, access: Access | None = None
     ) -> Measured:
         """Measures one media item, as it would be in a conversation of its own."""
         item = parse_part(part, "item", access)
@@ -155,7 +156,7 @@ class PromptBuilder:
     def _draft(
         self,
         conversation: list[Message],
-        use_sound: bool,
+        use_sound: bool | None,
         speaking: bool,
         max_new_tokens: int | None,
         tools: Tools | None = None,

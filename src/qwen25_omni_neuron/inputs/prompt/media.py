@@ -1,14 +1,17 @@
 """Measures each item first, so that a prompt can be refused before its features are made."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, audio_warnings, read_audio
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, Losses, read_audio
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Scaling, Size, Sizer
@@ -22,6 +25,10 @@ from qwen25_omni_neuron.inputs.video.frame_list import is_frame_list, open_frame
 from qwen25_omni_neuron.inputs.video.reading import open_video
 
 _MOST_SOUND_TOKENS = TOKENS_A_SECOND * limits.MAX_AUDIO_SECONDS
+_NO_ROOM = (
+    "It does not fit the context. Choose a part with video_start and video_end, or compile with a larger "
+    "max_model_len."
+)
 
 
 @dataclass(frozen=True)
@@ -55,13 +62,21 @@ class _Still:
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Tracks:
     """A video's pictures and sound, which are read once however many samplings are tried."""
 
     item: Item
     pictures: sampling.Video
     sound: Measured  # empty, but for a warning, where none is used
+
+    @property
+    def at_default(self) -> bool:
+        """Whether the choice of frames is left to us."""
+        return not self.pictures.listed and self.item.options.keys().isdisjoint(sampling.FRAME_OPTIONS)
+
+
+_Opened = _Still | _Tracks | Measured
 
 
 @dataclass(frozen=True)
@@ -70,29 +85,55 @@ class MediaReader:
 
     features: Features
     sizer: Sizer
+    hears: bool
 
     def measure_all(
-        self, items: Sequence[Item], use_audio_in_video: bool, room: int, spare: int = 0
+        self, items: Sequence[Item], use_audio_in_video: bool | None, room: int, spare: int = 0
     ) -> list[Measured]:
         """Measures the items, and shrinks those at the default size or sampling to fit in `room` tokens.
 
-        Images are shrunk only if the items would otherwise pass `room` by more than `spare` tokens.
+        Images are shrunk only if the items would otherwise pass `room` by more than `spare` tokens. If that
+        is not enough, videos lose the sound that nobody asked for, the longest first.
         """
-        usual: list[Measured] = []
-        videos: dict[int, _Tracks] = {}
-        images: dict[int, _Still] = {}
-        for index, item in enumerate(items):
-            opened, options = self._open(item, use_audio_in_video), item.options.keys()
-            usual.append(self._usual(opened))
-            if isinstance(opened, _Still) and (options - {"min_pixels"}).isdisjoint(SIZE_OPTIONS):
-                images[index] = opened
-            at_default = options.isdisjoint(sampling.FRAME_OPTIONS)
-            if isinstance(opened, _Tracks) and at_default and not opened.pictures.listed:
-                videos[index] = opened
+        opened = self._open_all(items, use_audio_in_video, room + spare)
+        chosen = self._fit(opened, room, spare)
+        heard = [each for each in opened if isinstance(each, _Tracks) and each.sound.makers]
+        heard = [tracks for tracks in heard if not _is_wanted(tracks.item, use_audio_in_video)]
+        if not heard or _tokens(chosen) <= room:
+            return chosen
+        heard.sort(key=lambda tracks: -tracks.sound.extent.sound_tokens)
+
+        def without(count: int) -> list[_Opened]:
+            muted = {tracks: _muted(tracks, _NO_ROOM) for tracks in heard[:count]}
+            return [muted.get(each, each) if isinstance(each, _Tracks) else each for each in opened]
+
+        counts = range(len(heard) + 1)
+        count = bisect_left(counts, True, key=lambda each: _tokens(self._fit(without(each), room)) <= room)
+        if count not in counts and _tokens(chosen) <= room + spare:  # the reply is short of room either way
+            return chosen
+        return self._fit(without(count), room, spare)
+
+    def _open_all(self, items: Sequence[Item], use_sound: bool | None, room: int) -> list[_Opened]:
+        opened: list[_Opened] = []
+        held = 0
+        for item in items:
+            opened.append(each := self._open(item, use_sound, min(room, _MOST_SOUND_TOKENS) - held))
             # Every clip is held until the prompt is built, so the limit is on their sum too.
-            if sum(each.extent.sound_tokens for each in usual) > _MOST_SOUND_TOKENS:
+            held += self._usual(each).extent.sound_tokens
+            if held > _MOST_SOUND_TOKENS:
                 cause = f"takes the conversation's sound past the limit of {limits.MAX_AUDIO_SECONDS:,} s"
                 raise past_limit(item, cause, "Send fewer or shorter clips")
+        return opened
+
+    def _fit(self, opened: list[_Opened], room: int, spare: int = 0) -> list[Measured]:
+        usual = list(map(self._usual, opened))
+        videos: dict[int, _Tracks] = {}
+        images: dict[int, _Still] = {}
+        for index, each in enumerate(opened):
+            if isinstance(each, _Still) and (each.item.options.keys() - {"min_pixels"}).isdisjoint(SIZE_OPTIONS):
+                images[index] = each
+            if isinstance(each, _Tracks) and each.at_default:
+                videos[index] = each
         whole_images = self._fit_videos(usual, videos, room)
         if not images or _tokens(whole_images) <= room + spare:
             return whole_images
@@ -120,16 +161,16 @@ class MediaReader:
                 chosen[index] = self._shrunk_video(replace(tracks, item=limited), usual[index])
         return chosen
 
-    def _open(self, item: Item, use_sound: bool) -> _Still | _Tracks | Measured:
+    def _open(self, item: Item, use_sound: bool | None, room: int) -> _Opened:
         """Reads an item once. Sound has only one size, so it is measured at once."""
         if isinstance(item.source, Prepared):
             return item.source.measured()
         if item.modality == "image":
             image = read_image(item)
             return _Still(item, size_of(image), image_warnings(item, image))
-        return self._audio(item) if item.modality == "audio" else self._tracks(item, use_sound)
+        return self._audio(item) if item.modality == "audio" else self._tracks(item, use_sound, room)
 
-    def _usual(self, opened: _Still | _Tracks | Measured) -> Measured:
+    def _usual(self, opened: _Opened) -> Measured:
         if isinstance(opened, _Still):
             return self._image(opened, opened.item)
         return self._video(opened) if isinstance(opened, _Tracks) else opened
@@ -161,27 +202,42 @@ class MediaReader:
         return replace(shrunk, warnings=(warning, *shrunk.warnings))
 
     def _audio(self, item: Item) -> Measured:
-        warnings = list[str]()
-        samples = read_audio(item, warnings.append)
-        tokens = (math.ceil(len(samples) / HOP) + 1) // 4  # the encoder halves the frames up, then down
-        if tokens == 0:
+        samples = read_audio(item, losses := Losses())
+        if not (sound := self._sound(samples, losses)).makers:
             cause = f"has {1000 * len(samples) / SAMPLE_RATE:.0f} ms of sound, too little to hear"
             raise unusable(item, cause, "Give more than 20 ms")
-        extent = Extent("audio", sound_tokens=tokens)
-        warnings += audio_warnings(item)
-        return Measured(extent, {"audio": lambda: self.features.sound(samples)}, tuple(warnings))
+        return sound
 
-    def _tracks(self, item: Item, use_sound: bool) -> _Tracks | Measured:
+    def _sound(self, samples: np.ndarray, losses: Losses) -> Measured:
+        tokens = (math.ceil(len(samples) / HOP) + 1) // 4  # the encoder halves the frames up, then down
+        make = partial(self.features.sound, samples)
+        extent = Extent("audio", sound_tokens=tokens)
+        return Measured(extent, {"audio": make} if tokens else {}, tuple(losses.warnings))
+
+    def _tracks(self, item: Item, use_sound: bool | None, room: int) -> _Tracks | Measured:
         pictures = open_frame_list(item, self.sizer) if is_frame_list(item) else open_video(item)
         if pictures is None:
             sound = self._audio(item)
             warning = f"The {item.name} has no pictures, so it is heard as audio."
             return replace(sound, warnings=(warning, *sound.warnings))
         sampling.sample(item, pictures)  # refuses bad options before the sound is decoded
-        if pictures.has_sound and use_sound:
-            return _Tracks(item, pictures, self._audio(item))
-        warnings = _sound_warnings(item, pictures.has_sound, use_sound)
-        return _Tracks(item, pictures, Measured(Extent("audio"), {}, warnings))
+        silent = _Tracks(item, pictures, Measured(Extent("audio"), {}))
+        if not pictures.has_sound or use_sound is False:
+            return silent
+        if _is_wanted(item, use_sound):
+            return replace(silent, sound=self._sound(read_audio(item, losses := Losses()), losses))
+        return self._with_usable_sound(silent, room)
+
+    def _with_usable_sound(self, silent: _Tracks, room: int) -> _Tracks:
+        """Adds a video's sound if it can be had. Nobody asked for it, so it must not cost the pictures."""
+        if not self.hears:
+            return _muted(silent, "This build has no audio component. Compile it with one.")
+        try:
+            samples = read_audio(silent.item, losses := Losses(), max(0, room) / TOKENS_A_SECOND + 1)
+        except InputError as error:
+            return _muted(silent, str(error))
+        sound = self._sound(samples, losses)
+        return _muted(silent, _NO_ROOM) if sound.extent.sound_tokens > room else replace(silent, sound=sound)
 
     def _video(self, tracks: _Tracks) -> Measured:
         pictures, sound = tracks.pictures, tracks.sound
@@ -218,17 +274,18 @@ class MediaReader:
         return pairs, scaling.final.height // side, scaling.final.width // side
 
 
-def measure_embedding(item: Item, width: int, use_audio_in_video: bool) -> Measured:
+def measure_embedding(item: Item, width: int, use_audio_in_video: bool | None) -> Measured:
     """Measures an item that is already encoded. A video's sound follows `use_audio_in_video` here too."""
     embedding = open_embedding(item, width)
     has_sound, is_video = "audio" in embedding.tensors, item.modality == "video"
-    with_sound = is_video and has_sound and use_audio_in_video
+    with_sound = is_video and has_sound and use_audio_in_video is not False
     used: list[Modality] = ["video", "audio"] if with_sound else [item.modality]
     sound_tokens = len(embedding.tensors["audio"]) if "audio" in used else 0
+    warning = f"The {item.name} was encoded without sound, so only its pictures are used."
     return Measured(
         Extent(item.modality, embedding.grid, embedding.seconds_per_pair, sound_tokens),
         {modality: partial(_encoded, embedding, encoder_of(modality), item.name) for modality in used},
-        _sound_warnings(item, has_sound, use_audio_in_video) if is_video else (),
+        (warning,) if is_video and use_audio_in_video and not has_sound else (),
     )
 
 
@@ -242,10 +299,11 @@ def _encoded(embedding: Embedding, encoder: str, name: str) -> Encoded:
     return Encoded(values, embedding.fingerprints[encoder], name)
 
 
-def _sound_warnings(video: Item, has_sound: bool, use_sound: bool) -> tuple[str, ...]:
-    if has_sound == use_sound:
-        return ()
-    if has_sound:
-        return (f"The sound of the {video.name} is not used. Set use_audio_in_video to include it.",)
-    lack = "was encoded without sound" if video.embedded else "has no sound track"
-    return (f"The {video.name} {lack}, so only its pictures are used.",)
+def _is_wanted(video: Item, use_sound: bool | None) -> bool:
+    """Whether the caller asked for this video's sound, and would rather be refused than go without."""
+    return bool(use_sound) or "audio_track" in video.options
+
+
+def _muted(tracks: _Tracks, reason: str) -> _Tracks:
+    warning = f"The sound of the {tracks.item.name} is left out. {reason}"
+    return replace(tracks, sound=Measured(Extent("audio"), {}, (warning,)))

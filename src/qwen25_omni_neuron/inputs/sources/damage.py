@@ -3,15 +3,19 @@
 from typing import Any
 
 import av
+from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs.refusals import Named, undecodable
+
+# FFmpeg raises these too, and they say nothing of the file.
+NOT_DAMAGE = (MemoryError, av.error.OptionNotFoundError, av.error.FilterNotFoundError)
 
 
 def frames_in(packet: av.Packet | None, decoder: av.AudioCodecContext | av.VideoCodecContext) -> Any:
     """Decodes a packet into a list of frames, or returns None if the decoder rejects it."""
     try:
         return decoder.decode(packet)
-    except MemoryError:  # FFmpeg's own is an FFmpegError too
+    except NOT_DAMAGE:
         raise
     except av.FFmpegError:  # each decoder has its own codes for bad data
         return None
@@ -23,3 +27,14 @@ def damage_warning(item: Named, lost: float, total: float, amount: str, stand_in
         raise undecodable(item, f"{amount} cannot be read")
     cure = "Use a better copy if you have one"
     return f"The {item.name} is damaged: {amount} cannot be read, and {stand_in}. {cure}."
+
+
+def early_end_warnings(item: Named, container: InputContainer, end: float) -> tuple[str, ...]:
+    """Warns if the last packet of any track ends at `end`, well before the file's header says."""
+    stated = (container.duration or 0) / av.time_base
+    if stated < end + 0.5:
+        return ()
+    return (
+        f"The {item.name} ends at {end:.1f} s, though its header says {stated:.1f} s. "
+        "Check that it was copied whole.",
+    )

@@ -24,6 +24,7 @@ from qwen25_omni_neuron.inputs.access import real_path
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import check_bytes, past_limit, reason_of, undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy, lock_of, open_once
+from qwen25_omni_neuron.inputs.sources.damage import NOT_DAMAGE
 from qwen25_omni_neuron.inputs.sources.download import Download
 
 _IN_MEMORY = {
@@ -45,6 +46,19 @@ _CONTAINERS = (
 # option. Version 19 accepts such tags, and refuses the option.
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # only a write meets these
+
+
+class _ForFFmpeg:
+    """A file that fails a seek to an impossible place, which a damaged header asks for, as FFmpeg expects."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.read, self.tell = file, file.read, file.tell
+
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):
+            return -errno.EINVAL
 
 
 def open_file(item: Item) -> BinaryIO:
@@ -73,14 +87,14 @@ def open_file(item: Item) -> BinaryIO:
 
 @contextmanager
 def open_container(item: Item) -> Iterator[InputContainer]:
-    """Opens an item with FFmpeg, and turns its errors inside the block into `InputError`."""
+    """Opens an item with FFmpeg. Inside the block, FFmpeg's errors about the data become `InputError`."""
     # FFmpeg gets an open file and no protocol, so that nothing in it leads elsewhere.
     reading = {"protocol_whitelist": "none", "format_whitelist": _CONTAINERS}
     decoding = {"max_pixels": str(limits.MAX_PIXELS)}
     sizeless = False  # some of FFmpeg's decoders forget a size that is past the limit
     with open_file(item) as file:
         try:
-            with av.open(file, "r", options=decoding, container_options=reading, **_TAG_OPTIONS) as container:
+            with av.open(_ForFFmpeg(file), "r", options=decoding, container_options=reading, **_TAG_OPTIONS) as container:
                 check_seconds(item, (container.duration or 0) / av.time_base)
                 for stream in container.streams.video:
                     if stream.codec_context:  # a later frame can be larger than the header says
@@ -89,9 +103,9 @@ def open_container(item: Item) -> Iterator[InputContainer]:
                         check_pixels(item, stream.codec_context.width, stream.codec_context.height)
                         sizeless |= not stream.codec_context.width
                 yield container
-        except (InputError, MemoryError):  # FFmpeg's MemoryError is an FFmpegError too
+        except NOT_DAMAGE:
             raise
-        except (av.FFmpegError, OSError, ValueError) as error:
+        except av.FFmpegError as error:
             if sizeless:
                 cause = f"has frames of no stated size, or past the limit of {limits.MAX_PIXELS:,} pixels"
                 raise unusable(item, cause, "Check that it is complete, or scale it down") from error
@@ -115,8 +129,9 @@ def download_of(item: Item) -> Download | None:
 
 
 def moving_pictures(container: InputContainer) -> list[av.VideoStream]:
-    """Lists the video streams, without the covers that songs carry as such."""
-    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+    """Lists the video streams, the default one first, without the covers that songs carry as such."""
+    streams = [each for each in container.streams.video if Disposition.attached_pic not in each.disposition]
+    return sorted(streams, key=lambda each: Disposition.default not in each.disposition)
 
 
 def check_pixels(item: Item, width: int, height: int) -> None:

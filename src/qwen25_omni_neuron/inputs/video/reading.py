@@ -11,13 +11,17 @@ import av
 import numpy as np
 import torch
 from av.container import InputContainer
+from PIL import Image
 from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.inputs.image.ground import flattened
+from qwen25_omni_neuron.inputs.image.hdr import tone_mapped
 from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
+from qwen25_omni_neuron.inputs.sources.damage import early_end_warnings
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds, moving_pictures, open_container
 from qwen25_omni_neuron.inputs.video.packets import PacketIndex, WholeDecode, decode_needed, index_packets
 from qwen25_omni_neuron.inputs.video.sampling import FPS, Timeline, Video
@@ -40,7 +44,11 @@ class _View:
         return Size(width, height) if self.transposed else Size(height, width)
 
     def pixels(self, frame: av.VideoFrame) -> Tensor:
-        pixels = frame.to_ndarray(format="rgb24", width=self.stored.width, height=self.stored.height)
+        frame, size = tone_mapped(frame), {"width": self.stored.width, "height": self.stored.height}
+        if frame.format.has_palette or any(each.is_alpha for each in frame.format.components):
+            pixels = np.asarray(flattened(Image.fromarray(frame.to_ndarray(format="rgba", **size))))
+        else:
+            pixels = frame.to_ndarray(format="rgb24", **size)
         upright = np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.flips)
         return torch.from_numpy(upright.copy()).permute(2, 0, 1)
 
@@ -54,7 +62,7 @@ def open_video(item: Item) -> Video | None:
         has_sound = bool(container.streams.audio)
         if has_sound and not moving_pictures(container):
             return None
-        stream = _picture_track(item, container)
+        stream, tracks = _picture_track(item, container), len(moving_pictures(container))
         frames = WholeDecode(item, container, stream)
         first = next(iter(frames), None)
         if first is None and has_sound and not frames.packets:  # recorded with the camera off
@@ -69,10 +77,13 @@ def open_video(item: Item) -> Video | None:
     with _open(item) as (container, stream):
         index = index_packets(item, container, stream, first_stamp)
         if index:
-            timeline, warnings = _indexed_timeline(stream, index), _cut_short(item, container, index)
+            timeline = _indexed_timeline(stream, index)
+            warnings = early_end_warnings(item, container, index.end_seconds)
     if not index:
         timeline, warnings = _decoded_timeline(item)
     check_seconds(item, timeline.ticks / timeline.rate)
+    if tracks > 1:
+        warnings += (f"The {item.name} has {tracks} picture tracks, and only the default one is seen.",)
     found: list[str] = []
     read = partial(_read, item, index, view, found.append)
     return Video(timeline, view.size, read, has_sound, warnings, read_warnings=found)
@@ -140,16 +151,6 @@ def _decoded_timeline(item: Item) -> tuple[Timeline, tuple[str, ...]]:
     if np.isnan(times).any() or (np.diff(times) <= 0).any():  # a bare stream, or files joined end to end
         return Timeline(len(times), rate), warnings
     return _timeline_of(times - times[0], last_duration * unit, rate), warnings
-
-
-def _cut_short(item: Item, container: InputContainer, index: PacketIndex) -> tuple[str, ...]:
-    stated = (container.duration or 0) / av.time_base
-    if stated < index.end_seconds + 0.5:
-        return ()
-    return (
-        f"The {item.name} ends at {index.end_seconds:.1f} s, though its header says {stated:.1f} s. "
-        "Check that it was copied whole.",
-    )
 
 
 def _read(
