@@ -48,6 +48,7 @@ class Adapter:
             raise self._file.damaged("it holds no tensors")
         # The encoders come last and so win, as they do in ms-swift.
         files = [self._file, *map(AdapterFile, self.folder.glob(ENCODERS_FILE))]
+        self.paths = [self.folder / CONFIG_FILE, *(file.path for file in files)]
         # Both are keyed by the whole model's names.
         self._updates: dict[str, _Update] = {}
         self._replacements: dict[str, tuple[AdapterFile, str]] = {}

@@ -73,6 +73,12 @@ class Checkpoint:
         files = TensorFiles(self.folder, "thinker." if self.thinker_alone else "", defaults)
         return files if self.adapter is None else AdaptedTensors(files, self.adapter)
 
+    def paths(self) -> list[Path]:
+        """The files that decide what the model writes: its settings, tokenizer, weights and adapter."""
+        names = (CONFIG_FILE, TOKENIZER_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
+        settings = [self.folder / name for name in names if (self.folder / name).exists()]
+        return [*settings, *weight_files(self.folder), *(self.adapter.paths if self.adapter else ())]
+
     def raw_config(self) -> dict[str, Any]:
         """The contents of `config.json`, in the form that transformers 4 reads."""
         return in_version_4_form(_read_config(self.folder, self.name))

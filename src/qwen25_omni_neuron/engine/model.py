@@ -112,6 +112,14 @@ class Model:
                 code="component_missing",
             )
 
+    def identity(self, *, speech: bool = False) -> str:
+        """Names the weights, adapter and precision that write the text, and with `speech` also speak it.
+
+        It is the same wherever the files are, and on every back end. It loads no graph.
+        """
+        dtypes = [self.settings.dtype, *[self.settings.speech_dtype] * speech]
+        return "-".join([self.weights.digest(speech), *dtypes])
+
     def problem(self) -> str | None:
         """Why the loaded graphs can no longer run, if a back end knows."""
         return next(filter(None, (backend.problem() for backend in set(self._backends.values()))), None)

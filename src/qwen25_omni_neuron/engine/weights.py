@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
+from qwen25_omni_neuron.checkpoint.digests import file_digests, json_digest
 from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread_weights
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin, open_checkpoint, open_origin
@@ -96,6 +97,15 @@ class Weights:
                 with self.unchanged():
                     self._fingerprints[encoder] = fingerprint(self.source(encoder), encoder)
             return self._fingerprints[encoder]
+
+    def digest(self, speech: bool) -> str:
+        """A digest of what the model's files hold. `speech` adds the voices and any borrowed speech parts."""
+        with self.unchanged():
+            paths = self.checkpoint.paths()
+            if speech:
+                source = self.source("dit")
+                paths += [*source.paths(), *voices_folder(source, self._origin).glob(VOICES_FILE)]
+            return json_digest(file_digests(dict.fromkeys(paths)))
 
     def origin_is_gone(self) -> bool:
         """Whether the checkpoint that was compiled is a folder that no longer exists."""

@@ -13,30 +13,25 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from qwen25_omni_neuron.checkpoint.digests import cache_folder, strict_stamp
 from qwen25_omni_neuron.compilation.manifest import fingerprint
 from qwen25_omni_neuron.vllm_plugin.view import View
 
 
 def default_cache() -> Path:
     """The cache's folder when --cache-dir is not given."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen25-omni-neuron" / "vllm"
+    return cache_folder() / "vllm"
 
 
 def view_folder(cache: Path, view: View) -> Path:
     """Names a view's folder after its contents, so that changed weights get a new one."""
-    links = {name: _stamp(target) for name, target in view.links.items()}
+    links = {name: [str(target), *strict_stamp(target)] for name, target in view.links.items()}
     return cache / "views" / fingerprint({"documents": view.documents, "links": links})
 
 
 def artifacts_folder(cache: Path, view: Path, settings: dict[str, Any]) -> Path:
     """Names the artifacts' folder after the settings and the view, whose path and weights they may hold."""
     return cache / "artifacts" / fingerprint({"view": str(view), **settings})
-
-
-def _stamp(file: Path) -> list[str | int]:
-    # ctime moves even where a copy keeps the size and restores the modification time.
-    status = file.stat()
-    return [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @contextmanager
