@@ -15,7 +15,7 @@ import soundfile
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item
-from support.media import picture
+from support.media import picture, sound
 
 
 def item(kind, source, access=None, **options):
@@ -71,6 +71,18 @@ def movie_bytes(pieces, picture_start=0, rate=16000):
         container.mux(video.encode())
         for time, samples in pieces:
             container.mux(audio.encode(_frame(samples, rate, round(time * rate))))
+    return file.getvalue()
+
+
+def tracks_bytes(default):
+    """An MKV with three sound tracks, each of which holds the `sound` whose seed is its index."""
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        streams = [container.add_stream("pcm_s16le", rate=16000, layout="mono") for _ in range(3)]
+        streams[default].disposition = av.stream.Disposition.default.value
+        for stream, language in zip(streams, ("eng", "deu", "fra"), strict=True):
+            stream.metadata["language"] = language
+        for seed, stream in enumerate(streams):
+            container.mux(stream.encode(_frame(sound(0.3, seed=seed), 16000, 0)) + stream.encode())
     return file.getvalue()
 
 

@@ -55,7 +55,7 @@ OPTIONS = {
     "stop": ["no such text"],
     "speech_temperature": 0.5,
     "speech_quality": "fast",
-    "use_audio_in_video": False,
+    "use_audio_in_video": None,
     "seed": 0,
     "min_p": 0.05,
     "presence_penalty": 0.5,

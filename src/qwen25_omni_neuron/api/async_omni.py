@@ -22,7 +22,7 @@ from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.transcription.lanes import run_in_lanes
 from qwen25_omni_neuron.transcription.pieces import Piece
-from qwen25_omni_neuron.transcription.recording import sample_file
+from qwen25_omni_neuron.transcription.recording import request_for, sample_file
 from qwen25_omni_neuron.transcription.task import TranscriptionOptions, checked_task
 from qwen25_omni_neuron.transcription.transcript import Transcript
 
@@ -105,7 +105,7 @@ class AsyncOmni(Client):
             with model.progress.task("Transcribing", len(recording.pieces), "pieces") as advance:
 
                 async def answer(piece: Piece) -> Reply:
-                    stream = self._stream(*recording.request(piece, file.fileno()), exact_speech=True)
+                    stream = self._stream(*request_for(task, piece, file.fileno()), exact_speech=True)
                     *_, reply = [event async for event in stream]
                     advance()
                     return cast(Reply, reply)

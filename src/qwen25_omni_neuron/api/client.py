@@ -74,7 +74,9 @@ class Client:
         script = build_script(text, self.engine.model.prompts, options.max_speech_tokens / CODES_A_SECOND)
         return script, self._load_for_chat(request, script.passages[0].prompt, options)
 
-    def _measure(self, item: ContentPart, use_audio_in_video: bool | None) -> tuple[Measured, list[Future[Any]]]:
+    def _measure(
+        self, item: ContentPart, use_audio_in_video: bool | None
+    ) -> tuple[Measured, list[Future[Any]]]:
         self.engine.check_open()
         use_sound = Options(use_audio_in_video=use_audio_in_video).use_audio_in_video
         measured = self.engine.model.prompts.measure(item, use_audio_in_video=use_sound)

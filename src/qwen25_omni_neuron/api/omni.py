@@ -20,7 +20,8 @@ from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.progress import Progress
-from qwen25_omni_neuron.transcription.recording import sample_file
+from qwen25_omni_neuron.transcription.journal import Journal
+from qwen25_omni_neuron.transcription.recording import request_for, sample_file, samples_of
 from qwen25_omni_neuron.transcription.task import Task, TranscriptionOptions, checked_task
 from qwen25_omni_neuron.transcription.transcript import Transcript
 
@@ -96,7 +97,11 @@ class Omni(Client):
             problem = "generate_batch takes a list of conversations, and each is a list of messages."
             raise InputError(f"{problem} For one conversation, call generate.", code="invalid_message")
         self.prompt_options(checked)  # a wrong voice is no fault of one conversation
-        return self._answer_all(lambda index: (todo[index], checked), len(todo), "Answering", "conversations")
+        results: dict[int, Reply | InputError] = {}
+        self._answer_all(
+            lambda index: (todo[index], checked), results.__setitem__, len(todo), "Answering", "conversations"
+        )
+        return [results[index] for index in range(len(todo))]
 
     def transcribe(self, audio: Any, **options: Unpack[TranscriptionOptions]) -> Transcript:
         """Transcribes or translates a recording of any length, and keeps every slot busy.
@@ -105,22 +110,31 @@ class Omni(Client):
         """
         return self.run_transcription(audio, checked_task(**options))
 
-    def run_transcription(self, audio: Any, task: Task) -> Transcript:
-        """The same as `transcribe`, with options that are checked already."""
+    def run_transcription(self, audio: Any, task: Task, journal: Journal | None = None) -> Transcript:
+        """The same as `transcribe`, with options that are checked already. It resumes from `journal`."""
         with sample_file() as file:
-            recording = self._recording(audio, task, file)
-            pieces = recording.pieces
-            results = self._answer_all(
-                lambda index: recording.request(pieces[index], file.fileno()),
-                len(pieces),
-                "Transcribing",
-                "pieces",
+            recording, samples = (
+                self._recording(audio, task, file),
+                partial(samples_of, descriptor=file.fileno()),
             )
-        replies = {}
-        for piece, result in zip(pieces, results, strict=True):
-            if isinstance(result, InputError):
-                raise result
-            replies[piece] = result
+            replies = {
+                piece: reply
+                for piece in recording.pieces
+                if journal and (reply := journal.find(samples(piece)))
+            }
+            left = [piece for piece in recording.pieces if piece not in replies]
+
+            def keep(index: int, result: Reply | InputError) -> None:
+                if isinstance(result, InputError):
+                    raise result
+                replies[left[index]] = result
+                if journal:
+                    journal.add(left[index], samples(left[index]), result)
+
+            label = f"Resuming after {len(replies):,} pieces" if replies else "Transcribing"
+            self._answer_all(
+                lambda index: request_for(task, left[index], file.fileno()), keep, len(left), label, "pieces"
+            )
         return Transcript(recording, replies)
 
     def count(self, messages: Messages, **options: Unpack[RequestOptions]) -> TokenCount:
@@ -146,11 +160,15 @@ class Omni(Client):
         self.close()
 
     def _answer_all(
-        self, request: Callable[[int], tuple[Messages, Options]], total: int, label: str, unit: str
-    ) -> list[Reply | InputError]:
-        """Runs `total` requests, of which it holds only a few at a time, and shows its progress."""
-        model = self.engine.model
-        results: dict[int, Reply | InputError] = {}
+        self,
+        request: Callable[[int], tuple[Messages, Options]],
+        keep: Callable[[int, Reply | InputError], None],
+        total: int,
+        label: str,
+        unit: str,
+    ) -> None:
+        """Runs `total` requests, of which it holds only a few at a time, and gives `keep` each result."""
+        model, done = self.engine.model, 0
         running: dict[int, Request] = {}
         endings: queue.SimpleQueue[tuple[int, Reply | OmniError]] = queue.SimpleQueue()
 
@@ -160,8 +178,8 @@ class Omni(Client):
 
         with model.progress.task(label, total, unit) as advance:
             try:
-                while len(results) < total:
-                    index = len(results) + len(running)
+                while done < total:
+                    index = done + len(running)
                     # Twice the slots, so that a prompt is ready whenever one is freed.
                     if index < total and len(running) < 2 * model.settings.max_num_seqs and endings.empty():
                         try:
@@ -169,18 +187,18 @@ class Omni(Client):
                             self.engine.submit(running[index])
                             continue
                         except InputError as error:
-                            results[index] = error.with_traceback(None)  # its frames would hold the media
+                            keep(index, error.with_traceback(None))  # its frames would hold the media
                     else:
                         index, ending = endings.get()
                         if not isinstance(ending, Reply | InputError):
                             raise ending
-                        results[index] = ending
                         del running[index]
+                        keep(index, ending)
+                    done += 1
                     advance()
             finally:
                 for each in running.values():
                     self.engine.abort(each)
-        return [results[index] for index in range(total)]
 
     def _stream(self, messages: Messages, options: Options, exact_speech: bool) -> Stream:
         events: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.flags import Decorator, combined, system_flag
+from qwen25_omni_neuron.cli.flags import Decorator, audio_track_flag, combined, system_flag
 
 MEDIA = ("image", "audio", "video")
 _KINDS = tuple(kind for media in MEDIA for kind in (media, f"{media}_embeds"))
@@ -28,6 +28,7 @@ conversation_flags = combined(
     click.option("--prompt", help="The text to send. It comes after the media."),
     system_flag,
     media_flags("Attach this {} file or URL. Repeatable."),
+    audio_track_flag,
     media_flags("Attach {} embeddings that `encode` saved. Repeatable.", "-embeds"),
     click.option(
         "--messages",
@@ -38,10 +39,24 @@ conversation_flags = combined(
 )
 
 
+def take_items(options: dict[str, Any], kinds: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Removes the media of these kinds and --audio-track from `options`, and returns the items."""
+    items = [{"type": kind, kind: source} for kind in kinds for source in options.pop(kind)]
+    if track := options.pop("audio_track"):
+        sounding = [item for item in items if item["type"] in ("audio", "video")]
+        if not sounding:
+            raise click.UsageError(
+                "--audio-track goes with --audio or --video. In a file, give it in the item."
+            )
+        for item in sounding:
+            item["audio_track"] = track
+    return items
+
+
 def take_messages(options: dict[str, Any]) -> Any:
     """Removes the values of `conversation_flags` from `options`, and returns the conversation."""
     prompt, system, file = (options.pop(name) for name in ("prompt", "system", "messages"))
-    content = [{"type": kind, kind: source} for kind in _KINDS for source in options.pop(kind)]
+    content = take_items(options, _KINDS)
     if prompt is not None:
         content.append({"type": "text", "text": prompt})
     if file is not None:

@@ -76,6 +76,11 @@ def voice_for(voice: str | None, speak: str | None) -> str | None:
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 system_flag = click.option("--system", help="Open the conversation with this system prompt.")
+audio_track_flag = click.option(
+    "--audio-track",
+    type=click.IntRange(1),
+    help="Hear this sound track of a file, counted from 1.  [default: the file's default]",
+)
 revision_flag = click.option("--revision", help="Use this commit, branch or tag of a model on the hub.")
 weights_flag = click.option(
     "--weights", metavar="DIR", help="Use this checkpoint: a moved one, or a fine-tune of the same shape."

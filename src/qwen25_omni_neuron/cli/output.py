@@ -14,7 +14,13 @@ from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.errors import InputError
 
 # Keywords such as `stop` and `voice` are plain words too, and one in quotes or in a path is the user's text.
-_KEYWORDS = ["logprobs", "max_model_len", "max_num_seqs", *(name for name in OPTIONS if "_" in name)]
+_KEYWORDS = [
+    "audio_track",
+    "logprobs",
+    "max_model_len",
+    "max_num_seqs",
+    *(name for name in OPTIONS if "_" in name),
+]
 _KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_KEYWORDS)})(?=[,.]?(\s|$))")
 
 

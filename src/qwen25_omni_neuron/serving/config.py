@@ -41,8 +41,8 @@ class ServerConfig:
     max_voices: int | None = None  # None: as many as there are slots
     max_sessions: int = 64
     idle_seconds: float = 600  # for a session with no event from its client, and no reply under way
-    decode_workers: int = 2
-    decode_seconds: float = 120
+    decode_workers: int = 3
+    decode_seconds: float = 120  # of CPU time
     decode_mib: int = 8192
     stall_seconds: float = 30  # for a client to read, or to send
     drain_seconds: float = 90
@@ -69,6 +69,11 @@ class ServerConfig:
         return {
             name: getattr(self, name) for name in ("speech_quality", "max_speech_tokens", "max_new_tokens")
         }
+
+    @property
+    def long_decodes(self) -> int:
+        """How many media workers may be busy with long jobs."""
+        return max(1, self.decode_workers - 1)
 
     @property
     def model_names(self) -> list[str]:

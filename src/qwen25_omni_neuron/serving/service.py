@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -26,7 +26,7 @@ from qwen25_omni_neuron.serving.http.metrics import Metrics
 from qwen25_omni_neuron.serving.http.records import Record, current
 from qwen25_omni_neuron.serving.media_workers.backlog import Backlog
 from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
-from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
+from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers, NotBriefError
 from qwen25_omni_neuron.serving.turns import SpokenTurns
 from qwen25_omni_neuron.serving.voices import voice_named
 
@@ -44,7 +44,9 @@ class Service:
         self.access = Access(config.allowed_folders, config.allowed_hosts)
         self._downloads = Downloads(self.access)
         # Spoken requests have their own, so that text can pass those that wait for a voice.
-        self._backlogs = {speaks: Backlog(config.decode_workers) for speaks in (False, True)}
+        self._backlogs = {
+            speaks: Backlog(config.decode_workers, config.long_decodes) for speaks in (False, True)
+        }
         self.loaded = False
         self.created = int(time.time())
         self._preparing = 0
@@ -205,15 +207,23 @@ class Service:
         build = partial(_build_prompt, messages, prompt_options)
         if not items:
             return await asyncio.to_thread(build, self.access, self.omni.engine.model.prompts), 0
-        backlog = self._backlogs[options.voice is not None]
-        async with self._downloads.fetched(items) as access, AsyncExitStack() as turn:
-            arrived = time.perf_counter()
-            async with self._limited_wait():
-                await turn.enter_async_context(backlog.turn())
-            waited = time.perf_counter() - arrived
-            prompt = await self.media_workers.run(partial(build, access))
-            queued.enter_context(backlog.holding(prompt.media_bytes))
-        return prompt, waited
+        backlog, waited = self._backlogs[options.voice is not None], 0.0
+
+        async def attempt(access: Access, long: bool) -> tuple[Prompt, float]:
+            nonlocal waited
+            async with AsyncExitStack() as turn:
+                arrived = time.perf_counter()
+                async with self._limited_wait(waited):
+                    await turn.enter_async_context(backlog.turn(long))
+                waited += time.perf_counter() - arrived
+                prompt = await self.media_workers.attempt(partial(build, access), long)
+                queued.enter_context(backlog.holding(prompt.media_bytes))
+            return prompt, waited
+
+        async with self._downloads.fetched(items) as access:
+            with suppress(NotBriefError):  # its turn is given up, so that short work can pass
+                return await attempt(access, long=False)
+            return await attempt(access, long=True)
 
     async def _submit(self, stream: AsyncStream) -> None:
         try:
@@ -264,12 +274,14 @@ class Service:
             yield event
             asked = time.perf_counter()
 
-    async def decode(self, items: list[Item], job: Callable[[Access, PromptBuilder], Result]) -> Result:
-        """Downloads the items' URLs, and then runs `job` in a media worker."""
+    async def decode(
+        self, items: list[Item], job: Callable[[Access, PromptBuilder], Result], allowances: int = 1
+    ) -> Result:
+        """Downloads the items' URLs, and then runs `job` as `MediaWorkers.run` does."""
 
         async def download_and_run() -> Result:
             async with self._downloads.fetched(items) as access:
-                return await self.media_workers.run(partial(job, access))
+                return await self.media_workers.run(partial(job, access), allowances)
 
         return await self.unless_aborted(download_and_run())
 

@@ -1,8 +1,8 @@
 """Joins the pieces' texts, whole or as they are written."""
 
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 from qwen25_omni_neuron.transcription.pieces import Piece
 
@@ -20,11 +20,11 @@ def join(texts: Iterable[str]) -> str:
 class StreamJoiner:
     """Takes the deltas of pieces that run side by side, and sends deltas that add up to their `join`."""
 
-    def __init__(self, pieces: Iterable[Piece], send: Callable[[str], None]) -> None:
-        self._left, self._send = deque(pieces), send
+    def __init__(self, pieces: Sequence[Piece], send: Callable[[str], None]) -> None:
+        self._pieces, self._send = pieces, send  # the caller may add pieces
         self._texts: dict[Piece, str] = defaultdict(str)
         self._ended: set[Piece] = set()
-        self._last_delta, self._sent = "", 0  # characters of the first piece that is left
+        self._current, self._last_delta, self._sent = 0, "", 0  # characters of the current piece
 
     def add(self, piece: Piece, text: str) -> None:
         """Takes more of a piece's text."""
@@ -37,15 +37,15 @@ class StreamJoiner:
         self._flush()
 
     def _flush(self) -> None:
-        while self._left:
-            text = self._texts[self._left[0]].strip()
+        while self._current < len(self._pieces):
+            piece = self._pieces[self._current]
+            text = self._texts[piece].strip()
             if delta := text[self._sent :]:
                 self._send(delta if self._sent else _separator(self._last_delta, delta) + delta)
                 self._last_delta, self._sent = delta, len(text)
-            if self._left[0] not in self._ended:
+            if piece not in self._ended:
                 return
-            self._left.popleft()
-            self._sent = 0
+            self._current, self._sent = self._current + 1, 0
 
 
 def _separator(before: str, after: str) -> str:

@@ -14,7 +14,7 @@ TEXT_TOKENS, SPARE_TOKENS = 20, 16  # a second and a piece: several times what f
 SHORTEST_CUT = SAMPLE_RATE // 2  # room for a word
 _STEP = SAMPLE_RATE // 100
 _PAUSE_STEPS = 30  # longer than the silence inside a word
-_AS_QUIET = 2  # in power
+_AS_QUIET, _DIP = 2, 10  # ratios of power
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,10 @@ def _best_pause(samples: np.ndarray, first: int, last: int) -> int:
     frames = samples[first : last - (last - first) % _STEP].reshape(-1, _STEP)
     width = min(_PAUSE_STEPS, len(frames))
     loudness = np.convolve(frames.var(axis=1), np.ones(width), "valid")
-    # A long piece gives the model more context, so the last pause that is about as good wins.
+    # A long piece gives the model more context. So only a real pause, after sound, ends a short one, and the
+    # last stretch that is about as quiet as any wins.
+    is_pause = _DIP * loudness < np.maximum.accumulate(np.maximum(loudness, samples[:first].var()))
+    loudness[~is_pause & (np.arange(len(loudness)) < len(loudness) // 2)] = np.inf
     end = int(np.flatnonzero(loudness <= _AS_QUIET * loudness.min())[-1])
     start = end - int(loudness[max(0, end - width) : end + 1][::-1].argmin())
     return first + start * _STEP + width * _STEP // 2

@@ -2,17 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import numpy as np
-import torch
 
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, read_audio, read_blocks
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, Losses, read_blocks
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.refusals import unusable
@@ -39,12 +38,18 @@ class Recording:
     task: Task
     pieces: list[Piece]
     duration: float  # seconds
-    damage: list[str]  # warnings about sound that could not be read
+    losses: Losses = field(default_factory=Losses)
 
-    def request(self, piece: Piece, descriptor: int) -> tuple[list[dict[str, Any]], Options]:
-        """Reads a piece from the open file, and returns the messages and the options that transcribe it."""
-        data = os.pread(descriptor, piece.count * _SAMPLE_BYTES, piece.first * _SAMPLE_BYTES)
-        return self.task.messages(np.frombuffer(data, np.float32)), self.task.options(piece.max_tokens)
+
+def samples_of(piece: Piece, descriptor: int) -> np.ndarray:
+    """Reads a piece from the open file that `decode` writes."""
+    data = os.pread(descriptor, piece.count * _SAMPLE_BYTES, piece.first * _SAMPLE_BYTES)
+    return np.frombuffer(data, np.float32)
+
+
+def request_for(task: Task, piece: Piece, descriptor: int) -> tuple[list[dict[str, Any]], Options]:
+    """Returns the messages and the options that transcribe a piece of that file."""
+    return task.messages(samples_of(piece, descriptor)), task.options(piece.max_tokens)
 
 
 @contextmanager
@@ -56,23 +61,34 @@ def sample_file() -> Iterator[IO[bytes]]:
         yield file
 
 
-def decode(item: Item, task: Task, builder: PromptBuilder, file: IO[bytes]) -> Recording:
-    """Writes the item's samples to `file`, a little at a time, and finds its pieces."""
+def decode(
+    item: Item,
+    task: Task,
+    builder: PromptBuilder,
+    file: IO[bytes],
+    on_written: Callable[[float, list[Piece]], None] = lambda _seconds, _pieces: None,
+) -> Recording:
+    """Writes the item's samples to `file`, a little at a time, and finds its pieces.
+
+    After each write, `on_written` gets the seconds so far, and the pieces that have become ready.
+    """
     fitting = longest_piece(task, builder)
     longest = min(fitting, SUBTITLE_SECONDS * SAMPLE_RATE) if task.subtitles else fitting
     gap = (SUBTITLE_GAP_SECONDS if task.subtitles else GAP_SECONDS) * SAMPLE_RATE
+    if task.audio_track:
+        item = replace(item, options={**item.options, "audio_track": task.audio_track})
     pieces: list[Piece] = []
-    damage: list[str] = []
-    count = 0
-    with using_tmpdir():
-        for samples in split_at_pauses(_blocks(item, damage.append), LONGEST_SECONDS * SAMPLE_RATE):
-            pieces += find_pieces(samples, count, longest, gap)
+    losses, count = Losses(), 0
+    for samples in split_at_pauses(read_blocks(item, losses), LONGEST_SECONDS * SAMPLE_RATE):
+        pieces += (found := list(find_pieces(samples, count, longest, gap)))
+        count += len(samples)
+        with using_tmpdir():
             file.write(samples.astype(np.float32).tobytes())
-            count += len(samples)
-        file.flush()
+            file.flush()
+            on_written(count / SAMPLE_RATE, found)
     if not count:
         raise unusable(item, "has no sound in it", "Give an audio file, such as a WAV or MP3")
-    return Recording(task, pieces, count / SAMPLE_RATE, damage)
+    return Recording(task, pieces, count / SAMPLE_RATE, losses)
 
 
 def longest_piece(task: Task, builder: PromptBuilder) -> int:
@@ -88,10 +104,3 @@ def longest_piece(task: Task, builder: PromptBuilder) -> int:
             option="prompt",
         )
     return min(seconds, LONGEST_SECONDS) * SAMPLE_RATE
-
-
-def _blocks(item: Item, warn: Callable[[str], None]) -> Iterable[np.ndarray]:
-    if not isinstance(item.source, np.ndarray | torch.Tensor):
-        return read_blocks(item, warn)
-    samples = read_audio(item)
-    return np.split(samples, range(SAMPLE_RATE, len(samples), SAMPLE_RATE))

@@ -9,9 +9,10 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.transcription.languages import language_name
-from qwen25_omni_neuron.validation import brief, check_choice
+from qwen25_omni_neuron.validation import brief, check_choice, check_whole
 
 MAX_PROMPT_CHARACTERS = 100_000
+MAX_TRACK = 1000  # FFmpeg opens no file with more
 
 
 class TranscriptionOptions(TypedDict, total=False):
@@ -22,6 +23,7 @@ class TranscriptionOptions(TypedDict, total=False):
     translate: bool | None
     subtitles: bool | None
     punctuation: bool | None
+    audio_track: int | None
     temperature: float | None
     seed: int | None
 
@@ -37,6 +39,7 @@ class Task:
     punctuation: bool
     temperature: float
     seed: int | None
+    audio_track: int | None
     logprobs: bool = False
 
     def messages(self, sound: np.ndarray | Prepared) -> list[dict[str, Any]]:
@@ -81,6 +84,8 @@ def checked_task(**given: Unpack[TranscriptionOptions]) -> Task:
     if len(prompt := given.get("prompt") or "") > MAX_PROMPT_CHARACTERS:
         message = f"prompt has more than {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
         raise InputError(message, code="invalid_option", option="prompt")
+    if (track := given.get("audio_track")) is not None:
+        check_whole("audio_track", track, 1, MAX_TRACK)
     sampling = Options(temperature=given.get("temperature"), seed=given.get("seed"))
     translate, subtitles = bool(given.get("translate")), bool(given.get("subtitles"))
     punctuation = given.get("punctuation")
@@ -92,4 +97,5 @@ def checked_task(**given: Unpack[TranscriptionOptions]) -> Task:
         punctuation=translate or subtitles if punctuation is None else punctuation,
         temperature=sampling.temperature,
         seed=sampling.seed,
+        audio_track=track,
     )

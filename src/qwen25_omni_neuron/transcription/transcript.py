@@ -34,9 +34,9 @@ class Transcript:
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences about sound that could not be read, and text that was cut."""
+        """Sentences about sound that was left out or could not be read, and text that was cut."""
         cut = f"The transcript is cut in {self.cut_share}, where the model did not stop by itself."
-        return self.recording.damage + ([cut] if self.cut else [])
+        return self.recording.losses.warnings + ([cut] if self.cut else [])
 
     def srt(self) -> str:
         """Returns the segments as SubRip subtitles. Transcribe with `subtitles=True` for short ones."""

@@ -13,6 +13,7 @@ import pytest
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.engine.outputs import Reply
 from support.builds import user
+from support.files import tracks_bytes
 from support.media import write_picture, write_video, write_wav
 
 
@@ -53,6 +54,20 @@ def test_from_nothing_to_a_reply_with_progress_kept_off_standard_output(command,
     assert "Loading thinker" in answered.err
 
 
+def test_a_warning_names_the_flag_that_ends_it(command, compiled, tmp_path):
+    (path := tmp_path / "a.mkv").write_bytes(tracks_bytes(0))
+    assert "Set --audio-track" in command("run", compiled, "--audio", path, "--max-new-tokens=1").err
+    assert "track" not in command("count", compiled, "--audio", path, "--audio-track=2").err
+    assert command("count", compiled, "--prompt", "Hi", "--audio-track=2").status == 2
+
+
+def test_the_flag_for_a_videos_sound_has_three_states(command, compiled, tmp_path):
+    video = write_video(tmp_path / "a.mp4", sound_seconds=1)
+    flags = ([], ["--use-audio-in-video"], ["--no-use-audio-in-video"])
+    counts = [json.loads(command("count", compiled, "--video", video, "--json", *each).out) for each in flags]
+    assert [bool(each["items"][0]["audio_tokens"]) for each in counts] == [True, True, False]
+
+
 def test_json_and_the_wav_hold_what_python_gets(command, compiled, omni, tmp_path):
     media = {
         "image": write_picture(tmp_path / "a.png"),
@@ -70,9 +85,7 @@ def test_json_and_the_wav_hold_what_python_gets(command, compiled, omni, tmp_pat
     assert set(printed) == {field.name for field in fields(Reply)} - {"audio"}
     assert (printed["token_ids"], printed["codes"]) == (expected.token_ids, expected.codes)
     assert printed["usage"]["total_tokens"] == expected.usage.total_tokens
-    assert (
-        f"Warning: {expected.warnings[0]}".replace("use_audio_in_video", "--use-audio-in-video") in result.err
-    )
+    assert printed["usage"]["prompt_tokens_details"]["audio_tokens"] > 40  # the clip's and the video's
     with wave.open("out.wav") as wav:
         assert wav.getparams()[:4] == (1, 2, 24000, 5 * 480)
         samples = np.frombuffer(wav.readframes(wav.getnframes()), "<i2")

@@ -22,9 +22,11 @@ def either_folder(request):
 
 @pytest.fixture(scope="session")
 def make_builder():
-    def make(folder, max_model_len=32768, max_patches=65536):
+    def make(folder, max_model_len=32768, max_patches=65536, hears=True):
         config = parse_config(json.loads((folder / "config.json").read_text()), str(folder))
-        return PromptBuilder(folder, config, max_model_len=max_model_len, max_patches=max_patches, hears=True)
+        return PromptBuilder(
+            folder, config, max_model_len=max_model_len, max_patches=max_patches, hears=hears
+        )
 
     return make
 

@@ -96,7 +96,7 @@ def test_a_videos_sound_follows_the_pictures():
     ]:
         samples = read_audio(item("video", movie_bytes(pieces, picture_start), **window))
         assert_near(samples, np.concatenate(expected), 2**-15)
-    assert_near(heard(movie_bytes([(0.5, clip)])), clip, 2**-15)
+    assert_near(heard(movie_bytes([(0.5, clip)])), np.concatenate([silence, clip]), 2**-15)
 
 
 def test_unusable_sound():

@@ -1,17 +1,19 @@
 """A damaged packet costs only its own sound or picture."""
 
 import io
+from unittest.mock import patch
 
 import av
 import numpy as np
 import pytest
 
-from qwen25_omni_neuron.inputs.audio.reading import read_audio, read_blocks
+from qwen25_omni_neuron.inputs.audio.reading import Losses, read_audio, read_blocks
+from qwen25_omni_neuron.inputs.image.reading import read_image
 from qwen25_omni_neuron.inputs.sources.damage import frames_in
 from qwen25_omni_neuron.inputs.video.reading import open_video
 from support.builds import user
-from support.files import encoded_bytes, item, refusal, ruined
-from support.media import sound, write_video
+from support.files import encoded_bytes, image_bytes, item, pcm_bytes, refusal, ruined
+from support.media import picture, sound, write_video
 from support.videos import number_of, write_numbered
 
 CLIP = sound(3)
@@ -19,8 +21,7 @@ SPEECH_FRAME, NO_DATA, COMFORT_NOISE = b"\x3c" + bytes(31), b"\x7c", b"\x44" + b
 
 
 def heard(data, kind="audio", **options):
-    warnings = []
-    return read_audio(item(kind, data, **options), warnings.append), warnings
+    return read_audio(item(kind, data, **options), losses := Losses()), losses.warnings
 
 
 @pytest.mark.parametrize(
@@ -123,6 +124,32 @@ def test_our_own_failures_are_not_damage(error):
 
     with pytest.raises(type(error)):
         frames_in(None, Decoder())
+
+
+@pytest.mark.parametrize("error", [ValueError, TypeError, OSError])
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        *((name, "audio") for name in ("av.open", "av.AudioResampler", "soxr.ResampleStream")),
+        ("av.open", "video"),
+        ("PIL.PngImagePlugin.PngImageFile.__init__", "image"),
+    ],
+)
+def test_a_librarys_error_is_not_blamed_on_the_file(target, kind, error):
+    read = {"audio": read_audio, "video": open_video, "image": read_image}[kind]
+    data = image_bytes(picture()) if kind == "image" else pcm_bytes(CLIP, 44100)
+    with patch(target, side_effect=error("no such option")), pytest.raises(error) as caught:
+        read(item(kind, data))
+    assert caught.type is error
+
+
+def test_a_header_that_points_before_the_start_of_its_file_is_damage(tmp_path):
+    data = bytearray(pcm_bytes(CLIP, 16000, "CAF", "PCM_16"))
+    place = data.index(b"free") + 4
+    data[place : place + 8] = (2**63 - 999).to_bytes(8, "big")
+    (path := tmp_path / "a.caf").write_bytes(data)
+    for source in (path, bytes(data)):
+        assert "cannot be decoded" in refusal(read_audio, item("audio", source))
 
 
 def test_an_embedding_warns_of_lost_frames(omni, tmp_path):

@@ -106,7 +106,7 @@ def test_long_sound_is_refused_but_a_part_of_it_is_not(monkeypatch):
     for source in (stated, unstated, sound(3)):
         assert "audio_start" in past_limit(read_audio, "audio", source)
         assert len(read_audio(item("audio", source, audio_start=1, audio_end=2))) == 16000
-    monkeypatch.delattr(audio, "_decode")
+    monkeypatch.delattr(audio, "read_track")
     past_limit(read_audio, "audio", stated)
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import struct
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -11,12 +12,12 @@ import soundfile
 import torch
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.audio.reading import read_audio
+from qwen25_omni_neuron.inputs.audio.reading import Losses, read_audio
 from qwen25_omni_neuron.inputs.image.reading import read_image
 from qwen25_omni_neuron.inputs.messages.parsing import parse_part
 from qwen25_omni_neuron.inputs.sources.opening import open_file
 from support.builds import user
-from support.files import encoded_bytes, image_bytes, item, refusal
+from support.files import encoded_bytes, image_bytes, item, pcm_bytes, refusal
 from support.media import picture, sound
 
 
@@ -71,21 +72,30 @@ def test_a_track_with_no_decoder_is_passed_over():
     assert np.corrcoef(samples[:16000], sound(seed=1))[0, 1] > 0.99
 
 
-@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE"])
+@pytest.mark.parametrize(
+    "subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"]
+)
 def test_a_big_endian_wav(subtype):
     def wav(endian):
-        stereo = np.stack([sound(seed=seed) for seed in range(2)], 1)
+        stereo = np.stack([sound(4, seed=seed) for seed in range(2)], 1)
         soundfile.write(file := io.BytesIO(), stereo, 22050, subtype, endian, "WAV")
         return item("audio", file.getvalue())
 
     assert np.array_equal(read_audio(wav("BIG")), read_audio(wav("LITTLE")))
 
 
-def test_an_extended_big_endian_wav_is_refused_by_name():
-    data = b"RIFX" + struct.pack(">I8sIH", 100, b"WAVEfmt ", 40, 0xFFFE) + bytes(86)
-    soundfile.write(file := io.BytesIO(), sound(), 16000, "ULAW", "BIG", "WAV")
-    for each in (data, file.getvalue()):
-        assert "big-endian" in refusal(read_audio, item("audio", each))
+@pytest.mark.parametrize(
+    ("tag", "extension"), [(1, "0000"), (0xFFFE, "0016 0010 00000004 00000001 0000 0010 800000aa00389b71")]
+)
+def test_a_big_endian_wav_with_a_long_header(tag, extension):
+    samples = (sound() * 2**15).astype(">i2")
+    form = struct.pack(">HHIIHH", tag, 1, 16000, 32000, 2, 16) + bytes.fromhex(extension)
+    body = b"WAVEfmt " + struct.pack(">I", len(form)) + form + b"data" + struct.pack(">I", samples.nbytes)
+    data = b"RIFX" + struct.pack(">I", len(body) + samples.nbytes) + body + samples.tobytes()
+    assert np.array_equal(read_audio(item("audio", data)), samples / 2**15)
+    read_audio(item("audio", data[:9000]), losses := Losses())
+    assert "its end is lost" in losses.damage[0]
+    assert "cannot be decoded" in refusal(read_audio, item("audio", data[:30]))
 
 
 def test_a_twelve_bit_tiff():
@@ -93,6 +103,18 @@ def test_a_twelve_bit_tiff():
     entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
     data = b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + bytes.fromhex("000400800fff")
     assert np.asarray(read_image(item("image", data)))[0, :, 0].tolist() == [0, 64, 128, 255]
+
+
+def test_a_data_sets_row_as_it_comes(tmp_path):
+    stereo = np.stack([sound(1, 8000, seed) for seed in range(2)])
+    (path := tmp_path / "a.wav").write_bytes(data := pcm_bytes(stereo.T, 8000))
+    decoder = SimpleNamespace(
+        get_all_samples=lambda: SimpleNamespace(data=torch.tensor(stereo), sample_rate=8000)
+    )
+    for row in (decoder, {"bytes": data, "path": "gone.wav"}, {"bytes": None, "path": str(path)}):
+        assert np.array_equal(read_audio(parse_part({"audio": row}, "here")), read_audio(item("audio", data)))
+    row = {"bytes": image_bytes(picture()), "path": None}
+    assert read_image(parse_part({"image": row}, "here")).tobytes() == picture().tobytes()
 
 
 def test_audio_from_a_data_set():

@@ -94,15 +94,6 @@ def test_max_pixels_wins_over_the_floor(builder, tmp_path):
     assert 40000 < rows * columns * 14 * 14 <= 50176
 
 
-@pytest.mark.parametrize("sound_seconds", [None, 1])
-@pytest.mark.parametrize("wanted", [False, True])
-def test_an_unused_or_absent_sound_track_warns(builder, tmp_path, sound_seconds, wanted):
-    video = write_video(tmp_path / "a.mp4", 1, sound_seconds=sound_seconds)
-    prompt = builder.build(ask("video", video), use_audio_in_video=wanted)
-    assert len(prompt.warnings) == (wanted != bool(sound_seconds))
-    assert bool(prompt.count("audio")) == bool(wanted and sound_seconds)
-
-
 def test_a_video_of_one_frame_fills_a_pair(builder, tmp_path):
     assert builder.build(ask("video", write_video(tmp_path / "a.mp4", 0.1))).spans[0].media.grid[0] == 1
 

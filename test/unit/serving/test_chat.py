@@ -236,14 +236,14 @@ def test_the_sound_of_a_video(ask, omni, tmp_path):
     reply = omni.generate(user({"video": path}), max_new_tokens=4, use_audio_in_video=True)
     assert reply.usage.prompt_tokens_details.audio_tokens
     for video, options in (
+        (data_url(path), {}),
         (data_url(path), {"use_audio_in_video": True}),
         ({"url": data_url(path)}, {"mm_processor_kwargs": {"use_audio_in_video": [True]}}),
     ):
         messages = user({"type": "video_url", "video_url": video})
         assert_same(ask(messages, extra_body=options), reply)
-    silent = ask(messages)
+    silent = ask(messages, extra_body={"use_audio_in_video": False})
     assert silent.usage.prompt_tokens_details.audio_tokens == 0
-    assert any("use_audio_in_video" in warning for warning in silent.warnings)
 
 
 def test_processor_options_are_defaults_for_the_items(ask, omni, http, tmp_path):

@@ -178,13 +178,16 @@ def test_past_the_backlog_requests_wait_undecoded(server, monkeypatch):
     service, slots, count = server.service, server.service.info.slots, 6
     workers, engine = service.media_workers, service.omni.engine
     monkeypatch.setattr(backlog, "MAX_BYTES", 1000)
-    with patch.object(workers, "run", wraps=workers.run) as decoded, ThreadPoolExecutor(32) as clients:
+    with (
+        patch.object(workers, "attempt", wraps=workers.attempt) as decoded,
+        ThreadPoolExecutor(32) as clients,
+    ):
         with held_engine(service):
             replies = [clients.submit(post, server.url, SHORT) for _ in range(slots)]
             wait_until(lambda: len(service._streams) == slots and engine.health().running)
             replies += [clients.submit(post, server.url, PHOTO) for _ in range(count)]
             # Each must have begun its wait, or it would get the short limit below.
-            gate, at_gate = service._backlogs[False]._building, service.config.decode_workers
+            gate, at_gate = service._backlogs[False]._building[False], service.config.decode_workers
             wait_until(lambda: len(service._streams) == slots + decoded.call_count > slots)
             wait_until(lambda: len(gate._waiters or ()) == count - decoded.call_count - at_gate)
             with monkeypatch.context() as patched:

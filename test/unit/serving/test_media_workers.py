@@ -21,6 +21,7 @@ from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.media_workers import pool as module
+from qwen25_omni_neuron.serving.media_workers import worker
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers
 from support.builds import user
 from support.files import image_bytes, pcm_bytes
@@ -91,11 +92,49 @@ def test_a_failing_decoder_fails_its_request_alone(workers, bad, caplog):
     assert beside is False and asyncio.run(workers.run(good)) is False
 
 
-def test_a_hanging_decoder_is_stopped(workers, monkeypatch):
-    with monkeypatch.context() as patched, pytest.raises(InputError, match="limit of 1 s"):
-        limit_seconds(patched, workers, 1)
+SPEND = "import time\nend = time.process_time() + 0.4\nwhile time.process_time() < end: pass"
+SPIN = job(sum, range(10**15))  # inside C, where no handler of Python's would run
+
+
+def test_a_decoder_is_limited_by_its_cpu_time(workers, monkeypatch):
+    limit_seconds(monkeypatch, workers, 0.5)
+    monkeypatch.setattr(module, "PATIENCE", 1000)
+    with pytest.raises(InputError, match=r"limit of 0\.5 s of CPU time"):
+        asyncio.run(workers.run(SPIN))
+    assert asyncio.run(workers.run(job(time.sleep, 0.7))) is False
+
+
+def test_a_decoder_that_waits_for_ever_is_stopped_and_its_file_is_not_blamed(workers, monkeypatch):
+    monkeypatch.setattr(module, "PATIENCE", 0.2 / SECONDS)
+    with pytest.raises(HttpError, match="has waited") as error:
         asyncio.run(workers.run(job(time.sleep, 600)))
-    assert asyncio.run(workers.run(job(len, ""))) is False
+    assert error.value.status == 503
+
+
+def test_only_a_job_in_a_long_turn_can_renew_its_time(workers, monkeypatch):
+    steps = [Call(signal.setitimer, signal.ITIMER_PROF, 0), Call(worker.renew_time)]
+    left = partial(next, Call(reversed, [*steps, Call(signal.getitimer, signal.ITIMER_PROF)]))
+    assert asyncio.run(workers.run(left))[0] == pytest.approx(SECONDS, abs=1)
+    monkeypatch.setattr(workers, "_long_turns", asyncio.Semaphore(0))
+    assert asyncio.run(workers.run(left))[0] == 0
+
+
+def test_long_jobs_leave_a_worker_for_short_ones_and_are_not_refused(omni, tmp_path, monkeypatch):
+    os.mkfifo(gate := tmp_path / "gate")
+    config = ServerConfig(compiled="", decode_workers=2)
+    monkeypatch.setattr(module, "BRIEF_SECONDS", 0.3)
+
+    async def side_by_side(workers):
+        holding = asyncio.ensure_future(workers.run(job(os.open, gate, os.O_RDONLY)))
+        long = asyncio.ensure_future(workers.run(job(exec, SPEND)))
+        await asyncio.to_thread(wait_until, lambda: workers._long_turns._waiters)
+        monkeypatch.setattr(module, "BRIEF_SECONDS", SECONDS)
+        assert await workers.run(job(len, "")) is False and not (holding.done() or long.done())
+        await asyncio.to_thread(gate.write_bytes, b"")
+        assert await asyncio.gather(holding, long) == [False, False]
+
+    with closing(MediaWorkers(omni.engine.model.prompts.recipe, config)) as workers:
+        asyncio.run(side_by_side(workers))
 
 
 def test_a_cancelled_request_ends_its_decoder(workers, tmp_path):
@@ -129,7 +168,7 @@ def test_a_pool_that_is_stuck_is_replaced(omni, monkeypatch):
         stuck = pid(workers)
         os.kill(stuck, signal.SIGSTOP)
         with monkeypatch.context() as patched, pytest.raises(HttpError, match="restarted"):
-            patched.setattr(module, "START_SECONDS", 0.1 - ServerConfig.decode_seconds)
+            patched.setattr(module, "START_SECONDS", 0.1 - module.PATIENCE * ServerConfig.decode_seconds)
             pid(workers)
         assert pid(workers) != stuck and not psutil.pid_exists(stuck)
 

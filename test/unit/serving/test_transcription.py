@@ -1,4 +1,6 @@
+import asyncio
 import json
+import threading
 from functools import partial
 from unittest.mock import patch
 
@@ -14,14 +16,16 @@ from openai.types.audio import (
     TranslationVerbose,
 )
 
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.batch.run import run_batch
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.transcription import decoding
 from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import longest_piece
 from qwen25_omni_neuron.transcription.task import checked_task
 from support.builds import user
-from support.files import encoded_bytes, ruined
+from support.files import encoded_bytes, item, pcm_bytes, ruined, tracks_bytes
 from support.media import sound, write_wav
 from support.serving import MODEL
 from support.spying import graph_calls, is_idle, wait_until
@@ -53,6 +57,46 @@ def test_lost_sound_is_reported(server):
     data = ruined(encoded_bytes(sound(3), RATE, "mp3", "mp3"), slice(20, 24), audio=0)
     answer = server.client().audio.transcriptions.with_raw_response.create(model=MODEL, file=("a.mp3", data))
     assert "is damaged" in answer.parse().warnings[0] and answer.headers["x-recording-damaged"] == "true"
+
+
+def test_other_tracks_are_reported_and_can_be_chosen(server):
+    create = partial(server.client().audio.transcriptions.with_raw_response.create, model=MODEL)
+    default = create(file=("a", tracks_bytes(1)), response_format="text")
+    chosen = create(file=("a", tracks_bytes(0)), response_format="text", extra_body={"audio_track": 2})
+    assert default.parse() == chosen.parse() and "x-recording-damaged" not in default.headers
+    assert default.headers["x-tracks-left-out"] == "true" and "x-tracks-left-out" not in chosen.headers
+
+
+def test_text_comes_while_the_recording_is_decoded_and_a_late_refusal_ends_it(server):
+    samples = np.zeros(40 * RATE, np.float32)
+    samples[: RATE // 5] = sound(0.2)
+    decode, seen = server.service.decode, threading.Event()
+
+    async def never_whole(*arguments):
+        await decode(*arguments)
+        await asyncio.to_thread(seen.wait, 600)
+        raise InputError("The rest is damaged.")
+
+    create = server.client().audio.transcriptions.create
+    with (
+        patch.object(server.service, "decode", never_whole),
+        create(model=MODEL, file=("a", pcm_bytes(samples)), stream=True) as events,
+    ):
+        assert next(events).delta
+        seen.set()
+        with pytest.raises(openai.APIError, match="rest is damaged"):
+            list(events)
+    wait_until(lambda: not server.service.demand)
+
+
+def test_a_decoder_gets_its_time_again_for_each_stretch_of_sound(omni, tmp_path, monkeypatch):
+    for name in decoding._FILES:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(decoding, "ALLOWANCE_SECONDS", 40)
+    recording = item("audio", np.zeros(130 * RATE, np.float32))
+    with patch.object(decoding, "renew_time") as renewed:
+        decoding._decode(recording, checked_task(), tmp_path, recording.access, omni.engine.model.prompts)
+    assert renewed.call_count == 3
 
 
 def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spell(server, tmp_path):

@@ -15,15 +15,31 @@ def test_pieces_hold_every_sample_and_none_is_a_scrap(count, longest, blocks):
     samples = np.random.default_rng(count).random(count, np.float32)
     pieces = list(split_at_pauses(np.array_split(samples, blocks), longest))
     assert np.array_equal(np.concatenate([samples[:0], *pieces]), samples)
-    assert all(min(count, longest // 4) <= len(piece) <= longest for piece in pieces)
+    assert all(min(count, RATE // 2) <= len(piece) <= longest for piece in pieces)
 
 
-def test_cuts_fall_in_pauses():
+@pytest.mark.parametrize(
+    ("pauses", "ends"),
+    [
+        ({21: 0.01, 47: 0.01}, [21, 47, 70]),
+        ({1: 0.01, 29: 0.5, 31: 0.01, 45: 0.01}, [1, 31, 45, 70]),
+        ({5: 0.01, 20: 0.011, 45: 0.01}, [20, 45, 70]),  # of two that are alike, the later
+        ({25: 0.01, 50: 0.01, 68: 0.001}, [25, 50, 70]),
+        ({20: 0.01, 39: 0.01, 68: 0.01}, [20, 39, 68, 70]),
+    ],
+    ids=str,
+)
+def test_cuts_fall_in_the_best_pause_wherever_it_is(pauses, ends):
     samples = np.random.default_rng(0).normal(size=70 * RATE)
-    for second in (21, 47):
-        samples[second * RATE : (second + 1) * RATE] *= 0.01
-    ends = np.cumsum([len(piece) for piece in split_at_pauses([samples], 30 * RATE)])
-    assert list(ends // RATE) == [21, 47, 70]
+    for second, level in pauses.items():
+        samples[second * RATE :][: RATE // 2] *= level
+    lengths = [len(piece) for piece in split_at_pauses(np.array_split(samples, 70), 30 * RATE)]
+    assert list(np.cumsum(lengths) // RATE) == ends
+
+
+def test_sound_that_swells_with_no_pause_is_not_cut_into_scraps():
+    samples = np.random.default_rng(0).normal(size=70 * RATE) * np.geomspace(0.001, 1, 70 * RATE)
+    assert min(map(len, split_at_pauses([samples], 30 * RATE))) > 10 * RATE
 
 
 def at_level(samples, decibels):

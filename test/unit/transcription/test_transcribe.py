@@ -11,6 +11,9 @@ import soundfile
 from qwen25_omni_neuron import AsyncOmni, InputError
 from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.inputs import limits
+from qwen25_omni_neuron.transcription.formats import formatted, task_for
+from qwen25_omni_neuron.transcription.journal import Journal
+from support.files import tracks_bytes
 from support.media import sound, write_wav
 from support.spying import graph_calls
 
@@ -99,3 +102,40 @@ def test_the_command_refuses_before_it_loads(flags, message, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     assert command("no-such-folder", "a.wav", *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_other_tracks_are_warned_of_and_can_be_chosen(omni):
+    default, chosen = omni.transcribe(tracks_bytes(1)), omni.transcribe(tracks_bytes(0), audio_track=2)
+    assert chosen.text == default.text != omni.transcribe(tracks_bytes(1), audio_track=1).text
+    assert "3 sound tracks" in default.warnings[0] and chosen.warnings == default.warnings[1:]
+
+
+def test_an_interrupted_command_keeps_its_pieces_and_resumes(compiled, tmp_path, capsys):
+    soundfile.write(path := tmp_path / "a.wav", bursts(3), RATE)
+    (out := tmp_path / "a.srt").write_text("older")
+    add, added = Journal.add, []
+
+    def add_two_and_stop(*arguments):
+        added.append(add(*arguments))
+        if len(added) == 2:
+            raise KeyboardInterrupt
+
+    with patch.object(Journal, "add", add_two_and_stop):
+        assert command(compiled, path, "-o", out) == 130
+        assert out.read_text() == "older" and "a.srt.partial.jsonl" in capsys.readouterr().err
+        assert command(compiled, path, "-o", out) == 0
+    assert len(added) == 3 and sorted(tmp_path.iterdir()) == [out, path]
+    assert command(compiled, path, "--format", "srt") == 0
+    assert out.read_text("utf-8") == capsys.readouterr().out
+
+
+def test_a_journal_serves_only_the_same_sound_task_and_model_and_outlives_a_cut_line(omni, tmp_path):
+    task, path, clip = task_for("verbose_json"), tmp_path / "journal", sound(0.2)
+    path.write_text('{"start": 0.0, "en')
+    first = omni.run_transcription(clip, task, Journal(path, "model", task))
+    with graph_calls(omni, "thinker") as calls:
+        again = omni.run_transcription(clip, task, Journal(path, "model", task))
+    assert not calls and formatted(again, "verbose_json") == formatted(first, "verbose_json")
+    assert Journal(path, "model", task).find(clip) and not Journal(path, "model", task).find(clip / 2)
+    assert not Journal(path, "another", task).find(clip)
+    assert not Journal(path, "model", task_for("verbose_json", language="de")).find(clip)

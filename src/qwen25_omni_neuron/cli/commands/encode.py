@@ -6,8 +6,15 @@ from typing import Any
 
 import click
 
-from qwen25_omni_neuron.cli.conversation import MEDIA, media_flags
-from qwen25_omni_neuron.cli.flags import json_flag, load_flags, parsed_by, request_flag, take_load_options
+from qwen25_omni_neuron.cli.conversation import MEDIA, media_flags, take_items
+from qwen25_omni_neuron.cli.flags import (
+    audio_track_flag,
+    json_flag,
+    load_flags,
+    parsed_by,
+    request_flag,
+    take_load_options,
+)
 from qwen25_omni_neuron.cli.output import check_writable, print_warnings
 
 
@@ -27,6 +34,7 @@ def _item_options(values: tuple[str, ...]) -> dict[str, float]:
     callback=parsed_by(_item_options, "write NAME=NUMBER, such as max_pixels=50176"),
     help="Set how the media is read, such as max_pixels=50176. Repeatable.",
 )
+@audio_track_flag
 @request_flag("use_audio_in_video")
 @load_flags
 @json_flag
@@ -36,7 +44,7 @@ def encode(compiled: str, output: Path, as_json: bool, **flags: Any) -> None:
     The model in the folder COMPILED encodes it into the safetensors file OUTPUT. Give that file to `run`
     as --image-embeds, --audio-embeds or --video-embeds.
     """
-    items = [{**(flags["option"] or {}), "type": kind, kind: each} for kind in MEDIA for each in flags[kind]]
+    items = [{**(flags["option"] or {}), **item} for item in take_items(flags, MEDIA)]
     if len(items) != 1:
         raise click.UsageError("Give exactly one --image, --audio or --video.")
     if output.is_file() and output.stat().st_size and output.suffix != ".safetensors":

@@ -70,7 +70,7 @@ def _with_variables(command: click.Command) -> click.Command:
 @_setting("--max-sessions", POSITIVE, "The most realtime sessions at once.")
 @_setting("--idle-seconds", SECONDS, "End a realtime session in which nothing has happened for this long.")
 @_setting("--decode-workers", POSITIVE, "Decode the media of this many requests at once.")
-@_setting("--decode-seconds", SECONDS, "The time allowed for reading one request's media.")
+@_setting("--decode-seconds", SECONDS, "The CPU time allowed for reading one request's media.")
 @_setting("--decode-mib", POSITIVE, "The memory allowed for decoding one request's media.")
 @_setting("--stall-seconds", SECONDS, "A client that stops reading for this long is dropped.")
 @_setting("--drain-seconds", SECONDS, "After SIGTERM, give running replies this long to finish.")

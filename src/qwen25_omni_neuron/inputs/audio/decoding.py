@@ -8,7 +8,7 @@ from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import undecodable
-from qwen25_omni_neuron.inputs.sources.damage import frames_in
+from qwen25_omni_neuron.inputs.sources.damage import frames_in, packets_of
 from qwen25_omni_neuron.inputs.sources.opening import open_container
 
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # what lies between files that were joined
@@ -35,13 +35,14 @@ class TrackDecoder:
         self._item, self._container, self._track = item, container, track
         self.others_end = 0.0  # the time stamp at which the file's other tracks end, so far
         self.stride = 0  # how far apart, in bytes, the track's latest two packets lie
+        self._size = container.size or 0
         self._reached = 0  # where the latest packet of any track ends
         self._placed = 0  # bytes that no packet holds, and for which a gap stands
 
     @property
     def unread(self) -> int:
         """The bytes at the file's end, so far, that neither a packet nor a gap accounts for."""
-        return self._container.size - self._reached - self._placed
+        return self._size - self._reached - self._placed
 
     def __iter__(self) -> Iterator[av.AudioFrame | Gap]:
         decoder = self._track.codec_context
@@ -81,11 +82,13 @@ class TrackDecoder:
         indexed = "mov" in container.format.name  # its packets are found by a table, and in any order
         position = previous = 0
         try:
-            for packet in container.demux():
-                if (packet.pos or 0) > position:  # the packets of one page or block share its position
-                    if self._reached and packet.pos - self._reached > _FRAMING_BYTES and not indexed:
+            for packet in packets_of(container):
+                if (
+                    start := packet.pos or 0
+                ) > position:  # the packets of one page or block share its position
+                    if self._reached and start - self._reached > _FRAMING_BYTES and not indexed:
                         yield Gap(0, lost=True)
-                    position = self._reached = packet.pos
+                    position = self._reached = start
                 self._reached += packet.size
                 if packet.stream.index == self._track.index:
                     self.stride, previous = position - previous, position
@@ -102,8 +105,8 @@ class TrackDecoder:
         if self._container.format.name != "aac" or self._placed:
             return 0
         with open_container(self._item) as again:
-            reached = max((packet.pos or 0) + packet.size for packet in again.demux())
-        self._placed = max(1, self._container.size - reached)
+            reached = max((packet.pos or 0) + packet.size for packet in packets_of(again))
+        self._placed = max(1, self._size - reached)
         return self._placed
 
 

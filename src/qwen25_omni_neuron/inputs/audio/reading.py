@@ -52,13 +52,13 @@ def read_audio(item: Item, losses: Losses | None = None, seconds: float = math.i
 def read_blocks(
     item: Item, losses: Losses | None = None, seconds: float = math.inf, limit: int = limits.MAX_SECONDS
 ) -> Iterator[np.ndarray]:
-    """Yields the same sound a little at a time. Refuses it at once if it is known to be longer than `limit`."""
+    """Yields the same sound a little at a time. Refuses it at once if it states more than `limit`."""
     losses, (start, end) = losses or Losses(), _window(item)
     end = min(end, start + seconds)
     stretches = _stretches(item, losses, lambda stated: _check_length(item, min(end, stated) - start, limit))
     used = _count_loss(item, _cut(item, stretches, start, end), losses)
     for rate, run in groupby(used, lambda stretch: stretch.rate):
-        yield from _resample((mono(block) for block in _in_blocks(item, run)), rate)
+        yield from _resample((mono(block, rate) for block in _in_blocks(item, run)), rate)
 
 
 def _window(item: Item) -> tuple[float, float]:

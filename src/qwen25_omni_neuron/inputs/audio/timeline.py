@@ -61,8 +61,10 @@ def read_track(
             late, lost = stamp - origin - time, time - damaged_at < _LAG
             if is_video and not started and late < -_ROUNDING:
                 time = round(late * rate) / rate  # sound from before the first picture
-            elif late < -_RESTART or (splices and late > _SPLICE and decoder.stride < late * _LEAST_BYTE_RATE):
-                origin += late
+            elif late < -_RESTART or (
+                splices and late > _SPLICE and decoder.stride < late * _LEAST_BYTE_RATE
+            ):
+                origin, damaged_at = origin + late, -math.inf
             elif late > (_ROUNDING if is_video and not started else _LEAST_LOSS if lost else _JITTER):
                 time = yield from _silence(item, rate, time, late, lost)
         yield Stretch(rate, time, frame.to_ndarray().reshape(frame.samples, -1))
@@ -106,7 +108,9 @@ def _ending(
             f"The {item.name} has {decoder.unread:,} bytes that cannot be read, so some sound may be lost. "
             "Use a better copy if you have one.",
         )
-    return early_end_warnings(item, container, max(end, decoder.others_end)) if kind in _STATING_LENGTH else ()
+    return (
+        early_end_warnings(item, container, max(end, decoder.others_end)) if kind in _STATING_LENGTH else ()
+    )
 
 
 def _kind(container: InputContainer) -> str:
@@ -128,7 +132,9 @@ def _converted(item: Item, decoded: Iterable[av.AudioFrame | Gap]) -> Iterator[a
         yield from converter.resample(frame)
 
 
-def _silence(item: Item, rate: int, time: float, seconds: float, lost: bool) -> Generator[Stretch, None, float]:
+def _silence(
+    item: Item, rate: int, time: float, seconds: float, lost: bool
+) -> Generator[Stretch, None, float]:
     """Yields silence from `time` on, and returns the time at which it ends."""
     check_seconds(item, time + seconds)
     check_format(item, rate, 1)

@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -78,6 +79,9 @@ def _in_pillow(item: Item) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise past_limit(item, "has more pixels than Pillow's limit", "Scale it down") from error
     except _DAMAGE as error:
+        modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(name.startswith(("PIL", "pillow_heif")) for name in modules):  # the call itself failed
+            raise
         raise undecodable(item, reason_of(error)) from error
 
 

@@ -55,7 +55,11 @@ class PromptRecipe:
     def builder(self) -> "PromptBuilder":
         """Makes the builder."""
         return PromptBuilder(
-            self.folder, self.config, max_model_len=self.max_model_len, max_patches=self.max_patches, hears=self.hears
+            self.folder,
+            self.config,
+            max_model_len=self.max_model_len,
+            max_patches=self.max_patches,
+            hears=self.hears,
         )
 
 
@@ -78,7 +82,9 @@ class _Draft:
 class PromptBuilder:
     """Turns messages into prompts. A call changes nothing in it, so any number of threads can share one."""
 
-    def __init__(self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int, hears: bool) -> None:
+    def __init__(
+        self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int, hears: bool
+    ) -> None:
         self.recipe = PromptRecipe(folder, config, max_model_len, max_patches, hears)
         with quiet_transformers():
             self._template = ChatTemplate(folder, config.prompt)

@@ -117,7 +117,7 @@ class MediaReader:
         opened: list[_Opened] = []
         held = 0
         for item in items:
-            opened.append(each := self._open(item, use_sound, min(room, _MOST_SOUND_TOKENS) - held))
+            opened.append(each := self._open(item, use_sound, min(room, _MOST_SOUND_TOKENS - held)))
             # Every clip is held until the prompt is built, so the limit is on their sum too.
             held += self._usual(each).extent.sound_tokens
             if held > _MOST_SOUND_TOKENS:
@@ -130,7 +130,9 @@ class MediaReader:
         videos: dict[int, _Tracks] = {}
         images: dict[int, _Still] = {}
         for index, each in enumerate(opened):
-            if isinstance(each, _Still) and (each.item.options.keys() - {"min_pixels"}).isdisjoint(SIZE_OPTIONS):
+            if isinstance(each, _Still) and (each.item.options.keys() - {"min_pixels"}).isdisjoint(
+                SIZE_OPTIONS
+            ):
                 images[index] = each
             if isinstance(each, _Tracks) and each.at_default:
                 videos[index] = each

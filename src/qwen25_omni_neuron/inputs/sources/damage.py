@@ -1,14 +1,24 @@
 """Tells a damaged packet from a failure of this machine, and decides how much damage is too much."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 
 from qwen25_omni_neuron.inputs.refusals import Named, undecodable
 
 # FFmpeg raises these too, and they say nothing of the file.
 NOT_DAMAGE = (MemoryError, av.error.OptionNotFoundError, av.error.FilterNotFoundError)
+
+
+def packets_of(container: InputContainer, *streams: Stream) -> Iterator[av.Packet]:
+    """Yields the packets of these streams, or of all, and then an empty one for each."""
+    # After the empty ones, PyAV can trip over a stream that turned up midway, as damage makes one do.
+    with suppress(IndexError):
+        yield from container.demux(*streams)
 
 
 def frames_in(packet: av.Packet | None, decoder: av.AudioCodecContext | av.VideoCodecContext) -> Any:

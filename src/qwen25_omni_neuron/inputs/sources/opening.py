@@ -94,7 +94,9 @@ def open_container(item: Item) -> Iterator[InputContainer]:
     sizeless = False  # some of FFmpeg's decoders forget a size that is past the limit
     with open_file(item) as file:
         try:
-            with av.open(_ForFFmpeg(file), "r", options=decoding, container_options=reading, **_TAG_OPTIONS) as container:
+            with av.open(
+                _ForFFmpeg(file), "r", options=decoding, container_options=reading, **_TAG_OPTIONS
+            ) as container:
                 check_seconds(item, (container.duration or 0) / av.time_base)
                 for stream in container.streams.video:
                     if stream.codec_context:  # a later frame can be larger than the header says

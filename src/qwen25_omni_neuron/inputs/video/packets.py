@@ -11,7 +11,7 @@ from av.container import InputContainer
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit
-from qwen25_omni_neuron.inputs.sources.damage import damage_warning, frames_in
+from qwen25_omni_neuron.inputs.sources.damage import damage_warning, frames_in, packets_of
 
 MAX_PACKETS = limits.MAX_SECONDS * 120
 _STAMPED = {"mp4", "matroska"}  # containers that give each frame one packet, with the time that it is shown
@@ -47,7 +47,7 @@ def index_packets(
         return None
     stamps, keys, shown = array("q"), array("q"), array("q")
     last, end = (first_stamp, 0), 0.0
-    for packet in container.demux():
+    for packet in packets_of(container):
         if not _is_whole(packet):
             continue
         if packet.pts is not None and packet.time_base:
@@ -75,7 +75,7 @@ def decode_needed(
 ) -> Iterator[av.VideoFrame]:
     """Decodes the packets that `PacketIndex.needed` marked, and skips the rest. Stops at a damaged one."""
     decoder = stream.codec_context
-    packets = filter(_is_whole, container.demux(stream))
+    packets = filter(_is_whole, packets_of(container, stream))
     for packet, now, following in zip(packets, needed, np.append(needed[1:], False), strict=False):
         if not now:
             continue
@@ -115,7 +115,7 @@ class WholeDecode:
         return (damage_warning(self._item, lost, self.packets, amount, "a nearby frame fills the gap"),)
 
     def _decode(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
-        for packet in container.demux(stream):
+        for packet in packets_of(container, stream):
             self.packets += packet.size > 0 and not packet.is_discard
             frames = frames_in(packet, stream.codec_context)
             self._rejected += frames is None

@@ -44,11 +44,11 @@ class _View:
         return Size(width, height) if self.transposed else Size(height, width)
 
     def pixels(self, frame: av.VideoFrame) -> Tensor:
-        frame, size = tone_mapped(frame), {"width": self.stored.width, "height": self.stored.height}
-        if frame.format.has_palette or any(each.is_alpha for each in frame.format.components):
-            pixels = np.asarray(flattened(Image.fromarray(frame.to_ndarray(format="rgba", **size))))
-        else:
-            pixels = frame.to_ndarray(format="rgb24", **size)
+        frame, (height, width) = tone_mapped(frame), self.stored
+        has_alpha = frame.format.has_palette or any(each.is_alpha for each in frame.format.components)
+        pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", width=width, height=height)
+        if has_alpha:
+            pixels = np.asarray(flattened(Image.fromarray(pixels)))
         upright = np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self.flips)
         return torch.from_numpy(upright.copy()).permute(2, 0, 1)
 

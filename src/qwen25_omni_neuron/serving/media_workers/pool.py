@@ -1,10 +1,12 @@
 """Decodes media in other processes, so that a file that crashes or hangs its decoder costs one request."""
 
 import asyncio
+import math
 import pickle
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
-from signal import SIGABRT, SIGALRM, SIGBUS, SIGFPE, SIGILL, SIGSEGV
+from contextlib import AsyncExitStack, suppress
+from signal import SIGABRT, SIGALRM, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV
 from typing import TypeVar
 
 from pebble import ProcessExpired, ProcessPool
@@ -20,15 +22,25 @@ from qwen25_omni_neuron.serving.media_workers.supervisor import START_SECONDS, T
 
 Result = TypeVar("Result")
 
-_CRASHES = (SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGALRM)  # how a file can end its worker
+BRIEF_SECONDS = 3  # of CPU time: enough for a photo or a spoken turn
+PATIENCE = 10  # a job may wait for the CPU or a disk, but not for this many times its limit
+_CRASHES = (SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL)  # how a file can end its worker
+
+
+class NotBriefError(Exception):
+    """A job has outrun its time in the worker that is kept for short work. Run it again as a long one."""
 
 
 class MediaWorkers:
-    """A pool of processes, each with a `PromptBuilder`. A worker whose job is cancelled is replaced."""
+    """A pool of processes, each with a `PromptBuilder`. A worker whose job is cancelled is replaced.
+
+    Of several workers, the last free one runs a job only briefly, so long jobs never hold them all.
+    """
 
     def __init__(self, recipe: PromptRecipe, config: ServerConfig) -> None:
         self._config = config
         self._turns = asyncio.Semaphore(config.decode_workers)
+        self._long_turns = asyncio.Semaphore(config.long_decodes)
         self._supervisor = Supervisor(recipe, config.decode_workers)
 
     @property
@@ -40,15 +52,34 @@ class MediaWorkers:
         """Blocks until every worker is warm, or raises `EngineError`. Otherwise the first job starts them."""
         self._supervisor.pool()
 
-    async def run(self, job: Callable[[PromptBuilder], Result]) -> Result:
-        """Calls `job` in a worker. The job and its result must pickle."""
-        async with self._turns:
+    async def run(self, job: Callable[[PromptBuilder], Result], allowances: int = 1) -> Result:
+        """Calls `job` in a worker. The job and its result must pickle, and it may be started twice.
+
+        A job that calls `renew_time` gives the most `allowances` of time that it takes.
+        """
+        with suppress(NotBriefError):
+            return await self.attempt(job, False, allowances)
+        return await self.attempt(job, True, allowances)
+
+    async def attempt(
+        self, job: Callable[[PromptBuilder], Result], long: bool, allowances: int = 1
+    ) -> Result:
+        """Starts `job` once. Unless it is `long`, it takes any free worker, and may raise `NotBriefError`."""
+        async with AsyncExitStack() as turns:
+            if long:
+                await turns.enter_async_context(self._long_turns)
+            await turns.enter_async_context(self._turns)
+            brief = not long and self._long_turns.locked()
+            if not long and not brief:
+                await turns.enter_async_context(self._long_turns)
             pool, pickled = await asyncio.to_thread(lambda: (self._warm_pool(), _pickled(job)))
             try:
-                result = await self._run_in(pool, pickled)
+                result = await self._run_in(pool, pickled, brief, allowances)
             except worker.JobError as error:
                 raise internal_error(*error.args) from None
-            except (ProcessExpired, TimeoutError, worker.OutOfMemoryError) as error:
+            except (ProcessExpired, worker.OutOfMemoryError) as error:
+                if brief and isinstance(error, ProcessExpired) and -error.exitcode in (SIGPROF, SIGALRM):
+                    raise NotBriefError from None
                 raise self._blame(error) from None
             except BrokenProcessPool:
                 raise _unavailable("The media workers had to be restarted") from None
@@ -65,14 +96,17 @@ class MediaWorkers:
             message = "The server cannot start its media workers. Its log has the cause."
             raise HttpError(503, error.code, message) from None
 
-    async def _run_in(self, pool: ProcessPool, job: bytes) -> bytes:
-        seconds, memory = self._config.decode_seconds, self._config.decode_mib << 20
+    async def _run_in(self, pool: ProcessPool, job: bytes, brief: bool, allowances: int) -> bytes:
+        seconds = min(self._config.decode_seconds, BRIEF_SECONDS if brief else math.inf)
+        limits = worker.Limits(
+            seconds, PATIENCE * seconds, self._config.decode_mib << 20, renewable=not brief
+        )
         try:
-            scheduled = pool.schedule(worker.run, (job, seconds, memory), timeout=seconds)
+            scheduled = pool.schedule(worker.run, (job, limits))
         except RuntimeError as error:  # pebble's word for a pool that has just broken
             raise BrokenProcessPool from error
         running = asyncio.wrap_future(scheduled)
-        deadline = asyncio.get_running_loop().time() + seconds + START_SECONDS
+        deadline = asyncio.get_running_loop().time() + allowances * limits.wall_seconds + START_SECONDS
         try:
             while not (await asyncio.wait([running], timeout=TICK_SECONDS))[0]:
                 if asyncio.get_running_loop().time() > deadline:  # stuck, so the supervisor starts another
@@ -85,13 +119,16 @@ class MediaWorkers:
 
     def _blame(self, error: Exception) -> OmniError:
         """Logs how a job ended, and returns a 400 only if its media can be the cause."""
-        if isinstance(error, ProcessExpired):
+        seconds = self._config.decode_seconds
+        if isinstance(error, ProcessExpired) and -error.exitcode == SIGPROF:
+            cause = f"passed its limit of {seconds:g} s of CPU time"
+        elif isinstance(error, ProcessExpired) and -error.exitcode == SIGALRM:
+            return _unavailable(f"A media worker has waited {PATIENCE * seconds:g} s for the CPU or a disk")
+        elif isinstance(error, ProcessExpired):
             how = f"signal {-error.exitcode}" if error.exitcode < 0 else f"exit code {error.exitcode}"
             if -error.exitcode not in _CRASHES:
                 return _unavailable(f"A media worker was ended ({how}), perhaps for lack of memory")
             cause = f"crashed ({how})"
-        elif isinstance(error, TimeoutError):
-            cause = f"passed its limit of {self._config.decode_seconds:g} s"
         elif ulimit := error.args[0]:
             message = f"A media worker ran out of memory under the server's `{ulimit}`. Raise that limit."
             log.error("%s", message)

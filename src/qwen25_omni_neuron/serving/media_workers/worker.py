@@ -11,7 +11,7 @@ import traceback
 import wave
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -23,7 +23,19 @@ from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 
 PRELOADED = ["qwen25_omni_neuron.serving.app"]  # it imports the module of every job
 _LONGEST_ALARM = 10**8  # seconds; the timer takes no infinity
+
+
+class Limits(NamedTuple):
+    """What one job may take."""
+
+    cpu_seconds: float
+    wall_seconds: float
+    memory: int  # bytes, beyond what the worker holds
+    renewable: bool
+
+
 _builder: PromptBuilder
+_limits: Limits
 
 
 class JobError(Exception):
@@ -51,16 +63,17 @@ def start(recipe: PromptRecipe, reports: Connection) -> None:
     reports.send(None)
 
 
-def run(job: bytes, seconds: float, memory: int) -> bytes:
-    """Runs a pickled job with at most `memory` more bytes, and returns its pickled result."""
+def run(job: bytes, limits: Limits) -> bytes:
+    """Runs a pickled job, and returns its pickled result."""
+    global _limits
+    _limits, memory = limits, limits.memory
     usual, used = resource.getrlimit(resource.RLIMIT_DATA), psutil.Process().memory_info()
     needs = {"ulimit -d": (resource.RLIMIT_DATA, used.data), "ulimit -v": (resource.RLIMIT_AS, used.vms)}
     tighter = next((name for name, (kind, held) in needs.items() if _limit(kind) < held + memory), None)
     try:
         allowed = min(used.data + memory, _limit(resource.RLIMIT_DATA), sys.maxsize)
         resource.setrlimit(resource.RLIMIT_DATA, (int(allowed), usual[1]))
-        # This ends a hang even if the server has been killed.
-        signal.setitimer(signal.ITIMER_REAL, min(2 * seconds, _LONGEST_ALARM))
+        _set_timers(limits.cpu_seconds, limits.wall_seconds)
         return encode(pickle.loads(job)(_builder))
     except BaseException as error:
         if _is_out_of_memory(error):
@@ -70,9 +83,21 @@ def run(job: bytes, seconds: float, memory: int) -> bytes:
         # The error itself may not pickle, and its message may quote a prompt.
         raise JobError(type(error).__name__, "".join(traceback.format_tb(error.__traceback__))) from None
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        _set_timers(0, 0)
         resource.setrlimit(resource.RLIMIT_DATA, usual)
         gc.collect()  # an idle worker keeps nothing of a request
+
+
+def renew_time() -> None:
+    """Gives the running job its limits of time afresh. A long job calls it as it makes progress."""
+    if _limits.renewable:
+        _set_timers(_limits.cpu_seconds, _limits.wall_seconds)
+
+
+def _set_timers(cpu_seconds: float, wall_seconds: float) -> None:
+    """Their signals end the process, even inside a C library or once the server has been killed."""
+    signal.setitimer(signal.ITIMER_PROF, min(cpu_seconds, _LONGEST_ALARM))
+    signal.setitimer(signal.ITIMER_REAL, min(wall_seconds, _LONGEST_ALARM))
 
 
 def _warm_up(builder: PromptBuilder) -> None:

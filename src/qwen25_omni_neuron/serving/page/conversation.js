@@ -95,7 +95,6 @@ export class Conversation {
     const messages = await Promise.all(asked.map(chatMessage));
     const request = { messages, stream: true };
     if (voice) Object.assign(request, { modalities: ["text", "audio"], audio: { voice, format: "pcm16" } });
-    if (messages.some(hasVideo)) request.use_audio_in_video = true;
     const sent = performance.now();
     let heard = false;
     for await (const { choices, warnings = [] } of complete(request, signal)) {
@@ -116,8 +115,4 @@ async function chatMessage(turn) {
   if (turn.reply) return { role: "assistant", content: turn.reply.text };
   turn.content ??= contentOf(turn.message); // read once, since a file may later change on disk
   return { role: "user", content: await turn.content };
-}
-
-function hasVideo({ role, content }) {
-  return role === "user" && content.some((part) => part.type === "video_url");
 }

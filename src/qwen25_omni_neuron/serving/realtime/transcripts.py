@@ -78,13 +78,13 @@ class Transcriber:
         piece, service = Piece(0, part.sound_ms * SAMPLE_RATE // 1000), self._service
         task = checked_task(language=settings.language, prompt=settings.prompt)
         if await asyncio.to_thread(_is_silent, part):
-            return as_json(Transcript(Recording(task, [], piece.end, []), {}))
+            return as_json(Transcript(Recording(task, [], piece.end), {}))
         messages = task.messages(part.media)
         options = task.options(min(piece.max_tokens, service.info.max_model_len // 4))
         # With one owner, transcripts keep returning to the same slots, and spare the conversations'.
         async with service.stream(messages, options, exact_speech=True, owner="transcripts") as events:
             *_, reply = [event async for event in events]
-        return as_json(Transcript(Recording(task, [piece], piece.end, []), {piece: cast(Reply, reply)}))
+        return as_json(Transcript(Recording(task, [piece], piece.end), {piece: cast(Reply, reply)}))
 
 
 def _is_silent(part: Part) -> bool:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported, validated
 from qwen25_omni_neuron.transcription.formats import task_for
-from qwen25_omni_neuron.transcription.task import Task
+from qwen25_omni_neuron.transcription.task import Task, TranscriptionOptions
 
 _TIMES = "timestamp_granularities"
 _CURES = {"translate": "Use /v1/audio/translations", "subtitles": "Set response_format to srt or vtt"}
@@ -22,6 +22,7 @@ class TranscriptionFields(BaseModel):
     prompt: str = Field("", description="Names and spellings.")
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     punctuation: bool | None = Field(None, description="By default, only for subtitles and translations.")
+    audio_track: int | None = Field(None, description="The sound track, counted from 1.")
     temperature: float | None = Field(None, description=OPTIONS["temperature"].help)
     seed: int | None = Field(None, description=OPTIONS["seed"].help)
     stream: bool = False
@@ -38,7 +39,7 @@ class TranscriptionFields(BaseModel):
 
     def task(self, translate: bool) -> Task:
         """Checks what the fields ask of the model."""
-        options = self.model_dump(include={"language", "prompt", "punctuation", "temperature", "seed"})
+        options = self.model_dump(include=set(TranscriptionOptions.__annotations__))
         return task_for(self.response_format, translate=translate, **options)
 
 

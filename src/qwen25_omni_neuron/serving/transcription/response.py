@@ -12,7 +12,7 @@ from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
 from qwen25_omni_neuron.serving.transcription.run import transcribe
 from qwen25_omni_neuron.transcription.formats import as_json, formatted
 
-CUT_HEADER, DAMAGED_HEADER = "X-Transcript-Cut", "X-Recording-Damaged"
+CUT_HEADER, DAMAGED_HEADER, TRACKS_HEADER = "X-Transcript-Cut", "X-Recording-Damaged", "X-Tracks-Left-Out"
 
 
 async def transcription_response(
@@ -24,8 +24,10 @@ async def transcription_response(
         return EventStream(await anext(events), events, service.config.stall_seconds)
     transcript = await transcribe(service, file, fields, translate)
     headers = {CUT_HEADER: transcript.cut_share} if transcript.cut else {}
-    if transcript.recording.damage:
+    if transcript.recording.losses.damage:
         headers[DAMAGED_HEADER] = "true"
+    if transcript.recording.losses.tracks:
+        headers[TRACKS_HEADER] = "true"
     body = await asyncio.to_thread(formatted, transcript, fields.response_format)
     if isinstance(body, dict):
         return json_response(body, headers=headers)

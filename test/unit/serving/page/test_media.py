@@ -39,7 +39,7 @@ def test_dropped_files_are_sent_and_other_kinds_are_refused_by_name(page, tmp_pa
     parts = page.sent[0]["messages"][0]["content"]
     assert [part["type"] for part in parts] == ["image_url", "audio_url", "video_url"]
     assert [part[part["type"]]["url"].split(",")[1] for part in parts] == [data for *_, data in files]
-    assert page.sent[0]["use_audio_in_video"] is True
+    assert "use_audio_in_video" not in page.sent[0]  # which would make a long video's sound an error
 
 
 def test_sent_media_is_shown_and_the_sample_video_plays(page, tmp_path, monkeypatch):
