@@ -10,12 +10,13 @@ import click
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.cli import commands
 from qwen25_omni_neuron.cli.output import with_flags
+from qwen25_omni_neuron.cli.repeats import RepeatRefusingGroup
 from qwen25_omni_neuron.errors import OmniError
 
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=RepeatRefusingGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="qwen25-omni")
 def cli() -> None:
     """Compile Qwen2.5-Omni for AWS Trainium, or for a GPU or the CPU, and run it."""

@@ -46,6 +46,10 @@ def combine(ours: Flags, arguments: Sequence[str]) -> Flags:
         flags.pop(name, None)
         flags.pop(f"--no-{name[2:]}", None)
         repeats = name == "--middleware" or name.endswith("+")
+        opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
+        if opposite in theirs or (theirs.get(name, values) != values and not repeats):
+            problem = f"vLLM's {name} is given more than once, with different values, and keeps only the last"
+            raise _invalid(f"{problem}. Give it once.")
         earlier = theirs.pop(name, None)
         theirs[name] = [*earlier, name, *values] if repeats and earlier else values
     return flags | {ADDITIONAL: [json.dumps(additional, sort_keys=True)]} | theirs

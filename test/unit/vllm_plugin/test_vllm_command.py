@@ -120,6 +120,17 @@ def test_bad_flags_are_refused(theirs):
         flags.combine({}, theirs)
 
 
+@pytest.mark.parametrize("theirs", ["--api-key a --api_key=b", "-tp 1 -tp 2", "--no-x --x", "--x --no-x"])
+def test_a_flag_of_vllms_with_two_values_is_refused(theirs):
+    with pytest.raises(InputError, match="more than once"):
+        flags.combine({}, theirs.split())
+
+
+def test_a_repeat_that_loses_nothing_is_passed_on():
+    combined = flags.combine({}, ["--seed=1", "--seed=1", "--middleware=a", "--middleware=b"])
+    assert flags.as_arguments(combined)[-6:] == ["--seed", "1", "--middleware", "a", "--middleware", "b"]
+
+
 def test_a_restart_reuses_the_artifacts_unless_they_are_half_written(start):
     artifacts = start().artifacts
     compile_into(artifacts)

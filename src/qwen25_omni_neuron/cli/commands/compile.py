@@ -8,13 +8,19 @@ from qwen25_omni_neuron.cli.flags import parsed_by, settings_flags
 
 
 def _compiler_flags(values: tuple[str, ...]) -> dict[str, str]:
+    """Joins the flags of each component. Those without a name are for the components that have none."""
     from qwen25_omni_neuron.components.settings import COMPONENTS
 
-    flags: dict[str, str] = {}
+    named: dict[str, list[str]] = {}
+    shared = []
     for value in values:
         component, _, text = value.partition("=")
-        flags |= {component: text} if component.isalpha() else dict.fromkeys(COMPONENTS, value)
-    return flags
+        if component.isalpha():
+            named.setdefault(component, []).append(text)
+        else:
+            shared.append(value)
+    lists = dict.fromkeys(COMPONENTS if shared else (), shared) | named
+    return {component: " ".join(texts) for component, texts in lists.items()}
 
 
 @click.command()
