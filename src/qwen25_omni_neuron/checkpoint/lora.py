@@ -58,9 +58,14 @@ class Adapter:
                 self._add(file, key, root="" if from_whole_model else "thinker.")
 
     @property
+    def names(self) -> list[str]:
+        """The tensors that the adapter changes, by their names in the whole model."""
+        return [*self._updates, *self._replacements]
+
+    @property
     def parts(self) -> list[str]:
         """Which of `thinker`, with its encoders, and `talker` the adapter changes."""
-        return sorted({name.partition(".")[0] for name in (*self._updates, *self._replacements)})
+        return sorted({name.partition(".")[0] for name in self.names})
 
     def check(self, part: str, base: TensorShapes) -> None:
         """Refuses unless all that the adapter has for `part` fits the checkpoint."""
@@ -143,11 +148,14 @@ class AdaptedTensors:
     """Reads as `TensorFiles` does, except that a merged tensor comes in float32."""
 
     base: TensorFiles
-    adapter: Adapter
+    adapters: tuple[Adapter, ...]
 
     def shapes(self) -> TensorShapes:
         """The base's shapes, which an adapter never changes."""
         return self.base.shapes()
 
     def read(self, name: str, *shape: int) -> Tensor:
-        return self.adapter.apply(name, self.base.read(name, *shape))
+        weight = self.base.read(name, *shape)
+        for adapter in self.adapters:
+            weight = adapter.apply(name, weight)
+        return weight

@@ -18,6 +18,7 @@ from qwen25_omni_neuron.checkpoint.config import (
 )
 from qwen25_omni_neuron.checkpoint.lora import AdaptedTensors, Adapter
 from qwen25_omni_neuron.checkpoint.lora_config import CONFIG_FILE as ADAPTER_CONFIG
+from qwen25_omni_neuron.checkpoint.lora_files import ENCODERS_FILE, WEIGHTS_FILE
 from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, TensorFiles, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE
 from qwen25_omni_neuron.errors import InputError
@@ -60,24 +61,28 @@ class Checkpoint:
     commit: str | None  # on the hub
     config: ModelConfig
     thinker_alone: bool
-    adapter: Adapter | None = None
+    adapters: tuple[Adapter, ...] = ()  # in the order in which they are merged. `adapted` sets them.
     dit_frequencies: tuple[float, ...] | None = None  # used if the files have none; else those are computed
 
     def tensors(self) -> TensorFiles | AdaptedTensors:
-        """Opens the weights, with the adapter merged in if there is one."""
+        """Opens the weights, with any adapters merged in."""
         defaults = {}
         if self.config.speech:
             size = self.config.speech.dit.head_dim
             computed = [FIXED_ROPE_THETA ** -(index / size) for index in range(0, size, 2)]
             defaults[DIT_FREQUENCIES] = self.dit_frequencies or computed
         files = TensorFiles(self.folder, "thinker." if self.thinker_alone else "", defaults)
-        return files if self.adapter is None else AdaptedTensors(files, self.adapter)
+        return AdaptedTensors(files, self.adapters) if self.adapters else files
 
     def paths(self) -> list[Path]:
-        """The files that decide what the model writes: its settings, tokenizer, weights and adapter."""
+        """The files that decide what the model writes: its settings, tokenizer, weights and adapters."""
         names = (CONFIG_FILE, TOKENIZER_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
         settings = [self.folder / name for name in names if (self.folder / name).exists()]
-        return [*settings, *weight_files(self.folder), *(self.adapter.paths if self.adapter else ())]
+        return [
+            *settings,
+            *weight_files(self.folder),
+            *(path for each in self.adapters for path in each.paths),
+        ]
 
     def raw_config(self) -> dict[str, Any]:
         """The contents of `config.json`, in the form that transformers 4 reads."""
@@ -114,7 +119,7 @@ def open_checkpoint(
     checkpoint = Checkpoint(name, folder, commit, config, raw["model_type"] == THINKER_ALONE)
     checkpoint.fetch(TOKENIZER_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
     if on_hub and weights:
-        checkpoint.fetch(SINGLE_FILE, INDEX_FILE, VOICES_FILE)
+        checkpoint.fetch(SINGLE_FILE, INDEX_FILE, VOICES_FILE, ADAPTER_CONFIG, WEIGHTS_FILE, ENCODERS_FILE)
         checkpoint.fetch(*(os.path.relpath(file, folder) for file in weight_files(folder)))
     return checkpoint
 

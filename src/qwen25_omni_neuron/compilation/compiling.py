@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qwen25_omni_neuron.backends.protocol import Backend, BucketsFailedError, GraphSpec
+from qwen25_omni_neuron.checkpoint.adapting import Warn, adapted
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.folder import MANIFEST, UNFINISHED, CompiledFolder
@@ -56,11 +57,12 @@ def compile_model(
     given = {each.name: arguments[each.name] for each in fields(Settings) if arguments[each.name] is not None}
     report, folder = Progress(progress), CompiledFolder(output)
 
-    def prepare(report: Progress) -> tuple[ModelConfig, Settings, Manifest, set[str]]:
+    def prepare(report: Progress, warn: Warn) -> tuple[ModelConfig, Settings, Manifest, set[str]]:
         finished, unfinished = (_read(folder, name, overwrite) for name in (MANIFEST, UNFINISHED))
         previous = unfinished or finished
         pinned = previous.checkpoint.commit if previous and previous.checkpoint.name == model else None
-        checkpoint = open_checkpoint(model, revision or pinned)
+        # An adapter shapes no graph, but one that would be refused at load should cost no compile.
+        checkpoint = adapted(open_checkpoint(model, revision or pinned), warn)
         settings, manifest = plan(checkpoint, given, previous, report)
         if finished and not overwrite:
             check_replaceable(finished, manifest)
@@ -68,9 +70,9 @@ def compile_model(
 
     try:
         if not folder.path.exists():
-            prepare(Progress(False))  # so that a refusal leaves no empty folder behind
+            prepare(Progress(False), lambda _: None)  # so that a refusal leaves no empty folder behind
         with folder.claimed(report):
-            _build(folder, *prepare(report), report)
+            _build(folder, *prepare(report, report.warn), report)
     except KeyboardInterrupt:
         report.say("Stopped. Finished components are kept, and the same command resumes.")
         raise

@@ -6,17 +6,17 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from qwen25_omni_neuron.checkpoint.adapting import adapted
 from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
 from qwen25_omni_neuron.checkpoint.digests import file_digests, json_digest
 from qwen25_omni_neuron.checkpoint.lora import Adapter
-from qwen25_omni_neuron.checkpoint.lora_files import WEIGHTS_FILE, refuse_unread_weights
+from qwen25_omni_neuron.checkpoint.lora_files import refuse_unread_weights
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin, open_checkpoint, open_origin
 from qwen25_omni_neuron.checkpoint.tensors import Stamp, file_stamp, weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE, Voice, read_voices
@@ -45,9 +45,9 @@ class Weights:
         progress: Progress,
     ) -> None:
         """Opens `weights`, or else `origin`, which is the checkpoint that was compiled."""
-        adapter = None if lora is None else Adapter(lora)
+        self._loras = [] if lora is None else [Adapter(lora)]
         checkpoint = open_origin(origin) if weights is None else open_checkpoint(weights)
-        self.checkpoint = replace(checkpoint, adapter=adapter)
+        self.checkpoint = adapted(checkpoint, progress.warn, self._loras)
         self._origin, self._progress = origin, progress
         self._stamps: dict[Path, Stamp | None] = {}
         self._fingerprints: dict[str, str] = {}
@@ -55,16 +55,12 @@ class Weights:
 
     def check(self) -> None:
         """Refuses damaged files and an adapter that does not fit, and begins to watch the files."""
-        checkpoint, adapter = self.checkpoint, self.checkpoint.adapter
+        checkpoint = self.checkpoint
         self._watch(checkpoint)
         checkpoint.tensors()  # finds a half-downloaded shard now, and not at the first speech
-        if adapter is None and (checkpoint.folder / WEIGHTS_FILE).exists():
-            self._progress.warn(
-                f"{checkpoint.name} also holds an adapter, which is not applied. "
-                "Unless it is already merged into these weights, give the folder as --lora too."
-            )
-        if adapter is not None:
-            refuse_unread_weights(adapter.folder, weight_files(checkpoint.folder))
+        for adapter in self._loras:
+            refuse_unread_weights(adapter.folder, weight_files(checkpoint.folder.resolve()))
+        for adapter in checkpoint.adapters:
             for part in adapter.parts:
                 adapter.check(part, self.source(part).tensors().shapes())
 
@@ -134,7 +130,7 @@ class Weights:
                 code="speech_unavailable",
             )
         self._watch(source)
-        return replace(source, adapter=self.checkpoint.adapter)
+        return adapted(source, self._progress.warn, self.checkpoint.adapters)
 
     def _watch(self, checkpoint: Checkpoint) -> None:
         for file in [*weight_files(checkpoint.folder), *checkpoint.folder.glob(VOICES_FILE)]:

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from qwen25_omni_neuron import __version__
 from qwen25_omni_neuron.backends.neuron import sdk
+from qwen25_omni_neuron.checkpoint.adapting import adapted
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.vllm_plugin import cache
 from qwen25_omni_neuron.vllm_plugin.flags import Flags, as_arguments, combine, compile_flags
 from qwen25_omni_neuron.vllm_plugin.view import View
@@ -85,7 +87,7 @@ class Launch:
 
     def _plan(self) -> tuple[View, Flags]:
         combine({}, self.arguments)  # a bad flag costs no download
-        checkpoint = open_checkpoint(self.model, self.revision)
+        checkpoint = adapted(open_checkpoint(self.model, self.revision), Progress().warn)
         length = min(DEFAULT_LENGTH, checkpoint.config.prompt.max_position_embeddings)
         ours = {"--served-model-name": [self.model], "--max-model-len": [str(length)]}
         return View.of(checkpoint), combine(ours | self.settings, self.arguments)

@@ -6,14 +6,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from qwen25_omni_neuron.checkpoint.digests import file_digests
+from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.checkpoint.source import CONFIG_FILE, TOKENIZER_CONFIG, TOKENIZER_FILES, Checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, weight_files
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
-from qwen25_omni_neuron.inputs.prompt.tokenizer import tokenizer_config
+from qwen25_omni_neuron.inputs.prompt.tokenizer import read_json, tokenizer_config
 from qwen25_omni_neuron.vllm_plugin.plugin import ARCHITECTURE
 
 MARKER = ".qwen25-omni-view"
+ADAPTERS_FILE = "omni_adapters.json"  # each adapter's folder, with digests that make a changed one a new view
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,11 @@ class View:
             "eos_token_id": ends if len(ends) > 1 else ends[0],
             "pad_token_id": ends[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         }
-        documents = {
+        documents: dict[str, dict[str, Any]] = {
             CONFIG_FILE: _text_config(checkpoint) | ids,
             "generation_config.json": ids,
             TOKENIZER_CONFIG: tokenizer_config(folder) | {"chat_template": template.source},
+            ADAPTERS_FILE: {str(each.folder): file_digests(each.paths) for each in checkpoint.adapters},
         }
         names = _weight_names(folder) + [name for name in TOKENIZER_FILES if (folder / name).exists()]
         return cls(documents, {name: folder / name for name in names})
@@ -65,6 +69,11 @@ class View:
                 (partial / name).write_text(json.dumps(document, indent=2) + "\n")
             for entry in list(partial.iterdir()):
                 entry.replace(folder / entry.name)
+
+
+def adapters_of(view: Path) -> list[Adapter]:
+    """Opens the adapters that are to be merged into a view's weights."""
+    return list(map(Adapter, read_json(view / ADAPTERS_FILE)))
 
 
 def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.cli.commands.run import run
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
+from support.adapters import save_adapter
 from support.builds import user
 from support.media import write_picture, write_wav
 from support.saved_forms import stored_tensors, version_5_name
@@ -71,17 +72,6 @@ ADAPTERS = {
 
 def part_of(model, root):
     return model.thinker if root == "thinker" else model
-
-
-def save_adapter(model, folder, **options):
-    torch.manual_seed(0)
-    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(r=4, lora_alpha=8, **options))
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    # peft can find the embeddings of the Thinker, but not those of the whole model.
-    adapted.save_pretrained(folder, save_embedding_layers="auto" if hasattr(model, "lm_head") else False)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -313,11 +303,6 @@ def test_a_trainers_state_is_not_taken_for_weights(compiled, adapter):
     Omni.load(compiled, lora=adapter, preload=False, progress=False).close()
 
 
-def test_an_adapter_is_not_taken_for_weights_or_passed_over_among_them(compiled, standin, adapter, capsys):
+def test_an_adapter_is_not_taken_for_weights(compiled, adapter):
     with pytest.raises(InputError, match="give it as --lora"):
         Omni.load(compiled, weights=adapter, progress=False)
-    both = shutil.copytree(standin, adapter, dirs_exist_ok=True)
-    Omni.load(compiled, weights=both, lora=both, preload=False, progress=False).close()
-    assert "not applied" not in capsys.readouterr().err
-    Omni.load(compiled, weights=both, preload=False, progress=False).close()
-    assert "not applied" in capsys.readouterr().err

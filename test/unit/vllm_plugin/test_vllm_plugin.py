@@ -14,8 +14,14 @@ import torch
 from click.testing import CliRunner
 from transformers import AutoConfig
 
+from qwen25_omni_neuron.checkpoint.adapting import adapted
+from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.cli.main import cli
+from qwen25_omni_neuron.vllm_plugin.cache import view_folder
+from qwen25_omni_neuron.vllm_plugin.view import View
 from support import nxdi_double
+from support.adapters import save_adapter
+from support.reference import Reference
 from support.saved_forms import save_as_version_5
 
 OURS = "qwen25_omni_neuron.vllm_plugin"
@@ -78,6 +84,24 @@ def test_transformers_5s_tensor_names_give_the_same_logits(alone, standin, tmp_p
     save_as_version_5(saved, thinker_alone=alone, original_names=False)
     ours, expected = started(view_of(saved, tmp_path / "a")), started(view_of(standin, tmp_path / "b"))
     assert torch.equal(step(ours, [0], 0, 8), step(expected, [0], 0, 8))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_beside_the_weights_is_merged(reference, standin, tmp_path):
+    both = shutil.copytree(standin, tmp_path / "both")
+    targets = r"thinker\.(model.*(q_proj|down_proj|embed_tokens)|lm_head)"
+    save_adapter(reference.model, both, target_modules=targets)
+    thinker = Reference(both).model.thinker
+    with torch.no_grad():
+        expected, plain = (
+            each(input_ids=IDS[:1, :8]).logits[:, 7:] for each in (thinker, reference.model.thinker)
+        )
+    assert not torch.allclose(expected, plain, atol=0.01)
+    torch.testing.assert_close(step(started(view_of(both, tmp_path)), [0], 0, 8), expected)
+
+    before = view_folder(tmp_path, View.of(adapted(open_checkpoint(both), print)))
+    save_adapter(reference.model, both, target_modules=targets, use_rslora=True)
+    assert view_folder(tmp_path, View.of(adapted(open_checkpoint(both), print))) != before
 
 
 def test_plain_qwen2_cannot_load_the_view(standin, tmp_path):
