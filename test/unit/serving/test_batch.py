@@ -4,29 +4,14 @@ import json
 
 import pytest
 
-from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.batch.input import IdSet, lines_to_run
-from qwen25_omni_neuron.serving.batch.output import open_output
+from qwen25_omni_neuron.serving.batch.output import locked, open_output
+from support.batches import line, results, run
 from support.builds import user
 from support.files import web_server
 from support.media import write_wav
 from support.responses import checked_response
-
-
-def line(custom_id, url="/v1/chat/completions", **body):
-    body = body or {"messages": user(custom_id), "max_tokens": 4}
-    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}).encode()
-
-
-def run(compiled, folder, *flags):
-    with pytest.raises(SystemExit) as caught:
-        main(["run-batch", str(compiled), "-i", str(folder / "in"), "-o", str(folder / "out"), *flags])
-    return caught.value.code
-
-
-def results(folder):
-    return [json.loads(text) for text in (folder / "out").read_bytes().splitlines()]
 
 
 def test_bad_lines_are_recorded_and_a_rerun_does_only_what_is_left(compiled, omni, tmp_path):
@@ -59,7 +44,7 @@ def test_bad_lines_are_recorded_and_a_rerun_does_only_what_is_left(compiled, omn
     for name, body in bodies.items():
         assert body["choices"][0]["message"]["content"] == omni.generate(user(name), max_new_tokens=4).text
 
-    assert run("no model is needed", tmp_path) == 0
+    assert run(compiled, tmp_path) == 0
     assert results(tmp_path) == second
 
 
@@ -115,14 +100,14 @@ def test_the_input_is_read_lazily():
 @pytest.mark.parametrize("content", [line("a") + b"\n", b"notes"])
 def test_a_file_that_holds_no_results_is_left_alone(tmp_path, content):
     (tmp_path / "out").write_bytes(content)
-    with pytest.raises(InputError, match="not a batch result"), open_output(tmp_path / "out", IdSet()):
+    with pytest.raises(InputError, match="not a batch result"), open_output(tmp_path / "out", bool, IdSet()):
         pass
     assert [path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".lock"] == [content]
 
 
 def test_two_runs_cannot_share_an_output(tmp_path, capsys):
     (tmp_path / "in").write_bytes(line("a"))
-    with open_output(tmp_path / "out", IdSet()):
+    with locked(tmp_path / "out"):
         assert run("unused", tmp_path) == 2
     assert "Another run is writing" in capsys.readouterr().err
 

@@ -40,7 +40,7 @@ def run_batch(input_file: Path, output_file: Path, shard: tuple[int, int], **opt
     """Answer a file of chat, transcription and translation requests.
 
     The model is the one in the folder COMPILED, and both files are in OpenAI's Batch format. Run again, it
-    resumes from the results that are already written.
+    keeps each success whose request, local files and model are unchanged, and runs the other lines.
     """
     from qwen25_omni_neuron.serving.batch.run import run_batch
 

@@ -2,39 +2,66 @@
 
 import json
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs.refusals import reason_of
+from qwen25_omni_neuron.serving.batch.fingerprints import Fingerprint
 from qwen25_omni_neuron.serving.batch.input import IdSet, Line
+from qwen25_omni_neuron.serving.responses.input import Json
 
 RESUME = "Run the same command again to resume."
 _OPENING = b'{"id": "batch_req_'
 
 
 @contextmanager
-def open_output(path: Path, succeeded: IdSet) -> Iterator[BinaryIO]:
-    """Locks the output, keeps only its successes, and adds their ids to `succeeded`. A kill loses none."""
+def locked(path: Path) -> Iterator[Path]:
+    """Locks the output against other runs, and yields its real path."""
     if path.exists() and not path.is_file():
         raise _refusal(f"{path} is not a regular file, which a rerun needs")
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
     try:
         lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
     except Timeout:
         raise _refusal(f"Another run is writing {path}") from None
-    with lock, path.open("a+b") as old, draft.open("wb") as new:
+    with lock:
+        yield path
+
+
+def replaced_file(path: Path) -> Path:
+    """Where an output's successes go once they no longer answer their lines."""
+    return path.with_name(f"{path.name}.replaced")
+
+
+@contextmanager
+def open_output(path: Path, keeps: Callable[[Json], bool], succeeded: IdSet) -> Iterator[BinaryIO]:
+    """Leaves in a locked output the successes that `keeps` accepts, and adds their ids to `succeeded`.
+
+    The other successes are moved to its `replaced_file`. A kill loses none.
+    """
+    draft = path.with_name(f".{path.name}.partial")
+    with path.open("a+b") as old, draft.open("wb") as new:
         try:
             old.seek(0)
-            new.writelines(_successes(old, path, succeeded))
-            new.flush()
+            with tempfile.TemporaryFile(dir=path.parent) as stale:
+                for text, result in _successes(old, path):
+                    if result["custom_id"] in succeeded:
+                        continue
+                    if keeps(result):
+                        succeeded.add(result["custom_id"])
+                        new.write(text)
+                    else:
+                        stale.write(text)
+                new.flush()
+                _set_aside(stale, path)
             shutil.copymode(path, draft)
             draft.replace(path)
         finally:
@@ -46,8 +73,8 @@ def open_output(path: Path, succeeded: IdSet) -> Iterator[BinaryIO]:
                 new.close()
 
 
-def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
-    """Appends one line's result, and flushes it."""
+def write_result(file: BinaryIO, line: Line, status: int, body: Json, made_from: Fingerprint | None) -> Json:
+    """Appends one line's result, flushes it, and returns it."""
     name = uuid.uuid4().hex
     error = None
     if status != 200:
@@ -57,6 +84,7 @@ def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
         "custom_id": line.custom_id,
         "response": {"status_code": status, "request_id": f"req_{name}", "body": body},
         "error": error,
+        "fingerprint": made_from,
     }
     try:
         file.write(json.dumps(result).encode() + b"\n")
@@ -64,21 +92,30 @@ def write_result(file: BinaryIO, line: Line, status: int, body: Any) -> None:
     except OSError as failure:
         message = f"Cannot write the results ({reason_of(failure)}). Make room on their disk. {RESUME}"
         raise OmniError(message, code="cannot_write") from failure
+    return result
 
 
-def _successes(file: BinaryIO, path: Path, succeeded: IdSet) -> Iterator[bytes]:
+def _successes(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, Json]]:
     for number, text in enumerate(file, 1):
         if not text.strip():
             continue
         try:
             result = json.loads(text)
-            custom_id, failed = result["custom_id"], result["error"] or not result["response"]
+            _, failed = result["custom_id"], result["error"] or "body" not in (result["response"] or ())
         except (ValueError, LookupError, TypeError, RecursionError):
             if _OPENING.startswith(text.strip(b"\0\r\n")[: len(_OPENING)]):
                 continue  # torn by a kill
             raise _refusal(f"Line {number} of {path} is not a batch result, and would be lost") from None
-        if not failed and succeeded.add(custom_id):
-            yield text.rstrip() + b"\n"
+        if not failed:
+            yield text.rstrip() + b"\n", result
+
+
+def _set_aside(stale: BinaryIO, path: Path) -> None:
+    if stale.tell():
+        stale.seek(0)
+        with replaced_file(path).open("ab") as file:
+            shutil.copymode(path, replaced_file(path))
+            shutil.copyfileobj(stale, file)
 
 
 def _refusal(cause: str) -> InputError:

@@ -5,8 +5,8 @@ import math
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,8 +14,11 @@ from typing import Any, BinaryIO
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.inputs.refusals import reason_of
 from qwen25_omni_neuron.progress import Advance, Progress
-from qwen25_omni_neuron.serving.batch.input import IdSet, Line, lines_to_run, open_input
-from qwen25_omni_neuron.serving.batch.output import RESUME, open_output, write_result
+from qwen25_omni_neuron.serving.batch.fingerprints import Fingerprints
+from qwen25_omni_neuron.serving.batch.input import IdSet, Line, Requests, lines_to_run, open_input
+from qwen25_omni_neuron.serving.batch.output import RESUME, locked, open_output, replaced_file, write_result
+from qwen25_omni_neuron.serving.batch.resuming import Review
+from qwen25_omni_neuron.serving.batch.summary import Summary, cut_json_warning
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import parse_chat
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -29,48 +32,64 @@ from qwen25_omni_neuron.transcription.formats import as_json, formatted
 from qwen25_omni_neuron.validation import check_choice
 
 TICK_SECONDS = 0.5
+Route = Callable[[Service, dict[str, Any]], Awaitable[Any]]
 
 
 def run_batch(config: ServerConfig, source: Path, output: Path, shard: tuple[int, int] = (1, 1)) -> int:
-    """Runs the lines of `source` that have no success in `output` yet. Returns how many failed."""
-    progress = Progress()
+    """Runs the lines of `source` that no success in `output` answers yet. Returns how many failed."""
+    progress, summary = Progress(), Summary()
     with ExitStack() as held:
-        succeeded = held.enter_context(closing(IdSet()))
-        try:
-            requests = held.enter_context(open_input(source))
-            results = held.enter_context(open_output(output, succeeded))
-        except OSError as error:
-            message = f"Cannot open {error.filename or output} ({reason_of(error)}). Check the path and disk."
-            raise InputError(message, code="cannot_open") from error
-        total = sum(1 for _ in lines_to_run(requests, shard, succeeded))
-        if not total:
-            progress.say("No line is left to run.")
-            return 0
+        with _opening(output):
+            file, path = held.enter_context(open_input(source)), held.enter_context(locked(output))
         service = Service(
             replace(config, allowed_folders=None, max_queue=sys.maxsize, max_wait_seconds=math.inf)
         )
         service.load(preload=False)
         held.callback(service.close)
+        progress.say("Checking the model's files, and any earlier results ...")
+        fingerprints = Fingerprints(service.omni.engine.model, config)
+        succeeded = held.enter_context(closing(IdSet()))
+        with closing(Requests(file, shard)) as requests, _opening(output):
+            review = Review(requests, fingerprints, summary)
+            results = held.enter_context(open_output(path, review.keeps, succeeded))
+        for sentence in review.report(replaced_file(path)):
+            progress.warn(sentence)
+        total = sum(1 for _ in lines_to_run(file, shard, succeeded))
         try:
-            with progress.task("Running", total, "lines") as advance:
-                run = _Run(service, lines_to_run(requests, shard, succeeded), results, advance)
-                asyncio.run(run.finish())
+            if total:
+                with progress.task("Running", total, "lines") as advance:
+                    lines = lines_to_run(file, shard, succeeded)
+                    asyncio.run(_Run(service, fingerprints, lines, results, summary, advance).finish())
+            else:
+                progress.say("No line is left to run.")
         except KeyboardInterrupt:
             progress.say(f"Stopped. The results so far are in {output}. {RESUME}")
             raise
-    outcome = f"{total - run.failed:,} succeeded and {run.failed:,} failed"
-    progress.say(f"In this run, {outcome}. The results of all runs are in {output}.")
-    return run.failed
+    progress.say(f"Of all the results in {output}, " + "\n".join(summary.report()))
+    return summary.failed
 
 
+@contextmanager
+def _opening(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot open {error.filename or output} ({reason_of(error)}). Check the path and disk."
+        raise InputError(message, code="cannot_open") from error
+
+
+@dataclass
 class _Run:
-    def __init__(self, service: Service, lines: Iterator[Line], results: BinaryIO, advance: Advance) -> None:
-        self._service, self._lines, self._results, self._advance = service, lines, results, advance
-        self.failed = 0
+    service: Service
+    fingerprints: Fingerprints
+    lines: Iterator[Line]
+    results: BinaryIO
+    summary: Summary
+    advance: Advance
 
     async def finish(self) -> None:
         # Twice the slots, so that a prompt is ready whenever one is freed.
-        work = asyncio.gather(*(self._work() for _ in range(2 * self._service.info.slots)))
+        work = asyncio.gather(*(self._work() for _ in range(2 * self.service.info.slots)))
         try:
             while not work.done():
                 await asyncio.wait([work], timeout=TICK_SECONDS)
@@ -81,28 +100,39 @@ class _Run:
             await asyncio.gather(work, return_exceptions=True)
 
     def _check_engine(self) -> None:
-        if problem := self._service.check_engine():
+        if problem := self.service.check_engine():
             message = f"The engine has stopped: {problem} {RESUME}"
-            if self._service.omni.engine.health().problem:
+            if self.service.omni.engine.health().problem:
                 raise EngineError(message)
             print(f"Error: {message}", file=sys.stderr, flush=True)
-            self._service.media_workers.close()
+            self.service.media_workers.close()
             os._exit(1)  # a hung thread would block an orderly exit, and every result is flushed
 
     async def _work(self) -> None:
-        for line in self._lines:
+        for line in self.lines:
+            made_from = None
             try:
-                status, body = 200, await _answer(self._service, line)
+                route = _route(line)
+                # First, so that a file which changes meanwhile has its line run again.
+                made_from = await asyncio.to_thread(self.fingerprints.of, line.request)
+                status, body = _judged(await route(self.service, line.request["body"]))
             except Exception as error:
                 self._check_engine()  # or else every line that is left would be recorded as failed
                 status, body = describe(error)
-                self.failed += 1
-            write_result(self._results, line, status, body)
-            self._advance()
+            self.summary.add(write_result(self.results, line, status, body, made_from))
+            self.advance()
             await asyncio.sleep(0)  # a bad line never waits, and a run of them must not starve the rest
 
 
-async def _answer(service: Service, line: Line) -> Any:
+def _judged(body: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """A reply's status and body. JSON that was cut short is a failure, which keeps what was written."""
+    if warning := cut_json_warning(body):
+        status, error = describe(HttpError(400, "incomplete_json", warning))
+        return status, body | error
+    return 200, body
+
+
+def _route(line: Line) -> Route:
     if line.problem:
         raise HttpError(400, *line.problem)
     url, body = line.request.get("url"), line.request.get("body")
@@ -110,7 +140,7 @@ async def _answer(service: Service, line: Line) -> Any:
     check_choice("url", url, _ROUTES, code="invalid_request")
     if not isinstance(body, dict):
         raise HttpError(400, "invalid_request", "A line needs a body that is an object.", "body")
-    return await _ROUTES[url](service, body)
+    return _ROUTES[url]
 
 
 async def _chat(service: Service, body: dict[str, Any]) -> Any:
@@ -139,7 +169,7 @@ async def _transcription(service: Service, body: dict[str, Any], translate: bool
     return result if isinstance(result, dict) else as_json(transcript)
 
 
-_ROUTES: dict[str, Callable[[Service, dict[str, Any]], Awaitable[Any]]] = {
+_ROUTES: dict[str, Route] = {
     "/v1/chat/completions": _chat,
     "/v1/responses": _response,
     "/v1/audio/transcriptions": partial(_transcription, translate=False),
