@@ -386,7 +386,7 @@ def test_options_that_ask_for_nothing(ask):
     plain = {"presence_penalty": 0, "logit_bias": {}, "top_logprobs": 0, "response_format": {"type": "text"}}
     from_vllm = {"top_k": -1, "ignore_eos": False, "chat_template_kwargs": {"enable_thinking": False}}
     neutral = ask(
-        [{**HELLO[0], "name": "Ann", "refusal": None, "annotations": []}],
+        [{**HELLO[0], "name": None, "refusal": None, "annotations": []}],
         stop=None,
         stream_options={"continuous_usage_stats": True},
         extra_body=from_vllm,

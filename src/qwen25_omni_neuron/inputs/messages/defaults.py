@@ -37,7 +37,7 @@ def with_defaults(
         if not isinstance(message.get("content"), list | tuple):
             completed.append(message)
             continue
-        parts = zip(message["content"], checked.parts, strict=True)
+        parts = zip(message["content"], checked.parts, strict=False)  # a refusal may follow the content
         completed.append({**message, "content": [{**part, **added.get(item, {})} for part, item in parts]})
     return completed
 

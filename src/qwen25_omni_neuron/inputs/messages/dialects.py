@@ -13,7 +13,7 @@ from qwen25_omni_neuron.validation import brief
 
 # Each of Qwen's types, and its other names. Any of them may be the type or the key of the value.
 SPELLINGS = {
-    "text": ("input_text", "output_text"),
+    "text": ("input_text", "output_text", "refusal"),
     "image": ("image_url", "input_image", "image_pil"),
     "audio": ("audio_url", "input_audio"),
     "video": ("video_url",),

@@ -58,6 +58,7 @@ class Message:
     parts: tuple[str | Item, ...]
     calls: tuple[PastCall, ...] = ()  # an assistant's
     call_id: str | None = None  # the call that a tool's result answers
+    speaker: str = ""  # OpenAI's `name`
 
     @property
     def text(self) -> str:
@@ -76,6 +77,7 @@ def parse_messages(messages: Any, access: Access | None = None) -> list[Message]
     _check_limit(len(items_of(parsed)), limits.MAX_ITEMS, "images, clips and videos")
     texts = [part for message in parsed for part in message.parts if isinstance(part, str)]
     texts += [call.arguments for message in parsed for call in message.calls]
+    texts += [message.speaker for message in parsed]
     _check_limit(sum(map(len, texts)), MAX_CHARACTERS, "characters of text")
     return parsed
 
@@ -111,9 +113,12 @@ def _message(message: Any, place: str, access: Access | None) -> Message:
             raise malformed(f"{place} has {key!r}, which the model would not see. Move it into 'content'.")
     calls = _calls(message, place)
     call_id = parse_call_id(message.get("tool_call_id"), f"{place}.tool_call_id") if role == "tool" else None
-    if content is None and (calls or role == "tool"):
+    refusal = (_text(message["refusal"], f"{place}.refusal"),) if _has(message, "refusal") else ()
+    if content is None and (calls or refusal or role == "tool"):
         content = ""
-    return Message(ROLES[role], _parts(content, place, access), calls, call_id)
+    # A result's name is its function's, which its call already gives.
+    speaker = _text(message["name"], f"{place}.name") if _has(message, "name") and role != "tool" else ""
+    return Message(ROLES[role], _parts(content, place, access) + refusal, calls, call_id, speaker)
 
 
 def _has(message: Mapping[Any, Any], key: str) -> bool:

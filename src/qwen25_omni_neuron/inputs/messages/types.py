@@ -1,7 +1,7 @@
 """The type of `messages`, for editors and type checkers. docs/inputs.md says what each key means."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Source = Any  # a path, a URL, bytes, an open file, a PIL image, an array, a list of frames or an Embedding
 
@@ -46,8 +46,9 @@ class _Located(TypedDict, total=False):
 class TextPart(TypedDict, total=False):
     """Text in a message."""
 
-    type: Literal["text", "input_text", "output_text"]
+    type: Literal["text", "input_text", "output_text", "refusal"]
     text: str
+    refusal: str
 
 
 class ImagePart(ImageOptions, _Located, total=False):
@@ -89,6 +90,7 @@ class ChatMessage(TypedDict):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Sequence[ContentPart]
+    name: NotRequired[str]
 
 
 class CalledFunction(TypedDict):
@@ -112,6 +114,7 @@ class ToolCallMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | Sequence[ContentPart] | None
     tool_calls: Sequence[ToolCallPart]
+    name: str
 
 
 class ToolMessage(TypedDict):

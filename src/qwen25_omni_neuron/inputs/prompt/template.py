@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -94,7 +95,7 @@ class ChatTemplate:
     def _write(self, messages: list[Message], tools: Tools) -> str:
         """The prompt's text, with the caller's own markers masked."""
         clean = self._mask_with_tags if uses_tools(messages, tools) else self._mask
-        messages = [_with_clean_text(message, clean) for message in messages]
+        messages = [_with_clean_text(message, clean) for message in _with_speakers(messages)]
         if not self._takes_tools:
             messages, tools = as_plain_turns(messages, tools, clean, self._system_prompt), ()
         turns = [
@@ -196,6 +197,19 @@ class ChatTemplate:
                 f"The checkpoint's chat template does not place the {len(items)} media items in order. "
                 "Move them to user messages, or use Qwen2.5-Omni's own template."
             )
+
+
+def _with_speakers(messages: list[Message]) -> list[Message]:
+    """Begins each named turn with its speaker's name, since Qwen's template has no place for one."""
+    # The model would copy an assistant's name into its reply, and the voices need their exact system prompt.
+    # So those two roles are named only where there are several speakers to tell apart.
+    speakers = Counter(role for role, name in {(each.role, each.speaker) for each in messages} if name)
+    return [
+        replace(each, parts=(f"{each.speaker}: ", *each.parts))
+        if each.speaker and (each.role == "user" or speakers[each.role] > 1)
+        else each
+        for each in messages
+    ]
 
 
 def _with_clean_text(message: Message, clean: Clean) -> Message:
