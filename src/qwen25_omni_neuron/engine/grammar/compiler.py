@@ -5,7 +5,7 @@ import re
 import threading
 import unicodedata
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cachetools import LRUCache
@@ -13,17 +13,24 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from qwen25_omni_neuron.background import in_background
+from qwen25_omni_neuron.engine.grammar.any_order import ONE_LINE, AnyOrderRules
 from qwen25_omni_neuron.engine.grammar.calls import CLOSING_TAG, MAX_CALLS, OPENING_TAG, header_of
-from qwen25_omni_neuron.engine.grammar.schemas import UnsupportedSchemaError, as_arguments, narrowed, outline
+from qwen25_omni_neuron.engine.grammar.schemas import (
+    UnsupportedSchemaError,
+    as_arguments,
+    json_rule,
+    narrowed,
+    outline,
+)
 from qwen25_omni_neuron.engine.json_options import Json, callable_functions, refusal
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 
 CACHED_GRAMMARS = 32
-LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)  # an optional key takes 4 items
+# An optional key takes 4 items of a row. A mask builds a row for each token that can end a piece of JSON.
+LIMITS = LLParserLimits(max_items_in_row=5000, step_max_items=1_000_000, verbose_errors=False)
 # One blank, or one line break and its indent, so that a model cannot go on writing blanks.
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 @dataclass(eq=False)
@@ -34,7 +41,7 @@ class Grammar:
     tokenizer: LLTokenizer
     option: str  # the one to name in an error
     waits_for_call: bool  # the reply is free text until a call begins, and the matcher starts after the tag
-    warnings: dict[str, str]  # by the name of the tool, for a reply that calls it
+    warnings: dict[str, tuple[str, ...]]  # by the name of the tool, for a reply that calls it
     failed: bool = False  # the copies share a lexer, which may be spoiled for all of them
 
     def failure(self, error: str) -> InputError:
@@ -92,23 +99,26 @@ class GrammarCompiler:
             rules.append('%llguidance {"no_forcing": true}')
 
         def matcher_of(arguments: list[_Arguments]) -> LLMatcher:
-            source = [*rules, *(f"arguments_{at}: {each.rule}" for at, each in enumerate(arguments))]
-            matcher = LLMatcher(tokenizer, "\n".join(source), log_level=0, limits=LIMITS)
+            source = _source([*rules, *(rule for each in arguments for rule in each.rules)])
+            matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
             matcher.compute_bitmask()  # the first mask is the slowest, and shows a schema that nothing meets
             return matcher
 
-        matcher = matcher_of(arguments := [_arguments_of(each) for each in functions])
+        arguments = [_arguments_of(each, f"arguments_{at}") for at, each in enumerate(functions)]
+        matcher = matcher_of(arguments)
         if matcher.is_error() and not all(each.get("strict") for each in functions):
             # Schemas that each look fine can still be too much, alone or together.
             arguments = [
-                exact if function.get("strict") else _outline_of(function, matcher.get_error())
-                for function, exact in zip(functions, arguments, strict=True)
+                arguments[at]
+                if each.get("strict")
+                else _outline_of(each, f"arguments_{at}", matcher.get_error())
+                for at, each in enumerate(functions)
             ]
             matcher = matcher_of(arguments)
         option = "tools" if schema is None else "response_format"
         if matcher.is_error():
             raise _unsupported(option, "a schema", matcher.get_error())
-        warnings = {each.name: each.warning for each in arguments if each.warning}
+        warnings = {each.name: each.warnings for each in arguments}
         return Grammar(matcher, tokenizer, option, waits_for_call, warnings)
 
     def _calls_rule(self, after_tag: bool, several: bool) -> str:
@@ -131,48 +141,74 @@ class GrammarCompiler:
 
 @dataclass(frozen=True)
 class _Arguments:
-    """The rule for one function's arguments, and a warning if it enforces less than the schema."""
+    """The rules for one function's arguments, and warnings where they differ from the schema."""
 
     name: str
-    rule: str
-    warning: str | None = None
+    rules: list[str]
+    warnings: tuple[str, ...] = ()
 
 
-def _arguments_of(function: Json) -> _Arguments:
+def _arguments_of(function: Json, start: str) -> _Arguments:
+    """`start` is the name of the first rule."""
     name, parameters = function["name"], function.get("parameters", {})
     if function.get("strict"):
         subject = f"a schema for {name}"
         if parameters.get("type", "object") != "object":
             raise _unsupported("tools", subject, "its type must be object")
-        return _Arguments(name, _exact_rule(as_arguments(parameters), _ONE_LINE, "tools", subject))
+        rule = _exact_rule(as_arguments(parameters), ONE_LINE, "tools", subject)
+        return _Arguments(name, [f"{start}: {rule}"])
     try:
-        rule, ignored = _rule(as_arguments(parameters), {**_ONE_LINE, "lenient": True})
+        arguments, ignored = _in_any_order(name, as_arguments(parameters), start)
     except UnsupportedSchemaError as error:
-        return _outline_of(function, str(error))
+        return _outline_of(function, start, str(error))
     warning = f"Part of the schema of {name} was not enforced: {'; '.join(map(_reason, ignored[:5]))}."
-    return _Arguments(name, rule, warning if ignored else None)
+    return replace(arguments, warnings=(warning, *arguments.warnings)) if ignored else arguments
 
 
-def _outline_of(function: Json, error: str) -> _Arguments:
-    name, (rule, _) = function["name"], _rule(outline(function.get("parameters", {})), _ONE_LINE)
+def _outline_of(function: Json, start: str, error: str) -> _Arguments:
+    arguments, _ = _in_any_order(name := function["name"], outline(function.get("parameters", {})), start)
     warning = f"Only the names and types of the arguments of {name} were enforced: {_reason(error)}."
-    return _Arguments(name, rule, warning)
+    return replace(arguments, warnings=(warning, *arguments.warnings))
+
+
+def _in_any_order(name: str, schema: Json, start: str) -> tuple[_Arguments, list[str]]:
+    """Returns the arguments of a function that is not strict, and what llguidance ignores of its schema."""
+    rule = json_rule(schema := narrowed(schema), {**ONE_LINE, "lenient": True})
+    ignored = _validate([f"start: {rule}"])
+    try:
+        rules = AnyOrderRules(start, schema)
+        _validate([f"start: {start}", *rules.lines])
+    except UnsupportedSchemaError as error:
+        lines, cause = [f"{start}: {rule}"], _reason(str(error))
+    else:
+        lines, cause = rules.lines, "an object is merged with another, or limits its keys"
+        if not rules.keeps_some_order:
+            return _Arguments(name, lines), ignored
+    warning = (
+        f"The arguments of {name} had to follow the order of its schema, so the model may have left one "
+        f"out: {cause}. Simplify the schema."
+    )
+    return _Arguments(name, lines, (warning,)), ignored
 
 
 def _exact_rule(schema: Json, layout: Json, option: str, subject: str) -> str:
     try:
-        return _rule(schema, layout)[0]
+        _validate([f"start: {(rule := json_rule(narrowed(schema), layout))}"])
     except UnsupportedSchemaError as error:
         raise _unsupported(option, subject, str(error)) from None
+    return rule
 
 
-def _rule(schema: Json, settings: Json) -> tuple[str, list[str]]:
-    """Returns a schema in llguidance's Lark, and what it ignores of it."""
-    rule = "%json " + json.dumps({**narrowed(schema), "x-guidance": settings})
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=LIMITS)
+def _validate(rules: list[str]) -> list[str]:
+    """Returns what llguidance ignores of these rules. Raises if it refuses them."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(_source(rules), limits=LIMITS)
     if failed:
         raise UnsupportedSchemaError(messages[0])
-    return rule, messages
+    return messages
+
+
+def _source(rules: list[str]) -> str:
+    return "\n".join(dict.fromkeys(rules))
 
 
 def _unsupported(option: str, subject: str, error: str) -> InputError:
@@ -182,7 +218,8 @@ def _unsupported(option: str, subject: str, error: str) -> InputError:
 
 def _reason(error: str) -> str:
     """Cuts a message of llguidance down to what concerns the schema."""
-    text = re.split(r"\n +1 \| |\n<|\. Enable |\. This may ", error)[0]
+    text = re.split(r"\n +\d+ \| |\n<|\. Enable |\. This may ", error)[0]
     text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", text)
     text = text.replace("NoExtensionBias", "no value meets it").replace("Unimplemented keys", "unsupported")
+    text = re.sub(r"panic: assertion failed: grammar\.symbols.*", "it is too large", text, flags=re.DOTALL)
     return " ".join(text.split())[:300].rstrip(".")

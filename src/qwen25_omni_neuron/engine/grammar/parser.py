@@ -48,7 +48,7 @@ class ReplyParser:
     def warnings(self) -> list[str]:
         """Sentences about what was not enforced in the calls that were made, and about JSON that was cut."""
         known = self._grammar.warnings if self._grammar else {}
-        warnings = list(dict.fromkeys(known[call.name] for call in self.tool_calls if call.name in known))
+        warnings = list(dict.fromkeys(each for call in self.tool_calls for each in known[call.name]))
         if self._matcher is not None and self.finish_reason == "length":
             cut = "a tool call" if self.calling else "its JSON"
             warnings.append(

@@ -1,5 +1,7 @@
 """Prepares a JSON schema for llguidance. Whatever a narrowed schema allows, the original allows too."""
 
+import json
+import re
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
@@ -11,11 +13,12 @@ MAX_PROPERTIES = 500  # of one object. The time to compile grows with the square
 MAX_REFERENCE_DEPTH = 800
 LARGEST_EXACT = 2**53  # llguidance reads every number as a float
 
-_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _EMPTY_KEYWORDS = {"type", "title", "description", "$schema"}
 _OBJECT_KEYWORDS = {"properties", "required", "patternProperties", "minProperties"}
+_UNNAMED_CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")  # JSON can write it only with \u
 
 
 class UnsupportedSchemaError(ValueError):
@@ -30,7 +33,7 @@ def narrowed(schema: Json) -> Json:
     if _reference_depth(schema) > MAX_REFERENCE_DEPTH:
         raise UnsupportedSchemaError("it has too many different $ref targets")
     schema = deepcopy(schema)
-    parts = list(_parts(schema))
+    parts = list(parts_of(schema))
     # Where schemas are merged, one part's keys are additional to another's.
     merges = any(map(_merges_objects, parts))
     for part in parts:
@@ -46,6 +49,16 @@ def narrowed(schema: Json) -> Json:
         if lists_its_keys and not merges:
             part.setdefault("additionalProperties", False)
     return schema
+
+
+def json_rule(schema: Json, settings: Json) -> str:
+    """Returns a schema in llguidance's Lark. Its strings take any \\u escape, or else none."""
+    escapes: Json = {"json_allow_general_unicode_escapes": True}
+    # Under a pattern llguidance takes \u only for control characters, so \u00e3 would be forced into one.
+    has_pattern = any(part.keys() & {"pattern", "patternProperties"} for part in parts_of(schema))
+    if has_pattern and not any(_UNNAMED_CONTROL.search(str(each)) for each in _leaves(schema)):
+        escapes = {"json_allowed_escapes": 'nrbtf\\"'}
+    return "%json " + json.dumps({**schema, "x-guidance": settings | escapes})
 
 
 def as_arguments(parameters: Json) -> Json:
@@ -65,7 +78,7 @@ def outline(parameters: Json) -> Json:
     return {
         "type": "object",
         "properties": {
-            name: {"type": each["type"]} if isinstance(each, dict) and each.get("type") in _TYPES else {}
+            name: {"type": each["type"]} if isinstance(each, dict) and each.get("type") in TYPES else {}
             for name, each in listed.items()
         },
         "required": [name for name in listed if name in required],
@@ -73,18 +86,18 @@ def outline(parameters: Json) -> Json:
     }
 
 
-def _parts(schema: Any) -> Iterator[Json]:
+def parts_of(schema: Any) -> Iterator[Json]:
     """Yields a schema and each schema inside it."""
     if isinstance(schema, list):
         for each in schema:
-            yield from _parts(each)
+            yield from parts_of(each)
     elif isinstance(schema, dict):
         yield schema
         for keyword in schema:
             if keyword in _NAMED_SCHEMAS:
-                yield from _parts(list(_member(schema, keyword, dict).values()))
+                yield from parts_of(list(_member(schema, keyword, dict).values()))
             elif keyword in _SCHEMAS:
-                yield from _parts(schema[keyword])
+                yield from parts_of(schema[keyword])
 
 
 def _merges_objects(part: Json) -> bool:
