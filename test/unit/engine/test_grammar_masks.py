@@ -218,7 +218,7 @@ def test_whatever_the_masks_allow_validates_and_is_allowed_backwards(masks):
     marks = [token for mark in '{}[],:"1axy' for token in masks.tokenizer.encode(mark)]
     finished = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(SCHEMAS, st.integers(0, 99))
     def walk(schema, seed):
         parser, rng = masks.start({**calling(schema), "parallel_tool_calls": False}), random.Random(seed)

@@ -74,7 +74,7 @@ class AnyOrderRules:
         return name
 
     def _choices(self, schema: Json) -> list[str]:
-        """The alternatives of a `$ref` or an `anyOf`. There are none where schemas would have to be merged."""
+        """The alternatives of a `$ref` or an `anyOf`. It is empty where schemas would be merged."""
         typed = {"type": schema["type"]} if "type" in schema else {}
         match [(key, value) for key, value in schema.items() if key != "type"]:
             case [("$ref", pointer)]:

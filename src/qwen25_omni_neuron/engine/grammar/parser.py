@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from qwen25_omni_neuron.engine.grammar.calls import OPENING_TAG, ToolCallParser
 from qwen25_omni_neuron.engine.grammar.compiler import Grammar, GrammarCompiler
+from qwen25_omni_neuron.engine.grammar.schemas import description_warnings
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import FinishReason, ToolCall, ToolCallDelta
 from qwen25_omni_neuron.engine.sampling.detokenizer import Detokenizer
@@ -21,6 +22,7 @@ class ReplyParser:
         self.finish_reason: FinishReason | None = None
         self.calling = False  # whether the text is over and the calls have begun
         self._grammar, self._end_tokens = compiler.compile(options), compiler.end_tokens
+        self._format_warnings = description_warnings(options.response_format)
         self._ignore_eos, self._opening_token = options.ignore_eos, compiler.added_tokens.get(OPENING_TAG)
         barred = options.tools and options.tool_choice == "none"
         self.forbidden = [self._opening_token] if barred and self._opening_token is not None else []
@@ -46,7 +48,7 @@ class ReplyParser:
 
     @property
     def warnings(self) -> list[str]:
-        """Sentences about what was not enforced in the calls that were made, and about JSON that was cut."""
+        """Sentences about what was left unused of this reply's schemas, and about JSON that was cut."""
         known = self._grammar.warnings if self._grammar else {}
         warnings = list(dict.fromkeys(each for call in self.tool_calls for each in known[call.name]))
         if self._matcher is not None and self.finish_reason == "length":
@@ -54,7 +56,7 @@ class ReplyParser:
             warnings.append(
                 f"The token limit cut the reply in {cut}, which may not parse. Allow more tokens."
             )
-        return warnings
+        return [*self._format_warnings, *warnings]
 
     @property
     def spoken_tokens(self) -> int | None:

@@ -51,6 +51,14 @@ def narrowed(schema: Json) -> Json:
     return schema
 
 
+def description_warnings(response_format: Json | None) -> list[str]:
+    """Warns if a format has descriptions, which are meant for a model that is shown the schema."""
+    described = (response_format or {}).get("json_schema", {})
+    if not any(part.get("description") for part in (described, *parts_of(described.get("schema")))):
+        return []
+    return ["The model is not shown the descriptions in response_format. Move what they say into the prompt."]
+
+
 def json_rule(schema: Json, settings: Json) -> str:
     """Returns a schema in llguidance's Lark. Its strings take any \\u escape, or else none."""
     escapes: Json = {"json_allow_general_unicode_escapes": True}

@@ -16,6 +16,7 @@ from qwen25_omni_neuron.engine.outputs import (
     ToolCallDelta,
 )
 from qwen25_omni_neuron.serving.chat.audio import StreamEncoder, encode_whole
+from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings, warnings_field
 from qwen25_omni_neuron.serving.chat.request import ChatRequest
 from qwen25_omni_neuron.serving.http.errors import spelled_as
 from qwen25_omni_neuron.serving.service import Service
@@ -59,7 +60,7 @@ class Completion:
             "object": "chat.completion",
             "choices": [choice],
             "usage": asdict(reply.usage),
-            **_warnings(reply),
+            **self._warnings(reply),
         }
 
     async def chunks(self) -> AsyncGenerator[Json]:
@@ -86,9 +87,12 @@ class Completion:
         if self._speaks:
             await self._service.turns.put(self._audio["id"], reply.text)
             yield self._chunk({"audio": {"data": encoder.finish()}})
-        yield self._chunk({}, _finish_reason(reply)) | _warnings(reply)
+        yield self._chunk({}, _finish_reason(reply)) | self._warnings(reply)
         if request.include_usage:
             yield self._chunk({}) | {"choices": [], "usage": asdict(reply.usage)}
+
+    def _warnings(self, reply: Reply) -> Json:
+        return warnings_field([*ignored_warnings(self._request.ignored), *reply.warnings])
 
     def _text_delta(self, text: str) -> Json:
         return {"audio": {"transcript": text}} if self._speaks else {"content": text}
@@ -122,7 +126,3 @@ def _finish_reason(reply: Reply) -> str:
     """Speech that was cut counts as `length` too, unless that would hide finished calls from an agent."""
     speech_cut = reply.finish_reason == "stop" and reply.speech_finish_reason == "length"
     return "length" if speech_cut else reply.finish_reason
-
-
-def _warnings(reply: Reply) -> Json:
-    return {"warnings": reply.warnings} if reply.warnings else {}

@@ -9,9 +9,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, Options
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
-from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION
+from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION, MAX_PARTS
 from qwen25_omni_neuron.serving.chat.audio import FORMATS
-from qwen25_omni_neuron.serving.http.bodies import checked_body, option_field, option_fields
+from qwen25_omni_neuron.serving.chat.ignored import ignored_fields
+from qwen25_omni_neuron.serving.http.bodies import IGNORED, checked_body, option_field, option_fields
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.turns import SpokenTurns
@@ -19,6 +20,7 @@ from qwen25_omni_neuron.serving.voices import VoiceId
 from qwen25_omni_neuron.validation import check_choice
 
 _CURES = {"functions": "Use tools", "function_call": "Use tool_choice", "max_new_tokens": "Use max_tokens"}
+_HINTS = ("prompt_cache_breakpoint", "annotations")  # keys of a part
 
 
 class _Strict(BaseModel):
@@ -31,6 +33,8 @@ class _AudioOptions(_Strict):
 
 
 class _StreamOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     include_usage: bool | None = None
 
 
@@ -80,6 +84,7 @@ class ChatRequest:
     audio_format: str
     stream: bool
     include_usage: bool
+    ignored: list[str]  # the paths of the fields that have no effect
 
 
 async def parse_chat(raw: Any, service: Service) -> ChatRequest:
@@ -99,15 +104,41 @@ async def parse_chat(raw: Any, service: Service) -> ChatRequest:
     }
     with spelled_as(spellings):
         options = await asyncio.to_thread(service.options, **given)  # schemas take time to check
-    messages = body.messages
+    messages, ignored = body.messages, _ignored_options(raw, body, speaks=voice is not None)
     if len(messages) <= MAX_MESSAGES:  # more would hold up the event loop, and are refused later
         messages = [await _message(message, index, service.turns) for index, message in enumerate(messages)]
+        ignored += await asyncio.to_thread(_ignored_in_messages, body.messages, messages)
     processor = body.mm_processor_kwargs or ProcessorOptions()
     if defaults := processor.model_dump(exclude={"use_audio_in_video"}, exclude_none=True):
         with spelled_as({name: f"mm_processor_kwargs.{name}" for name in defaults}):
             messages = await asyncio.to_thread(with_defaults, messages, **defaults)
     usage = bool(body.stream_options and body.stream_options.include_usage)
-    return ChatRequest(body.model, messages, options, spellings, audio.format, bool(body.stream), usage)
+    return ChatRequest(
+        body.model, messages, options, spellings, audio.format, bool(body.stream), usage, ignored
+    )
+
+
+def _ignored_options(raw: dict[str, Any], body: ChatBody, speaks: bool) -> list[str]:
+    names = IGNORED | (set() if speaks else {"audio", "voice", "speaker"})
+    if body.max_completion_tokens not in (None, body.max_tokens):
+        names.add("max_tokens")
+    ignored = ignored_fields({name: raw[name] for name in raw if name in names})
+    return ignored + ignored_fields(dict(body.stream_options or ()), "stream_options", ["include_usage"])
+
+
+def _ignored_in_messages(given: list[dict[str, Any]], read: list[dict[str, Any]]) -> list[str]:
+    """`read` has transcripts in the place of spoken turns."""
+    ignored, room = [], MAX_PARTS  # more parts are refused later
+    for index, message in enumerate(given):
+        content, place = message.get("content"), f"messages[{index}].content"
+        if isinstance(content, str) and content and content != read[index]["content"]:
+            ignored.append(place)
+        parts = content[:room] if isinstance(content, list) else []
+        room -= len(parts)
+        for at, part in enumerate(parts):
+            if isinstance(part, dict) and (hints := {name: part[name] for name in _HINTS if name in part}):
+                ignored += ignored_fields(hints, f"{place}[{at}]")
+    return ignored
 
 
 def _voice(body: ChatBody) -> tuple[str, str | None]:

@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from qwen25_omni_neuron.engine.grammar.schemas import description_warnings
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_CHARACTERS
+from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings
 from qwen25_omni_neuron.serving.chat.request import ChatBody, parse_chat
 from qwen25_omni_neuron.serving.http.bodies import checked_body
 from qwen25_omni_neuron.serving.http.errors import HttpError, spelled_as
@@ -49,4 +51,7 @@ async def _chat_count(raw: dict[str, Any], service: Service) -> dict[str, Any]:
         fields = asdict(await service.count(request.messages, request.options))
     limit = request.spellings["max_new_tokens"]
     fields["warnings"] = [warning.replace("max_new_tokens", limit) for warning in fields["warnings"]]
+    fields["warnings"] += ignored_warnings(request.ignored) + description_warnings(
+        request.options.response_format
+    )
     return {"count": fields.pop("prompt_tokens"), **fields}

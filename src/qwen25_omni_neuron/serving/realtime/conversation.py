@@ -10,6 +10,7 @@ from typing import Any
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import REPLY_TOKENS
+from qwen25_omni_neuron.serving.chat.ignored import warnings_field
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.events import Outbox
@@ -82,7 +83,12 @@ class Conversation:
 
     def _announce(self, change: str, item: Item) -> None:
         previous = self.id_before(self.items.index(item))
-        self._outbox.add(f"conversation.item.{change}", previous_item_id=previous, item=item.as_json())
+        self._outbox.add(
+            f"conversation.item.{change}",
+            previous_item_id=previous,
+            item=item.as_json(),
+            **warnings_field(item.warnings),
+        )
 
     def _fit(self, items: list[Item], settings: Settings) -> Fit:
         context = self._service.info.max_model_len

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from qwen25_omni_neuron.progress import log
+from qwen25_omni_neuron.serving.chat.ignored import ignored_fields
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.websockets import event_text
 from qwen25_omni_neuron.serving.realtime.settings import Fields, Name, ResponseSettings, Settings, Text
@@ -69,6 +70,15 @@ class NewPart(Fields):
     audio: str | None = None
     image_url: str | None = None
     detail: Literal["auto", "low", "high"] = "auto"
+
+    def ignored(self, place: str) -> list[str]:
+        """The paths of the fields that this type of part does not use. The model never hears a past reply."""
+        words = "transcript" if self.transcript else "text"
+        used = {
+            "input_image": ["image_url", "detail"],
+            "input_audio": ["audio", "transcript" if self.audio else words],
+        }
+        return ignored_fields(dict(self), place, ["type", *used.get(self.type, [words])])
 
 
 class NewItem(Fields):

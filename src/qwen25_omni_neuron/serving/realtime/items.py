@@ -13,6 +13,7 @@ from qwen25_omni_neuron.inputs.audio.reading import TOKENS_A_SECOND
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
+from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.events import NewCall, NewMessage, NewPart, NewResult
@@ -77,6 +78,7 @@ class Item:
     parts: list[Part]
     id: str = field(default_factory=partial(new_id, "item"))
     status: str = "completed"
+    warnings: list[str] = field(default_factory=list)  # about what the client sent
 
     def as_json(self, with_sound: bool = False) -> dict[str, Any]:
         """The item as the protocol has it."""
@@ -136,7 +138,7 @@ async def read_item(service: Service, new: NewMessage | NewCall | NewResult, for
         return CallItem(id=item_id, call_id=call_id, name=new.name, arguments=new.arguments)
     if isinstance(new, NewResult):
         return ResultItem(id=item_id, call_id=new.call_id, output=new.output)
-    parts = []
+    parts, ignored = [], []
     for index, part in enumerate(new.content):
         place = f"item.content[{index}]"
         types = PART_TYPES[new.role]
@@ -146,6 +148,7 @@ async def read_item(service: Service, new: NewMessage | NewCall | NewResult, for
         if kind not in types:
             message = f"A message with the role {new.role} cannot hold {part.type}. Use {' or '.join(types)}."
             raise HttpError(400, "invalid_item", message, f"{place}.type")
+        ignored += part.ignored(place)
         if part.type == "input_image":
             parts.append(await _read_image(service, part, place))
         elif part.type == "input_audio" and (part.audio or part.transcript is None):
@@ -153,7 +156,7 @@ async def read_item(service: Service, new: NewMessage | NewCall | NewResult, for
             parts[-1].text = part.transcript
         else:
             parts.append(Part(kind, part.transcript or part.text))
-    return Item(new.role, parts, item_id)
+    return Item(new.role, parts, item_id, warnings=ignored_warnings(ignored))
 
 
 async def read_sound(service: Service, sound: bytes, form: Format) -> Part:

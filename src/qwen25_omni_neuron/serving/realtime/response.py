@@ -10,6 +10,7 @@ import numpy as np
 
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, ToolCallDelta, Usage
+from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings, warnings_field
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.recorder import report
 from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT, current, part_of_session
@@ -18,7 +19,7 @@ from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
 from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
 from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part
-from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, Settings
 from qwen25_omni_neuron.serving.service import Service
 
 
@@ -32,8 +33,9 @@ class Response:
         conversation: Conversation,
         fit: Fit,
         settings: Settings,
-        metadata: dict[str, str] | None = None,
+        changes: ResponseSettings,
     ) -> None:
+        """`changes` is what the client set for this response alone, and `settings` already has it."""
         self.id, self.fit, self.failed = new_id("resp"), fit, False
         self.output: list[Item] = []  # the items that the client knows of
         self.is_active = False  # the client has been told of its start, and not yet of its end
@@ -41,7 +43,8 @@ class Response:
         self._calls: dict[int, CallItem] = {}
         self._earlier: set[str] = set()  # the ids of the items that its next one must follow
         self._outbox, self._conversation = outbox, conversation
-        self._settings, self._metadata = settings, metadata
+        self._settings, self._metadata = settings, changes.metadata
+        self._warnings = ignored_warnings(changes.ignored())
         self._part = Part("output_audio" if settings.speaks else "output_text", "")
         self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
         self._text_field = "transcript" if settings.speaks else "text"
@@ -103,6 +106,7 @@ class Response:
 
     def _complete(self, reply: Reply) -> None:
         self._record.status = 200
+        self._warnings += reply.warnings
         self._add_sound(self._encoder.push(np.empty(0, np.float32), last=True))
         self._part.fully_spoken = reply.speech_finish_reason == "stop"
         if "length" in (reply.finish_reason, reply.speech_finish_reason):
@@ -124,7 +128,7 @@ class Response:
             output=[item.as_json() for item in self.output],
             usage=usage and _usage_as_json(usage),
         )
-        self._outbox.add("response.done", response=response)
+        self._outbox.add("response.done", response=response, **warnings_field(self._warnings))
 
     def _open(self, item: Item) -> None:
         """Adds an item to the conversation, before any that the user has added since the release."""
@@ -195,6 +199,7 @@ class Response:
         return {
             "object": "realtime.response",
             "id": self.id,
+            "conversation_id": self._conversation.id,
             "status": status,
             "status_details": None,
             "output_modalities": ["audio" if self._settings.speaks else "text"],

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings, warnings_field
 from qwen25_omni_neuron.serving.http.errors import HttpError, validated
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime import events
@@ -16,13 +17,14 @@ from qwen25_omni_neuron.serving.realtime.formats import from_base64
 from qwen25_omni_neuron.serving.realtime.items import Item, longest_clip_ms, read_item, read_sound
 from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
 from qwen25_omni_neuron.serving.realtime.response import Response
-from qwen25_omni_neuron.serving.realtime.settings import Settings, TurnDetection
+from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, Settings, TurnDetection
 from qwen25_omni_neuron.serving.realtime.transcripts import Transcriber
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import check_choice
 
 LEAST_COMMIT_MS = 100  # as OpenAI's clients expect
 ROUNDING_MS = 100  # by which a client's count of what it played may pass the sound's end
+_NO_CHANGES = ResponseSettings()
 
 
 class _EarlyStart(NamedTuple):
@@ -101,9 +103,9 @@ class Session:
     def _is_replying(self) -> bool:
         return bool(self._active or self._early)
 
-    def _announce(self, kind: str) -> None:
+    def _announce(self, kind: str, **fields: Any) -> None:
         names = {"object": "realtime.session", "id": self._id, "model": self._service.model_name}
-        self._outbox.add(kind, session=names | self._settings.as_json())
+        self._outbox.add(kind, session=names | self._settings.as_json(), **fields)
 
     async def _update(self, event: events.UpdateSession) -> None:
         settings = self._settings.updated(event.session)
@@ -116,7 +118,8 @@ class Session:
         old, new, self._settings = self._settings.audio.input, settings.audio.input, settings
         if old.wire_format != new.wire_format:
             self._empty_buffer()
-        self._announce("session.updated")
+        warnings = ignored_warnings(event.session.ignored(self._service.model_names))
+        self._announce("session.updated", **warnings_field(warnings))
 
     # The user's turn
 
@@ -250,7 +253,7 @@ class Session:
         if self._active:
             message = "A response is already in progress. Wait for response.done, or cancel it."
             raise HttpError(400, "conversation_already_has_active_response", message)
-        await self._reply(self._settings.updated(event.response), event.response.metadata)
+        await self._reply(event.response)
 
     async def _cancel_response(self, event: events.CancelResponse) -> None:
         if not self._active or event.response_id not in (None, self._active.id):
@@ -259,9 +262,10 @@ class Session:
             )
         self._active.cancel()
 
-    async def _reply(self, settings: Settings, metadata: dict[str, str] | None = None) -> None:
+    async def _reply(self, changes: ResponseSettings = _NO_CHANGES) -> None:
+        settings = self._settings.updated(changes)
         fit = await self._conversation.fit(self._conversation.items, settings)
-        response = self._start(fit, settings, metadata)
+        response = self._start(fit, settings, changes)
         self._drop(fit.dropped)
         self._release(response)
 
@@ -272,13 +276,13 @@ class Session:
         try:
             async with self._one_at_a_time:
                 if not self._is_replying:
-                    await self._reply(self._settings)
+                    await self._reply()
         except Exception as error:
             self._outbox.add_error(error)
 
-    def _start(self, fit: Fit, settings: Settings, metadata: dict[str, str] | None = None) -> Response:
+    def _start(self, fit: Fit, settings: Settings, changes: ResponseSettings = _NO_CHANGES) -> Response:
         self._transcriber.make_way()
-        return Response(self._service, self._outbox, self._conversation, fit, settings, metadata)
+        return Response(self._service, self._outbox, self._conversation, fit, settings, changes)
 
     def _release(self, response: Response) -> None:
         self._response = response

@@ -1,12 +1,22 @@
 """What a client can set for its session, or for one response."""
 
+from collections.abc import Container
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from qwen25_omni_neuron.engine.json_options import MAX_TOOLS, MODES, checked_tools
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options
+from qwen25_omni_neuron.serving.chat.ignored import ignored_fields
 from qwen25_omni_neuron.serving.http.errors import unsupported
 from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
 from qwen25_omni_neuron.serving.service import Service
@@ -19,6 +29,7 @@ SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}  # by eagern
 
 Text = Annotated[str, StringConstraints(max_length=MAX_CHARACTERS)]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=128)]
+Unused = Annotated[bool, BeforeValidator(bool), Field(exclude=True)]  # whether a field that we ignore is set
 
 
 class Fields(BaseModel):
@@ -26,7 +37,7 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    IGNORED: ClassVar[set[str]] = set()  # they never change what is said
+    IGNORED: ClassVar[set[str]] = set()  # labels, which ask for nothing
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, and the values that ask for nothing
     NULLABLE: ClassVar[set[str]] = set()  # null turns these off
     MOVED: ClassVar[dict[str, str]] = {}  # what to write for the beta protocol's fields
@@ -92,10 +103,10 @@ class TurnDetection(Fields):
 class Transcription(Fields):
     """How the user's words are transcribed. Whatever `model` names, this server's model does it."""
 
-    IGNORED: ClassVar = {"delay"}
     NEUTRAL: ClassVar = {"keywords": [[]], "languages": [[]]}
 
     model: Name | None = None
+    delay: Unused = False
     language: str = Field(default="", max_length=64)
     prompt: str = Field(default="", max_length=2000)
 
@@ -115,9 +126,9 @@ class _Sound(Fields):
 
 
 class _Input(_Sound):
-    IGNORED: ClassVar = {"noise_reduction"}
     NULLABLE: ClassVar = {"transcription", "turn_detection"}
 
+    noise_reduction: Unused = False
     transcription: Transcription | None = None
     turn_detection: TurnDetection | None = TurnDetection()
 
@@ -167,7 +178,6 @@ class _Tool(_Function):
 
 
 class _ReplySettings(Fields):
-    IGNORED: ClassVar = {"reasoning"}
     NEUTRAL: ClassVar = {"prompt": []}
     MOVED: ClassVar = {
         "modalities": "output_modalities",
@@ -186,6 +196,7 @@ class _ReplySettings(Fields):
     tools: list[_Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | _Function = "auto"
     parallel_tool_calls: bool | None = None
+    reasoning: Unused = False
     # These are ours. `Options` checks their values.
     seed: int | None = None
     temperature: float | None = None
@@ -210,14 +221,36 @@ class ResponseSettings(_ReplySettings):
 
     metadata: Annotated[dict[Name, Annotated[str, Field(max_length=512)]], Field(max_length=16)] | None = None
 
+    def ignored(self) -> list[str]:
+        """The paths of the fields that were set and have no effect."""
+        asks = {"reasoning": self.reasoning, "audio.input": "input" in self.audio.model_fields_set}
+        return ignored_fields(asks, "response")
+
 
 class Settings(_ReplySettings):
     """A session's settings. A copy is made for each change, so a running response keeps its own."""
 
-    IGNORED: ClassVar = _ReplySettings.IGNORED | {"id", "object", "model", "expires_at", "tracing"}
+    IGNORED: ClassVar = {"id", "object", "expires_at"}
     NEUTRAL: ClassVar = _ReplySettings.NEUTRAL | {"include": [[]], "truncation": ["auto"]}
 
     type: Literal["realtime"] = "realtime"
+    model: str | None = Field(default=None, exclude=True)
+    tracing: Unused = False
+
+    def ignored(self, models: Container[str]) -> list[str]:
+        """The paths of the fields that were set and have no effect. `models` are the served names."""
+        heard = self.audio.input
+        transcription, detection = heard.transcription or Transcription(), heard.turn_detection
+        asks = {
+            "model": self.model not in models and self.model,
+            "reasoning": self.reasoning,
+            "tracing": self.tracing,
+            "audio.input.noise_reduction": heard.noise_reduction,
+            "audio.input.transcription.model": transcription.model not in models and transcription.model,
+            "audio.input.transcription.delay": transcription.delay,
+            "audio.input.turn_detection.type": detection and detection.type == "semantic_vad",
+        }
+        return ignored_fields(asks, "session")
 
     @property
     def speaks(self) -> bool:

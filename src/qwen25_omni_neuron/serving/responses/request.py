@@ -11,9 +11,16 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from qwen25_omni_neuron.engine.options import OPTIONS, SPEECH_OPTIONS
 from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.serving.chat.ignored import ignored_fields, ignored_warnings
 from qwen25_omni_neuron.serving.chat.request import ChatRequest, ProcessorOptions, parse_chat
-from qwen25_omni_neuron.serving.http.bodies import check_neutral, checked_body, option_field, option_fields
-from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.bodies import (
+    IGNORED,
+    check_neutral,
+    checked_body,
+    option_field,
+    option_fields,
+)
+from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported
 from qwen25_omni_neuron.serving.responses.input import Conversation, Json
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import brief, check_choice
@@ -80,6 +87,7 @@ class _Tool(BaseModel):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    allowed_callers: list[str] | None = None
 
 
 class ResponsesBody(_OptionFields):
@@ -132,6 +140,7 @@ class ResponsesRequest:
     chat: ChatRequest
     settings: Json  # those that the response repeats
     wording: Wording
+    warnings: list[str]
 
 
 async def parse_responses(raw: Any, service: Service) -> ResponsesRequest:
@@ -164,7 +173,21 @@ async def parse_responses(raw: Any, service: Service) -> ResponsesRequest:
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "metadata": body.metadata or {},
     }
-    return ResponsesRequest(chat, settings, wording)
+    ignored = await asyncio.to_thread(_ignored_options, raw)
+    ignored += [*conversation.ignored, *map(wording, chat.ignored)]
+    return ResponsesRequest(chat, settings, wording, ignored_warnings(ignored))
+
+
+def _ignored_options(raw: Json) -> list[str]:
+    """Takes a body that has been checked."""
+    ignored = ignored_fields({name: raw[name] for name in raw if name in IGNORED}, used=["metadata"])
+    ignored += [f"include[{at}]" for at, name in enumerate(raw.get("include") or ()) if name != LOGPROBS]
+    objects = [("text", _Text.model_fields), ("reasoning", _Reasoning.model_fields), ("stream_options", {})]
+    for name, used in objects:
+        ignored += ignored_fields(raw.get(name) or {}, name, used)
+    for index, tool in enumerate(raw.get("tools") or ()):
+        ignored += ignored_fields(tool, f"tools[{index}]", _Tool.model_fields)
+    return ignored
 
 
 def _nested(flat: Json, kind: str) -> Json:
@@ -177,6 +200,9 @@ def _nested(flat: Json, kind: str) -> Json:
 def _chat_tools(tools: list[_Tool]) -> list[Json]:
     for index, tool in enumerate(tools):
         _check_function(dict(tool), f"tools[{index}]")
+        if tool.allowed_callers is not None and "direct" not in tool.allowed_callers:
+            cure = "Only the model calls tools here, so add 'direct' or leave the tool out"
+            raise unsupported(f"tools[{index}].allowed_callers", cure)
     return [_nested(dict(tool), "function") for tool in tools]
 
 

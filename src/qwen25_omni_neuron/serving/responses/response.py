@@ -7,6 +7,7 @@ from contextlib import aclosing
 from itertools import count
 
 from qwen25_omni_neuron.engine.outputs import Reply, TextDelta, ToolCallDelta, Usage
+from qwen25_omni_neuron.serving.chat.ignored import warnings_field
 from qwen25_omni_neuron.serving.http.errors import describe, spelled_as
 from qwen25_omni_neuron.serving.responses.input import Json
 from qwen25_omni_neuron.serving.responses.output import Output
@@ -66,8 +67,7 @@ class ModelResponse:
             ending["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             ending["completed_at"] = int(time.time())
-        if event.warnings:
-            ending["warnings"] = [self._request.wording(warning) for warning in event.warnings]
+        ending |= warnings_field([*self._request.warnings, *map(self._request.wording, event.warnings)])
         yield self._event(status, **ending)
 
     def _failed(self, message: str) -> Json:

@@ -1,0 +1,26 @@
+"""Finds the fields that a request may have though nothing here acts on them, and words their warning."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+MAX_NAMED = 10
+_NOTHING: tuple[Any, ...] = (None, False, "", [], {}, "auto", "default")  # values that ask for nothing
+
+
+def ignored_fields(fields: Mapping[str, Any], place: str = "", used: Container[str] = ()) -> list[str]:
+    """Returns the paths of the fields that ask for something and are not `used`."""
+    names = [name for name, value in fields.items() if name not in used and value not in _NOTHING]
+    return [f"{place}.{name[:100]}".removeprefix(".") for name in names]
+
+
+def ignored_warnings(paths: Sequence[str]) -> list[str]:
+    """Returns one warning that names these fields, or none."""
+    if not paths:
+        return []
+    more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
+    return [f"This server ignored {', '.join(paths[:MAX_NAMED])}{more}, which had no effect."]
+
+
+def warnings_field(warnings: Sequence[str]) -> dict[str, list[str]]:
+    """The field that we add to OpenAI's objects, where there is anything to say."""
+    return {"warnings": list(warnings)} if warnings else {}
