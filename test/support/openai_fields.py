@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Literal, Union
+from typing import Literal, Required, Union, get_args, get_origin
 
-from typing_extensions import Required, get_args, get_origin, get_type_hints, is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
 
 REFUSED = "refused"
 _hints = cache(get_type_hints)

@@ -97,10 +97,12 @@ class AnyOrderRules:
         if base != "#" or self._has_bases:
             raise UnsupportedSchemaError("a $ref is not a path from the root")
         target: Any = self._root
-        for step in steps:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
+        try:
+            for step in steps:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):  # llguidance does not look at every part of a schema
+            raise UnsupportedSchemaError("a $ref leads nowhere") from None
         return target
 
     def _by_type(self, schema: Json) -> list[str]:
