@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from qwen25_omni_neuron.serving.chat.tokenize import TokenizeBody, tokenize
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import Guard
+from qwen25_omni_neuron.serving.http.json_parsing import parse_json
 from qwen25_omni_neuron.serving.http.metrics import Metrics
 from qwen25_omni_neuron.serving.http.recorder import Recorder
 from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT
@@ -187,7 +187,7 @@ def _model_card(service: Service, name: str) -> dict[str, Any]:
 async def _json_body(http: Request) -> Any:
     body = b"".join([chunk async for chunk in http.stream()])  # `http.body` would keep it in the queue
     try:
-        return await asyncio.to_thread(json.loads, body) if len(body) > 1 << 20 else json.loads(body)
+        return await parse_json(body)
     except (ValueError, RecursionError) as error:
         raise HttpError(400, "invalid_json", f"The body is not JSON that can be read: {error}.") from None
 

@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import json
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -33,7 +34,9 @@ def validated(model: type[Body], raw: Any) -> Body:
     try:
         return model.model_validate(raw)
     except ValidationError as error:
-        first = error.errors()[0]
+        # `errors()` would stop all threads for seconds on a long list of bad items.
+        listed = error.json(include_url=False, include_context=False, include_input=False)
+        first, _ = json.JSONDecoder().raw_decode(listed, 1)
         # After a field that has several types, pydantic names the first that it tried.
         param = ".".join(str(key) for key in first["loc"] if key not in ("str", "bool"))[:100] or None
         raise HttpError(400, "invalid_option", f"{param or 'The body'}: {first['msg']}.", param) from None
