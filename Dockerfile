@@ -37,6 +37,7 @@ ENV PATH=/opt/conda/bin:/opt/aws/neuron/bin:/usr/local/sbin:/usr/local/bin:/usr/
     PYTHONUNBUFFERED=1
 
 # SageMaker fixes the port and the folder, expects root, and kills 30 s after SIGTERM.
+# On this host, the server starts only with QWEN25_OMNI_API_KEY or QWEN25_OMNI_ALLOW_ANONYMOUS.
 ENV QWEN25_OMNI_COMPILED=/opt/ml/model/compiled \
     QWEN25_OMNI_WEIGHTS=/opt/ml/model/weights \
     QWEN25_OMNI_HOST=0.0.0.0 \

@@ -2,7 +2,7 @@
 # With KubeRay, this is a RayService's serveConfigV2. Every node needs the package, and both folders:
 # the compiled one and its checkpoint.
 http_options:
-  host: 127.0.0.1 # 0.0.0.0 to serve other machines, and then set a key
+  host: 127.0.0.1 # 0.0.0.0 to serve other machines, which needs a key or `allow_anonymous: true`
   port: 8000
 applications:
   - name: qwen25-omni

@@ -65,8 +65,15 @@ def test_serve_reads_each_variable(name):
     assert settings(POD_VARIABLES | {name: "7"}) != settings(POD_VARIABLES)
 
 
+def test_the_image_serves_only_with_a_key_or_allow_anonymous():
+    assert settings(IMAGE_VARIABLES) is None
+    assert settings(IMAGE_VARIABLES | {"QWEN25_OMNI_API_KEY": "", "QWEN25_OMNI_ALLOW_ANONYMOUS": "0"}) is None
+    assert settings(IMAGE_VARIABLES | {"QWEN25_OMNI_API_KEY": "key"}).api_key == "key"
+
+
 def test_the_image_meets_sagemakers_contract():
-    config = settings(IMAGE_VARIABLES)
+    recipe = (DOCKERFILE.parent / "docs/deployment.md").read_text()
+    config = settings(IMAGE_VARIABLES | dict(re.findall(r'"(QWEN25_OMNI_\w+)": "(\w+)"', recipe)))
     assert instructions("ENTRYPOINT") == ['["qwen25-omni"]'] and instructions("CMD") == ['["serve"]']
     assert (config.host, config.port, config.api_key) == ("0.0.0.0", 8080, None)
     assert config.drain_seconds + ERROR_SECONDS <= 30

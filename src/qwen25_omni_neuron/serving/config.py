@@ -8,6 +8,7 @@ from typing import Any
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.limits import MAX_PIXELS
+from qwen25_omni_neuron.serving.exposure import require_loopback
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -24,6 +25,7 @@ class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
+    allow_anonymous: bool = False  # to go without a key beyond loopback
     allowed_folders: tuple[str, ...] | None = ()  # None allows any
     allowed_hosts: tuple[str, ...] | None = ()
     log_level: str = "info"
@@ -57,6 +59,8 @@ class ServerConfig:
             raise InputError(
                 "The API key is only blank space. Give a key.", code="invalid_option", option="api_key"
             )
+        if not self.api_key and not self.allow_anonymous:
+            require_loopback(self.host, "Set --api-key or QWEN25_OMNI_API_KEY")
         check_choice("log_level", self.log_level, LOG_LEVELS)
         check_choice("log_format", self.log_format, LOG_FORMATS)
         Options(**self.default_options)

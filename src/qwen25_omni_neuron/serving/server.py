@@ -17,8 +17,8 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.app import create_app
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.exposure import is_loopback
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.http.guard import is_loopback
 from qwen25_omni_neuron.serving.http.logs import start_logging
 from qwen25_omni_neuron.serving.http.websockets import MAX_MESSAGE_BYTES
 from qwen25_omni_neuron.serving.service import Service
@@ -41,9 +41,7 @@ def log_start(config: ServerConfig) -> None:
     start_logging(config)
     log.info("Starting qwen25-omni %s with %s", __version__, config.compiled)
     if not config.api_key and not is_loopback(config.host):
-        log.warning(
-            "Listening on %s with no key, so anyone who can reach it can use it. Set --api-key.", config.host
-        )
+        log.warning("Listening on %s with no key, so anyone who can reach it can use it.", config.host)
     for url in (host for host in config.allowed_hosts or () if "://" in host):
         log.warning("--allow-host %s allows nothing. Give HOST or HOST:PORT, with no scheme.", url)
 

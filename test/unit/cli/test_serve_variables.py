@@ -19,11 +19,13 @@ def test_every_parameter_of_serve_can_come_from_a_variable(tmp_path):
         "LOG_FORMAT": "json",
         "SPEECH_QUALITY": "live",
         "ALLOW_FOLDER": str(tmp_path),
+        "ALLOW_ANONYMOUS": "1",
     }
     flags = [each.opts[0] for each in cli.commands["serve"].params if isinstance(each, click.Option)]
     names = [flag[2:].upper().replace("-", "_") for flag in flags]
     variables = {name: texts.get(name, "7") for name in names}
     arguments = [f"{flag}={variables[name]}" for flag, name in zip(flags, names, strict=True)]
+    arguments[flags.index("--allow-anonymous")] = "--allow-anonymous"  # it takes no value
     assert settings_from(variables | {"COMPILED": "here"}) == settings_from({}, "here", *arguments)
 
 

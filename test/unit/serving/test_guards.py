@@ -97,6 +97,35 @@ def test_only_a_keyless_server_minds_the_site(server, http, headers, status):
     assert http.get("/v1/models", headers=headers).status_code == 200
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "::ffff:192.0.2.1", "omni.example"])
+def test_a_host_beyond_loopback_needs_a_key_or_allow_anonymous(host):
+    for key in (None, ""):
+        with pytest.raises(InputError, match=r"--api-key.*--allow-anonymous"):
+            ServerConfig(compiled="", host=host, api_key=key)
+    ServerConfig(compiled="", host=host, api_key=KEY)
+    ServerConfig(compiled="", host=host, allow_anonymous=True)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "::1", "::ffff:127.0.0.1", "localhost"])
+def test_loopback_needs_no_key(host):
+    ServerConfig(compiled="", host=host)
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "said"),
+    [
+        ({}, 403, "loopback_only"),
+        ({"allow_anonymous": True}, 200, "qwen25_omni_requests"),
+        ({"allow_anonymous": True, "api_key": KEY}, 401, "invalid_api_key"),
+    ],
+)
+def test_a_proxy_that_listens_wider_than_the_host_lets_nobody_in(settings, status, said):
+    app = create_app(Service(ServerConfig(compiled="", **settings)))
+    response = TestClient(app, "http://192.0.2.1").get("/metrics")  # in this process, with no socket
+    assert response.status_code == status
+    assert said in response.text
+
+
 def test_no_file_or_url_by_default(server, site, folder):
     with httpx.Client(base_url=server.url, timeout=60) as http:
         for url in (write_picture(folder / "a.png"), f"{site.url}/unasked"):

@@ -248,8 +248,8 @@ def test_the_server_answers_while_a_long_text_is_checked(server, monkeypatch):
     [("0.0.0.0", None, True), ("::", "", True), ("0.0.0.0", "key", False), ("127.0.0.1", None, False)],
 )
 def test_a_wide_address_without_a_key_gets_a_warning(capsys, host, key, warns):
-    serving.log_start(ServerConfig(compiled="", host=host, api_key=key))
-    assert ("--api-key" in capsys.readouterr().err) == warns
+    serving.log_start(ServerConfig(compiled="", host=host, api_key=key, allow_anonymous=True))
+    assert ("no key" in capsys.readouterr().err) == warns
 
 
 def test_a_port_in_use_is_bad_input():

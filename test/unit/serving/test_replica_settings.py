@@ -142,9 +142,17 @@ def test_only_a_local_ray_refuses_more_replicas_than_gpus(
 
 
 @pytest.mark.parametrize(
-    ("args", "said"), [({"load_options": {"chips": "1"}}, "--chips"), ({"replica": 2}, "Unknown argument")]
+    ("args", "said"),
+    [
+        ({"load_options": {"chips": "1"}}, "--chips"),
+        ({"replica": 2}, "Unknown argument"),
+        ({"host": "0.0.0.0"}, "no key"),
+        ({"host": "0.0.0.0", "allow_anonymous": "false"}, "no key"),
+        ({"allow_anonymous": "perhaps"}, "allow_anonymous: .* boolean"),
+    ],
 )
-def test_arguments_that_are_refused(build_application, compiled, args, said):
+def test_arguments_that_are_refused(build_application, compiled, monkeypatch, args, said):
+    monkeypatch.delenv("QWEN25_OMNI_API_KEY", raising=False)
     with pytest.raises(InputError, match=said):
         build_application({"compiled": str(compiled), **args})
 

@@ -44,7 +44,8 @@ def _with_variables(command: click.Command) -> click.Command:
 @click.argument("compiled")
 @_setting("--host", str, "The address to listen on.")
 @_setting("--port", click.IntRange(0, 65535), "The port to listen on. 0 picks a free one.")
-@click.option("--api-key", help="The key that clients must send.")
+@click.option("--api-key", help="The key that clients must send. A --host beyond loopback needs one.")
+@click.option("--allow-anonymous", is_flag=True, help="Serve other machines even if there is no key.")
 @_setting(
     "--log-level",
     click.Choice(LOG_LEVELS, case_sensitive=False),

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import ipaddress
 import secrets
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -11,18 +10,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qwen25_omni_neuron.serving.config import ServerConfig
+from qwen25_omni_neuron.serving.exposure import ip_address, is_loopback
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.responses import error_response
 
 # A browser cannot set a WebSocket's headers, so it gives the key in a subprotocol. OpenAI's form holds only
 # the characters of an HTTP token, and ours holds any key.
 PLAIN_KEY, ENCODED_KEY = "openai-insecure-api-key.", "base64url-api-key."
-
-
-def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach `host`."""
-    address = _address(host)
-    return address.is_loopback if address else host == "localhost"
 
 
 class Guard:
@@ -38,7 +32,7 @@ class Guard:
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if path not in ("/", "/health", "/ping") and not path.startswith("/page/"):
-                self._check_caller(headers, scope.get("subprotocols", ()))
+                self._check_caller(headers, scope)
             declared = headers.get("content-length", "")
             self._check_size(int(declared) if declared.isdecimal() else 0)
         except HttpError as error:
@@ -62,13 +56,20 @@ class Guard:
             if not started:
                 await response(scope, receive, send)
 
-    def _check_caller(self, headers: Headers, subprotocols: Sequence[str]) -> None:
+    def _check_caller(self, headers: Headers, scope: Scope) -> None:
         if key := self._config.api_key:
             # A key from a file ends in a newline, which no header can hold.
-            if not _gives_key(key.strip().encode(), headers, subprotocols):
+            if not _gives_key(key.strip().encode(), headers, scope.get("subprotocols", ())):
                 raise HttpError(
                     401, "invalid_api_key", "Send this server's key as `Authorization: Bearer KEY`."
                 )
+        elif not self._config.allow_anonymous and _came_beyond_loopback(scope):
+            raise HttpError(
+                403,
+                "loopback_only",
+                "Without a key, this server answers only on loopback. Start it with --api-key or "
+                "--allow-anonymous, which are api_key and allow_anonymous in a Ray Serve config.",
+            )
         elif not self._is_own_site(headers):
             raise HttpError(
                 403,
@@ -88,7 +89,7 @@ class Guard:
             name = urlsplit(f"//{host}").hostname or "localhost"
         except ValueError:
             return False
-        return name == "localhost" or _address(name) is not None
+        return name == "localhost" or ip_address(name) is not None
 
     def _limited(self, receive: Receive) -> Receive:
         size, complete = 0, False
@@ -113,6 +114,12 @@ class Guard:
             )
 
 
+def _came_beyond_loopback(scope: Scope) -> bool:
+    """Goes by the address that took the connection, since Ray's proxy may listen elsewhere than `host`."""
+    address = ip_address(scope["server"][0]) if scope.get("server") else None
+    return address is not None and not address.is_loopback
+
+
 def _gives_key(key: bytes, headers: Headers, subprotocols: Sequence[str]) -> bool:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     pairs = [(bearer, key)] if scheme.lower() == "bearer" else []
@@ -120,10 +127,3 @@ def _gives_key(key: bytes, headers: Headers, subprotocols: Sequence[str]) -> boo
         offered = [name.removeprefix(prefix) for name in subprotocols if name.startswith(prefix)]
         pairs += [(given, expected) for given in offered[:1]]  # so that one handshake cannot try many keys
     return any(secrets.compare_digest(given.encode("latin-1"), expected) for given, expected in pairs)
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 import ray
+from pydantic import TypeAdapter, ValidationError
 from ray import serve
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
@@ -33,9 +34,16 @@ def build(args: dict[str, Any]) -> serve.Application:
         if isinstance(settings.get(name), str):
             settings[name] = (settings[name],)
     for field in fields(ServerConfig):  # `serve run` passes every value as text
-        if field.type in (int, int | None, float) and isinstance(settings.get(field.name), str):
-            settings[field.name] = (float if field.type is float else int)(settings[field.name])
+        if field.type in (int, int | None, float, bool) and isinstance(settings.get(field.name), str):
+            settings[field.name] = _from_text(field.name, field.type, settings[field.name])
     return application(ServerConfig(**settings), replicas, None if threads is None else int(threads))
+
+
+def _from_text(name: str, kind: Any, text: str) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(text)
+    except ValidationError as error:
+        raise InputError(f"{name}: {error.errors()[0]['msg']}.", code="invalid_option", option=name) from None
 
 
 def application(config: ServerConfig, replicas: int | str, threads: int | None = None) -> serve.Application:
