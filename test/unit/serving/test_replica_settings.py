@@ -7,12 +7,14 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import MagicMock
+from types import ModuleType
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 import yaml
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.cli.main import cli
 from qwen25_omni_neuron.compilation.folder import MANIFEST
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -169,6 +171,74 @@ def test_ray_gets_a_home_that_stops_its_metadata_queries(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.rglob("*")) == [".cache", "weights"]
 
 
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("--replicas=2", ("0", "token")), ("--ray-address=auto", ("1", "disabled"))]
+)
+def test_only_a_local_ray_is_isolated_and_before_its_import(monkeypatch, flag, expected):
+    pytest.importorskip("ray")
+    given, seen = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "disabled"}, set()
+    launch = ModuleType("qwen25_omni_neuron.serving.replicas.launch")
+    launch.__getattr__ = lambda _: seen.add(tuple(map(os.environ.get, given))) or MagicMock()
+    monkeypatch.setitem(sys.modules, launch.__name__, launch)
+    monkeypatch.setattr(os, "environ", dict(os.environ) | given)
+    cli.main(["serve", "folder", flag], standalone_mode=False)
+    assert seen == {expected}
+
+
+def test_a_cluster_that_wants_another_token_is_not_called_absent(monkeypatch):
+    launch = pytest.importorskip("qwen25_omni_neuron.serving.replicas.launch")
+    monkeypatch.setattr(launch.ray, "init", MagicMock(side_effect=launch.AuthenticationError("No token.")))
+    with pytest.raises(EngineError, match="No token"), launch._joined("a cluster"):
+        pass
+
+
+@pytest.mark.parametrize("ending", ["dies", "falls silent"])
+def test_a_replica_stops_a_reply_whose_front_is_gone(monkeypatch, ending):
+    module = pytest.importorskip("qwen25_omni_neuron.serving.replicas.replica")
+    liveness = pytest.importorskip("qwen25_omni_neuron.serving.replicas.liveness")
+    monkeypatch.setattr(liveness, "PING_SECONDS", 0)
+    pings, stopped_after = [], []
+
+    async def ping():
+        pings.append(None)
+        if len(pings) == 2 and ending == "falls silent":
+            monkeypatch.setattr(liveness, "ANSWER_SECONDS", 0)
+        if len(pings) == 3:
+            if ending == "dies":
+                raise liveness.RayActorError
+            await asyncio.Event().wait()
+
+    async def endless_reply(*_):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped_after.append(len(pings))
+
+    async def ask():
+        replica, front = object.__new__(module.Replica), MagicMock()
+        replica._app, front.__ray_ready__ = endless_reply, MagicMock(remote=ping)
+        await asyncio.wait_for(anext(replica.answer(front, {}, b"")), 60)
+
+    with pytest.raises(EngineError, match="front stopped answering"):
+        asyncio.run(ask())
+    assert stopped_after == [3]
+
+
+def test_the_front_cancels_a_reply_whose_proxy_has_died():
+    front = pytest.importorskip("qwen25_omni_neuron.serving.replicas.front")
+    liveness = pytest.importorskip("qwen25_omni_neuron.serving.replicas.liveness")
+
+    async def endless_reply():
+        yield await asyncio.Event().wait()
+
+    replicas = MagicMock()
+    replicas.answer.remote.return_value.__aiter__ = lambda _: endless_reply()
+    app = liveness.ProxyWatch(front._Forwarded(replicas, None, b""))
+    request = app({"type": "http"}, AsyncMock(side_effect=liveness.RayActorError), AsyncMock())
+    asyncio.run(asyncio.wait_for(request, 60))
+    replicas.answer.remote.return_value.cancel.assert_called_once()
+
+
 def test_an_inbox_limits_what_is_unread_and_not_what_has_passed(monkeypatch):
     module = pytest.importorskip("qwen25_omni_neuron.serving.replicas.inbox")
     monkeypatch.setattr(module, "MAX_UNREAD_BYTES", 10)
@@ -204,7 +274,7 @@ def test_a_death_in_mid_body_is_an_event_only_among_events(kind, ends):
     replicas = MagicMock()
     replicas.answer.remote.return_value.__aiter__ = lambda _: dying()
     asyncio.run(
-        front._Forwarded(replicas, b"")(
+        front._Forwarded(replicas, None, b"")(
             {"type": "http", "path": "/v1/chat/completions"}, asyncio.Event().wait, send
         )
     )

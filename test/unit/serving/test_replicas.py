@@ -21,6 +21,7 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
+from qwen25_omni_neuron.serving.exposure import is_loopback
 from support.builds import user
 from support.realtime import PUSH_TO_TALK, b64, realtime_call, sound_of, text_of
 from support.responses import checked_events, checked_response
@@ -75,7 +76,7 @@ def command(compiled, tmp_path_factory):
     flags = ["--replicas", "2", "--port", str(port), "--served-model-name", MODEL]
     process = subprocess.Popen(
         [sys.executable, "-m", "qwen25_omni_neuron", "serve", str(compiled), *flags],
-        env={**os.environ, **LOCAL, "HOME": str(home)},
+        env={**os.environ, **LOCAL, "HOME": str(home), "RAY_AUTH_MODE": "disabled"},  # which must not hold
     )
     url = f"http://127.0.0.1:{port}"
     try:
@@ -104,6 +105,29 @@ def test_the_page_and_the_guard(http):
     assert http.get("/nothing").json()["error"]["code"] == "not_found"
 
 
+def listeners(process):
+    """Each listening socket of the command and its descendants, as a process's name, a host and a port."""
+    found = []
+    for each in (root := psutil.Process(process.pid), *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            found += [
+                (each.name(), *link.laddr) for link in each.net_connections() if link.status == "LISTEN"
+            ]
+    return found
+
+
+def test_ray_listens_only_on_loopback_and_wants_its_token(command):
+    import grpc
+
+    found = listeners(command[0])
+    assert [each for each in found if not is_loopback(each[1])] == []
+    (port,) = {port for name, _, port in found if name == "gcs_server"}
+    channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+    with channel, pytest.raises(grpc.RpcError) as refused:
+        channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=120)
+    assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
 def test_responses_and_the_last_event_when_their_replica_dies(http, omni):
     from ray.exceptions import RayActorError
 
@@ -127,7 +151,9 @@ def test_responses_and_the_last_event_when_their_replica_dies(http, omni):
     replicas = MagicMock()
     replicas.answer.remote.return_value.__aiter__ = lambda _: messages
     scope = {"type": "http", "path": "/v1/responses"}
-    asyncio.run(_Forwarded(replicas, b"")(scope, asyncio.Event().wait, AsyncMock(side_effect=sent.append)))
+    asyncio.run(
+        _Forwarded(replicas, None, b"")(scope, asyncio.Event().wait, AsyncMock(side_effect=sent.append))
+    )
     events = checked_events(b"".join(message.get("body", b"") for message in sent).decode())
     assert (len(events), events[-1].code) == (4, "replica_died")
 
@@ -256,6 +282,18 @@ def test_a_replica_dies_under_load(command, http, omni, calls):
     assert {fate(call) for call in calls} - {None} == {"replica_died"}
     eventually(lambda: len(by_replica(url).keys() - {victim}) == 2)
     assert outcome(http, questions[0], False) == (expected[questions[0]], None)
+
+
+@pytest.mark.parametrize("title", [":Front", "ProxyActor"])
+def test_sessions_are_freed_when_the_ingress_dies(command, calls, title):
+    process, url = command
+    victims = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            victims += [child] if re.match(f"ray::.*{title}", " ".join(child.cmdline())) else []
+    (victim,) = victims
+    victim.kill()
+    eventually(lambda: list(by_replica(url, "sessions").values()) == [0, 0])
 
 
 def test_sigterm_ends_every_session_and_process(command, calls):

@@ -101,6 +101,10 @@ def serve(replicas: int | str | None, ray_address: str | None, **options: Any) -
         raise InputError(
             "Replicas need Ray. Run `pip install '.[ray]'` in this package's checkout.", code="invalid_option"
         )
+    if not ray_address:
+        from qwen25_omni_neuron.serving.replicas import isolate_local_ray
+
+        isolate_local_ray()
     from qwen25_omni_neuron.serving.replicas.launch import serve_replicas
 
     serve_replicas(config, replicas or 1, ray_address)

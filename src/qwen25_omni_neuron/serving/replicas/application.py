@@ -55,13 +55,13 @@ def application(config: ServerConfig, replicas: int | str, threads: int | None =
     common: dict[str, Any] = {
         "max_ongoing_requests": UNLIMITED,
         "graceful_shutdown_timeout_s": config.drain_seconds,
+        "health_check_period_s": REPORT_SECONDS,
         "logging_config": {"enable_access_log": False},
         "ray_actor_options": {"num_cpus": 0},
     }
     shared = serve.deployment(SharedState, **common).bind()
     engines = serve.deployment(Replica, **common).options(
         num_replicas=count,
-        health_check_period_s=REPORT_SECONDS,
         ray_actor_options={
             "num_cpus": 0,
             "num_gpus": needs.get(GPU, 0),  # Ray refuses this one among the `resources`

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+import ray
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -29,6 +30,8 @@ from qwen25_omni_neuron.serving.http.responses import (
 )
 from qwen25_omni_neuron.serving.http.websockets import CLOSED, close_with_error
 from qwen25_omni_neuron.serving.replicas.inbox import InboxAddress
+from qwen25_omni_neuron.serving.replicas.liveness import ProxyWatch
+from qwen25_omni_neuron.serving.replicas.ports import confine_grpc_port
 from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
 from qwen25_omni_neuron.serving.responses.response import error_event
 from qwen25_omni_neuron.serving.service import Service
@@ -42,11 +45,14 @@ class Front:
 
     def __init__(self, config: ServerConfig, replicas: Any, shared: Any) -> None:
         start_logging(config)
+        confine_grpc_port()
         self._config, self._replicas, self._shared = config, replicas.options(stream=True), shared
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         own = Metrics()  # of the requests that no replica reports
         app = guarded_app(self._config, own, create_app(Service(self._config)).routes, openapi_url=None)
+        app.add_middleware(ProxyWatch)
+        front = ray.get_runtime_context().current_actor  # for a replica to watch
 
         @app.api_route("/ping", methods=["GET", "POST"])
         @app.api_route("/health", methods=["GET", "HEAD"])
@@ -63,11 +69,11 @@ class Front:
 
         @app.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
         async def forward(http: Request) -> Response:
-            return _Forwarded(self._replicas, await http.body())
+            return _Forwarded(self._replicas, front, await http.body())
 
         @app.websocket("/v1/realtime")
         async def realtime(websocket: WebSocket) -> None:
-            await _relay_session(self._replicas, websocket)
+            await _relay_session(self._replicas, front, websocket)
 
         return app
 
@@ -79,9 +85,9 @@ def _handed_on(scope: Scope) -> Scope:
     return portable | {"headers": [(ID_HEADER.encode(), record.id.encode()), *scope.get("headers", ())]}
 
 
-async def _relay_session(replicas: Any, websocket: WebSocket) -> None:
+async def _relay_session(replicas: Any, front: Any, websocket: WebSocket) -> None:
     """Passes a WebSocket's messages both ways, until the replica ends the session or dies."""
-    messages = replicas.converse.remote(_handed_on(websocket.scope))
+    messages = replicas.converse.remote(front, _handed_on(websocket.scope))
     try:
         forwarding = asyncio.ensure_future(_forward_input(websocket, await anext(messages)))
         try:
@@ -118,16 +124,16 @@ async def _forward_input(websocket: WebSocket, inbox: InboxAddress) -> None:
 
 
 class _Forwarded(Response):
-    def __init__(self, replicas: Any, body: bytes) -> None:
+    def __init__(self, replicas: Any, front: Any, body: bytes) -> None:
         super().__init__()
-        self._replicas, self._request_body = replicas, body
+        self._replicas, self._front, self._request_body = replicas, front, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect, ConnectionError):
             await cancel_on_disconnect(receive, self._relay(scope, receive, send))
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        messages = self._replicas.answer.remote(_handed_on(scope), self._request_body)
+        messages = self._replicas.answer.remote(self._front, _handed_on(scope), self._request_body)
         start, sent, complete = None, 0, False
         try:
             async for message in messages:

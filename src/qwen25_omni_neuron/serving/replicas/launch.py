@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import ray
 import torch
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import AuthenticationError, RayError
 from ray.serve.exceptions import RayServeException
 
 from qwen25_omni_neuron.errors import EngineError
@@ -37,6 +37,8 @@ def serve_replicas(config: ServerConfig, replicas: int | str, address: str | Non
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Ray gives its proxy 15 s to start, which a busy machine misses, and then fails the deployment.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
+    # It replaces a dead proxy after three failed checks, which by default take 30 s.
+    os.environ.setdefault("RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S", "2")
     with suppress(KeyboardInterrupt), _joined(address) if address else _local_ray():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
         count = count_replicas(replicas, needs, ray.cluster_resources())
@@ -79,6 +81,8 @@ def _drain(seconds: float) -> None:
 def _joined(address: str) -> Iterator[None]:
     try:
         ray.init(address=address)
+    except AuthenticationError as error:  # a ConnectionError, whose message has the cure
+        raise EngineError(f"Cannot join the Ray cluster at {address}. {error}") from error
     except ConnectionError as error:
         raise EngineError(f"No Ray cluster answers at {address}. Check --ray-address.") from error
     try:

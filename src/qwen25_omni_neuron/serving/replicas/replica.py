@@ -20,6 +20,8 @@ from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.logs import start_logging
 from qwen25_omni_neuron.serving.replicas.cores import own_chips
 from qwen25_omni_neuron.serving.replicas.inbox import Inbox, InboxAddress, reachable
+from qwen25_omni_neuron.serving.replicas.liveness import until_gone
+from qwen25_omni_neuron.serving.replicas.ports import confine_grpc_port
 from qwen25_omni_neuron.serving.replicas.resources import NEURON_CORES, Needs, share_of_threads
 from qwen25_omni_neuron.serving.replicas.shared_state import RemoteTurns
 from qwen25_omni_neuron.serving.service import Service
@@ -32,6 +34,7 @@ class Replica:
         self, config: ServerConfig, shared: Any, needs: Needs, replicas: int, threads: int | None
     ) -> None:
         start_logging(config)
+        confine_grpc_port()
         if NEURON_CORES in needs:
             own_chips(os.environ, needs[NEURON_CORES])
         torch.set_num_threads(threads or share_of_threads(_node_resources(), needs, replicas))
@@ -41,34 +44,44 @@ class Replica:
         self._app = create_app(self._service)
         log.info("The replica %s is ready", self._name)
 
-    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+    async def answer(self, front: Any, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """Runs one HTTP request. Cancelling the call stops its work, as a client's leaving does."""
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
-        with self._running(scope, incoming.get) as outgoing:
-            while message := await outgoing.get():
+        with self._running(front, scope, incoming.get) as messages:
+            async for message in messages:
                 yield message
 
-    async def converse(self, scope: Scope) -> AsyncIterator[InboxAddress | Message]:
+    async def converse(self, front: Any, scope: Scope) -> AsyncIterator[InboxAddress | Message]:
         """Runs one WebSocket. Yields where to send the client's messages, and then the server's.
 
         The call lasts as long as the session, so Ray counts the session as load when it picks a replica.
         """
         inbox = Inbox()
-        with reachable(inbox) as address, self._running(scope, inbox.get) as outgoing:
+        with reachable(inbox) as address, self._running(front, scope, inbox.get) as messages:
             yield address
-            while message := await outgoing.get():
+            async for message in messages:
                 yield message
 
     @contextmanager
-    def _running(self, scope: Scope, receive: Receive) -> Iterator[asyncio.Queue[Message | None]]:
-        """Runs the app until the block ends. The queue gets what it sends, and then None."""
+    def _running(self, front: Any, scope: Scope, receive: Receive) -> Iterator[AsyncIterator[Message]]:
+        """Runs the app until the block ends or the calling actor, `front`, is gone. Gives what it sends."""
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         work = asyncio.ensure_future(self._app(scope, receive, outgoing.put))
         work.add_done_callback(lambda _: outgoing.put_nowait(None))
+        watching = asyncio.ensure_future(until_gone(front))
+        watching.add_done_callback(lambda _: work.cancel())
+
+        async def messages() -> AsyncIterator[Message]:
+            while message := await outgoing.get():
+                yield message
+            if watching.done():  # so that a front which was only silent tells its client
+                raise EngineError("The front stopped answering, so the replica gave up this request.")
+
         try:
-            yield outgoing
+            yield messages()
         finally:
+            watching.cancel()
             work.cancel()
 
     async def stop(self) -> None:

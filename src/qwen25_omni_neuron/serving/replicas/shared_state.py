@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 
+from qwen25_omni_neuron.serving.replicas.ports import confine_grpc_port
 from qwen25_omni_neuron.serving.turns import SpokenTurns
 
 REPORT_SECONDS = 2
@@ -22,6 +23,7 @@ class SharedState(SpokenTurns):
 
     def __init__(self) -> None:
         super().__init__()
+        confine_grpc_port()
         self._reports: dict[str, tuple[float, str]] = {}
 
     async def report(self, replica: str, metrics: str) -> None:
