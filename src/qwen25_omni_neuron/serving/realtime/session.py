@@ -1,7 +1,6 @@
 """One client's conversation: it takes their events in order, and decides when to reply."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings, warnings_field
 from qwen25_omni_neuron.serving.http.errors import HttpError, validated
+from qwen25_omni_neuron.serving.http.json_parsing import parse_json
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime import events
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
@@ -71,7 +71,7 @@ class Session:
         """Acts on one event. A bad one gets an `error` event, and changes nothing."""
         event_id = None
         try:
-            raw = _parsed(message)
+            raw = await _parsed(message)
             event_id = raw["event_id"][:512] if isinstance(raw.get("event_id"), str) else None
             check_choice("type", raw.get("type"), self._handlers, code="invalid_event")
             model, handler = self._handlers[raw["type"]]
@@ -289,9 +289,9 @@ class Session:
         response.release()
 
 
-def _parsed(message: str) -> dict[str, Any]:
+async def _parsed(message: str) -> dict[str, Any]:
     try:
-        raw = json.loads(message)
+        raw = await parse_json(message)
     except (ValueError, RecursionError):
         raw = None
     if not isinstance(raw, dict):

@@ -126,7 +126,11 @@ def test_a_binary_or_large_event_gets_an_error_and_the_session_lives(server, con
     configure(max_body_mib=1)
     with dial(server) as connection:
         next_event(connection)
-        for message, code in ((b"{}", "invalid_event"), (" " * (2**20 + 1), "event_too_large")):
+        for message, code in (
+            (b"{}", "invalid_event"),
+            (" " * (2**20 + 1), "event_too_large"),
+            (f"[{'0,' * 500_000}0]", "limit_exceeded"),
+        ):
             connection.send(message)
             assert next_event(connection)["error"]["code"] == code
         connection.send(json.dumps({"type": "input_audio_buffer.clear"}).ljust(2**20))
