@@ -99,7 +99,7 @@ COMMANDS = {
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
         --max-sessions=2 --idle-seconds=1.5 --log-level=debug --log-level=info --log-level=warning
         --log-level=error --log-format=text --log-format=json
-        --replicas=2 --replicas=auto --ray-address=auto""",
+        --replicas=2 --replicas=auto --ray-address=auto --allow-anonymous""",
     "speak": f"""DIR Hi {LOAD} -o FILE --output-file=FILE --format=mp3 --voice=Ethan --max-speech-tokens=5
         --speech-temperature=0.5 --speech-quality=live --seed=0""",
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",
@@ -109,7 +109,7 @@ COMMANDS = {
     "verify": f"DIR {LOAD} --report=FILE --listen=DIR --json",
     "vllm": """DIR --revision=main --prepare-only=DIR --cache-dir=DIR --tp=2 --tensor-parallel-size=2
         --max-model-len=64 --max-num-seqs=2 --dtype=float32 --dtype=bfloat16 --host=127.0.0.1 --port=0
-        -- --seed=0""",
+        --allow-anonymous -- --seed=0""",
 }
 
 ROUTES = [

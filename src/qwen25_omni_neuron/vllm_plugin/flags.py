@@ -86,8 +86,9 @@ def _canonical(name: str) -> str:
     """vLLM also takes underscores, short forms and unambiguous beginnings."""
     head, dot, keys = name.partition(".")
     head = head.replace("_", "-")
-    if head.startswith("--add") and ADDITIONAL.startswith(head):
-        head = ADDITIONAL
+    for shortest, whole in (("--add", ADDITIONAL), ("--ho", "--host"), ("--api-k", "--api-key")):
+        if head.startswith(shortest) and whole.startswith(head):
+            head = whole
     return {"-tp": "--tensor-parallel-size"}.get(head, head) + dot + keys
 
 

@@ -52,7 +52,7 @@ def versions(monkeypatch):
     monkeypatch.setattr(launch, "find_spec", lambda name: object())
     monkeypatch.setattr(launch.sdk, "installed_version", installed.get)
     monkeypatch.setattr(launch, "metadata", SimpleNamespace(entry_points=lambda group: [PLUGIN]))
-    for name in (*launch.ENVIRONMENT, launch.ARTIFACTS, "VLLM_PLUGINS"):
+    for name in (*launch.ENVIRONMENT, launch.ARTIFACTS, "VLLM_PLUGINS", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     return installed
 
@@ -84,6 +84,20 @@ def test_the_defaults(start, standin):
     assert started.environment["VLLM_HOST_IP"] == "127.0.0.1"
     assert started.environment["VLLM_NO_USAGE_STATS"] == "1"
     assert "Warning" not in started.said
+
+
+@pytest.mark.parametrize(
+    "wide",
+    [["--host", "0.0.0.0", "--"], ["--", "--host", "::"], ["--", "--hos=0.0.0.0"], ["--", "--host="]],
+)
+def test_a_host_beyond_loopback_needs_a_key_or_allow_anonymous(start, monkeypatch, wide):
+    for keyless in (wide, [*wide, "--api-key="]):
+        with pytest.raises(InputError, match=r"VLLM_API_KEY.*--allow-anonymous"):
+            start(*keyless)
+    assert "--allow-anonymous" not in start("--allow-anonymous", *wide).command
+    assert "/invocations" in start(*wide, "--api-key", "key").said
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    assert "/invocations" in start(*wide).said
 
 
 def test_the_server_finds_the_environments_programs_first(start):

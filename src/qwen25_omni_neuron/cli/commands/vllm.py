@@ -1,5 +1,6 @@
 """`qwen25-omni vllm`."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import click
 
 from qwen25_omni_neuron.cli.flags import max_model_len_flag, revision_flag, tp_flag
-from qwen25_omni_neuron.cli.output import flag_of
+from qwen25_omni_neuron.cli.output import flag_of, print_warnings
+from qwen25_omni_neuron.serving.exposure import is_loopback, require_loopback
+from qwen25_omni_neuron.vllm_plugin.flags import Flags, combine
 
 _COUNT = click.IntRange(min=1)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -33,7 +36,10 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on.")
-def vllm(model: str, prepare_only: Path | None, cache_dir: Path | None, **options: Any) -> None:
+@click.option("--allow-anonymous", is_flag=True, help="Serve other machines even if there is no key.")
+def vllm(
+    model: str, prepare_only: Path | None, cache_dir: Path | None, allow_anonymous: bool, **options: Any
+) -> None:
     """Serve text alone through vllm-neuron. It needs Neuron SDK 2.31.
 
     MODEL is a checkpoint folder or a hub name. Flags after `--` go to vLLM, and win over ours.
@@ -43,8 +49,21 @@ def vllm(model: str, prepare_only: Path | None, cache_dir: Path | None, **option
 
     revision, arguments = options.pop("revision"), options.pop("arguments")
     settings = {flag_of(name): [str(value)] for name, value in options.items() if value is not None}
+    if not allow_anonymous:
+        _check_access(combine(settings, arguments))
     launch = Launch(model, revision, settings, arguments)
     if prepare_only is None:
         launch.start(cache_dir, partial(click.echo, err=True))
     else:
         click.echo(launch.prepare(prepare_only))
+
+
+def _check_access(flags: Flags) -> None:
+    """Refuses a host beyond loopback if vLLM has no key, and says what a key leaves open."""
+    host = "".join(flags["--host"])
+    if not any(flags.get("--api-key") or [os.environ.get("VLLM_API_KEY")]):
+        require_loopback(host, "Set VLLM_API_KEY, or give --api-key after `--`")
+    elif not is_loopback(host):
+        print_warnings(
+            ["vLLM's key guards only /v1, and not /invocations. Put a proxy in front that passes only /v1."]
+        )
