@@ -12,5 +12,5 @@ compile_model(model, compiled)  # builds only what the folder lacks
 
 content = [{"type": "video", "video": path}, {"type": "text", "text": "What happens in this video?"}]
 with Omni.load(compiled) as omni:
-    reply = omni.generate([{"role": "user", "content": content}], max_new_tokens=64, use_audio_in_video=True)
+    reply = omni.generate([{"role": "user", "content": content}], max_new_tokens=64)
 print(reply.text)

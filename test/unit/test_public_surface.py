@@ -71,14 +71,15 @@ LOAD = "--weights=DIR --lora=DIR --chips=2-3"
 SETTINGS = """--tp=2 --tensor-parallel-size=2 --max-model-len=64 --max-num-seqs=2 --dtype=auto --dtype=float32
     --dtype=bfloat16 --speech-dtype=float32 --speech-dtype=bfloat16 --components=thinker,dit --place=dit=cpu
     --buckets=thinker_decode=1x64,2x64 --revision=main"""
-MEDIA = "--image=FILE --audio=FILE --video=FILE --use-audio-in-video"
+MEDIA = "--image=FILE --audio=FILE --video=FILE --audio-track=1 --use-audio-in-video --no-use-audio-in-video"
 CONVERSATION = f"""{MEDIA} --prompt=Hi --system=Hi --image-embeds=FILE --audio-embeds=FILE --video-embeds=FILE
     --messages=FILE"""
 REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperature=0.7 --top-k=20 --top-p=0.9
     --repetition-penalty=1.1 --stop=a --speech-temperature=0.5 --speech-quality=high --speech-quality=fast
     --use-audio-in-video --seed=0 --speak=FILE --speech-quality=live --min-p=0.05 --presence-penalty=0.5
     --frequency-penalty=0.5 --logit-bias={"5":-1} --logprobs --top-logprobs=2 --ignore-eos --tools=[]
-    --response-format={"type":"text"} --tool-choice=none --parallel-tool-calls --no-parallel-tool-calls"""
+    --response-format={"type":"text"} --tool-choice=none --parallel-tool-calls --no-parallel-tool-calls
+    --no-use-audio-in-video"""
 SERVED = f"""{LOAD} --served-model-name=omni --served-model-name=tts-1 --allow-host=localhost
     --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176"""
 COMMANDS = {
@@ -105,7 +106,7 @@ COMMANDS = {
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",
     "transcribe": f"""DIR FILE {LOAD} -o FILE --output-file=FILE --format=text --format=json --format=srt
         --format=vtt --format=verbose_json --language=de --prompt=Hi --translate --punctuation
-        --no-punctuation --temperature=0.7 --seed=0""",
+        --no-punctuation --audio-track=1 --temperature=0.7 --seed=0""",
     "verify": f"DIR {LOAD} --report=FILE --listen=DIR --json",
     "vllm": """DIR --revision=main --prepare-only=DIR --cache-dir=DIR --tp=2 --tensor-parallel-size=2
         --max-model-len=64 --max-num-seqs=2 --dtype=float32 --dtype=bfloat16 --host=127.0.0.1 --port=0

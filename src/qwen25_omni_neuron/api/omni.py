@@ -113,10 +113,8 @@ class Omni(Client):
     def run_transcription(self, audio: Any, task: Task, journal: Journal | None = None) -> Transcript:
         """The same as `transcribe`, with options that are checked already. It resumes from `journal`."""
         with sample_file() as file:
-            recording, samples = (
-                self._recording(audio, task, file),
-                partial(samples_of, descriptor=file.fileno()),
-            )
+            recording = self._recording(audio, task, file)
+            samples = partial(samples_of, descriptor=file.fileno())
             replies = {
                 piece: reply
                 for piece in recording.pieces

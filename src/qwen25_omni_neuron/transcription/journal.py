@@ -49,9 +49,8 @@ class Journal:
         line = _LINE.dump_json(_Line(piece.start, piece.end, reply, self._key(samples)))
         try:
             with self._path.open("ab") as file:
-                file.write(
-                    b"\n" * bool(file.tell()) + line
-                )  # the break comes first, to end a line that was cut
+                # The break comes first, to end a line that was cut.
+                file.write(b"\n" * bool(file.tell()) + line)
         except OSError as error:
             message = f"Cannot write {self._path} ({reason_of(error)}). Make room, and run this again."
             raise OmniError(message, code="cannot_write") from error

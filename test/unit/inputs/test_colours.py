@@ -88,7 +88,24 @@ def hlg_photo():
     return np.asarray(read_image(item("image", file.getvalue())))
 
 
-@pytest.mark.parametrize("read", [hlg_video, pytest.param(hlg_photo, marks=pytest.mark.slow)])
+def hlg_png():
+    encoder, frame = av.CodecContext.create("png", "w"), av.VideoFrame.from_ndarray(hlg_picture(), "rgb24")
+    encoder.width, encoder.height, encoder.pix_fmt = 128, 64, "rgb24"
+    for each in (encoder, frame):
+        each.color_trc, each.color_primaries = 18, 9
+    (packet,) = encoder.encode(frame) + encoder.encode()
+    return np.asarray(read_image(item("image", bytes(packet))))
+
+
+def hlg_avif():
+    srgb = image_bytes(Image.fromarray(hlg_picture()), "AVIF", quality=100)
+    return np.asarray(read_image(item("image", srgb.replace(b"nclx\0\x01\0\x0d", b"nclx\0\x09\0\x12"))))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [hlg_video, *(pytest.param(each, marks=pytest.mark.slow) for each in (hlg_photo, hlg_png, hlg_avif))],
+)
 def test_hdr_keeps_its_colour_and_its_highlights(read):
     def error(pixels):
         colour, expected = pixels[32, 32].astype(float), ORANGE ** (1 / 2.4)

@@ -83,9 +83,8 @@ class TrackDecoder:
         position = previous = 0
         try:
             for packet in packets_of(container):
-                if (
-                    start := packet.pos or 0
-                ) > position:  # the packets of one page or block share its position
+                start = packet.pos or 0
+                if start > position:  # the packets of one page or block share its position
                     if self._reached and start - self._reached > _FRAMING_BYTES and not indexed:
                         yield Gap(0, lost=True)
                     position = self._reached = start

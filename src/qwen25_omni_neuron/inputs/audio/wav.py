@@ -26,9 +26,8 @@ def read_big_endian(item: Item) -> Iterator[Stretch]:
         with open_file(item) as file, soundfile.SoundFile(file) as wav:
             check_format(item, wav.samplerate, wav.channels)
             check_seconds(item, wav.frames / wav.samplerate)
-            for index, block in enumerate(
-                wav.blocks(BLOCK, frames=wav.frames, dtype="float32", always_2d=True)
-            ):
+            blocks = wav.blocks(BLOCK, frames=wav.frames, dtype="float32", always_2d=True)
+            for index, block in enumerate(blocks):
                 yield Stretch(wav.samplerate, index * BLOCK / wav.samplerate, block)
     except soundfile.LibsndfileError as error:
         raise undecodable(item, error.error_string.rstrip(".")) from error

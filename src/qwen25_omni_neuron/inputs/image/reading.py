@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-import av
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.ground import flattened
-from qwen25_omni_neuron.inputs.image.hdr import HDR_TRANSFERS, tone_mapped
+from qwen25_omni_neuron.inputs.image.hdr import HEADER_BYTES, profile_in, tone_mapped_image
 from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodable, unusable
@@ -41,9 +40,11 @@ def read_image(item: Item) -> Image.Image:
         with _LOADING:
             return _clean(item, source)
     with open_file(item) as file:
+        header = file.read(HEADER_BYTES)
         with _in_pillow(item):
-            opened = _open(item, file)
+            opened = _open(item, file, header[:16])
             has_more = opened.format in _SEQUENCES and getattr(opened, "is_animated", False)
+        opened.info.setdefault("nclx_profile", profile_in(header, opened.format))
         image = _clean(item, opened)
     image.info = {_HAS_MORE: has_more}
     return image
@@ -85,10 +86,9 @@ def _in_pillow(item: Item) -> Iterator[None]:
         raise undecodable(item, reason_of(error)) from error
 
 
-def _open(item: Item, file: BinaryIO) -> Image.Image:
+def _open(item: Item, file: BinaryIO, start: bytes) -> Image.Image:
     """Reads the header. `Image.open` refuses a 200-megapixel photo, by a limit that is process-wide."""
     Image.init()
-    start = file.read(16)
     readers: list[Callable[..., Image.Image]] = [
         reader
         for reader, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN)
@@ -143,7 +143,7 @@ def _clean(item: Item, image: Image.Image) -> Image.Image:
         image.load()
     # Pillow would clip the modes I and F to black or white.
     eight_bits = _deep_grey(item, image) if image.mode[0] in "IF" else image
-    rgb = _tone_mapped(_rgb(item, eight_bits), image.info.get("nclx_profile") or {})
+    rgb = tone_mapped_image(_rgb(item, eight_bits), image.info.get("nclx_profile") or {})
     rgb = rgb.copy() if rgb is item.source else rgb  # the caller's image must not change
     with suppress(*_DAMAGE):  # viewers, too, show a photo with damaged EXIF as it is stored
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -159,15 +159,6 @@ def _rgb(item: Item, image: Image.Image) -> Image.Image:
             return image if image.mode == "RGB" else image.convert("RGB")
         layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
     return flattened(layer)
-
-
-def _tone_mapped(image: Image.Image, profile: dict[str, int]) -> Image.Image:
-    """Applies a HEIC's colour profile if it is one of HDR, as from some cameras."""
-    if profile.get("transfer_characteristics") not in HDR_TRANSFERS:
-        return image
-    frame = av.VideoFrame.from_image(image)
-    frame.color_trc, frame.color_primaries = profile["transfer_characteristics"], profile["color_primaries"]
-    return tone_mapped(frame).to_image()
 
 
 def _deep_grey(item: Item, image: Image.Image) -> Image.Image:

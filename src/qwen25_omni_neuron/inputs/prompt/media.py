@@ -61,6 +61,11 @@ class _Still:
     size: Size
     warnings: tuple[str, ...]
 
+    @property
+    def at_default(self) -> bool:
+        """Whether the choice of size is left to us."""
+        return (self.item.options.keys() - {"min_pixels"}).isdisjoint(SIZE_OPTIONS)
+
 
 @dataclass(frozen=True, eq=False)
 class _Tracks:
@@ -130,9 +135,7 @@ class MediaReader:
         videos: dict[int, _Tracks] = {}
         images: dict[int, _Still] = {}
         for index, each in enumerate(opened):
-            if isinstance(each, _Still) and (each.item.options.keys() - {"min_pixels"}).isdisjoint(
-                SIZE_OPTIONS
-            ):
+            if isinstance(each, _Still) and each.at_default:
                 images[index] = each
             if isinstance(each, _Tracks) and each.at_default:
                 videos[index] = each

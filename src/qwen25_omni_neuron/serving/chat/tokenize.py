@@ -51,7 +51,6 @@ async def _chat_count(raw: dict[str, Any], service: Service) -> dict[str, Any]:
         fields = asdict(await service.count(request.messages, request.options))
     limit = request.spellings["max_new_tokens"]
     fields["warnings"] = [warning.replace("max_new_tokens", limit) for warning in fields["warnings"]]
-    fields["warnings"] += ignored_warnings(request.ignored) + description_warnings(
-        request.options.response_format
-    )
+    fields["warnings"] += ignored_warnings(request.ignored)
+    fields["warnings"] += description_warnings(request.options.response_format)
     return {"count": fields.pop("prompt_tokens"), **fields}
