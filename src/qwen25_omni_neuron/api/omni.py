@@ -129,7 +129,9 @@ class Omni(Client):
                 if journal:
                     journal.add(left[index], samples(left[index]), result)
 
-            label = f"Resuming after {len(replies):,} pieces" if replies else "Transcribing"
+            label = (
+                f"Reusing {len(replies):,} pieces, and transcribing the rest" if replies else "Transcribing"
+            )
             self._answer_all(
                 lambda index: request_for(task, left[index], file.fileno()), keep, len(left), label, "pieces"
             )

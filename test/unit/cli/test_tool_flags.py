@@ -84,7 +84,7 @@ def test_chat_asks_for_a_calls_result_and_sends_it(compiled, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([*FORCED, "--max-new-tokens", 3], "cut the reply in a tool call"),
+        ([*FORCED[:-1], 3], "cut the reply in a tool call"),
         (["--response-format", json.dumps(PORT), "--max-new-tokens", 3], "cut the reply in its JSON"),
         ([*FORCED, "--speak", "out.wav"], "Nothing was spoken"),
     ],

@@ -72,7 +72,8 @@ def model(compiled):
 
 
 def run_bench(compiled, *flags):
-    arguments = ["bench", str(compiled), "--speech-seconds", "0.3", *flags]
+    brief = [] if "--speech-seconds" in flags else ["--speech-seconds", "0.3"]
+    arguments = ["bench", str(compiled), *brief, *flags]
     return CliRunner().invoke(cli, arguments, catch_exceptions=False)
 
 

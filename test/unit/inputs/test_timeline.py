@@ -84,7 +84,8 @@ def test_a_recorder_may_be_muted_for_most_of_the_time():
 @pytest.mark.parametrize(("format", "codec"), CLIPS)
 def test_damage_is_silence_and_is_warned_of(format, codec, share):
     time, warnings = heard(zeroed(recording(format, codec), 0.3, share))
-    assert time == near(4.7) and len(warnings) == 1 and "is damaged" in warnings[0]
+    assert time == near(4.7) and "is damaged" in warnings[-1]
+    assert ["are a guess" in each for each in warnings[:-1]] == [True] * (format == "adts")
 
 
 @pytest.mark.parametrize(("format", "codec"), [("webm", "libopus"), ("ogg", "vorbis"), ("adts", "aac")])

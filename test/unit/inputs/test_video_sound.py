@@ -1,5 +1,8 @@
 """A video's sound is heard unless the caller declines it, and a reply says so where it cannot be."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -71,3 +74,20 @@ def test_unreadable_sound_does_not_cost_the_pictures_unless_it_was_asked_for(bui
     for messages, wanted in ((user(item), True), (user(item | {"audio_track": 1}), None)):
         with pytest.raises(InputError, match="cannot be decoded"):
             builder.build(messages, use_audio_in_video=wanted)
+
+
+def test_the_advice_names_the_sound_where_that_takes_the_room(builder, video):
+    with pytest.raises(InputError, match="video_end or leave out their sound"):
+        builder.build(user(video(30)), use_audio_in_video=True)
+    (warning,) = builder.build(user({"video": video(12)["video"]})).warnings
+    assert re.search(r"Its sound takes 30\d tokens", warning)
+
+
+def test_a_silent_video_has_no_track_to_choose(builder, video):
+    with pytest.raises(InputError, match="has no audio_track 1"):
+        builder.build(user(video(None, 2) | {"audio_track": 1}))
+
+
+def test_a_count_warns_that_a_build_cannot_hear(builder, video):
+    deaf = replace(builder.recipe, hears=False).builder()
+    assert "would refuse" in deaf.count(user(video(2)), use_audio_in_video=True).warnings[0]

@@ -122,12 +122,12 @@ def test_cut_json_fails_and_the_summary_counts_every_run(compiled, tmp_path, cap
         assert all(each != before.get(name) for name, each in failed.items())
         assert failed["json"]["response"]["body"]["choices"][0]["message"]["content"].startswith("{")
         said = capsys.readouterr().err
-        assert "3 succeeded, of which 3 cut short, and 3 failed." in said
+        assert "3 succeeded, 3 of them cut short, and 3 failed." in said
         assert "Warning: 2 results, such as 'top_k " in said
         assert "Warning: 1 result, such as 'min_p': min_p has no effect" in said
     write_with(200)
     assert run(compiled, tmp_path) == 0
-    assert "6 succeeded, of which 3 cut short, and 0 failed." in capsys.readouterr().err
+    assert "6 succeeded, 3 of them cut short, and 0 failed." in capsys.readouterr().err
 
 
 def test_a_cut_transcript_counts_and_so_does_a_warning_once_for_each_line():
@@ -135,7 +135,7 @@ def test_a_cut_transcript_counts_and_so_does_a_warning_once_for_each_line():
     for body in ({"cut": [{"start": 0, "end": 1}]}, {"warnings": warnings}):
         summary.add({"custom_id": "a", "response": {"body": body}, "error": None})
     assert [each.partition(", such")[0] for each in summary.report()] == [
-        "2 succeeded, of which 1 cut short, and 0 failed.",
+        "2 succeeded, 1 of them cut short, and 0 failed.",
         "Cut: 1 result",
         "Warning: 1 result",
     ]

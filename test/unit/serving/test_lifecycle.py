@@ -154,9 +154,12 @@ def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voice
         service, engine = server.service, server.service.omni.engine
         admitted, released = max_voices or service.info.slots, threading.Event()
         # The vocoder has a thread of its own, so the engine goes on admitting while a voice is held there.
-        runner = engine.model.runner("vocoder" if max_voices else "thinker")
+        # So has the device, where the Thinker's calls are held.
+        runner = engine.model.runner("vocoder")
         run = runner.run
         held = patch.object(runner, "run", lambda *given: (released.wait(), run(*given))[-1])
+        if not max_voices:
+            engine.model._backends["thinker"]._thread._calls.submit(released.wait)
         with held, ThreadPoolExecutor() as clients:
             try:
                 running = [clients.submit(post, server.url, spoken) for _ in range(admitted)]
@@ -175,7 +178,7 @@ def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voice
 
 
 def test_past_the_backlog_requests_wait_undecoded(server, monkeypatch):
-    service, slots, count = server.service, server.service.info.slots, 6
+    service, slots, count = server.service, server.service.info.slots, 8
     workers, engine = service.media_workers, service.omni.engine
     monkeypatch.setattr(backlog, "MAX_BYTES", 1000)
     with (

@@ -84,9 +84,9 @@ def outcome_of(response, runs, shown=lambda text: text):
 
 def test_chat(http, runs, samples):
     def send(body):
-        return outcome_of(
-            http.post("/v1/chat/completions", json=body | BRIEF_SPEECH | {"seed": body["seed"]}), runs
-        )
+        speaks = "audio" in body.get("modalities", body)
+        brief = BRIEF_SPEECH | {"seed": body["seed"]} if speaks else {}
+        return outcome_of(http.post("/v1/chat/completions", json=body | brief), runs)
 
     tools = [{"type": "function", "function": {"name": "f"}}]
     walk = Walk(
@@ -219,9 +219,7 @@ def test_a_stream_carries_the_warning(client):
     asked = {"model": MODEL, "stream": True, "store": True, "user": "ann"}
     *_, chunk = client.chat.completions.create(messages=HI, max_tokens=1, **asked)
     *_, event = client.responses.create(input="Hi", max_output_tokens=1, **asked)
-    assert (
-        chunk.warnings == event.response.warnings == ["This server ignored store, user, which had no effect."]
-    )
+    assert chunk.warnings == event.response.warnings == ["This server ignored store, user."]
 
 
 def test_a_count_warns_as_its_reply_would(http):

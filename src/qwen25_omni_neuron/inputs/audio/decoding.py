@@ -35,6 +35,7 @@ class TrackDecoder:
         self._item, self._container, self._track = item, container, track
         self.others_end = 0.0  # the time stamp at which the file's other tracks end, so far
         self.stride = 0  # how far apart, in bytes, the track's latest two packets lie
+        self.has_guessed = False  # a gap's length, from bytes that hold no fixed amount of sound
         self._size = container.size or 0
         self._reached = 0  # where the latest packet of any track ends
         self._placed = 0  # bytes that no packet holds, and for which a gap stands
@@ -49,6 +50,7 @@ class TrackDecoder:
         unstamped = self._container.format.name in _UNSTAMPED
         good_bytes, good_seconds, frame_seconds = 0, 0.0, 0.0
         bad_bytes, bad_seconds, failed = 0, 0.0, False  # since the last good packet
+        sizes: set[int] = set()
         for packet in self._packets():
             if isinstance(packet, Gap):
                 yield packet
@@ -65,11 +67,13 @@ class TrackDecoder:
                     bad_bytes += self._skipped_by_adts()
                     count = round(bad_bytes * good_seconds / good_bytes / frame_seconds)
                     bad_seconds = max(1, count) * frame_seconds
+                    self.has_guessed |= count > 1 and len(sizes) > 2  # a fixed rate has a padded size too
                 frame_seconds = sum(frame.samples / frame.sample_rate for frame in frames)
                 if failed and packet.size:
                     yield Gap(bad_seconds or frame_seconds, lost=True)
                     bad_bytes, bad_seconds, failed = 0, 0.0, False
                 good_bytes, good_seconds = good_bytes + packet.size, good_seconds + frame_seconds
+                sizes.add(packet.size)
                 yield from frames
         if failed and not good_seconds:
             raise undecodable(self._item, "none of its sound is readable")

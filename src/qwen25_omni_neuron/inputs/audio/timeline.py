@@ -70,6 +70,8 @@ def read_track(
         yield Stretch(rate, time, frame.to_ndarray().reshape(frame.samples, -1))
         time, started = time + frame.samples / rate, True
         check_seconds(item, time)
+    if decoder.has_guessed:
+        damage.append(f"The {item.name} has no time stamps, so times after its damage are a guess.")
     damage += _ending(item, container, track, decoder, time + max(0, origin or 0))
 
 

@@ -65,6 +65,8 @@ def _only_key(fields: dict[str, Any], keys: tuple[str, ...], place: str, wanted:
 
 def _unwrap(inner: dict[str, Any], options: dict[str, Any], place: str) -> Any:
     """The source under url, data, bytes or path. The keys beside it join `options`."""
+    if media := next((key for key in ("audio", "image", "video") if key in inner), None):
+        raise malformed(f"{place} looks like a whole row of a data set. Give row[{media!r}].")
     if "bytes" in inner:
         inner.pop("path", None)  # a data set's row names the file that its bytes came from
     key = _only_key(inner, ("url", "data", "bytes", "path"), place, "'url' or 'data'")

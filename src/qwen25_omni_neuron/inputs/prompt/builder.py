@@ -39,6 +39,7 @@ _CURES = {
     "image": "give images a lower max_pixels",
     "audio": "shorten the audio",
     "video": "give videos a lower max_frames or max_pixels",
+    "tracks": "shorten videos with video_start and video_end or leave out their sound, which takes the most",
 }
 
 
@@ -129,6 +130,8 @@ class PromptBuilder:
         draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, tools, count_all=True)
         items = [_count(item, each) for item, each in zip(draft.items, draft.media, strict=True)]
         total, overflow = draft.tokens().total(), self._overflow(draft, max_new_tokens)
+        if not self.recipe.hears and any(each.extent.sound_tokens for each in _unencoded(draft)):
+            draft.warnings.append("This build has no audio component, so it would refuse the request.")
         return TokenCount(
             prompt_tokens=total,
             text_tokens=total - sum(item.tokens for item in items),
@@ -207,7 +210,9 @@ class PromptBuilder:
         if reply <= room:
             return None
         shares = ", ".join(f"{count:,} of {kind}" for kind, count in tokens.most_common())
-        cure = f"lower max_new_tokens to {room:,}" if room > 0 else _CURES[tokens.most_common(1)[0][0]]
+        tracks = sum(each.extent.sound_tokens for each in draft.media if each.extent.interleaved)
+        largest = (tokens + Counter(video=-tracks, tracks=tracks)).most_common(1)[0][0]
+        cure = f"lower max_new_tokens to {room:,}" if room > 0 else _CURES[largest]
         return InputError(
             f"The prompt has {tokens.total():,} tokens{f' ({shares})' if draft.media else ''} and the reply "
             f"needs {'at least 1' if max_new_tokens is None else f'{reply:,}'}, but max_model_len is "
@@ -224,6 +229,10 @@ def _as_measured(message: Message, measured: dict[Item, Measured]) -> Message:
         for part in message.parts
     )
     return replace(message, parts=tuple(parts))
+
+
+def _unencoded(draft: _Draft) -> Iterator[Measured]:
+    return (each for item, each in zip(draft.items, draft.media, strict=True) if not item.embedded)
 
 
 def _count(item: Item, measured: Measured) -> ItemCount:

@@ -12,6 +12,7 @@ import torch
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, Losses, read_audio
+from qwen25_omni_neuron.inputs.audio.tracks import check_track
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Scaling, Size, Sizer
@@ -227,6 +228,8 @@ class MediaReader:
             return replace(sound, warnings=(warning, *sound.warnings))
         sampling.sample(item, pictures)  # refuses bad options before the sound is decoded
         silent = _Tracks(item, pictures, Measured(Extent("audio"), {}))
+        if not pictures.has_sound:
+            check_track(item, 0)
         if not pictures.has_sound or use_sound is False:
             return silent
         if _is_wanted(item, use_sound):
@@ -266,6 +269,10 @@ class MediaReader:
             f"{self._describe(usual.extent)}. Set max_frames and max_pixels to choose for yourself, or "
             "compile with a larger max_model_len."
         )
+        if sound := shrunk.extent.sound_tokens:
+            warning += (
+                f" Its sound takes {sound:,} tokens: turn off use_audio_in_video to spend them on pictures."
+            )
         return replace(shrunk, warnings=(warning, *shrunk.warnings))
 
     def _describe(self, extent: Extent) -> str:

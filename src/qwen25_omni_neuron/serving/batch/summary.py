@@ -48,7 +48,7 @@ class Summary:
     def report(self) -> list[str]:
         """The totals, and then a line for each kind, with its first example."""
         cut = self._counts["Cut", ""]
-        totals = f"{self._succeeded:,} succeeded, of which {cut:,} cut short, and {self.failed:,} failed."
+        totals = f"{self._succeeded:,} succeeded, {cut:,} of them cut short, and {self.failed:,} failed."
         return [totals] + [
             f"{key[0]}: {counted(count, 'result')}, such as {self._examples[key]}"
             for key, count in self._counts.most_common()

@@ -18,7 +18,7 @@ def ignored_warnings(paths: Sequence[str]) -> list[str]:
     if not paths:
         return []
     more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
-    return [f"This server ignored {', '.join(paths[:MAX_NAMED])}{more}, which had no effect."]
+    return [f"This server ignored {', '.join(paths[:MAX_NAMED])}{more}."]
 
 
 def warnings_field(warnings: Sequence[str]) -> dict[str, list[str]]:

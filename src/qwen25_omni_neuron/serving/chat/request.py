@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, Options
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, SPEECH_OPTIONS, Options
 from qwen25_omni_neuron.inputs.limits import MAX_MESSAGES
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_OPTION, MAX_PARTS
@@ -119,7 +119,7 @@ async def parse_chat(raw: Any, service: Service) -> ChatRequest:
 
 
 def _ignored_options(raw: dict[str, Any], body: ChatBody, speaks: bool) -> list[str]:
-    names = IGNORED | (set() if speaks else {"audio", "voice", "speaker"})
+    names = IGNORED | (set() if speaks else {"audio", "speaker", *SPEECH_OPTIONS} - {"seed"})
     if body.max_completion_tokens not in (None, body.max_tokens):
         names.add("max_tokens")
     ignored = ignored_fields({name: raw[name] for name in raw if name in names})
@@ -159,6 +159,9 @@ def _uses_sound(body: ChatBody) -> bool | None:
             problem = "use_audio_in_video must be the same for all videos."
             raise HttpError(400, "unsupported_option", problem, "mm_processor_kwargs")
         given = any(given)
+    if {given, body.use_audio_in_video} >= {True, False}:
+        problem = "use_audio_in_video differs from the one in mm_processor_kwargs. Give only one."
+        raise HttpError(400, "invalid_option", problem, "use_audio_in_video")
     return body.use_audio_in_video if given is None else given
 
 

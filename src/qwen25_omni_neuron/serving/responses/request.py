@@ -185,6 +185,8 @@ def _ignored_options(raw: Json) -> list[str]:
     objects = [("text", _Text.model_fields), ("reasoning", _Reasoning.model_fields), ("stream_options", {})]
     for name, used in objects:
         ignored += ignored_fields(raw.get(name) or {}, name, used)
+    if (raw.get("reasoning") or {}).get("summary") == "auto":  # which here does ask for one
+        ignored.append("reasoning.summary")
     for index, tool in enumerate(raw.get("tools") or ()):
         ignored += ignored_fields(tool, f"tools[{index}]", _Tool.model_fields)
     return ignored
