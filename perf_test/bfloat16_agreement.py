@@ -52,7 +52,9 @@ with tempfile.TemporaryDirectory() as scratch:
         start, cache = 0, None
         for end in range(prompt.shape[1], len(ids)):
             positions = torch.arange(start, end).expand(3, -1)
-            (output,) = thinker.run([Run(0, start, (thinker.embed(ids[start:end]),), positions)])
+            (output,) = thinker.run(
+                [Run(range(1, 1 + thinker.cache.blocks), start, (thinker.embed(ids[start:end]),), positions)]
+            )
             own = narrow(ids[None, start:end], past_key_values=cache)
             ours += int(output.logits.argmax() == ids[end])
             theirs += int(own.logits[0, -1].argmax() == ids[end])

@@ -55,7 +55,7 @@ def tiny_spec(name, **settings):
     dit = {"hidden_size": 8, "num_attention_heads": 2, "head_dim": 4, "mel_dim": 4, "block_size": 4}
     dit |= {"num_hidden_layers": 3, "look_backward_layers": [0], "look_ahead_layers": [1]}
     config = parse_config(raw | {"token2wav_config": {"dit_config": dit}}, "a tiny config")
-    sizes = {"max_model_len": 64, "max_num_seqs": 2, "buckets": BUCKETS}
+    sizes = {"max_model_len": 64, "max_num_seqs": 2, "kv_cache_tokens": 64, "buckets": BUCKETS}
     spec = graph_spec(name, config, make_settings(config, backend="neuron-native", **sizes, **settings))
     # With a region for each layer, the second runs on the first one's graph wherever they are alike.
     return replace(spec, region_layers=dict.fromkeys(spec.buckets, 1))
@@ -75,13 +75,15 @@ def valid_inputs(module, specs):
     for name, spec in zip(inspect.signature(module.forward).parameters, specs, strict=False):
         counting = torch.arange(spec.shape[-1]).expand(spec.shape)
         values = {
-            "slots": 1 - counting,
-            "indexes": 9 + counting,
+            "table": 1 + torch.arange(counting.numel()).view(spec.shape),
             "codes": torch.where(counting < 2, 5 + counting, NO_CODE),
             "present": counting < spec.shape[-1] - 2,
             "segments": counting // 40,
             "tile": 0 * counting,
         }
+        if name == "places":  # each row of the batch has one block
+            indexes, blocks = 9 + counting[0], 1 + torch.arange(spec.shape[1])[:, None].expand(spec.shape[1:])
+            values[name] = torch.stack([indexes, blocks, indexes])
         if name in ("penalties", "draws", "temperatures"):
             values[name] = torch.rand(spec.shape)
         value = values.get(name, torch.randn(spec.shape) if spec.dtype.is_floating_point else counting)

@@ -7,6 +7,7 @@ SMALL = {
     "backend": "cpu",
     "dtype": "float32",
     "max_model_len": CONTEXT,
+    "kv_cache_tokens": 8 * CONTEXT,
     "progress": False,
     "buckets": {
         "thinker_prefill": [(16, 128), (64, 128), (64, CONTEXT)],

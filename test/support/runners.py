@@ -15,6 +15,11 @@ from support.builds import SMALL
 PRIMITIVES = {"traced": lambda module, uniform_rows: module, "tuned": tuned, "fused": fused}
 
 
+def blocks_of(request):
+    """The table of one of four requests. Request 0 has its blocks side by side, and the others' are mixed."""
+    return range(1, 9) if request == 0 else range(40 - request, 8, -4)
+
+
 def small_settings(config, **changes):
     return make_settings(
         config, **{key: value for key, value in {**SMALL, **changes}.items() if key != "progress"}

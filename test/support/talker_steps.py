@@ -7,6 +7,7 @@ from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.talker.runner import StepsRun
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from support.measures import relative_error
+from support.runners import blocks_of
 
 TOLERANCE = 2e-5
 
@@ -19,19 +20,24 @@ def code_sampler(seed, temperature, history=(0,), forbidden=range(8194, 8448), v
 
 
 class Voice:
-    """A slot with a prompt of 9 + `slot` rows, and different states and positions in every row."""
+    """A request with a prompt of 9 + `request` rows, and different states and positions in every row."""
 
-    def __init__(self, runner, slot, temperature):
-        generator = torch.Generator().manual_seed(slot)
+    def __init__(self, runner, request, temperature):
+        generator = torch.Generator().manual_seed(request)
         self.states = torch.randn(32, runner.config.embedding_size, generator=generator)
         self.positions = torch.randint(0, 60, (3, 32), generator=generator)
-        self.slot, self.length, self.code, self.sampler = slot, 0, NO_CODE, code_sampler(slot, temperature)
-        self.step(runner, 9 + slot)
+        self.request, self.length, self.code, self.sampler = (
+            request,
+            0,
+            NO_CODE,
+            code_sampler(request, temperature),
+        )
+        self.step(runner, 9 + request)
 
     def place(self, count):
         rows, self.length = slice(self.length, self.length + count), self.length + count
         codes = torch.tensor([self.code] + [NO_CODE] * (count - 1), dtype=torch.int32)
-        return self.slot, rows.start, (codes, self.states[rows]), self.positions[:, rows]
+        return blocks_of(self.request), rows.start, (codes, self.states[rows]), self.positions[:, rows]
 
     def step(self, runner, count=1):
         (output,) = runner.run([Run(*self.place(count))])

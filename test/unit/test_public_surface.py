@@ -68,7 +68,8 @@ OPTIONS = {
 
 # Each flag has a value that it must accept. FILE and DIR stand for paths that exist.
 LOAD = "--weights=DIR --lora=DIR --chips=2-3"
-SETTINGS = """--tp=2 --tensor-parallel-size=2 --max-model-len=64 --max-num-seqs=2 --dtype=auto --dtype=float32
+SETTINGS = """--kv-cache-tokens=64
+    --tp=2 --tensor-parallel-size=2 --max-model-len=64 --max-num-seqs=2 --dtype=auto --dtype=float32
     --dtype=bfloat16 --speech-dtype=float32 --speech-dtype=bfloat16 --components=thinker,dit --place=dit=cpu
     --buckets=thinker_decode=1x64,2x64 --revision=main"""
 MEDIA = "--image=FILE --audio=FILE --video=FILE --audio-track=1 --use-audio-in-video --no-use-audio-in-video"

@@ -83,15 +83,21 @@ class AsyncOmni(Client):
         return AsyncStream(self, request, events, prepare)
 
     def stream_prompt(
-        self, prompt: Prompt, options: Options, *, exact_speech: bool, began: float, owner: str | None = None
+        self,
+        prompt: Prompt,
+        options: Options,
+        *,
+        exact_speech: bool,
+        began: float,
+        session: str | None = None,
     ) -> AsyncStream:
         """Runs a prompt that was built, in any process, with `prompt_options(options)`.
 
         Its reply has every warning. Its timings count from `began`, a reading of `time.perf_counter`.
-        Prompts with one `owner` return to one slot.
+        The prompts of one `session` are one conversation, and share their cached rows with no other.
         """
         events = AsyncQueue()
-        request = Request(events.put, began, owner=owner)
+        request = Request(events.put, began, session=session)
         return AsyncStream(
             self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
         )

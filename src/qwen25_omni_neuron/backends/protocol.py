@@ -108,7 +108,7 @@ class GraphSpec:
         return tuple(constant(*each.shape) if each.is_range else next(given) for each in self.buckets[bucket])
 
     def zero_call(self, bucket: str) -> GraphCall:
-        """A valid call of a bucket. It touches one row of a cache, which is written before it is read."""
+        """A valid call of a bucket. The state that it writes is spare, or written again before a read."""
         inputs = self.call_inputs(bucket)
         return GraphCall(bucket, tuple(torch.zeros(each.shape, dtype=each.dtype) for each in inputs))
 
@@ -166,6 +166,7 @@ class Backend(Protocol):
     on_gpu: bool  # it runs on the first GPU that CUDA shows, and so does the vocoder beside its DiT
     limits_graph_size: bool  # its compiler may refuse a very large graph
     calls_are_costly: bool  # each call has a fixed cost, which a graph of several steps pays only once
+    reads_padding: bool  # a decoder reads its bucket's whole cache length, however few rows are filled
     default_ranks: int
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:

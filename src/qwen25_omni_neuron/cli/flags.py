@@ -9,7 +9,7 @@ import click
 from qwen25_omni_neuron.cli.json_values import JsonValue, ResponseFormat
 from qwen25_omni_neuron.cli.output import flag_of
 from qwen25_omni_neuron.components.buckets import NO_SIZES
-from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, SCOPE_OPTIONS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -115,7 +115,7 @@ service_flags = combined(
 
 request_flags = combined(
     click.option("--speak", metavar="OUT.wav", help="Speak into this file, or with - stream to a player."),
-    *map(request_flag, OPTIONS),
+    *(request_flag(name) for name in OPTIONS if name not in SCOPE_OPTIONS),  # a command has one user
 )
 
 max_model_len_flag = partial(
@@ -128,6 +128,12 @@ settings_flags = combined(
     tp_flag(type=int, help="Split the model over this many cores.  [default: 4 on Trainium, 1 elsewhere]"),
     max_model_len_flag(type=int),
     click.option("--max-num-seqs", type=int, help="The most requests that run at once.  [default: 4]"),
+    click.option(
+        "--kv-cache-tokens",
+        type=int,
+        help="The tokens that the KV cache holds, of all conversations together.  "
+        "[default: what the device has room for; 32768 on cpu]",
+    ),
     click.option(
         "--dtype",
         type=click.Choice(["auto", "float32", "bfloat16"]),

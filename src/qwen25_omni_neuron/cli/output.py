@@ -16,6 +16,7 @@ from qwen25_omni_neuron.errors import InputError
 # Keywords such as `stop` and `voice` are plain words too, and one in quotes or in a path is the user's text.
 _KEYWORDS = [
     "audio_track",
+    "kv_cache_tokens",
     "logprobs",
     "max_model_len",
     "max_num_seqs",

@@ -37,6 +37,7 @@ def compile_model(
     tensor_parallel_size: int | None = None,
     max_model_len: int | None = None,
     max_num_seqs: int | None = None,
+    kv_cache_tokens: int | None = None,
     dtype: str | None = None,
     speech_dtype: str | None = None,
     components: Sequence[str] | None = None,

@@ -1,6 +1,6 @@
 """What a build needs of a NeuronCore or a GPU. Weights and caches are exact; the rest is an estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.backends.protocol import GraphSpec
@@ -10,10 +10,13 @@ from qwen25_omni_neuron.components.catalog import CATALOG
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.vocoder import graph as vocoder
 from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS
 
 GB = 10**9
 RUNTIME_BYTES = 1 * GB  # an allowance for compiled code and the runtime's own buffers
 LIVE_COPIES = 3  # of a layer's scores and widest activation, each in float32
+DEFAULT_SHARE = 0.8  # of a device, with the default KV cache. An allocator may round each tensor up by 25%.
+MOST_DEFAULT_TOKENS = 2**20  # a small model would otherwise get a cache that nothing fills
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,34 @@ def device_memory(config: ModelConfig, settings: Settings) -> DeviceMemory:
     )
 
 
+def with_default_cache(config: ModelConfig, settings: Settings) -> Settings:
+    """The same settings, with KV caches that fill what the device's budget leaves. On the host they stay.
+
+    Room is left for every component of the model, so that one can be added without rebuilding the others.
+    """
+    whole = replace(settings, components=tuple(name for name in CATALOG if config.of(name)))
+    if not device_memory(config, replace(whole, kv_cache_tokens=settings.max_model_len)).fits:
+        whole = settings
+    base, larger = (device_memory(config, replace(whole, kv_cache_tokens=rows)) for rows in (0, BLOCK_ROWS))
+    if not (block_bytes := larger.total - base.total):
+        return settings
+
+    def tokens_within(share: float) -> int:
+        return int((share * base.limit - base.total) // block_bytes) * BLOCK_ROWS
+
+    running = min(settings.max_num_seqs * settings.max_model_len, tokens_within(1))
+    filling = min(tokens_within(DEFAULT_SHARE), MOST_DEFAULT_TOKENS)
+    return replace(settings, kv_cache_tokens=max(filling, running, settings.max_model_len))
+
+
 def check_fits(config: ModelConfig, settings: Settings) -> None:
     """Refuses settings that need more memory than the device has."""
     memory = device_memory(config, settings)
     if not memory.fits:
         raise InputError(
-            f"These settings need {memory}. Lower --max-num-seqs ({settings.max_num_seqs}), "
-            f"--max-model-len ({settings.max_model_len}) or the largest buckets, "
+            f"These settings need {memory}. Lower --kv-cache-tokens ({settings.kv_cache_tokens}), "
+            f"--max-num-seqs ({settings.max_num_seqs}), --max-model-len ({settings.max_model_len}) "
+            "or the largest buckets, "
             + ("compile the 3B, " if settings.uses_gpu else f"raise --tp ({settings.tensor_parallel_size}), ")
             + ("use --dtype bfloat16, " if settings.dtype == "float32" else "")
             + "or leave components out with --components or --place.",

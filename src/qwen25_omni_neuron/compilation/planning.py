@@ -10,7 +10,7 @@ from qwen25_omni_neuron.backends.catalog import BACKENDS, for_installed_sdk
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin
 from qwen25_omni_neuron.compilation.manifest import Manifest, as_json, differences
-from qwen25_omni_neuron.compilation.memory import check_fits
+from qwen25_omni_neuron.compilation.memory import check_fits, with_default_cache
 from qwen25_omni_neuron.compilation.recipes import backends_by_component, recipe
 from qwen25_omni_neuron.components.buckets import choose_buckets
 from qwen25_omni_neuron.components.catalog import CATALOG
@@ -49,6 +49,8 @@ def plan(
     check_has_components(checkpoint, settings)
     for name in settings.components:
         CATALOG[name].check_tensors(config, shapes)
+    if options.get("kv_cache_tokens") is None:
+        settings = with_default_cache(config, settings)
     check_fits(config, settings)
     backends = backends_by_component(settings, progress)
     return settings, Manifest(
@@ -149,6 +151,13 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
             del kept[name]
     if new_cache:
         progress.say("The cache changes, so the Thinker's and the Talker's buckets return to their defaults.")
+    # Each of these rebuilds the decoders anyway, and changes what a token takes or what is left for tokens.
+    new_dtype = changed("dtype") and given["dtype"] != "auto"
+    if (
+        new_backend or new_cache or new_dtype or changed("tensor_parallel_size")
+    ) and "kv_cache_tokens" not in given:
+        progress.say("The memory that is left changes, so kv_cache_tokens returns to its default.")
+        del kept["kv_cache_tokens"]
     for component, backend in product(CATALOG.values(), BACKENDS.values()):
         # Any limits will do here: they shape only the buckets of a cache, which are not compared.
         for kind, default in component.default_buckets(backend, max_model_len=2, max_num_seqs=1).items():

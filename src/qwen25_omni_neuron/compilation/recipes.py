@@ -43,6 +43,8 @@ def recipe(
     """Lists all that shapes a component's graphs. Give `built`, the stored recipe, when loading."""
     spec = graph_spec(name, config, settings)
     cache = {"max_model_len": settings.max_model_len, "max_num_seqs": settings.max_num_seqs}
+    if backend.stores_graphs:  # the other back ends make their cache at each load
+        cache["kv_cache_tokens"] = settings.kv_cache_tokens
     # Only the host reads rotary settings and token ids, so a fine-tune may change them.
     shape = {
         f"model.{key}": value
@@ -71,5 +73,6 @@ def changes_since(
     if built.get("graph_version") == wanted["graph_version"]:
         return differences(built, wanted)
     # Another release has its own flags too, and listing them all would bury the reason.
-    others = [each for each in differences(built, wanted) if not each.startswith(("graph_version", "flags"))]
+    its_own = ("graph_version", "flags", "kv_cache_tokens")
+    others = [each for each in differences(built, wanted) if not each.startswith(its_own)]
     return ["they were built by another release of this package"] * backend.stores_graphs + others

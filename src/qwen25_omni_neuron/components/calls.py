@@ -21,6 +21,10 @@ class Runner(ABC):
         """Whether these items, which may be of different requests, can share one call."""
         return len(items) == 1
 
+    def first_batch(self, items: Sequence[Any]) -> Sequence[int]:
+        """Of items that fit one call, the indexes of those that are best run with the first."""
+        return range(len(items))
+
     @abstractmethod
     def run(self, items: Sequence[Any]) -> list[Any]:
         """Makes one call, waits for it, and returns a result for each item."""

@@ -24,6 +24,7 @@ class Settings:
     tensor_parallel_size: int
     max_model_len: int
     max_num_seqs: int
+    kv_cache_tokens: int
     dtype: str
     speech_dtype: str
     components: tuple[str, ...]

@@ -13,6 +13,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
 DTYPES = ("float32", "bfloat16")
+MODEST_CACHE_TOKENS, MOST_CACHE_TOKENS = 2**15, 2**23
 COMPONENTS = tuple(CATALOG)
 SPEECH_COMPONENTS = tuple(name for name in CATALOG if CATALOG[name].for_speech)
 
@@ -24,6 +25,7 @@ def make_settings(
     tensor_parallel_size: int | None = None,
     max_model_len: int | None = None,
     max_num_seqs: int = 4,
+    kv_cache_tokens: int | None = None,
     dtype: str = "bfloat16",
     speech_dtype: str = "float32",
     components: Sequence[str] | None = None,
@@ -55,6 +57,10 @@ def make_settings(
     check_whole("tensor_parallel_size", tensor_parallel_size, 1, 64)
     check_whole("max_model_len", max_model_len, 2, longest)
     check_whole("max_num_seqs", max_num_seqs, 1, 256)
+    if kv_cache_tokens is None:
+        kv_cache_tokens = max(MODEST_CACHE_TOKENS, max_num_seqs * max_model_len)
+    else:
+        check_whole("kv_cache_tokens", kv_cache_tokens, max_model_len, MOST_CACHE_TOKENS)
     check_choice("dtype", dtype, DTYPES)
     check_choice("speech_dtype", speech_dtype, DTYPES)
     check_choice("weight_layout", weight_layout, (True, False))
@@ -68,6 +74,7 @@ def make_settings(
         tensor_parallel_size=int(tensor_parallel_size),
         max_model_len=int(max_model_len),
         max_num_seqs=int(max_num_seqs),
+        kv_cache_tokens=int(kv_cache_tokens),
         dtype=dtype,
         speech_dtype=speech_dtype,
         components=_components(components, config),

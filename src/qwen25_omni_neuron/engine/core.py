@@ -17,6 +17,7 @@ from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS
 from qwen25_omni_neuron.tracebacks import log_failure
 
 
@@ -96,6 +97,14 @@ class Engine:
         problem = str(stopped) if stopped else self.model.problem()
         seconds = dict.fromkeys(self.model.settings.components, 0.0) | dict(self._executor.seconds)
         return Health(problem, busy, len(running), len(waiting), seconds)
+
+    def cache_usage(self) -> dict[str, dict[str, int]]:
+        """The tokens' worth of each decoder's KV cache that is in use, cached or empty."""
+        return {
+            name: {state: blocks * BLOCK_ROWS for state, blocks in cache.pool.usage._asdict().items()}
+            for name, cache in self._dispatcher.caches.decoders.items()
+            if name in self.model.settings.components
+        }
 
     def info(self) -> Info:
         """Describes the model. The first call reads its voices from disk."""

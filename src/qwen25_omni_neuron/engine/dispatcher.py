@@ -17,10 +17,10 @@ from qwen25_omni_neuron.components.calls import Call, Until
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.admission import Capacity, may_play, may_work
+from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.executor import Device, Outcome
 from qwen25_omni_neuron.engine.host_pool import Host
 from qwen25_omni_neuron.engine.outputs import AudioChunk
-from qwen25_omni_neuron.engine.prefix_cache import PrefixCache
 from qwen25_omni_neuron.engine.request import ADMITTED, Request, Stage
 from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick, share_cores
 from qwen25_omni_neuron.errors import EngineError, OmniError
@@ -46,8 +46,7 @@ class Dispatcher:
         self.running: list[Request] = []
         self.max_voices: int | None = None
         self.capacity = Capacity()
-        chunk = max(tokens for tokens, _ in settings.buckets.thinker_prefill)
-        self.slots = PrefixCache(settings.max_num_seqs, settings.max_model_len, chunk)
+        self.caches, self._slots = Caches(settings), settings.max_num_seqs
         self._device, self._host, self._clock, self._on_fatal = device, host, clock, on_fatal
         self._turn = 0  # counts the device's batches
         self._audio_checked = -math.inf
@@ -83,30 +82,34 @@ class Dispatcher:
         """Ends every request with `reason`, and waits for the calls that are running."""
         for request in [*self.running, *self.waiting]:
             self._end(request, reason)
-        self.slots.free.clear()
+        self.caches.close()
         self._device.close()
         self._host.close()
 
     def _admit(self) -> bool:
-        """Starts waiting requests in order. One that waits for room to speak lets other kinds pass."""
-        running, refused = len(self.running), set()
+        """Starts waiting requests in order. One that waits for room to speak lets other kinds pass.
+
+        One that waits for blocks lets none take them, or else small requests could keep it out for good.
+        """
+        running, refused, is_full = len(self.running), set(), False
         for request in list(self.waiting):
-            kind = request.row_ids is None, request.speaks, request.listener is None
-            if kind in refused or not self._has_room_for(request):
+            kind = bool(request.claims), request.speaks, request.listener is None
+            if kind in refused or (is_full and request.claims) or not self._has_room_for(request):
                 refused.add(kind)
+                continue
+            if (leases := self.caches.lease(request.claims)) is None:
+                is_full = True
                 continue
             self.running.append(request)
             self.waiting.remove(request)
             request.lap("queue")
             request.timings |= {stage.name: 0.0 for stage in request.stages}
-            if request.row_ids is not None:
-                request.slot = self.slots.take(request.row_ids, request.owner, speaks=request.speaks)
-                request.cached_rows = request.slot.rows
+            request.leases, request.cached_rows = leases, leases["thinker"].cached if leases else 0
             request.sink(ADMITTED)
         return len(self.running) > running
 
     def _has_room_for(self, request: Request) -> bool:
-        if request.row_ids is not None and not self.slots.free:
+        if request.claims and sum(bool(each.leases) for each in self.running) >= self._slots:
             return False
         if not request.speaks:
             return True
@@ -200,9 +203,8 @@ class Dispatcher:
 
     def _free_slot(self, request: Request) -> None:
         request.slot_freed = True
-        if request.slot is not None:
-            self.slots.give_back(request.slot)
-            request.slot = None
+        self.caches.give_back(request.leases)
+        request.leases = {}
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
         """Sends the last event. A client may keep the request, so it must not hold on to the runners."""

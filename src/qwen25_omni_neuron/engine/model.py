@@ -81,7 +81,9 @@ class Model:
         tokenizer = self.prompts.tokenizer
         end_tokens = self.config.prompt.eos_token_ids or (tokenizer.eos_token_id,)
         self.grammars = GrammarCompiler(tokenizer, self.config.thinker.vocab_size, end_tokens)
-        self.media_cache = LRUCache[bytes, Any](MEDIA_CACHE_BYTES, getsizeof=lambda rows: rows.nbytes)
+        self.media_cache = LRUCache[tuple[bytes, bytes], Any](
+            MEDIA_CACHE_BYTES, getsizeof=lambda rows: rows.nbytes
+        )
         self._loads: dict[str, Future[Any]] = {}
         self._starting, self._loading = threading.Lock(), threading.Lock()
         self._closed = False

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
 from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.engine.cache.scope import Scope
 from qwen25_omni_neuron.engine.json_options import (
     callable_functions,
     checked_response_format,
@@ -22,6 +23,8 @@ DEFAULT_VOICE = "Chelsie"
 # Stop strings are searched for at every token, on the thread that all requests share.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1000
 MAX_BIASES = 4096
+MAX_STRING_LENGTH = 4096
+SCOPE_OPTIONS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class Option:
             (check_whole if self.kind is int else check_number)(name, value, self.least, self.most)
         elif self.choices or self.kind is bool:
             check_choice(name, value, self.choices or (True, False))
+        elif name in SCOPE_OPTIONS and not (isinstance(value, str) and len(value) <= MAX_STRING_LENGTH):
+            problem = f"{name} must be a string of up to {MAX_STRING_LENGTH:,} characters."
+            raise InputError(problem, code="invalid_option", option=name)
         return value
 
 
@@ -145,6 +151,10 @@ class RequestOptions(TypedDict, total=False):
     seed: Annotated[
         int | None, Option("Makes a sampled reply repeatable.", int, least=-(2**63), most=2**64 - 1)
     ]
+    user: Annotated[str | None, Option("Names the end user, whose cached rows nobody else reuses.", str)]
+    safety_identifier: Annotated[str | None, Option("Keeps cached rows apart, as `user` does.", str)]
+    prompt_cache_key: Annotated[str | None, Option("Keeps cached rows apart, as `user` does.", str)]
+    cache_salt: Annotated[str | None, Option("Keeps cached rows apart, even the system prompt's.", str)]
 
 
 class SpeechOptions(TypedDict, total=False):
@@ -195,6 +205,11 @@ class Options(SimpleNamespace):
             )
         callable_functions(self.tools, self.tool_choice)
 
+    def scope(self, session: str | None = None) -> Scope | None:
+        """Whom the request shares cached rows with. `session` names a live conversation."""
+        names = (getattr(self, name) for name in SCOPE_OPTIONS)
+        return Scope.of(*names, session, is_one_conversation=session is not None)
+
     @property
     def warnings(self) -> list[str]:
         """Sentences about options that have no effect."""
@@ -209,6 +224,13 @@ class Options(SimpleNamespace):
                 if getattr(self, name)
             ]
         return warnings
+
+
+class UncachedOptions(Options):
+    """For work that nobody follows up. Its rows would push conversations out, and could be guessed at."""
+
+    def scope(self, session: str | None = None) -> None:
+        return None
 
 
 def speech_options(given: Mapping[str, Any]) -> Options:

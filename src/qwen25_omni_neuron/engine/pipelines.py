@@ -1,5 +1,6 @@
 """Wires stages into a request. These functions run on the client's side, and may take a while."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from qwen25_omni_neuron.components.dit.stream import MelPiece
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
+from qwen25_omni_neuron.engine.cache.leases import ids_of
+from qwen25_omni_neuron.engine.cache.pool import Claim
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
@@ -18,8 +21,8 @@ from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.scheduler import Listener
 from qwen25_omni_neuron.engine.stages.dictation import Reading, dictate, make_mels, make_waveforms, talk_all
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
-from qwen25_omni_neuron.engine.stages.talker import talk
-from qwen25_omni_neuron.engine.stages.thinker import think
+from qwen25_omni_neuron.engine.stages.talker import speech_rows, talk
+from qwen25_omni_neuron.engine.stages.thinker import text_limit, think
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.media import Measured
@@ -37,15 +40,25 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
     """Encoders, then the Thinker, and with a voice the stages of speech. The result is a `Reply`."""
     generators = Generators.from_seed(options.seed)
     parser = ReplyParser(model.prompts.tokenizer.backend_tokenizer, model.grammars, options)
-    encodings = [Encoding(model, span.modality, span.media) for span in prompt.spans]
+    scope, speaks = options.scope(request.session), options.voice is not None
+    encodings = [Encoding(model, span.modality, span.media, scope) for span in prompt.spans]
     embeddings, states, codes = Channel[Tensor](), Channel[Tensor](), Channel[int]()
-    request.row_ids = row_ids_of(prompt, encodings)
-    thinking = think(request, model, prompt, options, parser, generators.text, embeddings, states, codes)
+    row_ids, most_rows = row_ids_of(prompt, encodings), len(prompt) + text_limit(model, prompt, options)
+    # The prompt's last row must run, for its logits.
+    claim = Claim(ids_of(row_ids), most_rows, scope, len(prompt) - 1, prompt.system_rows, needs_states=speaks)
+    request.claims["thinker"] = claim
+    thinking = think(
+        request, model, prompt, row_ids, options, parser, generators.text, embeddings, states, codes
+    )
     request.stages = [
         Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
         Stage("thinker", thinking, needs_slot=True),
     ]
-    if options.voice is not None:
+    if speaks:
+        most_rows = len(prompt) + speech_rows(options)
+        request.claims["talker"] = replace(
+            claim, most_rows=most_rows, reusable=len(prompt), needs_states=False
+        )
         voice, mel = model.weights.voice(options.voice), Channel[MelPiece]()
         request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
         request.stages += [
@@ -63,7 +76,11 @@ def speak(request: Request, model: Model, script: Script, options: Options, exac
     readings = [Reading(passage, Generators.from_seed(options.seed)) for passage in script.passages]
     request.text, request.finish_reason = script.text, "stop"
     request.token_ids = [token for passage in script.passages for token in passage.token_ids]
-    request.row_ids = row_ids_of(script.passages[0].prompt, [])
+    # Nobody follows up a text that was read aloud, so its rows are not kept.
+    request.claims = {
+        "thinker": Claim(b"", max(len(each.prompt) + len(each.token_ids) for each in script.passages)),
+        "talker": Claim(b"", max(len(each.prompt) for each in script.passages) + speech_rows(options)),
+    }
     request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
     request.stages = [
         Stage("thinker", dictate(request, model, readings), needs_slot=True),
@@ -76,8 +93,9 @@ def speak(request: Request, model: Model, script: Script, options: Options, exac
 
 
 def encode(request: Request, model: Model, item: Measured) -> None:
-    """Encodes one media item. It needs no KV slot, so no cached conversation is evicted."""
-    encodings = {encoder_of(kind): Encoding(model, kind, make()) for kind, make in item.makers.items()}
+    """Encodes one media item. It needs no slot and no block."""
+    scope = Options().scope()
+    encodings = {encoder_of(kind): Encoding(model, kind, make(), scope) for kind, make in item.makers.items()}
     tensors: dict[str, Tensor] = {}
     request.stages = [Stage("encoders", encode_all(encodings, tensors))]
     request.result = partial(

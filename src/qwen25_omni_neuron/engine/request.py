@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Call, Steps, Until
+from qwen25_omni_neuron.engine.cache.leases import Lease
+from qwen25_omni_neuron.engine.cache.pool import Claim
 from qwen25_omni_neuron.engine.outputs import FinishReason, TokenLogprob, ToolCall
-from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.scheduler import Listener
 
 ADMITTED = object()  # the event that says a request has stopped waiting and begun to run
@@ -24,7 +25,7 @@ class Stage:
 
     name: str
     steps: Steps[None]
-    needs_slot: bool = False
+    needs_slot: bool = False  # it keeps the request among the `max_num_seqs`, and keeps its blocks
     waits_for: Call | Until | None = field(default_factory=lambda: Until(lambda: True))  # None: a result
     since: float = 0.0
 
@@ -39,9 +40,9 @@ class Request:
 
     stages: list[Stage] = field(default_factory=list)  # those that have not ended, from first to last
     result: Callable[[], Any] | None = None  # makes the last event, once every stage has ended
-    row_ids: Tensor | None = None  # of its prompt, where it needs a KV slot
-    owner: str | None = None  # names its conversation, so that it gets that one's slot
-    slot: Slot | None = None
+    session: str | None = None  # the live conversation that it is a turn of
+    claims: dict[str, Claim] = field(default_factory=dict)  # on each decoder's cache
+    leases: dict[str, Lease] = field(default_factory=dict)  # what those got, while it has a slot
     slot_freed: bool = False
     cached_rows: int = 0
 

@@ -72,7 +72,7 @@ def pick(
     by_age = sorted(ready, key=lambda each: each.since)
     # A call that can share a running batch waits to join that batch's next step. Or else the two would take
     # turns for good, each in a call of its own.
-    by_age = [each for each in by_age if not any(_can_share(batch, each) for batch in running)]
+    by_age = [each for each in by_age if not any(_should_share(batch, each) for batch in running)]
     pressing = [each for batch in running for each in batch if each.is_pressing(now)]
     if (first := _first(by_age, pressing, now, turn)) is None:
         return []
@@ -80,7 +80,15 @@ def pick(
     for other in by_age:
         if other is not first and _can_share(batch, other):
             batch.append(other)
-    return batch
+    return _first_batch(batch)
+
+
+def _first_batch(calls: Sequence[ReadyCall]) -> list[ReadyCall]:
+    return [calls[at] for at in calls[0].call.runner.first_batch([each.call.item for each in calls])]
+
+
+def _should_share(batch: Sequence[ReadyCall], other: ReadyCall) -> bool:
+    return _can_share(batch, other) and other in _first_batch([*batch, other])
 
 
 def _can_share(batch: Sequence[ReadyCall], other: ReadyCall) -> bool:

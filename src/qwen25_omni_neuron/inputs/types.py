@@ -54,6 +54,7 @@ class Prompt:
     positions: Tensor  # [3, tokens] int64: time, height, width
     spans: tuple[Span, ...]
     warnings: tuple[str, ...]
+    system_rows: int = 0  # how many of its first tokens are the system prompt and the tools
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -1,4 +1,4 @@
-"""Causal attention over a KV cache that has one slot for each running request."""
+"""Causal attention over a paged KV cache: a pool of blocks, of which each request has a table."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,33 +8,31 @@ from torch import Tensor, nn
 
 from qwen25_omni_neuron.layers.attention import masked_scores
 
-TILE_ROWS = 128  # Trainium's memory and matmuls work on this many rows at once
+BLOCK_ROWS = 128  # Trainium's memory and matmuls work on this many rows at once
+SPARE = 0  # the block that takes padding's keys and values, and that pads a table
 
 
-def whole_tiles(rows: int) -> int:
-    """`rows`, rounded up to a multiple of the tile."""
-    return -(-rows // TILE_ROWS) * TILE_ROWS
+def blocks_for(rows: int) -> int:
+    """How many blocks hold this many rows."""
+    return -(-rows // BLOCK_ROWS)
 
 
 @dataclass(frozen=True)
 class CacheSize:
-    """How many requests a KV cache holds, and how many tokens of each."""
+    """How much a KV cache holds in all, and of one request."""
 
-    slots: int
-    capacity: int  # tokens in a slot. Index `capacity` is the spare, where padding is written.
-
-    @property
-    def stride(self) -> int:
-        """Rows from the start of one slot to the start of the next."""
-        return whole_tiles(self.capacity + 1)
+    blocks: int  # numbered from 1, after the spare
+    longest: int  # rows
 
 
 @dataclass(frozen=True)
 class CacheAccess:
     """Where the tokens of one call go, and what they see. All layers share it."""
 
-    slots: Tensor  # [batch]
-    indexes: Tensor  # [batch, tokens], within the slot
+    table: Tensor  # [batch, blocks]: each request's blocks, in order
+    indexes: Tensor  # [batch, tokens], among the request's rows
+    blocks: Tensor  # [batch, tokens]: the block that each token is written to,
+    offsets: Tensor  # and its row there
     sees_cached: Tensor  # [batch, 1, cache length]: the rows before this call's first token
     sees_new: Tensor  # [batch, tokens, tokens]: every token sees at least itself
     cache_range: Tensor  # [cache length]
@@ -45,26 +43,39 @@ class CacheAccess:
     shared: dict[type, Any] = field(default_factory=dict)  # what a swapped form works out once for all layers
 
     @classmethod
-    def causal(cls, slots: Tensor, indexes: Tensor, cache_range: Tensor) -> "CacheAccess":
-        """Lets each token see itself and the earlier tokens of its slot."""
-        # By index and not by position: 3-D positions repeat and go backwards.
-        sees_cached = cache_range[None, None, :] < indexes[:, :1, None]
-        sees_new = indexes[:, None, :] <= indexes[:, :, None]
-        return cls(slots.long(), indexes.long(), sees_cached, sees_new, cache_range)
+    def causal(cls, table: Tensor, places: Tensor, cache_range: Tensor) -> "CacheAccess":
+        """Lets each token see itself and its request's earlier tokens.
+
+        `places` is [3, batch, tokens]: each token's index, block and offset.
+        """
+        indexes, blocks, offsets = places.unbind()
+        return cls._of(table.long(), indexes, blocks.long(), offsets.long(), cache_range)
 
     def steps(self) -> list["CacheAccess"]:
-        """The same access, a token at a time. Each step's `indexes` are those of all the tokens so far."""
-        tokens = self.indexes.shape[1]
+        """The same access, a token at a time. Each step's places are those of all the tokens so far."""
+        places, tokens = (self.indexes, self.blocks, self.offsets), self.indexes.shape[1]
         return [
             replace(
                 self,
                 indexes=self.indexes[:, :count],
+                blocks=self.blocks[:, :count],
+                offsets=self.offsets[:, :count],
                 sees_new=self.sees_new[:, count - 1 : count, :count],
                 writes=count == tokens,
-                alone=self.causal(self.slots, self.indexes[:, count - 1 : count], self.cache_range),
+                alone=self._of(
+                    self.table, *(each[:, count - 1 : count] for each in places), self.cache_range
+                ),
             )
             for count in range(1, tokens + 1)
         ]
+
+    @classmethod
+    def _of(cls, *tensors: Tensor) -> "CacheAccess":
+        table, indexes, blocks, offsets, cache_range = tensors
+        # By index and not by position: 3-D positions repeat and go backwards.
+        sees_cached = cache_range[None, None, :] < indexes[:, :1, None]
+        sees_new = indexes[:, None, :] <= indexes[:, :, None]
+        return cls(table, indexes, blocks, offsets, sees_cached, sees_new, cache_range)
 
 
 class CachedAttention(nn.Module):
@@ -77,7 +88,7 @@ class CachedAttention(nn.Module):
         super().__init__()
         self.size = size
         for name in ("keys", "values"):
-            self.register_buffer(name, torch.zeros(kv_heads, size.slots * size.stride, head_dim))
+            self.register_buffer(name, torch.zeros(1 + size.blocks, kv_heads, BLOCK_ROWS, head_dim))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
         """From [batch, tokens, heads, head size] to [batch, tokens, heads * head size].
@@ -96,8 +107,10 @@ class CachedAttention(nn.Module):
             masked_scores(grouped, self._read(self.keys, access), access.sees_cached[:, None]),
             masked_scores(grouped, key.transpose(1, 2), sees_new[:, None]),
         )
-        mixed = cached.to(value.dtype) @ self._read(self.values, access)
-        mixed = mixed + new.to(value.dtype) @ value.transpose(1, 2)
+        # A block's other rows are an earlier request's, and a weight of 0 would not stop a NaN in them.
+        values = self._read(self.values, access)
+        values = torch.where(access.sees_cached[..., None], values, torch.zeros_like(values))
+        mixed = cached.to(value.dtype) @ values + new.to(value.dtype) @ value.transpose(1, 2)
 
         if access.writes:
             self._write(key, value, access)
@@ -106,18 +119,19 @@ class CachedAttention(nn.Module):
         return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).flatten(2)
 
     def _read(self, cache: Tensor, access: CacheAccess) -> Tensor:
-        by_slot = cache.unflatten(1, (self.size.slots, -1))[:, :, : access.sees_cached.shape[-1]]
-        return by_slot.index_select(1, access.slots).transpose(0, 1)
+        """Returns [batch, heads, cache length, head size]."""
+        blocks = cache.index_select(0, access.table.flatten()).unflatten(0, access.table.shape)
+        return blocks.transpose(1, 2).flatten(2, 3)
 
     def _write(self, key: Tensor, value: Tensor, access: CacheAccess) -> None:
         # Neuron's tracer recognises state as a buffer that is assigned anew, never written in place.
-        self.keys = self._written(self.keys, key, access)
-        self.values = self._written(self.values, value, access)
+        places = self._places(access)
+        self.keys, self.values = self.keys.index_put(places, key), self.values.index_put(places, value)
 
-    def _written(self, cache: Tensor, new: Tensor, access: CacheAccess) -> Tensor:
-        rows = access.slots[:, None] * self.size.stride + access.indexes
-        new = new.flatten(0, 1).transpose(0, 1)
-        return torch.scatter(cache, 1, rows.reshape(1, -1, 1).expand_as(new), new)
+    def _places(self, access: CacheAccess) -> tuple[Tensor, ...]:
+        """An index for every leading dimension, as in AWS's models, so that a head's row is one transfer."""
+        heads = access.cache_range[: self.keys.shape[1]].long()
+        return access.blocks[..., None], heads, access.offsets[..., None]
 
 
 def _joint_softmax(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,6 +82,7 @@ class Service:
         self.metrics.waiting.set_function(lambda: self._preparing + engine.health().waiting)
         self.metrics.running.set_function(lambda: engine.health().running)
         self.metrics.watch_device(lambda: engine.health().device_seconds)
+        self.metrics.watch_cache(engine.cache_usage)
         self.loaded = True
         if self.state == "loading":
             self.state = "ready"
@@ -152,7 +153,7 @@ class Service:
 
     @asynccontextmanager
     async def stream(
-        self, messages: Any, options: Options, *, exact_speech: bool, owner: str | None = None
+        self, messages: Any, options: Options, *, exact_speech: bool, session: str | None = None
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields a request's events once the engine has admitted it. Leaving the block stops the work."""
         began = time.perf_counter()
@@ -160,7 +161,7 @@ class Service:
             with self.preparing():
                 prompt, waited = await self.unless_aborted(self._build(messages, options, queued))
                 stream = self.omni.stream_prompt(
-                    prompt, options, exact_speech=exact_speech, began=began, owner=owner
+                    prompt, options, exact_speech=exact_speech, began=began, session=session
                 )
                 await self._submit(stream)
             async with self._admitted(stream, waited, plays=not exact_speech) as events:

@@ -5,7 +5,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.options import Options, UncachedOptions
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.transcription.languages import language_name
@@ -51,7 +51,7 @@ class Task:
 
     def options(self, max_new_tokens: int) -> Options:
         """Makes the options of one piece's request."""
-        return Options(
+        return UncachedOptions(
             temperature=self.temperature,
             seed=self.seed,
             logprobs=self.logprobs,

@@ -18,7 +18,6 @@ from qwen25_omni_neuron.backends.pytorch.loading import load_rank
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.memory import device_memory
 from qwen25_omni_neuron.components.catalog import CATALOG
-from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.components.vocoder import graph as vocoder_graph
 from qwen25_omni_neuron.components.vocoder import windowed
@@ -30,7 +29,6 @@ from support.builds import CONTEXT, SMALL, TALKER_CONTEXT, user
 from support.cuda_double import installed_gpu
 from support.measures import snr_db
 from support.media import picture, sound
-from support.runners import load_runner
 from support.shared import real_checkpoint
 
 TEXT_ONLY = {**SMALL, "backend": "cuda", "components": ["thinker"]}
@@ -135,14 +133,6 @@ def test_calls_are_queued_without_waiting_and_each_keeps_its_own_result():
             calls = [graph(GraphCall("only", (torch.full([3], value),), rows=(2,))) for value in (1.0, 5.0)]
             assert not any(call.done() for call in calls)
         assert [call.result()[0].tolist() for call in calls] == [[-2, -2], [-10, -10]]
-
-
-def test_an_earlier_requests_nan_is_not_read(standin):
-    runner, positions = load_runner(standin, "thinker", "fused"), torch.arange(16).expand(3, -1)
-    prompt = Run(0, 0, (runner.embed(range(5)),), positions[:, :5])
-    (expected,) = runner.run([prompt])
-    runner.run([Run(0, 0, (runner.embed(range(16)) * torch.nan,), positions)])
-    assert torch.equal(runner.run([prompt])[0].logits, expected.logits)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ from support.builds import CONTEXT, TALKER_CONTEXT
 from support.hlo_faults import second_part
 from support.hlo_replicas import RANKS, HloGraph, replicas
 from support.measures import relative_error
-from support.runners import load_runner, small_settings
+from support.poisoning import assert_nan_stays_with_its_request
+from support.runners import blocks_of, load_runner, small_settings
 from support.talker_steps import assert_steps_equal_single_calls
 
 TOLERANCE = 2e-5
@@ -89,22 +90,26 @@ def test_a_decoder_carries_its_cache_from_prefill_to_decode(runners_of, standin_
     on_hlo, on_cpu = runners_of(name, layout)
     width = open_checkpoint(standin_of(layout)).config.thinker.hidden_size
 
-    def run(slot, start, tokens):
-        generator = torch.Generator().manual_seed(100 * slot + start)
+    def run(request, start, tokens):
+        generator = torch.Generator().manual_seed(100 * request + start)
         inputs = (torch.randn(tokens, width, generator=generator),)
         if name == "talker":
             codes = torch.randint(0, 8448, (tokens,), generator=generator, dtype=torch.int32)
             inputs = (codes if start else torch.full_like(codes, NO_CODE), *inputs)
-        return Run(slot, start, inputs, torch.randint(0, 60, (3, tokens), generator=generator))
+        return Run(blocks_of(request), start, inputs, torch.randint(0, 60, (3, tokens), generator=generator))
 
-    prefills = [[run(2, 0, 16)], [run(0, 0, 9)], [run(2, 16, 5)]]
-    decodes = [[run(2, 21, 1)], [run(2, 22, 1), run(0, 9, 1)], [run(0, 10, 1)]]
+    prefills = [[run(2, 0, 16)], [run(0, 0, 9)], [run(2, 16, 5)], [run(3, 120, 16)]]
+    decodes = [[run(2, 21, 1)], [run(2, 22, 1), run(0, 9, 1)], [run(0, 10, 1), run(3, 136, 1)]]
     for runs in prefills + decodes:
         for ours, expected in zip(on_hlo.run(runs), on_cpu.run(runs), strict=True):
             assert relative_error(ours.logits, expected.logits) < TOLERANCE
             if name == "thinker":
                 assert relative_error(ours.hidden, expected.hidden) < TOLERANCE
     assert on_hlo.graph.called == set(on_hlo.graph.spec.buckets) - on_hlo.graph.spec.optional
+
+
+def test_no_nan_passes_from_one_request_to_another(runners_of):
+    assert_nan_stays_with_its_request(runners_of("thinker")[0])
 
 
 @pytest.mark.parametrize("layout", ["7b", "3b"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qwen25_omni_neuron.compilation.memory import check_fits, device_memory
+from qwen25_omni_neuron.compilation.memory import check_fits, device_memory, with_default_cache
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.errors import InputError
 from support.hlo_sizes import real_config
@@ -18,13 +18,29 @@ def test_a_core_holds_a_quarter_of_the_thinker_and_one_kv_head():
     thinker = device_memory(CONFIG, settings()).components["thinker"]
     matrices = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944) + 3584 * 152064
     assert thinker.weights == pytest.approx(2 * matrices / 4, rel=1e-3)
-    assert thinker.kv_cache == 28 * 2 * 4 * (8192 + 128) * 128 * 2
+    assert thinker.kv_cache == 28 * 2 * (4 * (8192 + 128) + 128) * 128 * 2
 
 
 def test_sixteen_slots_fit_with_every_default_graph():
     wide = settings(max_num_seqs=16)
     assert (16, 12290) in wide.buckets.talker_steps
     assert device_memory(CONFIG, settings()).total < device_memory(CONFIG, wide).total < 24e9
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"max_num_seqs": 16}, {"max_model_len": 32768}, {"components": "thinker"}]
+)
+def test_the_default_cache_fills_four_fifths_of_a_core_once_every_component_is_there(changes):
+    chosen = with_default_cache(CONFIG, settings(**changes))
+    assert chosen.kv_cache_tokens >= 200_000
+    whole = settings(**changes | {"components": None, "kv_cache_tokens": chosen.kv_cache_tokens})
+    assert 19.19e9 < device_memory(CONFIG, whole).total <= 19.2e9
+
+
+def test_the_default_cache_gives_way_on_a_full_device_and_is_modest_on_the_host():
+    crowded = with_default_cache(CONFIG, settings(max_model_len=32768, max_num_seqs=32))
+    assert 19.2e9 < device_memory(CONFIG, crowded).total <= 24e9
+    assert with_default_cache(CONFIG, settings(backend="cpu")).kv_cache_tokens == 32768
 
 
 def test_the_longest_context_fits():

@@ -164,7 +164,7 @@ def test_logits_that_stop_being_finite_are_an_error(stepping):
 
 def test_the_runner_names_its_graph_and_never_mixes_the_two_kinds(stepping):
     runner = stepping.engine.model.runner("talker")
-    single, steps = Run(0, 5, (), torch.zeros(3, 1)), StepsRun(1, 124, (), torch.zeros(3, 4))
+    single, steps = Run([1], 5, (), torch.zeros(3, 1)), StepsRun([2, 3], 124, (), torch.zeros(3, 4))
     assert [
         runner.bucket(runs) for runs in ([single], [steps], [replace(steps, start=125)], [steps] * 2)
     ] == [

@@ -105,7 +105,7 @@ def test_one_failure_leaves_the_others_whole(omni, monkeypatch):
     with pytest.raises(EngineError, match="planted"):
         failed.result()
     assert (whole.result().token_ids, whole.result().codes) == (expected.token_ids, expected.codes)
-    assert len(omni.engine._dispatcher.slots.free) == 4
+    assert [each["in_use"] for each in omni.engine.cache_usage().values()] == [0, 0]
 
 
 def test_closing_ends_running_and_waiting_requests_with_an_error(omni):

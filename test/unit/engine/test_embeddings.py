@@ -58,7 +58,7 @@ def test_an_embedding_gives_the_same_rows_and_reply_without_an_encoder(omni, tmp
 
     def run(messages):
         prompt = omni.engine.model.prompts.build(messages, **options)
-        encodings = [Encoding(omni.engine.model, span.modality, span.media) for span in prompt.spans]
+        encodings = [Encoding(omni.engine.model, span.modality, span.media, None) for span in prompt.spans]
         complete(embed_prompt(Request(print), omni.engine.model, prompt, encodings, rows := Channel()))
         return omni.generate(messages, **options), prompt.positions, rows.items[0]
 

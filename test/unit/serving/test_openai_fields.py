@@ -113,7 +113,7 @@ def test_chat(http, runs, samples):
         "messages.content.refusal",
         "audio.voice.id",
     } <= walk.effective
-    assert {"user", "response_format.json_schema.description"} <= walk.warned
+    assert {"store", "response_format.json_schema.description"} <= walk.warned and "user" in walk.effective
 
 
 def test_responses(http, runs, samples):

@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import AsyncMock, MagicMock
 
@@ -177,6 +178,19 @@ def test_a_follow_up_works_on_each_replica(server, ask, omni):
         counts = eventually(
             lambda old=counts: (new := replies_after_a_round()) and all(new[p] > old[p] for p in old) and new
         )
+
+
+def test_conversations_return_to_the_replica_that_has_them(server, ask):
+    def reused(number):
+        messages, shares = user(f"{number} " + "~" * 40), []
+        for _ in range(4):
+            usage = ask(messages, max_tokens=1).usage
+            shares.append((usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens))
+            messages = [*messages, {"role": "assistant", "content": "Yes"}, *user("More")]
+        return [cached >= before for (_, before), (cached, _) in pairwise(shares)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(reused, range(8))) == [[True] * 3] * 8
 
 
 def test_the_guard_and_the_limits_of_a_session(server):

@@ -18,7 +18,7 @@ from qwen25_omni_neuron.progress import Advance, Progress
 class CpuBackend:
     """Runs the graphs as plain PyTorch modules. It ignores compiler flags and chips."""
 
-    stores_graphs = on_neuron = on_gpu = limits_graph_size = calls_are_costly = False
+    stores_graphs = on_neuron = on_gpu = limits_graph_size = calls_are_costly = reads_padding = False
     default_ranks = 1
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:

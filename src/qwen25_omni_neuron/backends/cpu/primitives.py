@@ -1,5 +1,7 @@
 """Faster forms of the primitives. Each gives the result of the one that it replaces."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ from qwen25_omni_neuron.backends.pytorch.in_place import (
     InPlaceRowStore,
 )
 from qwen25_omni_neuron.layers.attention import MASKED, Attention
-from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS, SPARE, CacheAccess, CachedAttention, blocks_for
 from qwen25_omni_neuron.layers.linear import Linear, activate
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
 from qwen25_omni_neuron.layers.row_store import RowStore
@@ -95,46 +97,71 @@ class LazyRowStore(InPlaceRowStore):
         self.rows = lazy_zeros_like(plain.rows)
 
 
+class _Request(NamedTuple):
+    """One row of a call, once its tokens are written."""
+
+    tokens: int  # that are not padding
+    rows: int  # in the cache
+    blocks: Tensor | slice  # a slice of the cache's rows where they lie side by side, which needs no copy
+
+
 class UnpaddedCachedAttention(InPlaceCachedAttention):
     """Reads only what is filled of the cache, and skips padding and idle rows."""
 
     def __init__(self, plain: CachedAttention) -> None:
         super().__init__(plain)
-        self.spare = plain.size.capacity
         # Not buffers, which loading would fill. So a page costs memory only once a token reaches it.
         del self.keys, self.values
-        self.keys, self.values = lazy_zeros_like(plain.keys), lazy_zeros_like(plain.values)
-        keys, values = (cache[None].chunk(plain.size.slots, 2) for cache in (self.keys, self.values))
-        self.slots = list(zip(keys, values, strict=True))
+        # Heads come first here, so that a head's rows go on from one block into the next.
+        self.paged = [lazy_zeros_like(cache.transpose(0, 1))[None] for cache in (plain.keys, plain.values)]
+        self.flat = [cache.flatten(2, 3) for cache in self.paged]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
         access = access.alone or access
-        self._write(key, value, access)
+        if (plan := access.shared.get(UnpaddedCachedAttention)) is None:
+            plan = access.shared[UnpaddedCachedAttention] = _plan(access)
+        written, requests = plan
+        for cache, new in zip(self.flat, (key, value), strict=True):
+            cache.index_copy_(2, written, new.flatten(0, 1).transpose(0, 1)[None])
         batch, tokens, _, head_dim = query.shape
-        places = access.slots.tolist(), access.indexes.tolist()
         if tokens == 1:
             # A lone token's queries go as one sequence for each KV head, which reads the cache once.
             by_row = query.view(batch, 1, key.shape[2], -1, head_dim).unbind()
-            return torch.cat(list(map(self._step, by_row, *places))).reshape(batch, 1, -1)
-        return torch.cat(list(map(self._chunk, query.transpose(1, 2).split(1), *places))).flatten(2)
+            return torch.cat(list(map(self._step, by_row, requests))).reshape(batch, 1, -1)
+        return torch.cat(list(map(self._chunk, query.transpose(1, 2).split(1), requests))).flatten(2)
 
-    def _step(self, query: Tensor, slot: int, indexes: list[int]) -> Tensor:
-        if indexes[0] == self.spare:
+    def _step(self, query: Tensor, request: _Request) -> Tensor:
+        if not request.tokens:
             return torch.zeros_like(query)
-        return F.scaled_dot_product_attention(query, *self._filled(slot, indexes[0] + 1))
+        return F.scaled_dot_product_attention(query, *self._filled(request))
 
-    def _chunk(self, query: Tensor, slot: int, indexes: list[int]) -> Tensor:
+    def _chunk(self, query: Tensor, request: _Request) -> Tensor:
         mixed = torch.zeros_like(query)
-        if count := len(indexes) - indexes.count(self.spare):
-            keys, values = self._filled(slot, indexes[0] + count)
-            visible = torch.ones(count, keys.shape[2], dtype=torch.bool).tril_(indexes[0])
-            mixed[:, :, :count] = _fused_attention(query[:, :, :count], keys, values, visible)
+        if count := request.tokens:
+            visible = torch.ones(count, request.rows, dtype=torch.bool).tril_(request.rows - count)
+            mixed[:, :, :count] = _fused_attention(query[:, :, :count], *self._filled(request), visible)
         return mixed.transpose(1, 2)
 
-    def _filled(self, slot: int, rows: int) -> tuple[Tensor, Tensor]:
-        """The first rows of a slot's keys and values. The host fills it in order."""
-        keys, values = self.slots[slot]
-        return keys.narrow(2, 0, rows), values.narrow(2, 0, rows)
+    def _filled(self, request: _Request) -> tuple[Tensor, Tensor]:
+        """A request's keys and values, as [1, heads, rows, head size]."""
+        if isinstance(blocks := request.blocks, slice):
+            keys, values = (cache.narrow(2, blocks.start, request.rows) for cache in self.flat)
+        else:
+            gathered = (cache.index_select(2, blocks).flatten(2, 3) for cache in self.paged)
+            keys, values = (each.narrow(2, 0, request.rows) for each in gathered)
+        return keys, values
+
+
+def _plan(access: CacheAccess) -> tuple[Tensor, list[_Request]]:
+    """The cache's rows that a call writes, and what each of its requests reads."""
+    requests, lists = [], (access.table.tolist(), access.indexes.tolist(), access.blocks.tolist())
+    for table, indexes, written in zip(*lists, strict=True):
+        tokens = len(written) - written.count(SPARE)
+        rows = indexes[0] + tokens
+        held, first = table[: blocks_for(rows)], table[0] * BLOCK_ROWS
+        in_line = held == list(range(table[0], table[0] + len(held)))
+        requests.append(_Request(tokens, rows, slice(first, first + rows) if in_line else torch.tensor(held)))
+    return access.offsets.add(access.blocks, alpha=BLOCK_ROWS).flatten(), requests
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from qwen25_omni_neuron.progress import Advance, Progress
 class CudaBackend:
     """Captures each bucket as a CUDA graph when it loads. It ignores compiler flags and chips."""
 
-    on_gpu = calls_are_costly = True
+    on_gpu = calls_are_costly = reads_padding = True
     stores_graphs = on_neuron = limits_graph_size = False
     default_ranks = 1
 
@@ -102,7 +102,7 @@ def _explained(doing: str) -> Iterator[None]:
         raise EngineError(
             f"The GPU ran out of memory while {doing}: {free:.1f} of its {total:.1f} GB are free. Stop what "
             "else uses it (see `nvidia-smi`), choose another with CUDA_VISIBLE_DEVICES, or compile again "
-            "with a lower --max-num-seqs or --max-model-len, fewer --components, or the 3B.",
+            "with a lower --kv-cache-tokens, fewer --components, or the 3B.",
             code="device_error",
         ) from error
     except RuntimeError as error:

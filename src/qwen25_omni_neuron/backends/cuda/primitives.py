@@ -9,7 +9,7 @@ from qwen25_omni_neuron.backends.pytorch.in_place import (
     in_place,
 )
 from qwen25_omni_neuron.layers.attention import Attention
-from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CachedAttention
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS, SPARE, CacheAccess, CachedAttention
 from qwen25_omni_neuron.layers.norm import RMSNorm
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
 
@@ -53,18 +53,19 @@ class FusedCachedAttention(InPlaceCachedAttention):
         self._write(key, value, access)
         if (read := access.shared.get(FusedCachedAttention)) is None:
             read = access.shared[FusedCachedAttention] = self._plan(access, query.shape[2] // key.shape[2])
-        rows, visible = read
+        blocks, offsets, visible = read
         (batch, tokens, heads, head_dim), kv_heads = query.shape, key.shape[2]
-        keys, values = (cache[:, rows].transpose(0, 1) for cache in (self.keys, self.values))
+        keys, values = (cache[blocks, :, offsets].transpose(1, 2) for cache in (self.keys, self.values))
         # The queries of one KV head go as one long sequence, since the kernels that take a mask cannot group.
         grouped = query.transpose(1, 2).reshape(batch, kv_heads, -1, head_dim)
         mixed = F.scaled_dot_product_attention(grouped, keys, values, visible)
         return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).flatten(2)
 
-    def _plan(self, access: CacheAccess, group: int) -> tuple[Tensor, Tensor]:
-        """The cache's rows to read, as [batch, length], and the mask for `group` heads' queries."""
-        indexes = access.indexes.masked_fill(access.indexes == self.size.capacity, 0)  # padding sees row 0
+    def _plan(self, access: CacheAccess, group: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The blocks and offsets to read, as [batch, length], and the mask for `group` heads' queries."""
+        indexes = access.indexes.masked_fill(access.blocks == SPARE, 0)  # padding sees row 0
         visible = access.cache_range <= indexes[..., None]
         # A row that nobody sees is not read, because a mask would not stop an earlier request's NaN.
-        rows = access.cache_range * visible.any(1) + access.slots[:, None] * self.size.stride
-        return rows, (visible if indexes.shape[1] == 1 else visible.repeat(1, group, 1))[:, None]
+        rows = access.cache_range.long() * visible.any(1)
+        mask = visible if indexes.shape[1] == 1 else visible.repeat(1, group, 1)
+        return access.table.gather(1, rows // BLOCK_ROWS), rows % BLOCK_ROWS, mask[:, None]

@@ -39,7 +39,7 @@ _world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has b
 class OnNeuron:
     """What the back ends of both Neuron SDKs have in common."""
 
-    stores_graphs = on_neuron = limits_graph_size = calls_are_costly = True
+    stores_graphs = on_neuron = limits_graph_size = calls_are_costly = reads_padding = True
     on_gpu = False
     default_ranks = CORES_IN_A_CHIP
 

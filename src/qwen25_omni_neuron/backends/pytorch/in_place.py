@@ -15,16 +15,16 @@ class InPlaceCachedAttention(CachedAttention):
 
     def __init__(self, plain: CachedAttention) -> None:
         with plain.keys.device:
-            super().__init__(len(plain.keys), plain.keys.shape[-1], plain.size)
+            super().__init__(plain.keys.shape[1], plain.keys.shape[-1], plain.size)
         self.to(plain.keys.dtype)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
         return super().forward(query, key, value, access.alone or access)
 
     def _write(self, key: Tensor, value: Tensor, access: CacheAccess) -> None:
-        rows = access.indexes.add(access.slots.unsqueeze(1), alpha=self.size.stride).flatten()
-        for cache, new in ((self.keys, key), (self.values, value)):
-            cache.index_copy_(1, rows, new.flatten(0, 1).transpose(0, 1))
+        places = self._places(access)
+        self.keys.index_put_(places, key)
+        self.values.index_put_(places, value)
 
 
 class InPlaceRowStore(RowStore):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qwen25_omni_neuron.components.protocol import Settings
-from qwen25_omni_neuron.layers.kv_cache import CacheSize, whole_tiles
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS, CacheSize, blocks_for
 
 
 @dataclass(frozen=True, order=True)
@@ -24,7 +24,7 @@ class DecoderBucket:
     @property
     def attended_rows(self) -> int:
         """The cache rows that the graph reads. Those past `cache_length` are always masked."""
-        return whole_tiles(self.cache_length)
+        return blocks_for(self.cache_length) * BLOCK_ROWS
 
     def last_row(self, row: int, tokens: int) -> int:
         """Where the last of a row's `tokens` is, among all those that go through the layers together."""
@@ -40,5 +40,10 @@ def decoder_buckets(decoder: str, settings: Settings) -> list[DecoderBucket]:
 
 
 def cache_size(decoder: str, settings: Settings) -> CacheSize:
-    """The size of a decoder's KV cache: a slot for each request, as long as its longest bucket."""
-    return CacheSize(settings.max_num_seqs, max(b.cache_length for b in decoder_buckets(decoder, settings)))
+    """The size of a decoder's KV cache: `kv_cache_tokens`, and what each running request adds to its context.
+
+    That is a block that it fills in part and, in the Talker, its speech.
+    """
+    longest = max(bucket.cache_length for bucket in decoder_buckets(decoder, settings))
+    added = blocks_for(longest - settings.max_model_len + 1)
+    return CacheSize(blocks_for(settings.kv_cache_tokens) + settings.max_num_seqs * added, longest)

@@ -12,13 +12,14 @@ from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.components.buckets import SHORT_CACHE, ByKind
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, cache_size, decoder_buckets
 from qwen25_omni_neuron.components.protocol import Component, Settings
+from qwen25_omni_neuron.layers.kv_cache import blocks_for
 
 
 class DecoderComponent(Component):
     """A decoder with a KV cache. Its two kinds of bucket are NAME_prefill and NAME_decode."""
 
     has_cache, bucket_name = True, attrgetter("name")
-    extra_rows = 0  # what a slot of its cache holds beyond max_model_len
+    extra_rows = 0  # what a request may hold of its cache beyond max_model_len
     chunks: tuple[int, ...] = (128, 512)  # the default lengths of a prefill call over the short cache
 
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
@@ -53,9 +54,10 @@ class DecoderComponent(Component):
     def inputs(self, config: DecoderConfig, bucket: DecoderBucket, dtype: torch.dtype) -> Inputs:
         """The inputs that both decoders end with. Each puts its own before them."""
         cos = sin = tensor_spec(dtype, bucket.batch, bucket.tokens, config.head_dim)
-        slots = last_rows = tensor_spec(torch.int32, bucket.batch)
-        indexes = tensor_spec(torch.int32, bucket.batch, bucket.tokens)
-        return cos, sin, slots, indexes, last_rows, range_spec(bucket.attended_rows)
+        table = tensor_spec(torch.int32, bucket.batch, blocks_for(bucket.cache_length))
+        places = tensor_spec(torch.int32, 3, bucket.batch, bucket.tokens)
+        last_rows = tensor_spec(torch.int32, bucket.batch)
+        return cos, sin, table, places, last_rows, range_spec(bucket.attended_rows)
 
     def layer_values(self, config: DecoderConfig, bucket: DecoderBucket, shard: Shard) -> tuple[int, int]:
         scores = shard.split(config.num_attention_heads).width * (bucket.attended_rows + bucket.tokens)

@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, cache_size, decoder_buckets
+from qwen25_omni_neuron.components.decoder.costs import step_cost
 from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.layers import rotary
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS, SPARE, blocks_for
 
 CALL_COST_IN_TOKENS = 64  # a call reads all the weights, however short its chunk
 NOT_RETURNED = torch.empty(0)
@@ -24,8 +28,8 @@ NOT_RETURNED = torch.empty(0)
 class Run:
     """Consecutive tokens of one request."""
 
-    slot: int
-    start: int  # the first token's index in the slot
+    blocks: Sequence[int]  # the request's, in order, as far as these tokens reach
+    start: int  # the first token's index among its rows
     inputs: tuple[Tensor, ...]  # the graph's own inputs, each [tokens, ...]
     positions: Tensor  # [3, tokens]
     _: KW_ONLY
@@ -34,6 +38,11 @@ class Run:
 
     def __len__(self) -> int:
         return self.positions.shape[1]
+
+    @property
+    def end(self) -> int:
+        """How many rows its request has after it."""
+        return self.start + len(self)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ class DecoderRunner(GraphRunner):
         self.graph, self.config, self.dtype = graph, config, settings.dtype_of(self.name)
         self.buckets, self.cache = decoder_buckets(self.name, settings), cache_size(self.name, settings)
         self.max_batch = max(bucket.batch for bucket in self.buckets)
+        self._reads_padding = BACKENDS[settings.backend_of(self.name)].reads_padding
+        self._cost = cache(partial(step_cost, config, settings.ranks_of(self.name), self.dtype.itemsize))
         # The first half turns backwards, which gives the signs of `rotary.tables` in fewer operations.
         frequencies = rotary.frequencies(config.head_dim, config.rope_theta).numpy()
         self._frequencies = np.concatenate([-frequencies, frequencies])
@@ -73,6 +84,23 @@ class DecoderRunner(GraphRunner):
 
     def fits(self, runs: Sequence[Run]) -> bool:
         return len(runs) == 1 or (len(runs) <= self.max_batch and all(len(run) == 1 for run in runs))
+
+    def first_batch(self, runs: Sequence[Run]) -> Sequence[int]:
+        """Parts the long requests from the short, where two calls cost less than reading all at length."""
+        whole = range(len(runs))
+        if len(runs) == 1 or not self._reads_padding:
+            return whole
+        lengths = {bucket.cache_length for bucket in self._buckets_for(runs[0])}
+        ends = [run.end for run in runs]
+        plans: list[list[Sequence[int]]] = [[whole]]
+        for length in sorted(length for length in lengths if min(ends) <= length < max(ends)):
+            with_first = [at for at in whole if (ends[at] <= length) == (ends[0] <= length)]
+            plans.append([with_first, [at for at in whole if at not in with_first]])
+
+        def cost(plan: list[Sequence[int]]) -> float:
+            return sum(self._cost(self._smallest_bucket([runs[at] for at in call])) for call in plan)
+
+        return min(plans, key=cost)[0] if len(plans) > 1 else whole
 
     def bucket(self, runs: Sequence[Run]) -> str:
         """The name of the graph that these runs would take."""
@@ -99,30 +127,32 @@ class DecoderRunner(GraphRunner):
         own = [_padded(rows, bucket) for rows in zip(*(run.inputs for run in runs), strict=True)]
         # Small writes are quicker in NumPy than in PyTorch.
         positions = np.zeros((bucket.batch, bucket.tokens, 3), np.float32)
-        indexes = np.full((bucket.batch, bucket.tokens), self.cache.capacity, np.int32)
-        slots, last_rows = np.zeros(bucket.batch, np.int32), np.zeros(bucket.batch, np.int32)
+        table = np.full((bucket.batch, blocks_for(bucket.cache_length)), SPARE, np.int32)
+        places = np.zeros((3, bucket.batch, bucket.tokens), np.int32)
+        (indexes, blocks, offsets), last_rows = places, np.zeros(bucket.batch, np.int32)
         for row, run in enumerate(runs):
-            count = len(run)
+            count, held = len(run), blocks_for(run.end)
             positions[row, :count] = run.positions.numpy().T
-            indexes[row, :count] = np.arange(run.start, run.start + count)
-            slots[row], last_rows[row] = run.slot, bucket.last_row(row, count)
+            table[row, :held] = run.blocks[:held]
+            indexes[row] = np.arange(run.start, run.start + bucket.tokens)
+            columns, offsets[row, :count] = np.divmod(indexes[row, :count], BLOCK_ROWS)
+            blocks[row, :count], last_rows[row] = table[row, columns], bucket.last_row(row, count)
         angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1) * self._frequencies)
         cos, sin = angles.cos().type(self.dtype), angles.sin().type(self.dtype)
-        return *own, cos, sin, *map(torch.from_numpy, (slots, indexes, last_rows))
+        return *own, cos, sin, *map(torch.from_numpy, (table, places, last_rows))
 
     def _bucket_for(self, runs: Sequence[Run]) -> DecoderBucket:
-        # A device checks no index, so a wrong one would silently write into another request's slot.
+        # A device checks no index, so a wrong one would silently write into another request's block.
         for run in runs:
-            if not (0 <= run.slot < self.cache.slots and 0 <= run.start <= self.cache.capacity - len(run)):
-                raise IndexError(
-                    f"{len(run)} tokens at {run.start} of slot {run.slot} are outside {self.cache}"
-                )
+            in_table = run.start >= 0 and run.end <= min(self.cache.longest, len(run.blocks) * BLOCK_ROWS)
+            if not (in_table and min(run.blocks) > SPARE and max(run.blocks) <= self.cache.blocks):
+                raise IndexError(f"rows {run.start} to {run.end} of {run.blocks} are outside {self.cache}")
         if bucket := self._smallest_bucket(runs):
             return bucket
-        raise IndexError(f"no bucket takes the rows {[(run.start, run.start + len(run)) for run in runs]}")
+        raise IndexError(f"no bucket takes the rows {[(run.start, run.end) for run in runs]}")
 
     def _smallest_bucket(self, runs: Sequence[Run]) -> DecoderBucket | None:
-        tokens, end = max(map(len, runs)), max(run.start + len(run) for run in runs)
+        tokens, end = max(map(len, runs)), max(run.end for run in runs)
         for bucket in self._buckets_for(runs[0]):
             if bucket.batch >= len(runs) and bucket.tokens >= tokens and bucket.cache_length >= end:
                 return bucket

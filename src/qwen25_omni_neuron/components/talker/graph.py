@@ -11,7 +11,7 @@ from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess, CacheSize
 from qwen25_omni_neuron.layers.linear import Linear, weight
 
-VERSION = 4
+VERSION = 5
 NO_CODE = -1  # the prompt's rows have a state alone
 STEPS = 4  # in a call that draws its own codes. It divides the 12 codes of a DiT block.
 
@@ -33,8 +33,8 @@ class Talker(Decoder):
         states: Tensor,
         cos: Tensor,
         sin: Tensor,
-        slots: Tensor,
-        indexes: Tensor,
+        table: Tensor,
+        places: Tensor,
         last_rows: Tensor,
         cache_range: Tensor,
         penalties: Tensor | None = None,
@@ -46,7 +46,7 @@ class Talker(Decoder):
 
         Then a token that has `NO_CODE` takes the code drawn before it, and the drawn codes are returned too.
         """
-        access, states = CacheAccess.causal(slots, indexes, cache_range), self.state_projection(states)
+        access, states = CacheAccess.causal(table, places, cache_range), self.state_projection(states)
         if penalties is None or draws is None or temperatures is None or code_range is None:
             logits, _ = self.decode(states + self._embed(codes), cos, sin, access, last_rows)
             return (logits,)

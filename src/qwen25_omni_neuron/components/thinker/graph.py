@@ -5,7 +5,7 @@ from torch import Tensor
 from qwen25_omni_neuron.layers.decoder import Decoder
 from qwen25_omni_neuron.layers.kv_cache import CacheAccess
 
-VERSION = 3
+VERSION = 4
 
 
 class Thinker(Decoder):
@@ -16,9 +16,9 @@ class Thinker(Decoder):
         embeddings: Tensor,
         cos: Tensor,
         sin: Tensor,
-        slots: Tensor,
-        indexes: Tensor,
+        table: Tensor,
+        places: Tensor,
         last_rows: Tensor,
         cache_range: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        return self.decode(embeddings, cos, sin, CacheAccess.causal(slots, indexes, cache_range), last_rows)
+        return self.decode(embeddings, cos, sin, CacheAccess.causal(table, places, cache_range), last_rows)

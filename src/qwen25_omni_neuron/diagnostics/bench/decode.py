@@ -12,12 +12,14 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig, TalkerConfig
+from qwen25_omni_neuron.components.decoder.costs import matrix_values
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.diagnostics.bench.machine import bandwidth_probe, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench, device_of
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.engine.model import Model
+from qwen25_omni_neuron.layers.kv_cache import blocks_for
 
 PROMPT = 32
 WARM_UP_STEPS = 3
@@ -70,22 +72,21 @@ def _row(bench: Bench, name: str, report: Report) -> Row:
 
 def decode_weights(config: DecoderConfig) -> int:
     """Counts the matrix entries that each decode step must read."""
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    layers = config.num_hidden_layers * (attention + 3 * config.intermediate_size)
     projection = config.embedding_size if isinstance(config, TalkerConfig) else 0
-    return config.hidden_size * (layers + config.vocab_size + projection)
+    return matrix_values(config) + config.hidden_size * projection
 
 
 def our_feed(model: Model, name: str) -> Feed:
     """Returns a function that runs rows of a fixed input through our Thinker or Talker."""
     runner, (ids, states) = model.runner(name), _inputs(model, name)
+    blocks = range(1, 1 + blocks_for(LENGTH))
 
     def feed(start: int, end: int) -> Tensor:
         while start < end:
             stop = start + (1 if end - start == 1 else runner.chunk_length(start, end - start))
             own = ids[start:stop]
             inputs = (runner.embed(own),) if states is None else (own.int(), states[start:stop])
-            (output,) = runner.run([Run(0, start, inputs, torch.arange(start, stop).expand(3, -1))])
+            (output,) = runner.run([Run(blocks, start, inputs, torch.arange(start, stop).expand(3, -1))])
             start = stop
         return output.logits
 

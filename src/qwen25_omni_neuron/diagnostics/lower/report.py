@@ -11,7 +11,7 @@ from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.compilation.memory import DeviceMemory, check_fits, device_memory
+from qwen25_omni_neuron.compilation.memory import DeviceMemory, check_fits, device_memory, with_default_cache
 from qwen25_omni_neuron.compilation.planning import check_has_components
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import Settings, make_settings
@@ -84,7 +84,8 @@ class LoweringReport:
         graphs = table([["component bucket", *_HEADINGS], *map(GraphReport._cells, self.graphs)], str.rjust)
         summary = (
             f"Graphs: {len(self.graphs)}. Violations: {len(self.violations)}. Each row is one call on one "
-            f"core, at TP={self.settings.tensor_parallel_size}.\nMemory: {self.memory}."
+            f"core, at TP={self.settings.tensor_parallel_size}.\nMemory: {self.memory}. "
+            f"The KV cache holds {self.settings.kv_cache_tokens:,} tokens."
         )
         return "\n".join([graphs, "", *self.violations, summary, "", str(self.projection)])
 
@@ -95,6 +96,8 @@ def lower_model(model: str, revision: str | None = None, **settings: Any) -> Low
     given = {name: value for name, value in settings.items() if value not in (None, "auto")}
     chosen = make_settings(checkpoint.config, backend="neuron", **given)
     check_has_components(checkpoint, chosen)
+    if "kv_cache_tokens" not in given:
+        chosen = with_default_cache(checkpoint.config, chosen)
     return lowering_report(checkpoint.config, chosen, Progress())
 
 

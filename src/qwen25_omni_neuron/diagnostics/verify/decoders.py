@@ -21,6 +21,7 @@ from qwen25_omni_neuron.diagnostics.reference import decoder_of, seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.sampling.choice import choose
+from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS, blocks_for
 
 LONGEST = SHORT_CACHE + 256  # past the short cache; the reference's time on the host bounds it
 SHORT = 32
@@ -42,15 +43,20 @@ SENTENCES = (
 
 
 class Sequence(ABC):
-    """A fixed input for one slot of the cache. Both sides get it, whatever they would have predicted."""
+    """A fixed input for one request. Both sides get it, whatever they would have predicted."""
 
-    def __init__(self, slot: int, length: int) -> None:
-        self.slot, self.length = slot, length
+    def __init__(self, number: int, length: int) -> None:
+        self.number, self.length = number, length
         # Text, with a stretch in each 64 tokens laid out as a picture is, so that the three axes differ.
         index = torch.arange(length)
         cell = (index % 64 - 40).clamp(min=0)
         self.positions = index - cell + torch.stack([0 * cell, cell // 6, cell % 6])
         self._hidden: dict[torch.dtype, Tensor] = {}
+
+    def blocks(self, runner: Any) -> range:
+        """The first sequence runs backwards from the pool's last block. Each of the others has one block."""
+        first = self.number or runner.cache.blocks
+        return range(first, first - blocks_for(self.length), -1)
 
     def hidden(self, module: Any) -> Tensor:
         """The reference's states. One pass in each precision serves every bucket."""
@@ -79,9 +85,9 @@ class Sequence(ABC):
 class Text(Sequence):
     """The Thinker's input: sentences in a random order."""
 
-    def __init__(self, slot: int, length: int, sentences: list[list[int]]) -> None:
-        super().__init__(slot, length)
-        order = torch.randint(len(sentences), (length,), generator=seeded(slot)).tolist()
+    def __init__(self, number: int, length: int, sentences: list[list[int]]) -> None:
+        super().__init__(number, length)
+        order = torch.randint(len(sentences), (length,), generator=seeded(number)).tolist()
         self.ids = torch.tensor([token for each in order for token in sentences[each]][:length])
 
     def embedded(self, module: Any) -> Tensor:
@@ -98,10 +104,10 @@ class Text(Sequence):
 class Speech(Sequence):
     """The Talker's input: a prompt of Thinker states alone, and then states with codes."""
 
-    def __init__(self, slot: int, length: int, states: Tensor, config: TalkerConfig, codes: int) -> None:
-        super().__init__(slot, length)
-        self.states = states[(torch.arange(length) + slot) % len(states)]
-        self.codes = torch.randint(codes, (length,), generator=seeded(slot), dtype=torch.int32)
+    def __init__(self, number: int, length: int, states: Tensor, config: TalkerConfig, codes: int) -> None:
+        super().__init__(number, length)
+        self.states = states[(torch.arange(length) + number) % len(states)]
+        self.codes = torch.randint(codes, (length,), generator=seeded(number), dtype=torch.int32)
         index = torch.arange(length) % 64  # it starts over, so that every chunk has rows of each kind
         self.codes[index < 16] = NO_CODE
         self.codes[index == 16] = config.tts_codec_pad_token_id
@@ -137,7 +143,7 @@ def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
 def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Case:
     """Two calls on given codes, whose last draws must also be the ones that the host makes."""
     longest = min(LONGEST, bucket.cache_length)
-    sequences = [speech(row, min(SHORT + row, longest) if row else longest) for row in range(bucket.batch)]
+    sequences = [speech(row, _length(row, longest)) for row in range(bucket.batch)]
     starts = [range(each.length - 2 * STEPS, each.length, STEPS) for each in sequences]
     for each, calls in zip(sequences, starts, strict=True):
         each.codes[calls[0] :].clamp_(min=0)  # a row with no code would take a drawn one
@@ -167,13 +173,17 @@ def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Ca
     return Case(bucket.name, expected, ours, caveat)
 
 
+def _length(row: int, longest: int) -> int:
+    return min(SHORT + row % (BLOCK_ROWS - SHORT), longest) if row else longest
+
+
 def _verdict(passed: bool) -> Tensor:
     """A yes or a no, as an output whose error can be measured."""
     return torch.tensor([[passed, not passed]], dtype=torch.float32)
 
 
 def _steps_run(runner: Any, sequence: Sequence, start: int) -> StepsRun:
-    draws = torch.rand(STEPS, generator=seeded(start + sequence.slot)).tolist()
+    draws = torch.rand(STEPS, generator=seeded(start + sequence.number)).tolist()
     penalties = np.ones(runner.config.vocab_size, np.float32)
     run = _run(runner, sequence, start, start + STEPS)
     return StepsRun(**vars(run), penalties=penalties, draws=draws, temperature=SPEECH_TEMPERATURE)
@@ -190,10 +200,7 @@ def _host_agrees(run: StepsRun, output: StepsOutput) -> bool:
 
 def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence]) -> list[Case]:
     longest = min(LONGEST, max(bucket.cache_length for bucket in buckets))
-    slots = reversed(range(max(bucket.batch for bucket in buckets)))
-    sequences = [
-        sequence(slot, min(SHORT + row, longest) if row else longest) for row, slot in enumerate(slots)
-    ]
+    sequences = [sequence(row, _length(row, longest)) for row in range(max(each.batch for each in buckets))]
 
     @cache
     def fill(runner: Any) -> None:
@@ -258,7 +265,7 @@ def _prefill(runner: Any, sequence: Sequence, start: int, end: int, blank: bool 
 def _run(runner: Any, sequence: Sequence, start: int, end: int, blank: bool = False) -> Run:
     inputs = sequence.inputs(runner, slice(start, end))
     inputs = tuple(map(torch.zeros_like, inputs)) if blank else inputs
-    return Run(sequence.slot, start, inputs, sequence.positions[:, start:end])
+    return Run(sequence.blocks(runner), start, inputs, sequence.positions[:, start:end])
 
 
 def _joined(parts: Iterable[Outputs]) -> Outputs:

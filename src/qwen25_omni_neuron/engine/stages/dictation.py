@@ -15,7 +15,6 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import TextDelta
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
-from qwen25_omni_neuron.engine.stages.encoders import row_ids_of
 from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.engine.stages.talker import talk
 from qwen25_omni_neuron.engine.stages.thinker import prefill
@@ -37,22 +36,17 @@ class Reading:
 
 def dictate(request: Request, model: Model, readings: list[Reading]) -> Steps[None]:
     """Prefills each prompt together with its reply, and writes a state for every token of the reply."""
-    thinker, slot = model.runner("thinker"), request.slot
-    assert slot is not None
+    thinker, lease = model.runner("thinker"), request.leases["thinker"]
     request.mark("first_token")
     request.sink(TextDelta(request.text))
-    for reading in readings:
-        prompt, reply = reading.passage.prompt, torch.tensor(reading.passage.token_ids)
-        if reading is not readings[0]:
-            slot.keep(0)
-            slot.prompt_length = len(prompt)
-        positions = torch.arange(len(prompt), len(prompt) + len(reply)).expand(3, -1)
-        row_ids = torch.cat([row_ids_of(prompt, []), torch.cat([reply[None], positions])], dim=1)
-        sequence = Sequence(thinker, slot.index, row_ids[1:], slot.rows, wants_hidden=True)
-        yield from prefill(sequence, slot, row_ids, thinker.embed(row_ids[0, slot.rows :]))
-        reading.states.items += slot.states[len(prompt) :].clone()
+    for reading in readings:  # each takes the rows of the one before
+        prompt = reading.passage.prompt
+        tokens = torch.cat([prompt.token_ids, torch.tensor(reading.passage.token_ids)])
+        sequence = Sequence(thinker, lease, torch.arange(len(tokens)).expand(3, -1), wants_hidden=True)
+        yield from prefill(sequence, thinker.embed(tokens), torch.ones_like(tokens, dtype=torch.bool))
+        reading.states.items += lease.states(len(prompt), len(tokens))
         reading.states.closed = True
-        yield from reading.codes.wait_for(math.inf)  # the Talker reads the slot until then
+        yield from reading.codes.wait_for(math.inf)  # the Talker reads the states until then
 
 
 def talk_all(request: Request, model: Model, options: Options, readings: list[Reading]) -> Steps[None]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.engine.cache.scope import Scope
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.request import Request
@@ -23,9 +24,12 @@ _DIGESTS = WeakKeyDictionary[Pictures | Sound | Encoded, bytes]()
 class Encoding:
     """One encoder input, on its way to becoming rows of the prompt."""
 
-    def __init__(self, model: Model, modality: Modality, media: Pictures | Sound | Encoded) -> None:
+    def __init__(
+        self, model: Model, modality: Modality, media: Pictures | Sound | Encoded, scope: Scope | None
+    ) -> None:
         self.key = _DIGESTS.get(media) or _DIGESTS.setdefault(media, _digest(media))
         self._model, self._modality, self._media = model, modality, media
+        self._cached_as = (scope.owner, self.key) if scope else None  # a hit would show in the time taken
         encoder = encoder_of(modality)
         if isinstance(media, Encoded) and media.fingerprint != model.weights.fingerprint(encoder):
             raise refused(media.name, f"was made by another model's {encoder} encoder, or with another LoRA")
@@ -34,20 +38,20 @@ class Encoding:
         """Returns the rows: as they were given, from the media cache, or from the encoder."""
         if isinstance(self._media, Encoded):
             return self._media.values
-        encoded = self._model.media_cache.get(self.key)
+        encoded = self._model.media_cache.get(self._cached_as) if self._cached_as else None
         if encoded is None:
             encoded = yield from self._model.runner(encoder_of(self._modality)).encode(self._media)
-            # A NaN would stay in the slot's cache, and a mask does not hide it from the next request.
             if not encoded.isfinite().all():
                 message = f"One {self._modality} item encodes to NaN or infinity. Check its values."
                 raise InputError(message, code="invalid_media")
-            with suppress(ValueError):  # it is larger than the whole cache
-                self._model.media_cache[self.key] = encoded
+            if self._cached_as:
+                with suppress(ValueError):  # it is larger than the whole cache
+                    self._model.media_cache[self._cached_as] = encoded
         return encoded
 
 
 def row_ids_of(prompt: Prompt, encodings: Sequence[Encoding]) -> Tensor:
-    """What a slot remembers of each row of a prompt. Media get negative numbers, which no token has."""
+    """What the cache remembers of each row of a prompt. Media get negative numbers, which no token has."""
     identities = prompt.token_ids.clone()
     for span, encoding in zip(prompt.spans, encodings, strict=True):
         identities[span.rows] = -1 - int.from_bytes(encoding.key[:7]) - torch.arange(len(span.rows))
@@ -57,7 +61,7 @@ def row_ids_of(prompt: Prompt, encodings: Sequence[Encoding]) -> Tensor:
 def embed_prompt(
     request: Request, model: Model, prompt: Prompt, encodings: Sequence[Encoding], embeddings: Channel[Tensor]
 ) -> Steps[None]:
-    """Writes, as one item, the embeddings of the prompt's rows that the slot lacks."""
+    """Writes, as one item, the embeddings of the prompt's rows that the cache lacks."""
     cached = request.cached_rows
     rows = model.runner("thinker").embed(prompt.token_ids[cached:])
     for span, encoding in zip(prompt.spans, encodings, strict=True):

@@ -6,17 +6,18 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, RunOutput
+from qwen25_omni_neuron.engine.cache.leases import Lease
 
 
 class Sequence:
-    """One request's place in a decoder's slot."""
+    """One request's rows in a decoder."""
 
     def __init__(
-        self, runner: DecoderRunner, slot: int, positions: Tensor, cached: int, *, wants_hidden: bool = False
+        self, runner: DecoderRunner, lease: Lease, positions: Tensor, *, wants_hidden: bool = False
     ) -> None:
-        """`positions` are the whole prompt's, of which the slot already holds `cached` rows."""
-        self._runner, self._slot, self._positions = runner, slot, positions
-        self._cached = self._length = cached
+        """`positions` are the whole prompt's, of which the lease may already hold the first rows."""
+        self._runner, self.lease, self._positions = runner, lease, positions
+        self.length = lease.cached
         self.wants_hidden = wants_hidden
         # Generated tokens count on from the prompt's highest position, which need not be its last.
         self._position_offset = int(positions.max()) + 1 - positions.shape[1]
@@ -24,12 +25,13 @@ class Sequence:
     @property
     def prompt_left(self) -> int:
         """How many rows of the prompt are still to prefill."""
-        return self._positions.shape[1] - self._length
+        return self._positions.shape[1] - self.length
 
     def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
         """Runs the next chunk of `inputs`, the prompt's rows after the cached ones. Says which those were."""
-        start, count = self._length, self._runner.chunk_length(self._length, self.prompt_left)
-        rows = slice(start - self._cached, start - self._cached + count)
+        start, count = self.length, self._runner.chunk_length(self.length, self.prompt_left)
+        rows = slice(start - self.lease.cached, start - self.lease.cached + count)
+        self.lease.note_chunk(start)
         chunk, positions = tuple(each[rows] for each in inputs), self._positions[:, start : start + count]
         return rows, (yield from self._run(chunk, positions, wants_logits=count == self.prompt_left))
 
@@ -39,14 +41,15 @@ class Sequence:
         return position, (yield from self._run(inputs, position, is_early=is_early))
 
     def _next_positions(self, count: int) -> Tensor:
-        first = self._length + self._position_offset
+        first = self.length + self._position_offset
         return torch.from_numpy(np.array([range(first, first + count)] * 3))
 
     def _run(
         self, inputs: tuple[Tensor, ...], positions: Tensor, wants_logits: bool = True, is_early: bool = False
     ) -> Steps[RunOutput]:
-        place = self._slot, self._length, inputs, positions
+        end = self.length + positions.shape[1]
+        place = self.lease.blocks(end), self.length, inputs, positions
         run = Run(*place, wants_logits=wants_logits, wants_hidden=self.wants_hidden)
         output = yield Call(self._runner, run, is_early)
-        self._length += positions.shape[1]
+        self.length = end
         return output

@@ -8,6 +8,7 @@ from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
 from qwen25_omni_neuron.components.talker.runner import StepsRun, TalkerRunner
+from qwen25_omni_neuron.engine.cache.leases import Lease
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
@@ -18,20 +19,18 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 
 class Speech(Sequence):
-    """A request's place in the Talker, and the sampler of its codes."""
+    """A request's rows in the Talker, and the sampler of its codes."""
 
     _runner: TalkerRunner
 
-    def __init__(
-        self, runner: TalkerRunner, slot: int, positions: Tensor, cached: int, sampler: Sampler
-    ) -> None:
-        super().__init__(runner, slot, positions, cached)
+    def __init__(self, runner: TalkerRunner, lease: Lease, positions: Tensor, sampler: Sampler) -> None:
+        super().__init__(runner, lease, positions)
         self._sampler = sampler
 
     @property
     def takes_steps(self) -> bool:
         """Whether there is a graph for `several_codes` at this length."""
-        return self._runner.takes_steps(self._length)
+        return self._runner.takes_steps(self.length)
 
     def one_code(self, code: int, state: Tensor) -> Steps[list[int]]:
         """Feeds the last code, and draws the next on the host."""
@@ -41,18 +40,23 @@ class Speech(Sequence):
     def several_codes(self, code: int, states: Tensor) -> Steps[list[int]]:
         """Feeds the last code, and lets the graph draw up to `STEPS` more. They are those of `one_code`."""
         inputs, sampler = (_as_input([code] + [NO_CODE] * (STEPS - 1)), states), self._sampler
-        place = self._slot, self._length, inputs, self._next_positions(STEPS)
+        place = self.lease.blocks(self.length + STEPS), self.length, inputs, self._next_positions(STEPS)
         run = StepsRun(
             *place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature, wants_logits=False
         )
         codes = (yield Call(self._runner, run)).codes
         sampler.accept(codes)
-        self._length += len(codes)  # any rows after these are written again before they are read
+        self.length += len(codes)  # any rows after these are written again before they are read
         return codes or (yield from self.one_code(code, states[:1]))
 
 
 def _as_input(codes: list[int]) -> Tensor:
     return torch.from_numpy(np.array(codes, np.int32))  # several times as fast as torch.tensor
+
+
+def speech_rows(options: Options) -> int:
+    """The most rows that follow a speech's prompt: the voice, the reply's first token, and the codes."""
+    return 2 + options.max_speech_tokens
 
 
 def talk(
@@ -65,9 +69,8 @@ def talk(
     codes: Channel[int],
 ) -> Steps[None]:
     """Writes speech codes. While the text lasts, each one needs the state of one more token."""
-    talker, slot = model.runner("talker"), request.slot
+    talker, lease = model.runner("talker"), request.leases["talker"]
     first_state, config = (yield from states.get(0)), talker.config
-    assert slot is not None
     if first_state is None:
         request.speech_finish_reason = "length" if request.finish_reason == "length" else "stop"
         codes.closed = True
@@ -80,18 +83,18 @@ def talk(
         ]
     )
     inputs, positions = talker.opening(
-        slot.states[slot.talker_rows : len(prompt)], prompt.positions, voice, first_state
+        request.leases["thinker"].states(lease.cached, len(prompt)), prompt.positions, voice, first_state
     )
     end_codes = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
     sample = _code_sampler(model, generator, options.speech_temperature, end_codes)
-    speech = Speech(talker, slot.index, positions, slot.talker_rows, sample)
+    speech = Speech(talker, lease, positions, sample)
     while speech.prompt_left:
         _, output = yield from speech.prefill_chunk(*inputs)
-    slot.talker_rows = len(prompt)  # a follow-up has no use for the voice and the codes after them
     del inputs
 
     # The reference drops the last code, even where the limit ended the speech. So do we.
     limit, drawn = options.max_speech_tokens - 1, [sample(output.logits)]
+    lease.confirm_prompt()  # a follow-up has no use for the voice and the codes after it
     ending, padding = torch.stack([text_end, *[text_pad] * (STEPS - 1)]), text_pad.repeat(STEPS, 1)
     while True:
         for code in drawn:

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.decoder.runner import RunOutput
+from qwen25_omni_neuron.engine.cache.leases import ids_of
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
 from qwen25_omni_neuron.engine.outputs import TextDelta, TokenLogprob
-from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.logprobs import logprob_of
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
@@ -18,27 +18,30 @@ from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
 
 
-def prefill(sequence: Sequence, slot: Slot, row_ids: Tensor, embeddings: Tensor) -> Steps[RunOutput]:
-    """Runs the rows that the slot lacks, records them there, and returns the last chunk's output.
+def prefill(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Steps[RunOutput]:
+    """Runs the rows that the cache lacks, and returns the last chunk's output. The arguments are those rows'.
 
-    `embeddings` are those rows' alone. A state is a row's last hidden state, plus its embedding where it is
-    a real token.
+    For speech it keeps their states. A state is a row's last hidden state, plus its embedding where it is a
+    real token.
     """
-    new_ids = row_ids[:, slot.rows :]
     while sequence.prompt_left:
+        start = sequence.length
         rows, output = yield from sequence.prefill_chunk(embeddings)
-        states = None
         if sequence.wants_hidden:
-            is_token = new_ids[0, rows, None] >= 0
-            states = output.hidden + embeddings[rows] * is_token
-        slot.extend(new_ids[:, rows], states)
+            sequence.lease.write_states(start, output.hidden + embeddings[rows] * is_token[rows, None])
     return output
+
+
+def text_limit(model: Model, prompt: Prompt, options: Options) -> int:
+    """The most tokens that the reply may have."""
+    return options.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, model.settings.max_model_len - len(prompt))
 
 
 def think(
     request: Request,
     model: Model,
     prompt: Prompt,
+    row_ids: Tensor,
     options: Options,
     parser: ReplyParser,
     generator: torch.Generator,
@@ -50,16 +53,11 @@ def think(
 
     The last token is never fed, so it is never spoken. Nor is any part of a stop string or of a call.
     """
-    thinker, tokenizer, slot, row_ids = (
-        model.runner("thinker"),
-        model.prompts.tokenizer,
-        request.slot,
-        request.row_ids,
-    )
-    assert slot is not None and row_ids is not None
-    sequence = Sequence(thinker, slot.index, prompt.positions, slot.rows, wants_hidden=request.speaks)
+    thinker, tokenizer, lease = model.runner("thinker"), model.prompts.tokenizer, request.leases["thinker"]
+    sequence = Sequence(thinker, lease, prompt.positions, wants_hidden=request.speaks)
     yield from embeddings.wait_for(1)
-    output = yield from prefill(sequence, slot, row_ids, embeddings.items.pop())
+    new_ids = row_ids[:, lease.cached :]
+    output = yield from prefill(sequence, embeddings.items.pop(), new_ids[0] >= 0)
 
     sample = Sampler(
         generator,
@@ -78,9 +76,10 @@ def think(
     fed: list[Tensor] = []
     logprobs: list[TokenLogprob] = []
     request.logprobs, sent = logprobs if options.logprobs else None, 0
-    limit = options.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, model.settings.max_model_len - len(prompt))
+    limit = text_limit(model, prompt, options)
     while True:
         request.token_ids.append(token := sample(output.logits, parser.allowed()))
+        lease.confirm(ids_of(new_ids))  # the sampler has refused logits that are not finite
         if options.logprobs and not parser.is_end(token):
             logprobs.append(
                 logprob_of(token, output.logits.numpy(), options.top_logprobs, tokenizer.backend_tokenizer)
@@ -99,11 +98,10 @@ def think(
             position, output = yield from sequence.decode(
                 embedding, is_early=len(states.items) >= codes.wanted
             )
-            state = None
+            new_ids = torch.cat([torch.tensor([[token]]), position])
             if request.speaks:
-                state = output.hidden + embedding
+                lease.write_states(sequence.length - 1, state := output.hidden + embedding)
                 fed.append(state[0])
-            slot.extend(torch.cat([torch.tensor([[token]]), position]), state)
         states.items += fed[len(states.items) : parser.spoken_tokens]
         states.closed = parser.calling or bool(request.finish_reason)  # so speech does not wait for the calls
         if request.finish_reason:

@@ -113,7 +113,8 @@ class PromptBuilder:
         token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
         spans = tuple(self._spans(token_ids, draft.media))
         late_warnings = [text for each in draft.media for text in each.late_warnings]
-        return Prompt(token_ids, positions, spans, (*draft.warnings, *late_warnings))
+        system_rows = self._template.system_length(token_ids.tolist())
+        return Prompt(token_ids, positions, spans, (*draft.warnings, *late_warnings), system_rows)
 
     def count(
         self,

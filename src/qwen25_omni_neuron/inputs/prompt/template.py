@@ -92,6 +92,12 @@ class ChatTemplate:
         self._check_placeholders(ids, messages)
         return ids
 
+    def system_length(self, ids: list[int]) -> int:
+        """How many of a prompt's first tokens are a system turn, which holds the tools too."""
+        opening = [self._markers.get("<|im_start|>"), *self.tokenize("system")]
+        closing = self._markers.get("<|im_end|>")
+        return ids.index(closing) + 1 if ids[: len(opening)] == opening and closing in ids else 0
+
     def _write(self, messages: list[Message], tools: Tools) -> str:
         """The prompt's text, with the caller's own markers masked."""
         clean = self._mask_with_tags if uses_tools(messages, tools) else self._mask

@@ -6,18 +6,15 @@ from typing import Any, get_type_hints
 
 from pydantic import Field, create_model
 
-from qwen25_omni_neuron.engine.options import OPTIONS, RequestOptions, our_name_for
+from qwen25_omni_neuron.engine.options import OPTIONS, SCOPE_OPTIONS, RequestOptions, our_name_for
 from qwen25_omni_neuron.serving.http.errors import Body, HttpError, unsupported, validated
 
 # These never change an answer.
 IGNORED = {
-    "user",
     "metadata",
     "store",
     "service_tier",
-    "safety_identifier",
     "prediction",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "storage_routing",
@@ -65,7 +62,11 @@ def checked_body(model: type[Body], raw: Any, main_field: str, cures: Mapping[st
     if not isinstance(raw, dict):
         raise HttpError(400, "invalid_option", f"The body must be a JSON object with `{main_field}`.")
     for name, value in raw.items():
-        if name not in model.model_fields and name not in IGNORED:
+        if name not in (
+            *model.model_fields,
+            *IGNORED,
+            *SCOPE_OPTIONS,
+        ):  # a route without those caches nothing
             check_neutral(name, value, NEUTRAL.get(name, []), cures.get(name))
     return validated(model, raw)
 

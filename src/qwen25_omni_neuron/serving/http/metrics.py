@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from qwen25_omni_neuron.engine.outputs import Reply
@@ -26,6 +26,10 @@ class Metrics:
         self.dry = self._counter("dry_seconds", "Seconds in which a listener had run out of sound")
         self._tokens = self._counter("tokens", "Tokens of finished replies", "kind")
         self._cached = self._counter("cached_tokens", "Prompt tokens that were reused from the cache")
+        self._reused = self._gauge(
+            "cached_token_share", "The share of all prompt tokens so far that was reused"
+        )
+        self._prompt_tokens = self._cached_tokens = 0
         self._first_token = self._histogram("first_token_seconds", "Until a reply's first token", SECONDS)
         self._first_audio = self._histogram("first_audio_seconds", "Until a reply's first audio", SECONDS)
         self._factor = self._histogram("real_time_factor", "Seconds taken for each second of speech", FACTORS)
@@ -41,6 +45,9 @@ class Metrics:
         """Records a finished reply's tokens and timings."""
         for kind, count in tokens_of(reply).items():
             (self._cached if kind == "cached" else self._tokens.labels(kind)).inc(count)
+        self._prompt_tokens += reply.usage.prompt_tokens
+        self._cached_tokens += reply.usage.prompt_tokens_details.cached_tokens
+        self._reused.set(self._cached_tokens / self._prompt_tokens)
         self._first_token.observe(reply.timings["first_token"])
         if reply.audio is not None and len(reply.audio):
             self._first_audio.observe(reply.timings["first_audio"])
@@ -50,6 +57,10 @@ class Metrics:
         """Shows the device's time by component, which `seconds` reads from the engine."""
         self.registry.register(_DeviceSeconds(seconds))
 
+    def watch_cache(self, tokens: Callable[[], Mapping[str, Mapping[str, int]]]) -> None:
+        """Shows each decoder's KV cache by state, which `tokens` reads from the engine."""
+        self.registry.register(_CacheTokens(tokens))
+
     def _gauge(self, name: str, meaning: str) -> Gauge:
         return Gauge(f"qwen25_omni_{name}", meaning, registry=self.registry)
 
@@ -58,6 +69,19 @@ class Metrics:
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"qwen25_omni_{name}", meaning, buckets=buckets, registry=self.registry)
+
+
+class _CacheTokens(Collector):
+    def __init__(self, tokens: Callable[[], Mapping[str, Mapping[str, int]]]) -> None:
+        self._tokens = tokens
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Room in the KV cache that is in use, cached or empty"
+        family = GaugeMetricFamily("qwen25_omni_kv_cache_tokens", meaning, labels=["component", "state"])
+        for component, states in self._tokens().items():
+            for state, tokens in states.items():
+                family.add_metric([component, state], tokens)
+        yield family
 
 
 class _DeviceSeconds(Collector):

@@ -6,6 +6,9 @@ import { Player } from "./player.js";
 import { ReplyTurn, removeTurns, userTurn } from "./view.js";
 import { plainError, plainWarning } from "./wording.js";
 
+// No other tab can reuse, and so guess at, what this one leaves in the server's cache.
+const TAB = crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 export class Conversation {
   player = new Player();
   #turns = []; // the user's have `message`, `node` and, once read, `content`; the model's have `reply`
@@ -93,7 +96,7 @@ export class Conversation {
 
   async #stream(asked, voice, reply, signal) {
     const messages = await Promise.all(asked.map(chatMessage));
-    const request = { messages, stream: true };
+    const request = { messages, stream: true, prompt_cache_key: TAB };
     if (voice) Object.assign(request, { modalities: ["text", "audio"], audio: { voice, format: "pcm16" } });
     const sent = performance.now();
     let heard = false;

@@ -79,7 +79,7 @@ class Response:
         current.set(self._record)
         try:
             stream = service.stream(
-                self.fit.messages, options, exact_speech=False, owner=self._conversation.id
+                self.fit.messages, options, exact_speech=False, session=self._conversation.id
             )
             async with stream as events:
                 await self._released.wait()

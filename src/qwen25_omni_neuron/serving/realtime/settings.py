@@ -203,6 +203,7 @@ class _ReplySettings(Fields):
     speech_temperature: float | None = None
     speech_quality: str | None = None
     max_speech_tokens: int | None = None
+    cache_salt: str | None = None
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -272,6 +273,7 @@ class Settings(_ReplySettings):
             voice=self.audio.output.voice if self.speaks else None,
             max_new_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             speech_quality=self.speech_quality or service.config.speech_quality or "live",
+            cache_salt=self.cache_salt,
             **self.model_dump(include={"seed", "temperature", "speech_temperature", "max_speech_tokens"}),
         )
         service.omni.prompt_options(options)

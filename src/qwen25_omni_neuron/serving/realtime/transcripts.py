@@ -81,8 +81,7 @@ class Transcriber:
             return as_json(Transcript(Recording(task, [], piece.end), {}))
         messages = task.messages(part.media)
         options = task.options(min(piece.max_tokens, service.info.max_model_len // 4))
-        # With one owner, transcripts keep returning to the same slots, and spare the conversations'.
-        async with service.stream(messages, options, exact_speech=True, owner="transcripts") as events:
+        async with service.stream(messages, options, exact_speech=True) as events:
             *_, reply = [event async for event in events]
         return as_json(Transcript(Recording(task, [piece], piece.end), {piece: cast(Reply, reply)}))
 

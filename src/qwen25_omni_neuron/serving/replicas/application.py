@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from pydantic import TypeAdapter, ValidationError
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.compilation.folder import CompiledFolder
@@ -16,6 +17,7 @@ from qwen25_omni_neuron.serving.replicas.cores import cores_for
 from qwen25_omni_neuron.serving.replicas.front import Front
 from qwen25_omni_neuron.serving.replicas.replica import Replica
 from qwen25_omni_neuron.serving.replicas.resources import GPU, NEURON_CORES, Needs, count_replicas
+from qwen25_omni_neuron.serving.replicas.routing import HolderFirst
 from qwen25_omni_neuron.serving.replicas.shared_state import REPORT_SECONDS, SharedState
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
@@ -62,6 +64,7 @@ def application(config: ServerConfig, replicas: int | str, threads: int | None =
     shared = serve.deployment(SharedState, **common).bind()
     engines = serve.deployment(Replica, **common).options(
         num_replicas=count,
+        request_router_config=RequestRouterConfig(request_router_class=HolderFirst),
         ray_actor_options={
             "num_cpus": 0,
             "num_gpus": needs.get(GPU, 0),  # Ray refuses this one among the `resources`

@@ -1,4 +1,4 @@
-"""The Ray Serve ingress, which every request passes. Ray picks the replica."""
+"""The Ray Serve ingress, which every request passes on its way to a replica."""
 
 import asyncio
 from contextlib import suppress
@@ -32,10 +32,12 @@ from qwen25_omni_neuron.serving.http.websockets import CLOSED, close_with_error
 from qwen25_omni_neuron.serving.replicas.inbox import InboxAddress
 from qwen25_omni_neuron.serving.replicas.liveness import ProxyWatch
 from qwen25_omni_neuron.serving.replicas.ports import confine_grpc_port
+from qwen25_omni_neuron.serving.replicas.routing import conversation_digests
 from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
 from qwen25_omni_neuron.serving.responses.response import error_event
 from qwen25_omni_neuron.serving.service import Service
 
+HOLDER_SECONDS = 1  # a longer wait would cost more than reading the conversation again
 _REQUEST_LINE = ("method", "scheme", "root_path", "path", "raw_path", "query_string", "http_version")
 _FORWARDED = ("type", "headers", "subprotocols", *_REQUEST_LINE)
 
@@ -69,7 +71,12 @@ class Front:
 
         @app.api_route("/{path:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
         async def forward(http: Request) -> Response:
-            return _Forwarded(self._replicas, front, await http.body())
+            digests = await conversation_digests(http.url.path, body := await http.body())
+            earlier, holder = digests[:-1], None
+            if earlier:
+                holder = await ask(self._shared.find_holder.remote(earlier), HOLDER_SECONDS)
+            replicas = self._replicas.options(session_id=holder or "")
+            return _Forwarded(replicas, front, body, digests[-1] if digests else None)
 
         @app.websocket("/v1/realtime")
         async def realtime(websocket: WebSocket) -> None:
@@ -124,16 +131,19 @@ async def _forward_input(websocket: WebSocket, inbox: InboxAddress) -> None:
 
 
 class _Forwarded(Response):
-    def __init__(self, replicas: Any, front: Any, body: bytes) -> None:
+    def __init__(self, replicas: Any, front: Any, body: bytes, conversation: str | None = None) -> None:
         super().__init__()
         self._replicas, self._front, self._request_body = replicas, front, body
+        self._conversation = conversation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect, ConnectionError):
             await cancel_on_disconnect(receive, self._relay(scope, receive, send))
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        messages = self._replicas.answer.remote(self._front, _handed_on(scope), self._request_body)
+        messages = self._replicas.answer.remote(
+            self._front, _handed_on(scope), self._request_body, self._conversation
+        )
         start, sent, complete = None, 0, False
         try:
             async for message in messages:

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 import torch
 from prometheus_client import generate_latest
+from ray import serve
 from starlette.types import Message, Receive, Scope
 
 from qwen25_omni_neuron.background import in_background
@@ -39,13 +40,18 @@ class Replica:
             own_chips(os.environ, needs[NEURON_CORES])
         torch.set_num_threads(threads or share_of_threads(_node_resources(), needs, replicas))
         self._name, self._shared = f"{socket.gethostname()}:{os.getpid()}", shared
+        self._id = serve.get_replica_context().replica_id.unique_id  # by which Ray's router knows it
         self._service = Service(config, RemoteTurns(shared))
         in_background(self._service.load).result()  # Ray's event loop is running on this thread
         self._app = create_app(self._service)
         log.info("The replica %s is ready", self._name)
 
-    async def answer(self, front: Any, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+    async def answer(
+        self, front: Any, scope: Scope, body: bytes, conversation: str | None
+    ) -> AsyncIterator[Message]:
         """Runs one HTTP request. Cancelling the call stops its work, as a client's leaving does."""
+        if conversation:
+            self._shared.note_holder.remote(conversation, self._id)  # the reply need not wait for it
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
         with self._running(front, scope, incoming.get) as messages:

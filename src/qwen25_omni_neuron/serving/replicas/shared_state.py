@@ -1,4 +1,4 @@
-"""What the replicas share: spoken turns, and each one's latest metrics."""
+"""What the replicas share: spoken turns, who holds each conversation, and each one's latest metrics."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 
 from qwen25_omni_neuron.serving.replicas.ports import confine_grpc_port
+from qwen25_omni_neuron.serving.replicas.routing import Holders
 from qwen25_omni_neuron.serving.turns import SpokenTurns
 
 REPORT_SECONDS = 2
@@ -19,12 +20,21 @@ ANSWER_SECONDS = 10
 
 
 class SharedState(SpokenTurns):
-    """The one Ray Serve deployment that keeps all replicas' spoken turns and metrics."""
+    """The one Ray Serve deployment that keeps all that the replicas share."""
 
     def __init__(self) -> None:
         super().__init__()
         confine_grpc_port()
         self._reports: dict[str, tuple[float, str]] = {}
+        self._holders = Holders()
+
+    async def note_holder(self, digest: str, replica: str) -> None:
+        """Does `Holders.note`."""
+        self._holders.note(digest, replica)
+
+    async def find_holder(self, earlier: list[str]) -> str | None:
+        """Does `Holders.find`."""
+        return self._holders.find(earlier)
 
     async def report(self, replica: str, metrics: str) -> None:
         """Stores a replica's metrics, in Prometheus's text format."""
@@ -50,10 +60,10 @@ class RemoteTurns(SpokenTurns):
         return await ask(self._shared.get.remote(audio_id))
 
 
-async def ask(call: Any) -> Any:
+async def ask(call: Any, seconds: float = ANSWER_SECONDS) -> Any:
     """Awaits a call to `SharedState`. Returns None if that is gone."""
     with suppress(TimeoutError, RayError):
-        async with asyncio.timeout(ANSWER_SECONDS):
+        async with asyncio.timeout(seconds):
             return await call
     return None
 

@@ -45,7 +45,7 @@ class BlankModel:
         voice = Voice("blank", 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
         self.prompts = SimpleNamespace(tokenizer=tokenizer)
         self.grammars = GrammarCompiler(tokenizer, config.thinker.vocab_size, end_tokens=())
-        self.media_cache = LRUCache[bytes, Tensor](0)  # so that each recording encodes its clip
+        self.media_cache = LRUCache[Any, Tensor](0)  # so that each recording encodes its clip
         self.weights = SimpleNamespace(voice=lambda _: voice, config_of=config.of)
 
     def runner(self, name: str) -> Any:

@@ -12,9 +12,9 @@ from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankModel
 from qwen25_omni_neuron.diagnostics.turn_taking import CLIP_SECONDS
 from qwen25_omni_neuron.engine import pipelines
+from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.prefix_cache import Slot
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.inputs.types import Prompt, Sound, Span
 
@@ -60,21 +60,17 @@ class Recording:
 
 def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
     """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
-    slot = Slot(0, model.settings.max_model_len)
-    return _record(model, _prompt(PROMPT_TOKENS), slot, quality, reply_tokens, streamed)
+    return _record(model, _prompt(PROMPT_TOKENS), Caches(model.settings), quality, reply_tokens, streamed)
 
 
 def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
-    """Records the `live` reply to a spoken follow-up, in the slot that one earlier reply has left."""
+    """Records the `live` reply to a spoken follow-up, with the rows that one earlier reply has left."""
     cached, frames = PROMPT_TOKENS + reply_tokens, CLIP_SECONDS * FRAMES_A_SECOND
     sound = Sound(torch.zeros(frames, model.config.of("audio").num_mel_bins))
     clip = Span("audio", sound, cached + torch.arange(frames // 4))
-    slot = Slot(0, model.settings.max_model_len)
-    slot.talker_rows = PROMPT_TOKENS  # the Talker has yet to read the earlier reply as a prompt
-    states = model.runner("thinker").embed([0] * cached)
-    slot.extend(torch.zeros(4, cached, dtype=torch.int64), states)
+    _record(model, _prompt(PROMPT_TOKENS), caches := Caches(model.settings), "fast", reply_tokens, False)
     prompt = _prompt(cached + len(clip.rows) + TEMPLATE_TOKENS, clip)
-    return _record(model, prompt, slot, "live", reply_tokens, streamed=True)
+    return _record(model, prompt, caches, "live", reply_tokens, streamed=True)
 
 
 def _prompt(tokens: int, *spans: Span) -> Prompt:
@@ -82,9 +78,9 @@ def _prompt(tokens: int, *spans: Span) -> Prompt:
 
 
 def _record(
-    model: BlankModel, prompt: Prompt, slot: Slot, quality: str, reply_tokens: int, streamed: bool
+    model: BlankModel, prompt: Prompt, caches: Caches, quality: str, reply_tokens: int, streamed: bool
 ) -> Recording:
-    request = Request(lambda _: None, slot=slot, cached_rows=slot.rows)
+    request = Request(lambda _: None)
     options = Options(
         voice="blank",
         max_new_tokens=reply_tokens + 1,  # the last token, which ends a reply, is not spoken
@@ -93,6 +89,8 @@ def _record(
         speech_quality=quality,
     )
     pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
+    request.leases = caches.lease(request.claims) or {}
+    request.cached_rows = request.leases["thinker"].cached
     scripts = {stage.name: Script(stage.needs_slot) for stage in request.stages}
 
     def resume(stage: Stage, result: Any) -> None:
@@ -117,6 +115,7 @@ def _record(
             scripts[stage.name].actions.append(call)
             latest = Wait(stage.name, len(scripts[stage.name].calls))
             resume(stage, result)
+    caches.give_back(request.leases)
     return Recording(scripts, quality, reply_tokens, streamed)
 
 

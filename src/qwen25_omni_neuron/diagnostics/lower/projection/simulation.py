@@ -13,6 +13,7 @@ from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, Script
 from qwen25_omni_neuron.diagnostics.player import gaps_between
+from qwen25_omni_neuron.engine.cache.pool import Claim
 from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher
 from qwen25_omni_neuron.engine.executor import Device, Outcome
 from qwen25_omni_neuron.engine.host_pool import Host
@@ -21,7 +22,7 @@ from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall
 from qwen25_omni_neuron.errors import OmniError
 
-_ROW_IDS = torch.zeros(4, 1, dtype=torch.int64)  # a request needs some in order to take a slot
+_CLAIMS = {"thinker": Claim(b"", 1)}  # a request needs one in order to take a slot
 _COMPONENTS = {"encoders": "audio"}  # the other stages have their component's name
 
 
@@ -97,7 +98,7 @@ class Simulation:
                 playback.before_audio = playback.before_audio or dict(playback.busy)
 
         listener = Listener(playback.arrived) if recording.streamed else None
-        request = Request(hear, result=dict, row_ids=_ROW_IDS, speaks=True, listener=listener)
+        request = Request(hear, result=dict, claims=_CLAIMS, speaks=True, listener=listener)
         made: Counter[str] = Counter()
         playback.busy = request.timings
 

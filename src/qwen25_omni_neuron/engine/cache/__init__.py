@@ -1,0 +1,1 @@
+"""What outlives a request: the blocks of the KV caches, and who may reuse them."""
