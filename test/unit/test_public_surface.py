@@ -64,6 +64,7 @@ OPTIONS = {
     "logprobs": True,
     "top_logprobs": 2,
     "ignore_eos": True,
+    **dict.fromkeys(("user", "safety_identifier", "prompt_cache_key", "cache_salt"), "ada"),
 }
 
 # Each flag has a value that it must accept. FILE and DIR stand for paths that exist.

@@ -211,7 +211,12 @@ def test_only_what_a_setting_shapes_is_rebuilt_and_the_rest_is_inherited(
     before = manifest(finished)["settings"]
     assert built(standin, finished, **change) == stale
     after = manifest(finished)["settings"]
-    assert {**after, "buckets": None} == {**before, **change, "buckets": None}
+    default = (
+        {"kv_cache_tokens": 32768}
+        if change.keys() & {"max_num_seqs", "max_model_len", "dtype", "tensor_parallel_size"}
+        else {}
+    )
+    assert {**after, "buckets": None} == {**before, **change, **default, "buckets": None}
     assert after["buckets"]["audio"] == [1, 2]
     assert len(list(finished.glob("graphs/*"))) == len(COMPONENTS)
 

@@ -1,4 +1,4 @@
-"""The two caches that outlive a request: a slot's prefix, and encoded media."""
+"""The two caches that outlive a request: a conversation's rows, and encoded media."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,7 @@ def test_a_follow_up_reuses_the_replys_rows_too(trained_standin, build):
         warm = omni.generate(follow(first, opening), max_new_tokens=6)
         again = omni.generate(follow(first, opening), max_new_tokens=6)
     assert cached(warm) == opening.usage.total_tokens - 1
-    assert (cached(again), again.text) == (0, warm.text)
+    assert (cached(again), again.text) == (warm.usage.prompt_tokens - 1, warm.text)
 
 
 def test_another_question_about_the_same_picture_skips_the_encoder(load, tmp_path):
@@ -85,7 +85,7 @@ def test_a_file_rewritten_under_its_name_is_another_input(load, tmp_path):
     assert {component for component, _ in calls} == {"vision"}
 
 
-def test_a_slot_taken_by_a_text_request_forgets_the_talkers_rows(build, standin):
+def test_rows_that_a_text_request_has_taken_over_keep_their_states(build, standin):
     def ask(omni, topic, **options):
         messages = [{"role": "system", "content": "Be brief."}, *user(topic * 150)]
         return omni.generate(messages, max_new_tokens=4, **options)
@@ -96,7 +96,7 @@ def test_a_slot_taken_by_a_text_request_forgets_the_talkers_rows(build, standin)
         ask(omni, "^^^^^", **SPEECH)
         ask(omni, "~~~~~")
         reply = ask(omni, "~~~~~", **SPEECH)
-    assert (cached(reply), reply.codes) == (0, expected.codes)
+    assert (cached(reply), reply.codes) == (reply.usage.prompt_tokens - 1, expected.codes)
 
 
 def test_the_media_cache_is_bounded_and_keeps_the_recent(load, monkeypatch):

@@ -1,5 +1,6 @@
 """Many conversations in one pool: what is reused, who waits, and what nobody may learn or spoil."""
 
+import threading
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +16,7 @@ from support.spying import graph_calls, is_idle, wait_until
 
 SPEECH = {"voice": "Ethan", "seed": 0, "max_speech_tokens": 4, "speech_quality": "fast"}
 SYSTEM = {"role": "system", "content": "~" * 300}  # two whole blocks, and part of a third
-TOOLS = [{"type": "function", "function": {"name": "tide", "description": "^" * 130}}]
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "^" * 30}}]
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_transcripts_and_texts_read_aloud_leave_nothing(omni):
 
 @pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key", "cache_salt"])
 def test_another_user_shares_only_the_system_prompt_and_the_tools(omni, field):
-    secret = [SYSTEM, *user({"type": "image", "image": picture()}, "`" * 200)]
+    secret = [SYSTEM, *user({"type": "image", "image": picture()}, "`" * 150)]
     options = {"max_new_tokens": 1, "tools": TOOLS}
     first = omni.generate(secret, **options, **{field: "ada"})
     system = omni.count([SYSTEM, *user("")], tools=TOOLS).prompt_tokens
@@ -76,16 +77,16 @@ def test_a_name_is_a_string_of_a_limited_length(omni, name):
 
 def test_a_full_pool_makes_requests_wait_in_order_and_fails_none(build, standin, omni):
     chats = [user("~" * 600), user("^" * 600), user("Hi")]
-    expected = [omni.generate(chat, max_new_tokens=150, ignore_eos=True).token_ids for chat in chats[1:]]
-    with Omni.load(build(standin, kv_cache_tokens=CONTEXT), progress=False) as small:
+    requests = list(zip(chats[1:], ({}, SPEECH), strict=True))  # the last is of another kind, and would fit
+    options = {"max_new_tokens": 150, "ignore_eos": True}
+    expected = [omni.generate(chat, **options, **more).token_ids for chat, more in requests]
+    with Omni.load(build(standin, kv_cache_tokens=CONTEXT), preload=True, progress=False) as small:
+        seen, released = [], threading.Event()
+        small.engine.model._backends["thinker"]._thread._calls.submit(released.wait)
         first = small.stream(chats[0], max_new_tokens=350, ignore_eos=True)
-        seen = []
         with graph_calls(small, "thinker", before=lambda *_: seen.append(small.engine.health())):
-            # The last is of another kind, and there is room for it.
-            later = [
-                small.stream(chat, max_new_tokens=150, ignore_eos=True, **options)
-                for chat, options in zip(chats[1:], ({}, SPEECH), strict=True)
-            ]
+            later = [small.stream(chat, **options, **more) for chat, more in requests]
+            released.set()
             assert len(list(first)[-1].token_ids) == 350
             assert [list(each)[-1].token_ids for each in later] == expected
     assert (1, 2) in {(health.running, health.waiting) for health in seen}

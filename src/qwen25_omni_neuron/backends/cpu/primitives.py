@@ -1,5 +1,8 @@
 """Faster forms of the primitives. Each gives the result of the one that it replaces."""
 
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -102,7 +105,7 @@ class _Request(NamedTuple):
 
     tokens: int  # that are not padding
     rows: int  # in the cache
-    blocks: Tensor | slice  # a slice of the cache's rows where they lie side by side, which needs no copy
+    blocks: Tensor | int  # or its first row, where they lie side by side and so need no copy
 
 
 class UnpaddedCachedAttention(InPlaceCachedAttention):
@@ -115,14 +118,15 @@ class UnpaddedCachedAttention(InPlaceCachedAttention):
         # Heads come first here, so that a head's rows go on from one block into the next.
         self.paged = [lazy_zeros_like(cache.transpose(0, 1))[None] for cache in (plain.keys, plain.values)]
         self.flat = [cache.flatten(2, 3) for cache in self.paged]
+        self.by_row = [cache[0].transpose(0, 1) for cache in self.flat]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
         access = access.alone or access
         if (plan := access.shared.get(UnpaddedCachedAttention)) is None:
             plan = access.shared[UnpaddedCachedAttention] = _plan(access)
         written, requests = plan
-        for cache, new in zip(self.flat, (key, value), strict=True):
-            cache.index_copy_(2, written, new.flatten(0, 1).transpose(0, 1)[None])
+        for cache, new in zip(self.by_row, (key, value), strict=True):
+            cache.index_copy_(0, written, new.flatten(0, 1))
         batch, tokens, _, head_dim = query.shape
         if tokens == 1:
             # A lone token's queries go as one sequence for each KV head, which reads the cache once.
@@ -142,14 +146,21 @@ class UnpaddedCachedAttention(InPlaceCachedAttention):
             mixed[:, :, :count] = _fused_attention(query[:, :, :count], *self._filled(request), visible)
         return mixed.transpose(1, 2)
 
-    def _filled(self, request: _Request) -> tuple[Tensor, Tensor]:
-        """A request's keys and values, as [1, heads, rows, head size]."""
-        if isinstance(blocks := request.blocks, slice):
-            keys, values = (cache.narrow(2, blocks.start, request.rows) for cache in self.flat)
-        else:
-            gathered = (cache.index_select(2, blocks).flatten(2, 3) for cache in self.paged)
-            keys, values = (each.narrow(2, 0, request.rows) for each in gathered)
-        return keys, values
+    def _filled(self, request: _Request) -> Iterator[Tensor]:
+        """A request's keys and then its values, as [1, heads, rows, head size]."""
+        for index, (paged, flat) in enumerate(zip(self.paged, self.flat, strict=True)):
+            if isinstance(request.blocks, int):
+                yield flat.narrow(2, request.blocks, request.rows)
+            else:
+                room = _scratch(threading.get_ident(), index, paged.dtype)
+                gathered = torch.index_select(paged, 2, request.blocks, out=room.resize_(0))
+                yield gathered.flatten(2, 3).narrow(2, 0, request.rows)
+
+
+@lru_cache(8)
+def _scratch(_thread: int, _index: int, dtype: torch.dtype) -> Tensor:
+    """Memory that every layer gathers into. New memory would be paged in at each step."""
+    return torch.empty(0, dtype=dtype)
 
 
 def _plan(access: CacheAccess) -> tuple[Tensor, list[_Request]]:
@@ -160,7 +171,7 @@ def _plan(access: CacheAccess) -> tuple[Tensor, list[_Request]]:
         rows = indexes[0] + tokens
         held, first = table[: blocks_for(rows)], table[0] * BLOCK_ROWS
         in_line = held == list(range(table[0], table[0] + len(held)))
-        requests.append(_Request(tokens, rows, slice(first, first + rows) if in_line else torch.tensor(held)))
+        requests.append(_Request(tokens, rows, first if in_line else torch.tensor(held)))
     return access.offsets.add(access.blocks, alpha=BLOCK_ROWS).flatten(), requests
 
 

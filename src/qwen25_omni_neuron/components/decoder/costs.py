@@ -5,7 +5,7 @@ from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 
 # A layer's fixed cost in the projection's fit, as the bytes that a NeuronCore reads in that time.
-LAYER_BYTES = 55e6
+LAYER_BYTES = 30e6
 
 
 def step_cost(config: DecoderConfig, ranks: int, value_bytes: int, bucket: DecoderBucket) -> float:

@@ -134,9 +134,10 @@ class DecoderRunner(GraphRunner):
             count, held = len(run), blocks_for(run.end)
             positions[row, :count] = run.positions.numpy().T
             table[row, :held] = run.blocks[:held]
-            indexes[row] = np.arange(run.start, run.start + bucket.tokens)
-            columns, offsets[row, :count] = np.divmod(indexes[row, :count], BLOCK_ROWS)
-            blocks[row, :count], last_rows[row] = table[row, columns], bucket.last_row(row, count)
+            rows, last_rows[row] = range(run.start, run.end), bucket.last_row(row, count)
+            indexes[row] = range(run.start, run.start + bucket.tokens)
+            blocks[row, :count] = [run.blocks[index // BLOCK_ROWS] for index in rows]
+            offsets[row, :count] = [index % BLOCK_ROWS for index in rows]
         angles = torch.from_numpy(positions.take(self._axis_of_frequency, axis=-1) * self._frequencies)
         cos, sin = angles.cos().type(self.dtype), angles.sin().type(self.dtype)
         return *own, cos, sin, *map(torch.from_numpy, (table, places, last_rows))

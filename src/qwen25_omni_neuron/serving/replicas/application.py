@@ -64,7 +64,7 @@ def application(config: ServerConfig, replicas: int | str, threads: int | None =
     shared = serve.deployment(SharedState, **common).bind()
     engines = serve.deployment(Replica, **common).options(
         num_replicas=count,
-        request_router_config=RequestRouterConfig(request_router_class=HolderFirst),
+        request_router_config=RequestRouterConfig(request_router_class=HolderFirst),  # type: ignore[arg-type]
         ray_actor_options={
             "num_cpus": 0,
             "num_gpus": needs.get(GPU, 0),  # Ray refuses this one among the `resources`
