@@ -54,7 +54,8 @@ class HloGraph:
         self.called.add(call.bucket)
         outputs = self._ask("call", call.bucket, self.spec.arguments(call.bucket, call.inputs))
         for first, *others in outputs:
-            assert all(torch.equal(first, other) for other in others), "the ranks' outputs differ"
+            equal = (torch.allclose(first, other, rtol=0, atol=0, equal_nan=True) for other in others)
+            assert all(equal), "the ranks' outputs differ"
         (done := Future()).set_result(call.trimmed([ranks[0] for ranks in outputs]))
         return done
 

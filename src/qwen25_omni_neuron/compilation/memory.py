@@ -75,10 +75,14 @@ def device_memory(config: ModelConfig, settings: Settings) -> DeviceMemory:
 
 
 def with_default_cache(config: ModelConfig, settings: Settings) -> Settings:
-    """The same settings, with KV caches that fill what the device's budget leaves. On the host they stay.
+    """The same settings, with KV caches that fill what the device's budget leaves.
 
-    Room is left for every component of the model, so that one can be added without rebuilding the others.
+    With a decoder on the host they stay modest. Room is left for every component of the model, so that
+    one can be added without rebuilding the others.
     """
+    decoders = [name for name in settings.components if CATALOG[name].has_cache]
+    if not all(BACKENDS[settings.backend_of(name)].device_bytes() for name in decoders):
+        return settings
     whole = replace(settings, components=tuple(name for name in CATALOG if config.of(name)))
     if not device_memory(config, replace(whole, kv_cache_tokens=settings.max_model_len)).fits:
         whole = settings

@@ -93,7 +93,10 @@ def test_neither_an_installed_sdk_nor_the_callers_variables_change_a_graph(outco
 
 @pytest.mark.parametrize(
     ("fault", "flags", "status", "message"),
-    [("sort", [], 1, "has a sort"), ("sound", ["--max-num-seqs", "256"], 2, "Lower --max-num-seqs (256)")],
+    [
+        ("sort", [], 1, "has a sort"),
+        ("sound", ["--kv-cache-tokens", "900000"], 2, "Lower --kv-cache-tokens (900000)"),
+    ],
 )
 def test_the_command_prints_its_table_and_fails(
     outcomes, monkeypatch, capsys, tmp_path, fault, flags, status, message

@@ -18,6 +18,7 @@ BUILD = {
     "backend": "neuron",
     "max_model_len": CONTEXT,
     "max_num_seqs": 2,
+    "kv_cache_tokens": CONTEXT,
     "progress": False,
     "buckets": {
         "thinker_prefill": [(64, 100), (128, CONTEXT)],

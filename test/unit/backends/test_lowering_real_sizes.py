@@ -93,7 +93,7 @@ def test_the_thinkers_cost(report, size, bucket, batch, tokens, length):
         "weights": 2 * (layers + head + vectors),
         "cache_read": batch * length * cache_row,
         "cache_written": rows * cache_row,
-        "inputs": 2 * rows * (width + 2 * 128) + 4 * (2 * batch + rows + length),
+        "inputs": 2 * rows * (width + 2 * 128) + 4 * (batch * length // 128 + 3 * rows + batch + length),
         "outputs": 2 * batch * config.vocab_size + 2 * rows * width,
     }
     assert graph["bytes"] == sum(graph["traffic"].values())

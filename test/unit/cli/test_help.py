@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from qwen25_omni_neuron.cli.main import cli
-from qwen25_omni_neuron.engine.options import OPTIONS
+from qwen25_omni_neuron.engine.options import OPTIONS, SCOPE_OPTIONS
 
 FLAGS = {
     (name, flag.name): flag
@@ -39,8 +39,8 @@ def test_each_summary_is_a_whole_sentence_at_80_columns(monkeypatch):
 @pytest.mark.parametrize(
     ("command", "names"),
     [
-        ("run", OPTIONS),
-        ("chat", OPTIONS),
+        ("run", OPTIONS.keys() - SCOPE_OPTIONS),
+        ("chat", OPTIONS.keys() - SCOPE_OPTIONS),
         ("count", ["voice", "max_new_tokens", "use_audio_in_video", "tools"]),
         ("encode", ["use_audio_in_video"]),
     ],

@@ -40,7 +40,8 @@ def test_the_default_cache_fills_four_fifths_of_a_core_once_every_component_is_t
 def test_the_default_cache_gives_way_on_a_full_device_and_is_modest_on_the_host():
     crowded = with_default_cache(CONFIG, settings(max_model_len=32768, max_num_seqs=32))
     assert 19.2e9 < device_memory(CONFIG, crowded).total <= 24e9
-    assert with_default_cache(CONFIG, settings(backend="cpu")).kv_cache_tokens == 32768
+    for on_host in ({"backend": "cpu"}, {"place": {"thinker": "cpu"}}):
+        assert with_default_cache(CONFIG, settings(**on_host)).kv_cache_tokens == 32768
 
 
 def test_the_longest_context_fits():

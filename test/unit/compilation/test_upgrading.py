@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from qwen25_omni_neuron import CompiledModelError, Omni, compile_model
+from qwen25_omni_neuron.compilation import memory
 from qwen25_omni_neuron.components.buckets import format_sizes
 from support.builds import user
 from support.commands import follow
@@ -53,7 +54,8 @@ def test_its_buckets_are_still_accepted_as_flags(standin, tmp_path):
 
 
 @pytest.fixture
-def neuron_folder(tmp_path):
+def neuron_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_DEFAULT_TOKENS", 1024)  # the double copies the cache at every call
     folder = shutil.copytree(DATA / "neuron-graphs-1", tmp_path / "compiled")
     (folder / "graphs").mkdir()  # stale graphs are never read, so only their manifest is kept
     return folder
@@ -69,7 +71,7 @@ def test_a_neuron_folder_is_stale_and_its_command_rebuilds_it(neuron_folder, sta
     follow(caught.value)
     after = settings_of(neuron_folder)
     assert before.pop("buckets").items() <= after["buckets"].items()
-    assert before.items() <= after.items()
+    assert before.items() <= after.items() and after["kv_cache_tokens"] == 1024
     assert_right_reply(neuron_folder, omni)
 
 

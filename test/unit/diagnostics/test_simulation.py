@@ -99,6 +99,7 @@ def small_crowd(monkeypatch):
 def test_a_recording_has_the_calls_and_chunks_of_the_real_engine(omni, config, monkeypatch, quality):
     messages, settings = user("Hi"), omni.engine.model.settings
     options = {"voice": "Ethan", "max_new_tokens": 15, "max_speech_tokens": 101, "speech_quality": quality}
+    options["cache_salt"] = quality  # so that no earlier request has left this prompt
     monkeypatch.setattr(recording_module, "PROMPT_TOKENS", omni.count(messages, **options).prompt_tokens)
     monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 2)
     with graph_calls(omni, *SPEAKING) as calls:
@@ -106,7 +107,7 @@ def test_a_recording_has_the_calls_and_chunks_of_the_real_engine(omni, config, m
             len(each.audio) for each in omni.stream(messages, seed=1, **options) if type(each) is AudioChunk
         ]
     scripts = record(BlankModel(blank_graphs(config, settings), config, settings), quality, 14).scripts
-    for name in SPEAKING:  # the engine may find the prompt in its cache
+    for name in SPEAKING:
         real = [bucket for component, bucket in calls if component == name and "prefill" not in bucket]
         assert [bucket for bucket in scripts[name].buckets if "prefill" not in bucket] == real
     recorded = [len(each) for each in scripts["vocoder"].actions if torch.is_tensor(each)]

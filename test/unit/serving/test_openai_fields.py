@@ -216,16 +216,16 @@ def test_realtime(server, runs, samples):
 
 
 def test_a_stream_carries_the_warning(client):
-    asked = {"model": MODEL, "stream": True, "store": True, "user": "ann"}
+    asked = {"model": MODEL, "stream": True, "store": True, "service_tier": "flex"}
     *_, chunk = client.chat.completions.create(messages=HI, max_tokens=1, **asked)
     *_, event = client.responses.create(input="Hi", max_output_tokens=1, **asked)
-    assert chunk.warnings == event.response.warnings == ["This server ignored store, user."]
+    assert chunk.warnings == event.response.warnings == ["This server ignored store, service_tier."]
 
 
 def test_a_count_warns_as_its_reply_would(http):
     schema = {"properties": {"a": {"description": "In French"}}}
     form = {"type": "json_schema", "json_schema": {"schema": schema}}
-    body = {"messages": HI, "max_tokens": 1, "user": "ann", "response_format": form}
+    body = {"messages": HI, "max_tokens": 1, "store": True, "response_format": form}
     counted = http.post("/tokenize", json=body).json()["warnings"]
     assert counted == http.post("/v1/chat/completions", json=body).json()["warnings"][:2]
     assert "descriptions" in counted[1]

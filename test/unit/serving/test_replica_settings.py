@@ -217,7 +217,7 @@ def test_a_replica_stops_a_reply_whose_front_is_gone(monkeypatch, ending):
     async def ask():
         replica, front = object.__new__(module.Replica), MagicMock()
         replica._app, front.__ray_ready__ = endless_reply, MagicMock(remote=ping)
-        await asyncio.wait_for(anext(replica.answer(front, {}, b"")), 60)
+        await asyncio.wait_for(anext(replica.answer(front, {}, b"", None)), 60)
 
     with pytest.raises(EngineError, match="front stopped answering"):
         asyncio.run(ask())
