@@ -106,6 +106,11 @@ class Player(Replica):
             await websocket.send_json({"microphone": late})
             await websocket.close()
 
+    async def answer(self, front: object, scope: dict, body: bytes, _: str | None) -> AsyncIterator[dict]:
+        """It has no cache, so it holds no conversation."""
+        async for message in super().answer(front, scope, body, None):
+            yield message
+
     async def check_health(self) -> None:
         """It has no engine to check."""
 

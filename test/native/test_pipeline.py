@@ -23,6 +23,7 @@ BUILD = {
     "dtype": "float32",
     "max_model_len": CONTEXT,
     "max_num_seqs": 2,
+    "kv_cache_tokens": 2 * CONTEXT,
     "progress": False,
     "buckets": {
         "thinker_prefill": [(64, CONTEXT)],

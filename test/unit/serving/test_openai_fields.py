@@ -219,7 +219,7 @@ def test_a_stream_carries_the_warning(client):
     asked = {"model": MODEL, "stream": True, "store": True, "service_tier": "flex"}
     *_, chunk = client.chat.completions.create(messages=HI, max_tokens=1, **asked)
     *_, event = client.responses.create(input="Hi", max_output_tokens=1, **asked)
-    assert chunk.warnings == event.response.warnings == ["This server ignored store, service_tier."]
+    assert chunk.warnings == event.response.warnings == ["This server ignored service_tier, store."]
 
 
 def test_a_count_warns_as_its_reply_would(http):

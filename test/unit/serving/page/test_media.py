@@ -42,6 +42,17 @@ def test_dropped_files_are_sent_and_other_kinds_are_refused_by_name(page, tmp_pa
     assert "use_audio_in_video" not in page.sent[0]  # which would make a long video's sound an error
 
 
+def test_each_load_of_the_page_has_a_scope_of_its_own_in_the_cache(page):
+    for number in (1, 2):
+        say(page, "Hi")
+        reply(page, number)
+    page.reload()
+    say(page, "Hi")
+    reply(page)
+    first, second, reloaded = (request["prompt_cache_key"] for request in page.sent)
+    assert first == second != reloaded
+
+
 def test_sent_media_is_shown_and_the_sample_video_plays(page, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["make_media", str(tmp_path)])
     runpy.run_path(str(MAKE_MEDIA), run_name="__main__")
