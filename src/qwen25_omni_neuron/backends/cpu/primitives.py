@@ -1,7 +1,6 @@
 """Faster forms of the primitives. Each gives the result of the one that it replaces."""
 
 import threading
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -146,15 +145,16 @@ class UnpaddedCachedAttention(InPlaceCachedAttention):
             mixed[:, :, :count] = _fused_attention(query[:, :, :count], *self._filled(request), visible)
         return mixed.transpose(1, 2)
 
-    def _filled(self, request: _Request) -> Iterator[Tensor]:
-        """A request's keys and then its values, as [1, heads, rows, head size]."""
-        for index, (paged, flat) in enumerate(zip(self.paged, self.flat, strict=True)):
-            if isinstance(request.blocks, int):
-                yield flat.narrow(2, request.blocks, request.rows)
-            else:
-                room = _scratch(threading.get_ident(), index, paged.dtype)
-                gathered = torch.index_select(paged, 2, request.blocks, out=room.resize_(0))
-                yield gathered.flatten(2, 3).narrow(2, 0, request.rows)
+    def _filled(self, request: _Request) -> tuple[Tensor, Tensor]:
+        """A request's keys and values, as [1, heads, rows, head size]."""
+        return self._rows(0, request), self._rows(1, request)
+
+    def _rows(self, index: int, request: _Request) -> Tensor:
+        if isinstance(request.blocks, int):
+            return self.flat[index].narrow(2, request.blocks, request.rows)
+        room = _scratch(threading.get_ident(), index, self.paged[index].dtype)
+        gathered = torch.index_select(self.paged[index], 2, request.blocks, out=room.resize_(0))
+        return gathered.flatten(2, 3).narrow(2, 0, request.rows)
 
 
 @lru_cache(8)
