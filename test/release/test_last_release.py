@@ -174,7 +174,7 @@ def test_its_tests_of_the_public_surface_pass(release, tmp_path):
         (shutil.copytree if (release / name).is_dir() else shutil.copy)(release / name, tmp_path / name)
     shutil.copy(CHECKOUT / "test" / "conftest.py", tmp_path / "test")
     (tmp_path / "docs").symlink_to(CHECKOUT / "docs")
-    # That one forbids a manifest to gain a kind of bucket. Today's version of it allows only that.
-    chosen = "not test_a_folder_of_format_1_opens_and_keeps_its_settings"
+    # These two forbid additions, to a manifest and to the flags. Today's versions of them run instead.
+    chosen = "not test_a_folder_of_format_1_opens_and_keeps_its_settings and not test_no_flag_is_left_out"
     command = [sys.executable, "-m", "pytest", "-q", "test/unit/test_public_surface.py", "-k", chosen]
     subprocess.run(command, cwd=tmp_path, env=environment(CHECKOUT), check=True)
