@@ -153,9 +153,8 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
         progress.say("The cache changes, so the Thinker's and the Talker's buckets return to their defaults.")
     # Each of these rebuilds the decoders anyway, and changes what a token takes or what is left for tokens.
     new_dtype = changed("dtype") and given["dtype"] != "auto"
-    if (
-        new_backend or new_cache or new_dtype or changed("tensor_parallel_size")
-    ) and "kv_cache_tokens" not in given:
+    new_room = new_backend or new_cache or new_dtype or changed("tensor_parallel_size")
+    if new_room and "kv_cache_tokens" not in given:
         progress.say("The memory that is left changes, so kv_cache_tokens returns to its default.")
         del kept["kv_cache_tokens"]
     for component, backend in product(CATALOG.values(), BACKENDS.values()):

@@ -9,6 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from qwen25_omni_neuron.checkpoint.digests import cache_folder
 from qwen25_omni_neuron.progress import Progress
 
 _FLAGS = ("-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
@@ -33,7 +34,7 @@ def _load(source: Path, command: list[str]) -> ctypes.CDLL:
     key = repr((command, sorted(macros.splitlines()), source.read_bytes()))
     name = f"{source.stem}-{_digest(key.encode())}"
     try:
-        return _load_from(_cache_folder(), name, source, command)
+        return _load_from(cache_folder(), name, source, command)
     except (OSError, RuntimeError):  # a home that is read-only or unknown
         with tempfile.TemporaryDirectory() as folder:
             return _load_from(Path(folder), name, source, command)
@@ -55,10 +56,6 @@ def _load_from(folder: Path, name: str, source: Path, command: list[str]) -> cty
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen25-omni-neuron"
 
 
 def _run(*command: str) -> str:

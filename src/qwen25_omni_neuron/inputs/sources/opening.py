@@ -175,7 +175,7 @@ def _open_address(item: Item, address: str) -> BinaryIO:
     if scheme is None:
         return _open_path(item, address)
     if scheme == "file":
-        return _open_path(item, _path_in(item, address))
+        return _open_path(item, path_in(item, address))
     if scheme == "data":
         with using_tmpdir():
             return open_once(item, lambda: Copy(item, [_data_in(item, address)], _copy_limit(item)))
@@ -201,7 +201,8 @@ def _open_path(item: Item, path: str) -> BinaryIO:
     raise unusable(item, f"is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}", "Give a file")
 
 
-def _path_in(item: Item, url: str) -> str:
+def path_in(item: Item, url: str) -> str:
+    """The path that a `file:` URL names."""
     path = re.sub(r"^file:(//(localhost(?=/))?)?", "", url, flags=re.IGNORECASE)
     # Qwen's examples put file:// before a path as it is, with no escapes.
     return path if item.access.allows_file(path) and os.path.lexists(path) else unquote(path)

@@ -1,26 +1,24 @@
 """What a result was made from: its request, the local files that this names, and the model."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypedDict
-from urllib.parse import unquote
 
 from qwen25_omni_neuron.checkpoint.digests import file_digest, json_digest
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
+from qwen25_omni_neuron.inputs.sources.opening import path_in
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.responses.input import Conversation, Json
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ORDERED = ("tools", "response_format", "text")  # the order of a schema's keys shapes the reply
 _NOT_LOCAL = re.compile(r"data:|https?://", re.IGNORECASE)
-_FILE_URL = re.compile(r"file:(//(localhost(?=/))?)?", re.IGNORECASE)
 
 
 class Fingerprint(TypedDict):
@@ -52,7 +50,7 @@ class Fingerprints:
         return {
             "request": json_digest(asked),
             "model": self._identity(speech=speaks),
-            "files": [_digest(source) for item in items for source in _local_sources(item)],
+            "files": [_digest(item, source) for item in items for source in _local_sources(item)],
         }
 
     def _defaults(self, body: Json, items: list[Item], speaks: bool) -> Json:
@@ -89,10 +87,9 @@ def _local_sources(item: Item) -> list[str]:
     return [each for each in sources if isinstance(each, str) and not _NOT_LOCAL.match(each)]
 
 
-def _digest(source: str) -> str | None:
-    if url := _FILE_URL.match(source):
-        as_written = source[url.end() :]
-        source = as_written if os.path.lexists(as_written) else unquote(as_written)
+def _digest(item: Item, source: str) -> str | None:
+    if source[:5].lower() == "file:":
+        source = path_in(item, source)
     with suppress(OSError, ValueError, RuntimeError):
         if (path := Path(source).expanduser()).is_file():  # reading a pipe would empty it
             return file_digest(path)

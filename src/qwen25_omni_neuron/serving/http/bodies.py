@@ -61,12 +61,9 @@ def checked_body(model: type[Body], raw: Any, main_field: str, cures: Mapping[st
     """Checks a body, and refuses any other field that asks for something. `cures` says what to do instead."""
     if not isinstance(raw, dict):
         raise HttpError(400, "invalid_option", f"The body must be a JSON object with `{main_field}`.")
+    known = {*model.model_fields, *IGNORED, *SCOPE_OPTIONS}  # a route without the last caches nothing
     for name, value in raw.items():
-        if name not in (
-            *model.model_fields,
-            *IGNORED,
-            *SCOPE_OPTIONS,
-        ):  # a route without those caches nothing
+        if name not in known:
             check_neutral(name, value, NEUTRAL.get(name, []), cures.get(name))
     return validated(model, raw)
 
