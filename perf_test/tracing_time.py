@@ -46,7 +46,7 @@ with capturing.first_of_ranks(settings.tensor_parallel_size):
             start = time.process_time()
             forward(*capturing.meta_inputs(spec, bucket))
             total += (seconds := time.process_time() - start)
-            counts = f"{len(tracer.graphs)} new graphs, {len(tracer.launches)} launches a call"
+            counts = f"{len(tracer.graphs)} new programs, {len(tracer.launches)} launches a call"
             print(f"{name} {bucket}: {seconds:.1f} s, {counts}", flush=True)
             tracer.graphs.clear()
             tracer.launches.clear()

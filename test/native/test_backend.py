@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from qwen25_omni_neuron import CompiledModelError, EngineError, Omni, compile_model
+from qwen25_omni_neuron import CompiledModelError, EngineError, InputError, Omni, compile_model
 from qwen25_omni_neuron.backends.neuron import sdk as detection
 from qwen25_omni_neuron.backends.ranks import group
 from qwen25_omni_neuron.standin import write_standin
@@ -111,6 +111,21 @@ def test_a_command_takes_its_chips_and_leaves_the_runtime_to_the_ranks(built, ch
     with Omni.load(compile_model(checkpoint, tmp_path / "cpu", **settings), progress=False) as cpu:
         reply = cpu.generate(user({"type": "audio", "audio": str(clip)}), max_new_tokens=4)
     assert printed.strip() == reply.text.strip() != ""
+
+
+@pytest.mark.parametrize("cores", [range(4), range(20, 24)], ids=["from 0", "as the host does"])
+def test_a_container_gets_its_chip_however_it_counts_cores(built, sdk, monkeypatch, cores):
+    monkeypatch.setattr(detection, "devices", lambda: [Path("/dev/neuron5")])
+    sdk.order(cores=cores)
+    with Omni.load(built, preload=True, progress=False):
+        assert sorted(start["core"] for start in sdk.events("start")) == [*cores[:2]]
+
+
+def test_a_disabled_barrier_is_refused_before_anything_starts(built, sdk, monkeypatch):
+    monkeypatch.setenv("NEURON_RT_DISABLE_EXECUTION_BARRIER", "1")
+    with pytest.raises(InputError, match=r"NEURON_RT_DISABLE_EXECUTION_BARRIER.*corrupt.*Unset it"):
+        Omni.load(built, preload=True, progress=False)
+    assert sdk.events("start") == []
 
 
 def test_another_compiler_is_named_before_anything_starts(built, sdk):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from qwen25_omni_neuron.backends.neuron_native.capture import captured
+from qwen25_omni_neuron.backends.neuron_native.fence import Fence
 from qwen25_omni_neuron.components.catalog import CATALOG
 from qwen25_omni_neuron.components.settings import COMPONENTS, make_settings
 from support.capturing import (
@@ -54,10 +55,10 @@ def launches_of(spec, module, buckets):
         yield bucket, tracer.launches, outputs
 
 
-def check_cache(module, launches, steps):
+def check_cache(module, launches):
     caches = list(module.buffers())
     written = [inputs[place] for graph, inputs in launches for place in written_inputs(graph)]
-    assert sorted(map(id, written)) == sorted(map(id, caches * steps)), "the cache is not written in place"
+    assert sorted(map(id, written)) == sorted(map(id, caches)), "the cache is not written in place"
     for graph, _ in launches:
         returned = {node.meta["val"].shape for node in graph.graph.output_node().args[0]}
         assert returned.isdisjoint(cache.shape for cache in caches), "a cache is returned"
@@ -69,6 +70,7 @@ def check_types(launches):
     for graph, inputs in launches:
         assert all(x.is_contiguous() and x.dtype not in (torch.int64, torch.float64) for x in inputs)
         assert len(set(map(id, inputs))) == len(inputs)
+        assert not any(calls(graph, each) for each in (aten.gather.default, aten.remainder.Scalar))
         assert all(node.meta["val"].dtype == torch.float32 for node in calls(graph, aten.gelu.default))
 
 
@@ -81,7 +83,9 @@ def test_every_bucket_captures_and_writes_its_cache_in_place(size, name, depth):
     assert bool(spec.optional) == (name in ("talker", "dit"))
     assert bool(list(module.buffers())) == (name in ("thinker", "talker", "dit"))
     for bucket, launches, outputs in launches_of(spec, module, spec.buckets):
-        check_cache(module, launches, steps=4 if bucket.startswith("steps_") else 1)
+        check_cache(module, launches)
+        if bucket.startswith(("decode_", "steps_", "blocks_")):
+            assert len(launches) == 1
         check_types(launches)
         assert all(output.is_contiguous() for output in outputs)
         assert any(calls(graph, c10d.wait_tensor.default) for graph, _ in launches)
@@ -97,7 +101,7 @@ def test_a_cache_that_is_assigned_anew_fails_the_check():
     module = without_weights(spec, swap=lambda plain: plain)
     ((_, launches, _),) = launches_of(spec, module, ["decode_1x2048"])
     with pytest.raises(AssertionError, match="not written in place"):
-        check_cache(module, launches, steps=1)
+        check_cache(module, launches)
 
 
 def test_equal_groups_of_layers_share_a_graph():
@@ -109,12 +113,21 @@ def test_equal_groups_of_layers_share_a_graph():
     assert len({before, groups[0], after}) == 3
 
 
-@pytest.mark.parametrize(
-    ("name", "plain", "optional"),
-    [("talker", "decode_1x2048", "steps_1x2048"), ("dit", "blocks_2", "blocks_2_evaluations_4")],
-)
-def test_four_steps_launch_the_layers_of_the_plain_graph_four_times(name, plain, optional):
-    spec = real_spec("7b", name, **SHALLOW[name])
-    (_, one, _), (_, four, _) = launches_of(spec, without_weights(spec), [plain, optional])
-    assert (len(one), len(four)) == (3, 9)
-    assert [graph for graph, _ in four[1::2]] == [one[1][0]] * 4
+def test_the_fence_sees_each_launch_that_holds_collectives_and_meets_at_each_change():
+    spec = replace(real_spec("7b", "thinker", num_hidden_layers=4), region_layers={"prefill_64x2048": 2})
+    tracer, met = Tracer(), []
+    fence = Fence(lambda: met.append("core"), lambda: met.append(len(tracer.launches)))
+    forward = captured(without_weights(spec), spec, tracer, fence)
+    for bucket in ("prefill_64x2048", "decode_1x2048", "decode_1x2048"):
+        forward(*meta_inputs(spec, bucket))
+    # The masks need no fence, and nor do the second two layers or the second step.
+    assert len(tracer.launches) == 6 and met == ["core", 1, "core", 3, "core", 4]
+
+
+def test_a_call_uploads_one_tensor_for_each_dtype():
+    spec = real_spec("7b", "talker", **ONE_LAYER)
+    module = without_weights(spec)
+    ((_, ((_, inputs),), _),) = launches_of(spec, module, ["steps_4x2048"])
+    state = set(map(id, [*module.parameters(), *module.buffers()]))
+    sent = sorted(str(x.dtype) for x in inputs if id(x) not in state and x.shape not in [(2048,), (8448,)])
+    assert sent == ["torch.bfloat16", "torch.float32", "torch.int32"]

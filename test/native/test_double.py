@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, rms_norm
 
 from support.native_double import installed
 
@@ -25,6 +25,12 @@ NO_DEVICE = {
     "NEURON_PLATFORM_TARGET_OVERRIDE": "trn2",
     "NEURON_LOGICAL_NC_CONFIG": "2",
     "NEURON_RT_FAKE_INSTANCE_TYPE": "trn2.48xlarge",
+}
+SETTINGS = {
+    "NEURON_NUMA_PIN": "0",
+    "NEURON_RT_IO_RING_CACHE_SIZE": "32",
+    "NEURON_RT_XU_COMPUTE_MAX_QUEUED_REQUESTS": "32",
+    "TORCH_NEURONX_SEGMENT_ALLOCATOR_CONFIG": "kRoundupPower2Divisions=64",
 }
 TRIALS = {}
 
@@ -163,7 +169,7 @@ def weight_layout():
 
 @refused("a compile after warm-up", orders={"warmed_up": True})
 def late_compile():
-    compiled(double)(ones(2))
+    compiled(double)(torch.empty(2, device="neuron"))
 
 
 @refused("_c10d_functional.broadcast.default does not compile")
@@ -179,6 +185,100 @@ def compiled_send():  # Dynamo itself refuses it, for any back end
 @refused("ranks call different graphs", ranks=2)
 def different_graphs():
     compiled(summed)(ones(2 + dist.get_rank())).cpu()
+
+
+def change_of_program(between):
+    first, second = compiled(summed), compiled(lambda x: summed(2 * x))
+    for program in (first, second, first):  # so that no tracing hides the race
+        program(ones(2)).cpu()
+        meet()
+    first(ones(2))
+    between()
+    return second(ones(2)).tolist()
+
+
+def meet():
+    dist.group.WORLD._get_backend(torch.device("neuron")).barrier().wait()
+
+
+@refused("an unfenced change", ranks=2)
+def meeting_without_waiting_for_the_device():
+    change_of_program(meet)
+
+
+@refused("an unfenced change", ranks=2, orders={"lag": 0.5})
+def waiting_for_the_device_without_a_meeting():
+    def between():
+        torch.neuron.synchronize()
+        if dist.get_rank() == 1:  # the slow rank overtakes nobody, so it must not wait for the refused one
+            os._exit(0)
+
+    change_of_program(between)
+
+
+@gives([4, 4], ranks=2, orders={"lag": 0.05})
+def a_fenced_change_and_a_repeat_pass():
+    return change_of_program(lambda: (compiled(summed)(ones(2)), torch.neuron.synchronize(), meet()))
+
+
+@refused("the execution barrier is off", NEURON_RT_DISABLE_EXECUTION_BARRIER="1")
+def no_barrier():
+    """It is refused as it joins."""
+
+
+@refused("the rank is pinned to another chip", NEURON_NUMA_PIN="1", NEURON_RT_VISIBLE_CORES="8")
+def pinned_by_local_rank():
+    """It is refused as it joins."""
+
+
+@refused("slow defaults: ['NEURON_RT_IO_RING_CACHE_SIZE']", joined=False)
+def default_ring():
+    del os.environ["NEURON_RT_IO_RING_CACHE_SIZE"]
+    join()
+
+
+@refused("a blocking upload", orders={"warmed_up": True})
+def blocking_upload():
+    ones(2)
+
+
+def with_index(function):
+    return compiled(lambda x, index: function(x, index.long()))(ones(3, 2), ones(1, dtype=torch.int32))
+
+
+@refused("aten.index_copy, which moves each element")
+def write_by_index_copy():
+    with_index(lambda cache, index: cache.index_copy(0, index, cache[:1]))
+
+
+@refused("aten.index_put, which moves each element")
+def write_past_a_whole_dimension():
+    with_index(lambda cache, index: torch.ops.aten.index_put(cache, [None, index], cache[:, :1]))
+
+
+@refused("aten.gather, which moves each element")
+def read_by_gather():
+    with_index(lambda cache, index: cache.gather(0, index.expand(1, 2)))
+
+
+@refused("the graph reads what it has written")
+def read_after_write():
+    with_index(lambda cache, index: cache.index_put_((index,), 2 * cache[:1]).sum())
+
+
+@refused("integer division")
+def remainder_of_three():
+    compiled(lambda x: x % 3)(ones(2, dtype=torch.int32))
+
+
+@refused("an RMSNorm that is spelled out")
+def spelled_out_norm():
+    compiled(lambda x: x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6))(ones(2))
+
+
+@gives([1, 1])
+def the_hardware_norm_passes():
+    return compiled(lambda x, weight: rms_norm(x, [2], weight, 0.0))(ones(2), ones(2)).tolist()
 
 
 @refused("input 0 is on the cpu")
@@ -240,18 +340,25 @@ def reassigned_cache():
 
 @refused("input 0 is strided")
 def strided_cache():
-    compiled(lambda cache: cache.add_(1).sum())(ones(2, 3).T)
+    compiled(lambda cache: (cache.sum(), cache.add_(1))[0])(ones(2, 3).T)
+
+
+def write_both(keys, values):
+    total = keys + values
+    keys.add_(1)
+    values.add_(1)
+    return total
 
 
 @refused("input 0 is written, and shares storage")
 def caches_in_one_storage():
-    compiled(lambda keys, values: keys.add_(1) + values.add_(1))(*ones(2, 3))
+    compiled(write_both)(*ones(2, 3))
 
 
 @refused("a written input overlaps another")
 def overlapping_caches():
     cache = ones(3)
-    compiled(lambda keys, values: keys.add_(1) + values.add_(1))(cache[:2], cache[1:])
+    compiled(write_both)(cache[:2], cache[1:])
 
 
 @refused("an index out of range")
@@ -366,6 +473,7 @@ def trials(tmp_path_factory):
     with installed(tmp_path_factory.mktemp("sdk")) as sdk:
         environment = {
             **os.environ,
+            **SETTINGS,
             "PYTHONPATH": os.pathsep.join(sys.path),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
             "TORCH_NEURONX_NEFF_CACHE_DIR": "cache",
@@ -385,7 +493,7 @@ def test_trial(trials, name):
     print(name, file=server.stdin, flush=True)
     outcomes = json.loads(server.stdout.readline())
     if isinstance(expected, str):
-        assert [str(outcome)[: len(expected)] for outcome in outcomes] == [expected] * ranks, outcomes
+        assert {str(outcome)[: len(expected)] for outcome in outcomes if outcome} == {expected}, outcomes
     else:
         assert outcomes == [expected] * ranks
     recorded = len(sdk.events("refusal")) > earlier

@@ -170,9 +170,18 @@ def test_nothing_recompiles_during_a_mixed_load_that_calls_every_graph(native, r
     assert len(native.sdk.events("trace")) == traced
 
 
-def test_a_moved_read_only_folder_loads_with_no_miss(native):
+def test_a_slow_rank_is_not_overtaken(native, requests, expected):
+    native.sdk.order(warmed_up=True, lag=0.01)
+    replies = answer_together(native.omni, {name: requests[name] for name in ("text", "short speech")})
+    native.sdk.order(warmed_up=True)
+    for name, reply in replies.items():
+        assert_same(reply, expected[name])
+
+
+def test_a_moved_read_only_folder_loads_with_no_miss_and_no_lowering(native):
     compiled = keys(native.builder.events("miss"))
     assert native.sdk.events("miss") == [] and keys(native.sdk.events("hit")) == compiled
+    assert native.builder.events("lowering") and native.sdk.events("lowering") == []
     assert contents(native.folder) == native.files
     entries = list(native.folder.rglob("*.neff"))
     assert {entry.stem for entry in entries} == compiled

@@ -12,7 +12,7 @@ from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.fx import stateless_fx_import
 
 from qwen25_omni_neuron.backends.neuron_native.capture import functional_collectives
-from qwen25_omni_neuron.backends.pytorch.in_place import in_place
+from qwen25_omni_neuron.backends.neuron_native.primitives import for_neuron
 
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 PIPELINES = ("torchdynamo-export-to-torch-backend-pipeline", "torch-backend-to-stablehlo-backend-pipeline")
@@ -28,15 +28,16 @@ def first_of_ranks(size):
         dist.destroy_process_group()
 
 
-def swapped(module, swap=in_place):
+def swapped(module, swap=for_neuron):
     for path, child in list(module.named_modules())[1:]:
         module.set_submodule(path, swap(child))
     return module
 
 
-def without_weights(spec, swap=in_place):
+def without_weights(spec, swap=for_neuron):
     """Rank 0's module on the `meta` device."""
-    return swapped(spec.build(functional_collectives(spec.tensor_parallel_size)), swap)
+    collectives = functional_collectives(spec.tensor_parallel_size, dist.group.WORLD.group_name)
+    return swapped(spec.build(collectives), swap)
 
 
 def meta_inputs(spec, bucket):

@@ -15,7 +15,7 @@ from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS
 GB = 10**9
 RUNTIME_BYTES = 1 * GB  # an allowance for compiled code and the runtime's own buffers
 LIVE_COPIES = 3  # of a layer's scores and widest activation, each in float32
-DEFAULT_SHARE = 0.8  # of a device, with the default KV cache. An allocator may round each tensor up by 25%.
+DEFAULT_SHARE = 0.8  # of a device, with the default KV cache. The rest is for the allocator's waste.
 MOST_DEFAULT_TOKENS = 2**20  # a small model would otherwise get a cache that nothing fills
 
 

@@ -92,9 +92,9 @@ class Component(ABC):
         return None
 
     def region_layers(self, config: Any, size: Any) -> int | None:
-        """The most layers to compile as one region and reuse, or None to compile the graph whole.
+        """The most layers to compile as one region and reuse, or None to make the graph one program.
 
-        Where every load traces again, smaller regions load sooner, but each call has more to launch.
+        Regions are traced sooner, but each is a launch. So only a graph whose calls are long has them.
         """
         return 4
 

@@ -40,18 +40,20 @@ class Sdk:
         elif distribution == "neuronx-cc":
             (self.site / "neuronxcc.py").write_text(f"__version__ = {version!r}\n")
 
-    def order(self, *, cores=64, reject=(), out_of_memory=False, warmed_up=False):
+    def order(self, *, cores=range(64), reject=(), out_of_memory=False, warmed_up=False, lag=0):
         """Sets how the machine behaves from now on, also in running processes.
 
         The compiler fails on a graph whose `inputs`, as in its "trace" event, contain a text in `reject`.
-        With `out_of_memory` every graph fails to run. With `warmed_up` any new graph is refused.
+        With `out_of_memory` every graph fails to run. With `warmed_up` any new graph is refused. Each rank
+        ends a program with collectives `lag` seconds after the rank before it.
         """
-        orders = {"cores": cores, "reject": reject, "out_of_memory": out_of_memory, "warmed_up": warmed_up}
+        orders = {"cores": [*cores], "reject": reject, "out_of_memory": out_of_memory}
+        orders |= {"warmed_up": warmed_up, "lag": lag}
         (self.site / "orders.new").write_text(json.dumps(orders))
         (self.site / "orders.new").replace(self.site / "orders.json")
 
     def events(self, kind):
-        """What happened in any process: "start" (of the runtime), "trace", "hit", "miss" or "refusal"."""
+        """What happened in any process: "start", "lowering", "trace", "hit", "miss" or "refusal"."""
         lines = (self.site / "events.jsonl").read_text().splitlines()
         return [event for event in map(json.loads, lines) if event["kind"] == kind]
 

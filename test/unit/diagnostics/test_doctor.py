@@ -83,6 +83,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(sdk, "installed_version", fake.packages.get)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=fake.memory_gib << 30))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=fake.disk_gib << 30))
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.39"))  # Ubuntu 24.04's
     monkeypatch.setattr(platform, "python_version", lambda: fake.python)
     return fake
 
@@ -236,6 +237,23 @@ def test_with_no_sdk_the_cure_is_the_one_that_suits_the_host(machine, driver, py
     assert f"'.[{extra}]'" in missing.cure
 
 
+@pytest.mark.parametrize(("needed", "faults"), [("2.4", 0), ("2.39", 0), ("2.43", 1)])
+def test_a_wheel_that_needs_a_newer_c_library_is_a_problem(new_image, needed, faults):
+    new_image.write(
+        "site/torch_neuronx/_C.cpython-314.so", f"\0GLIBC_2.2.5\0GLIBC_{needed}\0GLIBCXX_3.4.32\0"
+    )
+    (info,) = new_image.root.glob("site/*.dist-info")
+    (info / "RECORD").write_text("torch_neuronx/_C.cpython-314.so,,\n")
+    assert_finds("problem", "image's own environment", count=faults)
+
+
+def test_a_fresh_environment_on_ubuntu_24_is_warned_before_it_installs(machine):
+    del machine.packages["torch-neuronx"]
+    machine.write("sys/module/neuron/version", "2.32.6.0")
+    (finding,) = [each for each in examine().findings if each.check == "glibc"]
+    assert finding.status == "warning" and "Ubuntu 26.04" in finding.detail
+
+
 def test_the_older_back_end_refuses_a_new_image(new_image):
     for compiling in (True, False):
         with pytest.raises(InputError, match=r"SDK 2\.31.*--backend neuron-native.*\[neuron\]"):
@@ -265,6 +283,7 @@ def test_system_packages_come_from_dpkg_or_rpm(machine):
         ("NEURON_RT_VISIBLE_CORES", "8-11", "problem"),
         ("NEURON_RT_NUM_CORES", "2", "problem"),
         ("NEURON_LOGICAL_NC_CONFIG", "1", "warning"),
+        ("NEURON_RT_DISABLE_EXECUTION_BARRIER", "1", "problem"),
         ("XLA_USE_BF16", "1", "problem"),
     ],
 )

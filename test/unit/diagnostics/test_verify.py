@@ -65,6 +65,10 @@ def test_a_sound_build_passes_in_every_bucket(request, folder, standin, tmp_path
     assert [each["status"] for each in report["components"].values()] == ["passed"] * 6
     for name, recipe in report["recipes"].items():
         assert {check["case"] for check in report["components"][name]["checks"]} >= set(recipe["buckets"])
+        repeated = [
+            each["case"] for each in report["components"][name]["checks"] if each["output"] == "repeats"
+        ]
+        assert sorted(repeated) == sorted(recipe["buckets"])
     assert str(folder) not in text
     assert str(standin) not in text
 
@@ -107,6 +111,26 @@ def test_a_fault_in_one_bucket_is_named_and_spreads_no_further(compiled, monkeyp
     failed = {tuple(line.split()[:2]) for line in printed.out.splitlines() if "DIFFERS" in line}
     assert failed == {("thinker", "decode_1x1024")}
     assert json.loads((tmp_path / "report.json").read_text())["first_failure"] == "thinker"
+
+
+def test_a_graph_that_is_wrong_only_after_another_components_is_named(
+    build, standin, monkeypatch, tmp_path, capsys
+):
+    """Each component is compared by itself, so only the repeats put an encoder's call after a decoder's."""
+    seen = []
+
+    def race(spec, _bucket, outputs):
+        overtaken = spec.component == "audio" and seen[-1:] == ["thinker"]
+        seen.append(spec.component)
+        return tuple(1.01 * each for each in outputs) if overtaken else outputs
+
+    tamper(monkeypatch, race)
+    monkeypatch.setattr(comparison, "HOST_ROUNDS", 3)
+    assert command(build(standin, components=["thinker", "audio"]), tmp_path / "report.json") == 1
+    printed = capsys.readouterr()
+    assert "changes among calls of other graphs" in printed.err
+    failed = [line.split() for line in printed.out.splitlines() if "DIFFERS" in line]
+    assert failed and all((row[0], row[2]) == ("audio", "repeats,") for row in failed)
 
 
 @pytest.mark.parametrize("shift", [0, 1])

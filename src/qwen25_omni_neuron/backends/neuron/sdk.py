@@ -27,6 +27,9 @@ ISLPY_VERSION = "2026.1"
 ISLPY_CRASH = f"{COMPILER} 2.27 crashes with islpy 2026.2 and later (NCC_ISMP902)."
 ISLPY_CURE = f"Run `pip install islpy=={ISLPY_VERSION}`."
 
+NO_BARRIER = "NEURON_RT_DISABLE_EXECUTION_BARRIER"
+NO_BARRIER_RISK = "lets one core overtake another, which can corrupt a reply with no error"
+
 _missing = partial(InputError, code="sdk_missing")
 
 

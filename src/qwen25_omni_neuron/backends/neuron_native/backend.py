@@ -1,9 +1,10 @@
-"""The `neuron-native` back end. `compile` fills the SDK's cache, in which `load` finds what it traces."""
+"""The `neuron-native` back end. `compile` fills PyTorch's and the SDK's caches, and `load` draws on them."""
 
 import json
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Advance
 
-CAPTURE_VERSION = 1  # raised whenever the same module is captured differently, which makes a build stale
+CAPTURE_VERSION = 2  # raised whenever the same module is captured differently, which makes a build stale
 ORIGIN = "origin.json"
+TRACES = "aotautograd"  # the name of the folder in which PyTorch keeps what it has traced
 
 
 class NativeBackend(OnNeuron):
@@ -47,16 +49,17 @@ class NativeBackend(OnNeuron):
                 except EngineError as error:
                     raise compiler.native_failure(spec, workdir, error, bucket) from error
                 advance()
+            (ranks.scratch / TRACES).mkdir(exist_ok=True)
+            _keep(ranks.scratch / TRACES, folder)
         finally:
             ranks.close()
-        # Without their modes, since the SDK lets only the files' owner read them.
-        shutil.copytree(workdir / CACHE, folder / CACHE, copy_function=shutil.copyfile)
+        _keep(workdir / CACHE, folder)
         (folder / ORIGIN).write_text(json.dumps(environment.origin(), indent=1))
 
     def load(self, spec: GraphSpec, weights: RankWeights, folder: Path, advance: Advance) -> Graph:
         ranks = self._ranks = self._ranks or self._start(spec, {})
-        # All components' files appear in the ranks' own cache, so a miss never writes to the compiled folder.
-        for file in (folder / CACHE).rglob("*.neff"):
+        # The files appear in the ranks' own caches, so a miss never writes to the compiled folder.
+        for file in [*(folder / CACHE).rglob("*.neff"), *(folder / TRACES).glob("*/*")]:
             link = ranks.scratch / file.relative_to(folder)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
@@ -92,13 +95,22 @@ class NativeBackend(OnNeuron):
     def _start(self, spec: GraphSpec, variables: Mapping[str, str]) -> RankGroup:
         size, worker = spec.tensor_parallel_size, f"{__package__}.worker"
         variables = {**environment.for_ranks(size, self._chips, self._progress), **variables}
+        start = partial(RankGroup, "neuron-native", worker, size, on_host=False)
         try:
-            return RankGroup("neuron-native", worker, size, variables, on_host=False)
+            return start(variables)
         except EngineError as error:
+            if renumbered := environment.with_host_cores(variables):
+                with suppress(EngineError):
+                    return start(renumbered)
             hint = f"Check that no other process has the cores {variables['NEURON_RT_VISIBLE_CORES']}."
             if not sdk.devices():
                 hint = "This machine has no Neuron device, which neuron-native needs even to compile."
             raise EngineError(f"{error} {hint}", code=error.code) from error
+
+
+def _keep(cache: Path, folder: Path) -> None:
+    # Without their modes, since the SDK lets only the files' owner read them.
+    shutil.copytree(cache, folder / cache.name, copy_function=shutil.copyfile)
 
 
 def _miss(spec: GraphSpec, folder: Path) -> str:

@@ -8,18 +8,12 @@ from qwen25_omni_neuron.layers.row_store import RowStore
 
 
 class InPlaceCachedAttention(CachedAttention):
-    """Writes each step's keys and values at once, so that all the steps of a call do the same work.
-
-    A compiled step must be a graph of its own, because the next one reads what it writes.
-    """
+    """A `CachedAttention` that writes into its own buffers."""
 
     def __init__(self, plain: CachedAttention) -> None:
         with plain.keys.device:
             super().__init__(plain.keys.shape[1], plain.keys.shape[-1], plain.size)
         self.to(plain.keys.dtype)
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, access: CacheAccess) -> Tensor:
-        return super().forward(query, key, value, access.alone or access)
 
     def _write(self, key: Tensor, value: Tensor, access: CacheAccess) -> None:
         places = self._places(access)

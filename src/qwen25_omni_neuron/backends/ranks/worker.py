@@ -4,6 +4,7 @@ One process imports PyTorch and forks the ranks, which is quicker and smaller th
 each. It then only watches: when a rank or the parent ends, it ends them all.
 """
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -12,8 +13,9 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -32,11 +34,13 @@ class Place:
     rank: int
     size: int
     scratch: Path
+    barrier: Barrier  # where the ranks meet on the host
 
-    def join(self, backend: str) -> None:
-        """Starts the default process group, and returns once all ranks have."""
+    def join(self, backend: str) -> dist.ProcessGroup:
+        """Starts the default process group, and returns it once all ranks have."""
         store = dist.FileStore(str(self.scratch / "ranks"), self.size)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        return cast(dist.ProcessGroup, dist.group.WORLD)
 
 
 class _Server:
@@ -79,13 +83,14 @@ def fork_ranks(make_rank: Callable[[Place], Rank]) -> None:
     # Two buffers for each call in flight; then each rank's channel for graphs; then each one's for loads.
     buffers = [SharedBuffer(descriptors.pop(0)) for _ in range(2 * CALLS_IN_FLIGHT)]
     size = len(descriptors) // 2
+    barrier = multiprocessing.get_context("fork").Barrier(size)
     for rank in range(size):
         if os.fork() == 0:
             threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()
             for other in set(descriptors) - set(descriptors[rank::size]):
                 os.close(other)
             graphs, loads = map(Channel, descriptors[rank::size])
-            _until_exit(_run_rank, make_rank, Place(rank, size, scratch), buffers, graphs, loads)
+            _until_exit(_run_rank, make_rank, Place(rank, size, scratch, barrier), buffers, graphs, loads)
     for descriptor in descriptors:
         os.close(descriptor)
     os.wait()

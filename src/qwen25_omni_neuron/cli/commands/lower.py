@@ -10,6 +10,11 @@ from qwen25_omni_neuron.cli.output import print_report
 
 @click.command()
 @click.argument("model")
+@click.option(
+    "--backend",
+    type=click.Choice(["neuron-native", "neuron"]),
+    help="The back end whose speed to project.  [default: neuron-native]",
+)
 @settings_flags
 @json_flag
 def lower(model: str, as_json: bool, **options: Any) -> None:

@@ -65,8 +65,7 @@ class DitComponent(Component):
         return own * scores, (own * config.ff_mult + rows * config.block_size) * config.hidden_size
 
     def region_layers(self, config: DitConfig, bucket: DitBucket) -> int | None:
-        # Its layers differ in what they see, but all the evaluations of a tile's size are alike.
-        return config.num_hidden_layers
+        return None
 
     def spec(self, config: DitConfig, settings: Settings) -> GraphSpec:
         return replace(super().spec(config, settings), uniform_rows=True)

@@ -24,7 +24,7 @@ from qwen25_omni_neuron.layers.linear import Linear, weight
 from qwen25_omni_neuron.layers.rotary import FirstHeadRotary
 from qwen25_omni_neuron.layers.row_store import RowStore
 
-VERSION = 4
+VERSION = 5
 GUIDANCE = 0.5
 ROTARY_BLOCKS = 512  # in the rotary tables, which begin a block before the speech. The longest has 342.
 

@@ -36,7 +36,9 @@ class Rows:
         blocks, self._tiles = len(tile), len(present) - len(tile)
         self._total, self._count = 2 * blocks, -(-2 * blocks // collectives.size)
         # The rows form a ring, so that each has two neighbours, and a rank with none left repeats some.
-        ring = (self._range(collectives.size * self._count + 2) + (self._total - 1)) % self._total
+        # Not a remainder: the device may divide integers through a float32 reciprocal.
+        length = collectives.size * self._count + 2
+        ring = self._range(self._total).repeat(length // self._total + 2)[self._total - 1 :][:length]
         self._around = ring.index_select(0, rank.int() * self._count + self._range(self._count + 2))
         self._strands = torch.cat([tile, tile + self._tiles]).index_select(0, self._around)
         of_blocks, of_contexts = self._range(blocks), self._range(self._tiles) + blocks

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from qwen25_omni_neuron.backends.protocol import Backend, Inputs, range_spec, tensor_spec
-from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS, SHORT_CACHE, Buckets, ByKind
+from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS, Buckets, ByKind
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.component import DecoderComponent
 from qwen25_omni_neuron.components.protocol import Settings
@@ -44,10 +44,8 @@ class TalkerComponent(DecoderComponent):
         return [*super().sizes(settings), *runner.steps_buckets(settings)]
 
     def region_layers(self, config: Any, bucket: DecoderBucket) -> int | None:
-        if bucket.tokens > 1 and not isinstance(bucket, runner.StepsBucket):
-            return super().region_layers(config, bucket)
-        # Never whole, so that a decode graph's layers also serve each step of the steps graph of its shape.
-        return config.num_hidden_layers if bucket.cache_length <= SHORT_CACHE else 8
+        is_prefill = bucket.tokens > 1 and not isinstance(bucket, runner.StepsBucket)
+        return super().region_layers(config, bucket) if is_prefill else None
 
     def inputs(self, config: Any, bucket: DecoderBucket, dtype: torch.dtype) -> Inputs:
         codes = tensor_spec(torch.int32, bucket.batch, bucket.tokens)

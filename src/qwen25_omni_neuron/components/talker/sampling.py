@@ -69,8 +69,11 @@ def _best_groups(scores: Tensor, codes: Tensor, size: int, code_range: Tensor) -
     groups = code_range[: maxima.shape[1]].float()[None]
     ranks = _sum(torch.ones_like(maxima)[:, None], _ahead(maxima, groups))
     best = _sum(groups[:, None], ranks[:, None] == groups[:, :CANDIDATES, None])
-    index = best.long()[..., None].expand(-1, -1, size)
-    return scores.gather(1, index).flatten(1), codes.gather(1, index).flatten(1)
+    # Whole groups are selected, because a `gather` would move each value by itself.
+    rows = torch.arange(len(best), dtype=torch.int32, device=best.device)[:, None]
+    index = (best.int() + rows * maxima.shape[1]).flatten()
+    scores, codes = (x.flatten(0, 1).index_select(0, index).view(len(best), -1) for x in (scores, codes))
+    return scores, codes
 
 
 def _ahead(scores: Tensor, ids: Tensor) -> Tensor:

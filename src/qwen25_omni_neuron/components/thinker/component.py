@@ -5,7 +5,6 @@ import torch
 from qwen25_omni_neuron.backends.protocol import Inputs, tensor_spec
 from qwen25_omni_neuron.checkpoint.config import DecoderConfig, ModelConfig
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
-from qwen25_omni_neuron.components.buckets import SHORT_CACHE
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.component import DecoderComponent
 from qwen25_omni_neuron.components.thinker import graph, runner, weights
@@ -23,9 +22,7 @@ class ThinkerComponent(DecoderComponent):
         return embeddings, *super().inputs(config, bucket, dtype)
 
     def region_layers(self, config: DecoderConfig, bucket: DecoderBucket) -> int | None:
-        if bucket.tokens > 1:
-            return super().region_layers(config, bucket)
-        return None if bucket.cache_length <= SHORT_CACHE else 9  # most steps are over the short cache
+        return super().region_layers(config, bucket) if bucket.tokens > 1 else None
 
     def check_tensors(self, config: ModelConfig, shapes: TensorShapes) -> None:
         super().check_tensors(config, shapes)

@@ -50,6 +50,10 @@ class VisionRunner(GraphRunner):
         sizes = [len(patches) * layout.size for patches, layout in items]
         return sum(sizes) <= self._bucket_for(min(sizes))
 
+    def bucket(self, items: Sequence[tuple[Tensor, PairLayout]]) -> str:
+        """The name of the graph that runs these items."""
+        return bucket_name(self._bucket_for(sum(len(patches) * layout.size for patches, layout in items)))
+
     def pack(self, items: Sequence[tuple[Tensor, PairLayout]]) -> GraphCall:
         used = sum(len(patches) * layout.size for patches, layout in items)
         bucket = self._bucket_for(used)

@@ -11,6 +11,7 @@ NEURON_CHECKS = (
     software.system_packages,
     software.python,
     software.sdk_packages,
+    software.c_library,
     software.mixed_install,
     hardware.cores,
     host.environment,

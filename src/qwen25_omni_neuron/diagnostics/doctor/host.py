@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub import constants
 
+from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.backends.neuron.cores import CORES_IN_A_CHIP, parse_ids
 from qwen25_omni_neuron.diagnostics.doctor import probes
 from qwen25_omni_neuron.diagnostics.doctor.findings import Finding, Findings
@@ -42,6 +43,8 @@ def _fault(name: str, value: str) -> Finding | None:
     if name == "NEURON_LOGICAL_NC_CONFIG" and value != "2":
         detail = f"{setting}, but --chips and the memory budget assume 2."
         return Finding("environment", "warning" if value == "1" else "problem", detail, cure)
+    if name == sdk.NO_BARRIER and value not in ("", "0"):
+        return Finding("environment", "problem", f"{setting} {sdk.NO_BARRIER_RISK}.", cure)
     if name.startswith("XLA_") and value not in ("", "0"):
         return Finding("environment", "problem", f"{setting} narrows what must stay float32.", cure)
     return None

@@ -1,6 +1,7 @@
 """The SDK's packages, the system's and Python's, and the back end that follows from them."""
 
 import platform
+import re
 from importlib import metadata
 
 from packaging.specifiers import SpecifierSet
@@ -10,6 +11,8 @@ from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.diagnostics.doctor import probes, releases
 from qwen25_omni_neuron.diagnostics.doctor.findings import Finding, Findings
 from qwen25_omni_neuron.diagnostics.doctor.releases import NATIVE, Release
+
+UBUNTU_26_GLIBC = "2.43"
 
 
 def backend() -> Findings:
@@ -94,6 +97,33 @@ def _torch_of_sdk() -> str | None:
     """The PyTorch that torch-neuronx is built for, such as 2.14. Its own version begins with that."""
     version = releases.installed() and sdk.installed_version("torch-neuronx")
     return ".".join(version.split(".")[:2]) if version else None
+
+
+def c_library() -> Findings:
+    """Checks that the native SDK's wheel can load here. Those of 2.33 are built for Ubuntu 26.04 alone."""
+    if releases.expected() is not NATIVE or not (here := platform.libc_ver()[1]):
+        return
+    cure = (
+        "Install this package into the Neuron image's own environment, which is in /opt, "
+        "or use the image with Ubuntu 26.04."
+    )
+    if releases.installed() is None:
+        if Version(here) < Version(UBUNTU_26_GLIBC):
+            detail = (
+                f"{here}. AWS's wheels of SDK 2.33 support only Ubuntu 26.04, which has {UBUNTU_26_GLIBC}."
+            )
+            yield Finding("glibc", "warning", detail, cure)
+    elif (needed := _glibc_of("torch-neuronx")) > Version(here):
+        yield Finding("glibc", "problem", f"{here}, but this torch-neuronx needs {needed}.", cure)
+    else:
+        yield Finding("glibc", "ok", here)
+
+
+def _glibc_of(package: str) -> Version:
+    """The newest version of glibc whose symbols a package's libraries ask for."""
+    libraries = (file.read_binary() for file in metadata.files(package) or () if ".so" in file.suffixes)
+    asked = {found for library in libraries for found in re.findall(rb"GLIBC_(2\.\d+)\0", library)}
+    return max((Version(each.decode()) for each in asked), default=Version("0"))
 
 
 def mixed_install() -> Findings:

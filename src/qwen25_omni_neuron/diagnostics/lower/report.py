@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 from qwen25_omni_neuron.backends.lowering import cost
@@ -17,12 +18,14 @@ from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import Settings, make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary, summarize
-from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, graph_seconds, project
+from qwen25_omni_neuron.diagnostics.lower.projection.overheads import Launches, launches_of
+from qwen25_omni_neuron.diagnostics.lower.projection.report import Projection, call_times, project
 from qwen25_omni_neuron.diagnostics.table import table
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.progress import Progress
 
-_HEADINGS = ("GFLOPs", "weights MB", "cache MB", "host MB", "all-reduces", "violations")
+NATIVE = "neuron-native"
+_HEADINGS = ("GFLOPs", "weights MB", "cache MB", "host MB", "all-reduces", "launches", "violations")
 _MEMORY_SUMS = ("weights", "kv_cache", "working", "total", "fits")
 
 
@@ -38,13 +41,15 @@ class GraphReport:
     traffic: cost.Traffic
     collectives: dict[str, int]
     collective_bytes: dict[str, int]
+    launches: int
+    fences: int  # when it follows a call of the same graph
     violations: list[str]
 
     def _cells(self) -> list[str]:
         moved = self.traffic
         sizes = (moved.weights, moved.cache_read + moved.cache_written, moved.inputs + moved.outputs)
         figures = [f"{each:.1f}" for each in (self.flops / 1e9, *(size / 1e6 for size in sizes))]
-        counts = self.collectives["all_reduce"], len(self.violations)
+        counts = self.collectives["all_reduce"], self.launches, len(self.violations)
         return [f"{self.component:<10}{self.bucket}", *figures, *map(str, counts)]
 
 
@@ -55,6 +60,7 @@ class LoweringReport:
     config: ModelConfig
     settings: Settings
     graphs: list[GraphReport]
+    programs: int  # that the compiler makes for them
     memory: DeviceMemory
     projection: Projection
 
@@ -76,6 +82,7 @@ class LoweringReport:
         return {
             "settings": asdict(self.settings),
             "graphs": [asdict(graph) for graph in self.graphs],
+            "programs": self.programs,
             "memory": {**sums, **asdict(self.memory)},
             "projection": self.projection.as_json(),
         }
@@ -83,9 +90,9 @@ class LoweringReport:
     def __str__(self) -> str:
         graphs = table([["component bucket", *_HEADINGS], *map(GraphReport._cells, self.graphs)], str.rjust)
         summary = (
-            f"Graphs: {len(self.graphs)}. Violations: {len(self.violations)}. Each row is one call on one "
-            f"core, at TP={self.settings.tensor_parallel_size}.\nMemory: {self.memory}. "
-            f"The KV cache holds {self.settings.kv_cache_tokens:,} tokens."
+            f"Graphs: {len(self.graphs)}, as {self.programs} programs. Violations: {len(self.violations)}. "
+            f"Each row is one call on one core, at TP={self.settings.tensor_parallel_size}.\n"
+            f"Memory: {self.memory}. The KV cache holds {self.settings.kv_cache_tokens:,} tokens."
         )
         return "\n".join([graphs, "", *self.violations, summary, "", str(self.projection)])
 
@@ -94,7 +101,7 @@ def lower_model(model: str, revision: str | None = None, **settings: Any) -> Low
     """Reports on a checkpoint folder or a hub name. A setting of None or "auto" gets Trainium's default."""
     checkpoint = open_checkpoint(model, revision, weights=False)
     given = {name: value for name, value in settings.items() if value not in (None, "auto")}
-    chosen = make_settings(checkpoint.config, backend="neuron", **given)
+    chosen = make_settings(checkpoint.config, **{"backend": NATIVE, **given})
     check_has_components(checkpoint, chosen)
     if "kv_cache_tokens" not in given:
         chosen = with_default_cache(checkpoint.config, chosen)
@@ -105,13 +112,16 @@ def lowering_report(config: ModelConfig, settings: Settings, progress: Progress)
     """Lowers every graph of a build to HLO, the Neuron compiler's input, and checks and costs it."""
     memory = device_memory(config, settings)
     reports, summaries = lower_graphs(config, settings, memory.components, progress)
-    return LoweringReport(config, settings, reports, memory, project(summaries, config, settings))
+    programs = [each.native.programs if each.native else {name} for name, each in summaries.items()]
+    count = len(set().union(*programs))
+    return LoweringReport(config, settings, reports, count, memory, project(summaries, config, settings))
 
 
 def projected_seconds(config: ModelConfig, settings: Settings, progress: Progress) -> dict[GraphName, Range]:
-    """Projects one call of each graph of a build on a trn2 chip, whichever back end the build is for."""
+    """Projects one call of each graph on a trn2 chip: on `neuron-native`, unless the build uses `neuron`."""
     components = [name for name in settings.components if config.of(name)]
-    return graph_seconds(lower_graphs(config, settings, components, progress)[1], settings)
+    calls = call_times(lower_graphs(config, settings, components, progress)[1], settings)
+    return {name: Range(best.seconds, worst.seconds) for name, (best, worst) in calls.items()}
 
 
 def lower_graphs(
@@ -124,14 +134,18 @@ def lower_graphs(
         progress.task("Lowering", total, "graphs") as advance,
         closing(lower(list(specs.values()))) as graphs,
     ):
+        launches = cache(
+            lambda name: {} if settings.backend_of(name) == "neuron" else launches_of(specs[name])
+        )
         for graph in graphs:
-            reports.append(_graph_report(specs[graph.component], graph))
-            summaries[graph.component, graph.bucket] = summarize(graph, settings.ranks_of(graph.component))
+            native = launches(graph.component).get(graph.bucket)
+            reports.append(_graph_report(specs[graph.component], graph, native))
+            summaries[graph.component, graph.bucket] = summarize(graph, native)
             advance()
     return reports, summaries
 
 
-def _graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:
+def _graph_report(spec: GraphSpec, graph: LoweredGraph, native: Launches | None) -> GraphReport:
     flops, traffic = cost.matmul_flops(graph), cost.traffic(graph)
     return GraphReport(
         component=graph.component,
@@ -142,5 +156,7 @@ def _graph_report(spec: GraphSpec, graph: LoweredGraph) -> GraphReport:
         traffic=traffic,
         collectives=cost.collective_counts(graph),
         collective_bytes=cost.collective_bytes(graph),
+        launches=native.launches if native else 1,
+        fences=native.fences if native else 0,
         violations=violations(spec, graph),
     )

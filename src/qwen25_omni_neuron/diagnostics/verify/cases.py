@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.protocol import GraphCall
+
 Outputs = dict[str, Tensor]  # by name, each [rows, width]
 
 
@@ -18,6 +20,8 @@ class Case:
     reference: Callable[[Any], Outputs]  # given the transformers module
     ours: Callable[[Any], Outputs]  # given the runner
     caveat: str | None = None
+    # Given the runner, a call of its bucket that reads nothing which such a call writes
+    repeatable: Callable[[Any], GraphCall] | None = None
 
 
 def pinned(runner: Any, **buckets: Any) -> Any:

@@ -10,7 +10,8 @@ from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs
 from qwen25_omni_neuron.diagnostics.verify.decoders import talker_cases, thinker_cases
 from qwen25_omni_neuron.diagnostics.verify.encoders import audio_cases, vision_cases
 from qwen25_omni_neuron.diagnostics.verify.measures import Check, errors
-from qwen25_omni_neuron.diagnostics.verify.report import Report, Result, describe_build
+from qwen25_omni_neuron.diagnostics.verify.repeats import DEVICE_ROUNDS, HOST_ROUNDS, Repeat, changes
+from qwen25_omni_neuron.diagnostics.verify.report import REPEATS, Report, Result, describe_build
 from qwen25_omni_neuron.diagnostics.verify.token2wav import dit_cases, vocoder_cases
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
@@ -31,9 +32,9 @@ CASES: dict[str, Callable[[Model, Outputs], list[Case]]] = {
 
 @torch.no_grad()
 def verify_model(model: Model, progress: Progress) -> Report:
-    """Compares every compiled component with transformers, and reports each error beside its limit."""
+    """Compares every compiled component with transformers, and each graph with itself when repeated."""
     earlier: Outputs = {}
-    results = []
+    results, repeats = [], list[Repeat]()
     for name, make_cases in CASES.items():
         if ("dit" if name == "vocoder" else name) not in model.settings.components:
             results.append(Result(name))
@@ -46,6 +47,12 @@ def verify_model(model: Model, progress: Progress) -> Report:
         for outputs in expected:
             earlier |= outputs
         results.append(_run_build(model, name, cases, expected, noise, progress))
+        if results[-1].status == "passed":
+            runner = model.runner(name)
+            repeats += [
+                Repeat(name, runner.graph, each.repeatable(runner)) for each in cases if each.repeatable
+            ]
+    _run_repeats(model, repeats, {each.component: each for each in results}, progress)
     return Report(describe_build(model), results)
 
 
@@ -95,6 +102,25 @@ def _run_build(
         result.crash = type(error).__name__
         result.caveats += [f"{case}: not run" for case in waiting]
     return result
+
+
+def _run_repeats(model: Model, repeats: list[Repeat], results: dict[str, Result], progress: Progress) -> None:
+    """Adds a check for each graph: the most that its result changed."""
+    rounds = DEVICE_ROUNDS if model.settings.uses_neuron or model.settings.uses_gpu else HOST_ROUNDS
+    found: dict[Repeat, list[float]] = {each: [] for each in repeats}
+    try:
+        with progress.task("Repeating the graphs", rounds * len(repeats), "calls") as advance:
+            for each, change in changes(repeats, rounds):
+                found[each].append(change)
+                advance()
+    except Exception as error:
+        progress.warn(f"The graphs did not run among each other: {error}")
+        for each in repeats:
+            results[each.component].crash = type(error).__name__
+        return
+    for each, seen in found.items():
+        worst = float(torch.tensor(seen).max())
+        results[each.component].checks.append(Check(each.call.bucket, REPEATS, "worst row", worst, None))
 
 
 def _errors(actual: Outputs, expected: Outputs) -> Errors:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.components.buckets import SHORT_CACHE
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
@@ -27,6 +28,7 @@ LONGEST = SHORT_CACHE + 256  # past the short cache; the reference's time on the
 SHORT = 32
 DECODE_STEPS = 8
 RAGGED_CHUNKS = (5, 2)
+SHARED_ROWS = 4  # which the repeated calls read from the cache. They write only after them.
 SPEECH_TEMPERATURE = 0.9
 
 # Prose, because trained weights are at their usual precision only on what they were trained for.
@@ -170,7 +172,12 @@ def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Ca
         }
 
     caveat = f"cache rows past {longest} were not exercised" if bucket.cache_length > longest else None
-    return Case(bucket.name, expected, ours, caveat)
+
+    def repeatable(runner: Any) -> GraphCall:
+        runs = [_steps_run(runner, each, SHARED_ROWS) for each in sequences]
+        return pinned(runner, steps_buckets=[bucket]).pack(runs)
+
+    return Case(bucket.name, expected, ours, caveat, repeatable)
 
 
 def _length(row: int, longest: int) -> int:
@@ -211,6 +218,11 @@ def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence
         fill(runner)
         return _redo(runner, bucket, sequences[: bucket.batch])
 
+    def repeatable(bucket: DecoderBucket, runner: Any) -> GraphCall:
+        ends = [min(SHARED_ROWS + bucket.tokens, bucket.cache_length, each.length) for each in sequences]
+        runs = [_run(runner, each, SHARED_ROWS, end) for each, end in zip(sequences, ends, strict=True)]
+        return pinned(runner, buckets=[bucket]).pack(runs[: bucket.batch])
+
     # Furthest first, so that no bucket reads what the case of another has rewritten.
     return [
         Case(
@@ -218,6 +230,7 @@ def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence
             partial(_expected, bucket, sequences[: bucket.batch]),
             partial(ours, bucket),
             f"cache rows past {longest} were not exercised" if bucket.cache_length > longest else None,
+            partial(repeatable, bucket) if bucket.cache_length > SHARED_ROWS else None,
         )
         for bucket in sorted(buckets, key=lambda bucket: -_cuts(bucket, sequences[0])[0])
     ]

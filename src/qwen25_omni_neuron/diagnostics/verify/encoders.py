@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import AudioConfig, VisionConfig
 from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
 from qwen25_omni_neuron.components.audio import graph as audio_graph
-from qwen25_omni_neuron.components.calls import complete
+from qwen25_omni_neuron.components.calls import Steps, complete
 from qwen25_omni_neuron.components.vision import graph as vision_graph
 from qwen25_omni_neuron.diagnostics.reference import seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
@@ -34,12 +36,14 @@ def _pictures(config: VisionConfig, bucket: int, pairs: int, pairs_in_a_call: in
         output = visual(patches, grid_thw=torch.tensor([grid]))
         return {"embeddings": output.pooler_output if TRANSFORMERS_5 else output}
 
+    def steps(runner: Any) -> Steps[Tensor]:
+        return pinned(runner, buckets=[bucket]).encode(Pictures(patches, grid))
+
     return Case(
         vision_graph.bucket_name(bucket) + (" (video)" if pairs > 1 else ""),
         reference,
-        lambda runner: {
-            "embeddings": complete(pinned(runner, buckets=[bucket]).encode(Pictures(patches, grid)))
-        },
+        lambda runner: {"embeddings": complete(steps(runner))},
+        repeatable=(lambda runner: _first_call(steps(runner))) if pairs == 1 else None,
     )
 
 
@@ -58,8 +62,17 @@ def _sound(config: AudioConfig, bucket: int) -> Case:
         output = tower(features.T.to(tower.dtype), feature_lens=lengths, aftercnn_lens=rows)
         return {"embeddings": output.last_hidden_state}
 
+    def steps(runner: Any) -> Steps[Tensor]:
+        return pinned(runner, buckets=[bucket]).encode(Sound(features))
+
     return Case(
         audio_graph.bucket_name(bucket),
         reference,
-        lambda runner: {"embeddings": complete(pinned(runner, buckets=[bucket]).encode(Sound(features)))},
+        lambda runner: {"embeddings": complete(steps(runner))},
+        repeatable=lambda runner: _first_call(steps(runner)),
     )
+
+
+def _first_call(steps: Steps[Tensor]) -> GraphCall:
+    call = next(steps)
+    return call.runner.pack([call.item])

@@ -3,7 +3,7 @@
 import json
 import math
 import platform
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError, InputError
 
 PACKAGES = ("torch", "torch-xla", "transformers", *FIRST_REAL_VERSIONS)
+REPEATS = "repeats"  # the output of a check that compares a graph with itself
 HEADINGS = ("component", "case", "measure", "error", "reference bf16", "NxDI", "limit", "result")
 
 
@@ -83,6 +84,16 @@ class Report:
             path.write_text(json.dumps(self.as_json(), indent=1) + "\n")
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}.", code="cannot_write") from error
+        failed = [
+            (each.component, check) for each in self.results for check in each.checks if not check.passed
+        ]
+        if failed and all(check.output == REPEATS for _, check in failed):
+            raise EngineError(
+                f"The {failed[0][0]} graph {failed[0][1].case} matches transformers alone, but its result "
+                "changes among calls of other graphs, so replies may be wrong with no error. "
+                f"Attach {path} to a bug ticket.",
+                code="verification_failed",
+            )
         if self.first_failure:
             raise EngineError(
                 f"The first component that differs from transformers is {self.first_failure}. "
@@ -120,9 +131,15 @@ def _check_as_json(check: Check) -> dict[str, Any]:
 
 
 def _rows(result: Result) -> list[tuple[str, ...]]:
-    """For each case, the check nearest its limit, and the nearest of NxDI's."""
+    """For each case, the check nearest its limit and the nearest of NxDI's. Repeats that pass share a row."""
     rows: list[tuple[str, ...]] = []
-    for _, group in groupby(result.checks, lambda check: (check.case, check.nxdi_limit is None)):
+    checks = [
+        replace(each, case="among others") if each.output == REPEATS and each.passed else each
+        for each in sorted(result.checks, key=lambda each: (each.output == REPEATS) * (1 + each.passed))
+    ]
+    for _, group in groupby(
+        checks, lambda check: (check.case, check.output == REPEATS, not check.nxdi_limit)
+    ):
         rows.append(_row(result, max(group, key=lambda check: (not check.passed, check.error / check.limit))))
     outcomes = {
         "skipped": "skipped: not compiled",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.calls import complete
@@ -86,7 +87,14 @@ def _bucket_case(config: DitConfig, bucket: DitBucket, voices: list[Voice]) -> C
         pairs = zip(heads, tails, strict=True)
         return mean_velocity(torch.cat([head[: config.block_size], tail]) for head, tail in pairs)
 
-    return Case(bucket.name, lambda dit: mean_velocity(each.reference_change(dit) for each in speeches), ours)
+    def repeatable(runner: Any) -> GraphCall:
+        heads = [each.item(runner, 0, slot) for slot, each in enumerate(speeches)]
+        return pinned(runner, buckets=[bucket]).pack(heads)
+
+    def reference(dit: Any) -> Outputs:
+        return mean_velocity(each.reference_change(dit) for each in speeches)
+
+    return Case(bucket.name, reference, ours, repeatable=repeatable)
 
 
 def _solved(config: DitConfig, voice: Voice) -> Case:

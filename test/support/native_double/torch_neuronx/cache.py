@@ -1,6 +1,5 @@
 """The compiler and its two caches. A compilation is finished, stored and counted only once the host waits."""
 
-import fcntl
 import hashlib
 import os
 import pickle
@@ -27,15 +26,15 @@ counters = {}
 failures = {}  # the error of each graph in memory, or None
 
 
-def submit(graph, inputs, lower):
-    """Returns the key of a graph's text, and its NEFF: a stored one, or else what `lower()` gives."""
+def submit(graph, inputs, lowered):
+    """Returns the key of a graph's text, and its NEFF: a stored one, or else `lowered`."""
     settings = [os.environ.get(name, default) for name, default in SETTINGS.items()]
     key = hashlib.sha256(repr([graph, inputs, settings]).encode()).hexdigest()
     record("trace", key=key, inputs=inputs, flags=os.environ.get("NEURON_CC_FLAGS", ""))
     folder = _folder()
     entry = folder and folder / key[:2] / key[2:4] / f"{key}.neff"
     stored = entry.read_bytes() if entry and entry.exists() else b""
-    neff = stored or _compiled_once(key, lower)
+    neff = stored or pickle.dumps(lowered)
     if key in failures:
         runtime.enqueue(lambda: _count("InMemoryHits"))
     else:
@@ -45,16 +44,6 @@ def submit(graph, inputs, lower):
         )
         runtime.enqueue(lambda: _finish(key, entry, neff, found=bool(stored)))
     return key, pickle.loads(neff)
-
-
-def _compiled_once(key, lower):
-    """One process of the machine does the work, and the others wait for it."""
-    with (SITE / f"{key}.work").open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if not file.seek(0, os.SEEK_END):
-            file.write(pickle.dumps(lower()))
-        file.seek(0)
-        return file.read()
 
 
 def _finish(key, entry, neff, found):

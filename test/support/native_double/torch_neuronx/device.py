@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 from torch_neuronx import runtime
-from torch_neuronx.bench import refusal
+from torch_neuronx.bench import ordered, refusal
 
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -23,6 +23,8 @@ def register(module):
     _operators.impl("empty_strided", _empty_strided, "PrivateUse1")
     _operators.impl("_copy_from", _copy, "PrivateUse1")
     _operators.impl("_local_scalar_dense", lambda tensor: tensor.cpu().item(), "PrivateUse1")
+    # With a kernel of its own, PyTorch leaves it whole in a graph.
+    _operators.impl("_fused_rms_norm", partial(_refuse, aten._fused_rms_norm), "PrivateUse1")
     _other_operators.fallback(_refuse, "PrivateUse1")
 
 
@@ -69,6 +71,8 @@ def _copy(source, target, non_blocking=False):
         if runtime.compile_only():
             raise refusal("reading the device in compile-only mode, where outputs are placeholders")
         runtime.drain()
+    elif not non_blocking and ordered("warmed_up"):
+        raise refusal("a blocking upload in a call, which waits for the device")
     (target if target.is_cpu else on_host(target)).copy_(source if source.is_cpu else on_host(source))
     return target
 

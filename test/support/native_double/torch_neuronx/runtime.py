@@ -5,6 +5,7 @@ import fcntl
 import os
 import sys
 import threading
+import time
 from collections import deque
 
 from torch_neuronx.bench import SITE, ordered, record, refusal
@@ -15,11 +16,22 @@ WITHOUT_A_DEVICE = (
     "NEURON_RT_FAKE_INSTANCE_TYPE",
 )
 
+# Each is slow or wasteful at its default.
+SETTINGS = (
+    "NEURON_RT_IO_RING_CACHE_SIZE",
+    "NEURON_RT_XU_COMPUTE_MAX_QUEUED_REQUESTS",
+    "TORCH_NEURONX_SEGMENT_ALLOCATOR_CONFIG",
+)
+CORES_IN_A_CHIP = 4
+
 stream = threading.RLock()  # a core runs one thing at a time
 world_size = None
 has_failed = False  # until the host has heard of it. Meanwhile no graph runs.
 _owner = None
 _queue = deque()
+_program = None  # the last one with collectives
+_progress = []  # for each rank, a file that grows by a byte when it sees such a launch end
+_launches = 0
 
 
 def is_neuron_runtime_initialized():
@@ -36,14 +48,33 @@ def start(rank, size):
     if not {"LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= set(os.environ):
         raise refusal("without LOCAL_RANK and LOCAL_WORLD_SIZE, the SDK looks up the host's name")
     core = _visible_core(int(os.environ["LOCAL_RANK"]))
-    if core >= ordered("cores"):
+    if core not in ordered("cores"):
         raise RuntimeError(f"The Neuron runtime did not start: this machine has no core {core}")
+    _check_settings(core)
     os.environ["NEURON_RT_VISIBLE_CORES"] = str(core)
     _hold(f"core-{core}", f"two ranks on core {core}")
     if rank == 0 and (address := os.environ.get("NEURON_RT_ROOT_COMM_ID")):
         _hold(f"port-{address.rpartition(':')[2]}", f"two groups at NEURON_RT_ROOT_COMM_ID={address}")
     _owner, world_size = os.getpid(), size
+    _progress[:] = [SITE / f"core-{core - rank + each}.progress" for each in range(size)]
+    _progress[rank].write_bytes(b"")
     record("start", rank=rank, size=size, core=core)
+
+
+def start_collectives(program):
+    """Refuses a change of program while any rank may still be in the last, which would corrupt that rank."""
+    global _program, _launches
+    if _launches and program != _program and any(file.stat().st_size < _launches for file in _progress):
+        raise refusal("an unfenced change between programs with collectives")
+    _program, _launches = program, _launches + 1
+    enqueue(_end_collectives)
+
+
+def _end_collectives():
+    rank = int(os.environ["LOCAL_RANK"])
+    time.sleep(ordered("lag") * rank)
+    with _progress[rank].open("ab") as file:
+        file.write(b".")
 
 
 def require_device():
@@ -85,6 +116,16 @@ def drain():
                 errors.append(error)
     if errors:
         raise errors[0]
+
+
+def _check_settings(core):
+    if os.environ.get("NEURON_RT_DISABLE_EXECUTION_BARRIER") == "1":
+        raise refusal("the execution barrier is off")
+    pinned_to = int(os.environ["LOCAL_RANK"]) // CORES_IN_A_CHIP
+    if os.environ.get("NEURON_NUMA_PIN") != "0" and pinned_to != core // CORES_IN_A_CHIP:
+        raise refusal("the rank is pinned to another chip's CPUs")
+    if missing := [name for name in SETTINGS if name not in os.environ]:
+        raise refusal(f"slow defaults: {missing}")
 
 
 def _visible_core(local_rank):

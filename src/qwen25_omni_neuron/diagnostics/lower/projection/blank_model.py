@@ -28,7 +28,7 @@ _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "
 
 
 class BlankModel:
-    """Has as much of `Model` as the stages of a spoken reply use."""
+    """Has as much of `Model` as the stages of a reply use."""
 
     def __init__(
         self, graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, settings: Settings
@@ -36,21 +36,31 @@ class BlankModel:
         self.config, self.settings, self._graphs = config, settings, graphs
         self._runners = {
             name: CATALOG[name].runner(partial(self._call, name), config.of(name), settings, _Zeros())
-            for name in (*SPEAKING, "audio")
-        } | {"vocoder": _SilentVocoder(config.of("vocoder"))}
+            for name in dict.fromkeys(component for component, _ in graphs)
+        }
+        if self.has("dit"):
+            self._runners["vocoder"] = _SilentVocoder(config.of("vocoder"))
+        for name, runner in self._runners.items():
+            runner.component = name
         tokenizer = SimpleNamespace(
             backend_tokenizer=Tokenizer(WordLevel({"a": 0}, "a")), get_added_vocab=dict
         )
-        dit = config.of("dit")
-        voice = Voice("blank", 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
         self.prompts = SimpleNamespace(tokenizer=tokenizer)
         self.grammars = GrammarCompiler(tokenizer, config.thinker.vocab_size, end_tokens=())
         self.media_cache = LRUCache[Any, Tensor](0)  # so that each recording encodes its clip
-        self.weights = SimpleNamespace(voice=lambda _: voice, config_of=config.of)
+        self.weights = SimpleNamespace(voice=self._voice, config_of=config.of)
 
     def runner(self, name: str) -> Any:
         """The runner of a component or of the vocoder."""
         return self._runners[name]
+
+    def has(self, *components: str) -> bool:
+        """Whether all of these run on the device."""
+        return self._runners.keys() >= set(components)
+
+    def _voice(self, name: str) -> Voice:
+        dit = self.config.of("dit")
+        return Voice(name, 0, _zeros((1, dit.enc_emb_dim)), _zeros((1, dit.block_size, dit.mel_dim)))
 
     def _call(self, component: str, call: GraphCall) -> Future[Outputs]:
         arrays, done = self._graphs[component, call.bucket].outputs, Future[Outputs]()

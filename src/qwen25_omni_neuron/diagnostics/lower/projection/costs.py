@@ -21,11 +21,13 @@ class Range(NamedTuple):
     best: float
     worst: float
 
+    def shown(self, scale: float = 1, digits: int = 0) -> str:
+        """Both ends as a table has them, or one if they look the same."""
+        return "-".join(dict.fromkeys(f"{value * scale:.{digits}f}" for value in self))
+
 
 # The published timings use the optimisations of AWS's inference library, and our graphs do not.
 SLOWDOWN = Range(1.0, 1.2)
-# Between the host and the chip. Each core gets its own copy of the inputs.
-HOST_BYTES_A_SECOND = Range(25e9, 8e9)
 # A trn2 has 12 vCPUs for each chip. Each is worth a core at best, and half at worst. The engine keeps one.
 HOST_CORES = Range(11, 5)
 # For each second of speech. float32 was measured on a Xeon and an EPYC. bfloat16 is assumed, and needs AMX.
@@ -47,7 +49,8 @@ class Work:
     float32_flops: float = 0
     collectives: int = 0
     collective_bytes: float = 0
-    host_bytes: float = 0
+    uploaded: float = 0  # bytes
+    downloaded: float = 0
 
 
 class Timing(NamedTuple):
@@ -129,13 +132,10 @@ def _fit(timings: Sequence[Timing], reading: Sequence[dict[str, float]]) -> np.n
     return free @ np.linalg.lstsq(terms / scale @ free, np.ones(len(terms)), rcond=None)[0] / scale
 
 
-def fitted_seconds(work: Work, left_out: str | None = None) -> Range:
-    """The time of this work in AWS's own library. Leave a timing out to test the fit on it."""
-    seconds = fits(left_out) @ _terms(work)
+def fitted_seconds(work: Work, left_out: str | None = None, *, launched: bool = True) -> Range:
+    """The time of this work in AWS's own library. Leave a timing out to test the fit on it.
+
+    Unless it is `launched` there, it has no cost for each call.
+    """
+    seconds = fits(left_out) @ [launched, *_terms(work)[1:]]
     return Range(float(seconds.min()), float(seconds.max()))
-
-
-def call_seconds(work: Work) -> Range:
-    """Projects one call of our graph, from its inputs on the host to its outputs on the host."""
-    ends = zip(fitted_seconds(work), SLOWDOWN, HOST_BYTES_A_SECOND, strict=True)
-    return Range(*(seconds * slowdown + work.host_bytes / rate for seconds, slowdown, rate in ends))

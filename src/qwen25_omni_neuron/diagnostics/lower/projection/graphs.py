@@ -8,6 +8,7 @@ from qwen25_omni_neuron.backends.lowering import cost
 from qwen25_omni_neuron.backends.lowering.hlo import VIEWS, Array, Instruction, results
 from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import NARROW_WIDTH, Work
+from qwen25_omni_neuron.diagnostics.lower.projection.overheads import Launches
 
 GraphName = tuple[str, str]  # component, bucket
 MATMULS_IN_A_LAYER = 4  # with weights: into attention and out of it, and into the MLP and out of it
@@ -15,13 +16,14 @@ MATMULS_IN_A_LAYER = 4  # with weights: into attention and out of it, and into t
 
 @dataclass(frozen=True)
 class GraphSummary:
-    """The work of one call, and what it returns."""
+    """The work of one call, what it returns, and how it is launched."""
 
     work: Work
     outputs: tuple[Array, ...]
+    native: Launches | None = None  # on `neuron`, a call is one launch, which the fit covers
 
 
-def summarize(graph: LoweredGraph, ranks: int) -> GraphSummary:
+def summarize(graph: LoweredGraph, native: Launches | None) -> GraphSummary:
     """Counts one call. A graph that runs its network several times reads the weights each time."""
     traffic, flops = cost.traffic(graph), cost.matmul_flops(graph)
     uses = Counter(_weights_read(graph))
@@ -36,10 +38,11 @@ def summarize(graph: LoweredGraph, ranks: int) -> GraphSummary:
         float32_flops=float32,
         collectives=sum(cost.collective_counts(graph).values()),
         collective_bytes=sum(cost.collective_bytes(graph).values()),
-        host_bytes=ranks * traffic.inputs + traffic.outputs,
+        uploaded=traffic.inputs,
+        downloaded=traffic.outputs,
     )
     returned = results(graph.instructions)
-    return GraphSummary(work, returned[: len(returned) - len(graph.states)])
+    return GraphSummary(work, returned[: len(returned) - len(graph.states)], native)
 
 
 def _weights_read(graph: LoweredGraph) -> list[Instruction]:

@@ -1,4 +1,4 @@
-"""Runs the engine's own stages for one spoken reply, and records what each of them does."""
+"""Runs the engine's own stages for one reply, and records what each of them does."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -16,7 +16,7 @@ from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request, Stage
-from qwen25_omni_neuron.inputs.types import Prompt, Sound, Span
+from qwen25_omni_neuron.inputs.types import Pictures, Prompt, Sound, Span
 
 PROMPT_TOKENS, SPEECH_SECONDS = 100, 9
 FRAMES_A_SECOND = 100  # of log-mel features. Four make a token.
@@ -60,34 +60,69 @@ class Recording:
 
 def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
     """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
-    return _record(model, _prompt(PROMPT_TOKENS), Caches(model.settings), quality, reply_tokens, streamed)
+    scripts = _record(model, _prompt(PROMPT_TOKENS), _spoken(quality, reply_tokens), streamed=streamed)
+    return Recording(scripts, quality, reply_tokens, streamed)
 
 
 def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
     """Records the `live` reply to a spoken follow-up, with the rows that one earlier reply has left."""
-    cached, frames = PROMPT_TOKENS + reply_tokens, CLIP_SECONDS * FRAMES_A_SECOND
-    sound = Sound(torch.zeros(frames, model.config.of("audio").num_mel_bins))
-    clip = Span("audio", sound, cached + torch.arange(frames // 4))
-    _record(model, _prompt(PROMPT_TOKENS), caches := Caches(model.settings), "fast", reply_tokens, False)
-    prompt = _prompt(cached + len(clip.rows) + TEMPLATE_TOKENS, clip)
-    return _record(model, prompt, caches, "live", reply_tokens, streamed=True)
+    caches = Caches(model.settings)
+    _record(model, _prompt(PROMPT_TOKENS), _spoken("fast", reply_tokens), caches)
+    prompt = _prompt(PROMPT_TOKENS + reply_tokens, sound(model, CLIP_SECONDS), TEMPLATE_TOKENS)
+    scripts = _record(model, prompt, _spoken("live", reply_tokens), caches, streamed=True)
+    return Recording(scripts, "live", reply_tokens, streamed=True)
 
 
-def _prompt(tokens: int, *spans: Span) -> Prompt:
+def record_text(
+    model: BlankModel, prompt_tokens: int, reply_tokens: int, media: Span | None = None
+) -> Recording | None:
+    """Records a reply that is not spoken, or returns None if the context is too short for it."""
+    prompt = _prompt(prompt_tokens, media)
+    if len(prompt) + reply_tokens > model.settings.max_model_len:
+        return None
+    return Recording(_record(model, prompt, Options(max_new_tokens=reply_tokens)), "", reply_tokens, False)
+
+
+def sound(model: BlankModel, seconds: int) -> Span | None:
+    """A clip at the start of a prompt, or None if the device has no audio encoder."""
+    if not model.has("audio"):
+        return None
+    features = torch.zeros(seconds * FRAMES_A_SECOND, model.config.of("audio").num_mel_bins)
+    return Span("audio", Sound(features), torch.arange(len(features) // 4))
+
+
+def picture(model: BlankModel, width: int, height: int) -> Span | None:
+    """A picture at the start of a prompt, or None if no graph on the device takes it whole."""
+    config = model.config.vision
+    merge = config.spatial_merge_size
+    rows, columns = (round(pixels / config.patch_size / merge) * merge for pixels in (height, width))
+    if not model.has("vision") or config.padded_patches(rows, columns) > max(model.settings.buckets.vision):
+        return None
+    patches = torch.zeros(rows * columns, config.patch_values)
+    return Span("image", Pictures(patches, (1, rows, columns)), torch.arange(len(patches) // merge**2))
+
+
+def _prompt(before: int, media: Span | None = None, after: int = 0) -> Prompt:
+    """So many tokens, then the media's, then so many more."""
+    spans = (Span(media.modality, media.media, before + media.rows),) if media else ()
+    tokens = before + sum(len(span.rows) for span in spans) + after
     return Prompt(torch.zeros(tokens, dtype=torch.int64), torch.arange(tokens).expand(3, -1), spans, ())
 
 
-def _record(
-    model: BlankModel, prompt: Prompt, caches: Caches, quality: str, reply_tokens: int, streamed: bool
-) -> Recording:
-    request = Request(lambda _: None)
-    options = Options(
+def _spoken(quality: str, reply_tokens: int) -> Options:
+    return Options(
         voice="blank",
         max_new_tokens=reply_tokens + 1,  # the last token, which ends a reply, is not spoken
         max_speech_tokens=SPEECH_SECONDS * CODES_A_SECOND + 1,
         speech_temperature=0,  # so that no draw ends the speech
         speech_quality=quality,
     )
+
+
+def _record(
+    model: BlankModel, prompt: Prompt, options: Options, caches: Caches | None = None, streamed: bool = False
+) -> dict[str, Script]:
+    request, caches = Request(lambda _: None), caches or Caches(model.settings)
     pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
     request.leases = caches.lease(request.claims) or {}
     request.cached_rows = request.leases["thinker"].cached
@@ -116,7 +151,7 @@ def _record(
             latest = Wait(stage.name, len(scripts[stage.name].calls))
             resume(stage, result)
     caches.give_back(request.leases)
-    return Recording(scripts, quality, reply_tokens, streamed)
+    return scripts
 
 
 def _run(call: Call) -> tuple[Call, Any]:

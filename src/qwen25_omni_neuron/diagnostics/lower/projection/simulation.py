@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from qwen25_omni_neuron.components.calls import Call, Steps, Until
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName
+from qwen25_omni_neuron.diagnostics.lower.projection.overheads import CallTime
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, Script
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine.cache.pool import Claim
@@ -23,7 +24,6 @@ from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall
 from qwen25_omni_neuron.errors import OmniError
 
 _CLAIMS = {"thinker": Claim(b"", 1)}  # a request needs one in order to take a slot
-_COMPONENTS = {"encoders": "audio"}  # the other stages have their component's name
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ class Machine:
     """A chip and its share of the host, at one end of the cost model's ranges."""
 
     settings: Settings
-    graph_seconds: Mapping[GraphName, float]
+    calls: Mapping[GraphName, CallTime]
     host_cores: int
     vocoder_core_seconds: float  # for each second of sound
     vocoder_serial_share: float = 0.0
+    row_seconds: float = 0.0  # the engine's, for each request in a call
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Playback:
     """How one reply went. Its times count from its arrival."""
 
     arrived: float
+    seconds: float = 0.0  # until its end
     chunks: list[tuple[float, float]] = field(default_factory=list)  # when it came, and its length
     busy: dict[str, float] = field(default_factory=dict)  # each stage's own time
     before_audio: dict[str, float] = field(default_factory=dict)  # the same, up to the first chunk
@@ -67,7 +69,7 @@ class Simulation:
 
     def __init__(self, machine: Machine) -> None:
         self.now = 0.0
-        self._device, self._host = _SimulatedDevice(machine), _SimulatedHost(machine)
+        self._device, self._host = _SimulatedDevice(machine, self._advance), _SimulatedHost(machine)
         self.dispatcher = Dispatcher(
             machine.settings, self._device, self._host, lambda: self.now, _raise_if_error
         )
@@ -93,12 +95,15 @@ class Simulation:
     def _request(self, playback: Playback, recording: Recording) -> Request:
         def hear(event: object) -> None:
             _raise_if_error(event)
+            playback.seconds = self.now - playback.arrived
             if isinstance(event, AudioChunk):
                 playback.chunks.append((self.now - playback.arrived, len(event.audio) / event.sample_rate))
                 playback.before_audio = playback.before_audio or dict(playback.busy)
 
         listener = Listener(playback.arrived) if recording.streamed else None
-        request = Request(hear, result=dict, claims=_CLAIMS, speaks=True, listener=listener)
+        request = Request(
+            hear, result=dict, claims=_CLAIMS, speaks="talker" in recording.scripts, listener=listener
+        )
         made: Counter[str] = Counter()
         playback.busy = request.timings
 
@@ -122,10 +127,17 @@ def _raise_if_error(event: object) -> None:
         raise event
 
 
+def _graph_of(batch: list[ReadyCall]) -> GraphName:
+    runner: Any = batch[0].call.runner
+    return runner.component, runner.bucket([each.call.item for each in batch])
+
+
 class _SimulatedDevice(Device):
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, spend: Callable[[float], None]) -> None:
+        """`spend` lets time pass, in which the engine does nothing else."""
+        self._machine, self._spend = machine, spend
         self._outcomes: deque[Outcome] = deque()
+        self._last: GraphName | None = None
         self._worked = 0.0  # on the first of them
 
     @property
@@ -133,18 +145,16 @@ class _SimulatedDevice(Device):
         return [each.batch for each in self._outcomes]
 
     def submit(self, batch: list[ReadyCall]) -> None:
-        runner: Any = batch[0].call.runner
-        bucket = runner.bucket([each.call.item for each in batch])
-        component = _COMPONENTS.get(stage := batch[0].owner[1].name, stage)
-        self._outcomes.append(
-            Outcome(batch, [None] * len(batch), self._machine.graph_seconds[component, bucket])
-        )
+        call = self._machine.calls[graph := _graph_of(batch)]
+        seconds, self._last = call.seconds + call.change * (graph != self._last), graph
+        self._outcomes.append(Outcome(batch, [None] * len(batch), seconds))
 
     def finished(self) -> list[Outcome]:
         if self.until_done() > 1e-9:
             return []
-        self._worked = 0.0
-        return [self._outcomes.popleft()]
+        self._worked, outcome, machine = 0.0, self._outcomes.popleft(), self._machine
+        self._spend(machine.calls[_graph_of(outcome.batch)].engine + len(outcome.batch) * machine.row_seconds)
+        return [outcome]
 
     def close(self) -> None:
         self._outcomes.clear()

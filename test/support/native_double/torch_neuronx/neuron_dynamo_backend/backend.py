@@ -1,18 +1,22 @@
 """Takes a graph from Dynamo through AOTAutograd, as the SDK does, and refuses what must not be in it."""
 
+import fcntl
 import os
+from dataclasses import dataclass
 
 import torch
-from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._inductor.output_code import OutputCode
 from torch_neuronx import cache, runtime
-from torch_neuronx.bench import ordered, refusal
+from torch_neuronx.bench import SITE, ordered, record, refusal
 from torch_neuronx.device import on_host
 from torch_neuronx.distributed import COLLECTIVES
 from torch_neuronx.neuron_dynamo_backend.executor import Executor, Neff
 
+aten = torch.ops.aten
 OPTIONS = {
     "dynamic",
     "fallback_execution",
@@ -20,6 +24,30 @@ OPTIONS = {
     "use_tensorizer_backend",
     "weight_layout_optimization",
 }
+PER_ELEMENT = {aten.gather, aten.index_copy, aten.scatter, aten.scatter_add}
+DIVISIONS = {aten.div, aten.floor_divide, aten.fmod, aten.remainder}
+
+
+@dataclass
+class NeuronOutputCode(OutputCode):
+    """A lowered graph, which PyTorch's cache of traces can store. It meets the compiler at its first call."""
+
+    text: list
+    inputs: str
+    neff: Neff
+
+    def __post_init__(self):
+        self._executor, self._boxed_call = None, True
+
+    def __call__(self, inputs):
+        self._executor = self._executor or Executor(*cache.submit(self.text, self.inputs, self.neff))
+        return self._executor(*inputs)
+
+    def prepare_for_serialization(self):
+        self._executor = None
+
+    def post_compile(self, *_):
+        """There is nothing to restore."""
 
 
 def neuron_backend(graph, example_inputs, *, options=None, mode="default"):
@@ -28,10 +56,18 @@ def neuron_backend(graph, example_inputs, *, options=None, mode="default"):
         raise refusal("a compile after warm-up")
     _check_options(options or {})
     _check_capture(InstructionTranslator.current_tx(), example_inputs)
-    locations = [node.meta.get("stack_trace") for node in graph.graph.nodes]
-    text = [graph.code, locations, runtime.world_size if "c10d" in graph.code else None]
     inputs = " ".join(f"{str(tensor.dtype)[6:]}{list(tensor.shape)}" for tensor in example_inputs)
-    return Executor(*cache.submit(text, inputs, lambda: _lower(graph, example_inputs)))
+
+    def lower(module, _):
+        record("lowering", inputs=inputs)
+        locations = [node.meta.get("stack_trace") for node in module.graph.nodes]
+        text = [module.code, locations, runtime.world_size if "c10d" in module.code else None]
+        return NeuronOutputCode(text, inputs, _lower(module, example_inputs))
+
+    compiler = SerializableAOTDispatchCompiler(NeuronOutputCode, lower)
+    with (SITE / "tracing.lock").open("a") as lock:  # so that the other ranks find this one's trace
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)(graph, example_inputs)
 
 
 def _check_options(options):
@@ -53,22 +89,14 @@ def _check_capture(frame, inputs):
             raise refusal(f"the graph reassigns state instead of writing in place: {variable.source.name}")
 
 
-def _lower(graph, example_inputs):
-    lowered = []
-
-    def keep(module, _):
-        lowered.append(module)
-        return make_boxed_func(module)
-
-    aot_autograd(fw_compiler=keep, keep_inference_input_mutations=True)(graph, example_inputs)
-    (module,) = lowered
+def _lower(module, example_inputs):
     nodes = list(module.graph.nodes)
-    for node in nodes:
-        _check_node(node)
     inputs = module.graph.find_nodes(op="placeholder")
     if len(inputs) != len(example_inputs):  # AOTAutograd has merged them
         raise refusal("a written input overlaps another")
-    written = {node.args[0] for node in nodes if node.target is torch.ops.aten.copy_.default}
+    for node in nodes:
+        _check_node(node)
+    written = {node.args[0] for node in nodes if node.target is aten.copy_.default}
     constants = {node.target: getattr(module, node.target) for node in nodes if node.op == "get_attr"}
     return Neff(
         source=module.code,
@@ -89,5 +117,18 @@ def _check_node(node):
     dtype = getattr(node.meta.get("val"), "dtype", None)
     if dtype == torch.float64:
         raise refusal("float64, which runs as float32")
-    if node.target is torch.ops.aten.gelu.default and dtype == torch.bfloat16:
+    operator = getattr(node.target, "overloadpacket", None)
+    if operator is aten.gelu and dtype == torch.bfloat16:
         raise refusal("bfloat16 GELU, which is computed wholly in bfloat16")
+    if operator in PER_ELEMENT or (operator is aten.index_put and None in node.args[1]):
+        raise refusal(f"{operator}, which moves each element by itself")
+    if operator in DIVISIONS and not dtype.is_floating_point and not _is_power_of_two(node.args[1]):
+        raise refusal("integer division, which goes through a float32 reciprocal")
+    if operator is aten.rsqrt and node.args[0].args[0].target is aten.mean.dim:
+        raise refusal("an RMSNorm that is spelled out, and so misses the hardware's")
+    if operator is aten.copy_ and len(node.args[1].users) > 1:
+        raise refusal("the graph reads what it has written, which may give the old values")
+
+
+def _is_power_of_two(divisor):
+    return isinstance(divisor, int) and divisor.bit_count() == 1

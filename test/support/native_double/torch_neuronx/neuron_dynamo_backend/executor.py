@@ -39,6 +39,8 @@ class Executor:
     def __call__(self, *inputs):
         runtime.require_device()
         self._check(inputs)
+        if self.neff.groups:
+            runtime.start_collectives(self.key)
         if not (runtime.compile_only() or runtime.has_failed):
             try:
                 with runtime.stream:
