@@ -1,9 +1,9 @@
-"""Measures how busy the engine keeps a device, with graphs that sleep for their projected time on a trn2.
+"""Checks the projection against the real engine, with graphs that sleep for their projected time on a trn2.
 
-usage: python perf_test/timed_graphs STANDIN LOWERED.json [--ranks] [--voices N] [--against COMMIT]
+usage: python perf_test/timed_graphs STANDIN LOWERED.json [--against COMMIT]
 
 STANDIN is a checkpoint of the model's widths, and LOWERED.json is what `lower --json` printed for the model.
-No device is used, so this measures the host's side alone. docs/performance.md gives the commands.
+No device is used, so this measures the host's side alone. docs/projection.md gives the commands.
 """
 
 import argparse
@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import replies
 import round_trips
-import voices
 
 from qwen25_omni_neuron.backends.cpu.host import cpu_name
 from qwen25_omni_neuron.diagnostics.table import table
@@ -29,7 +29,6 @@ def figures_of(commit: str, arguments: argparse.Namespace, scratch: Path) -> dic
     )
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=scratch, check=True)
     command = [sys.executable, str(Path(__file__).parent), arguments.standin, arguments.lowered, "--json"]
-    command += ["--voices", str(arguments.voices), *["--ranks"] * arguments.ranks]
     environment = {**os.environ, "PYTHONPATH": str(scratch / "src")}
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -38,23 +37,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("standin", type=Path)
     parser.add_argument("lowered", type=Path)
-    parser.add_argument("--voices", type=int, default=16, help="the size of the crowd (default: 16)")
-    parser.add_argument("--ranks", action="store_true", help="use four rank processes, and time round trips")
     parser.add_argument("--against", metavar="COMMIT", help="also measure the package at this commit")
     parser.add_argument("--json", action="store_true", help="print this checkout's figures as JSON")
     arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
         lowered, scratch = json.loads(arguments.lowered.read_text()), Path(folder)
-        ours = voices.measure(arguments.standin, lowered, arguments.voices, arguments.ranks, scratch)
-        ours |= round_trips.measure(arguments.standin, scratch) if arguments.ranks else {}
+        ours = list(replies.measure(arguments.standin, lowered, scratch))
+        if lowered["settings"]["backend"] == "neuron-native":
+            ours += round_trips.measure(arguments.standin, scratch)
         theirs = figures_of(arguments.against, arguments, scratch) if arguments.against else None
     if arguments.json:
-        return print(json.dumps(ours))
-    rows = [[cpu_name(), "now", *([arguments.against, "ratio"] if theirs else [])]]
-    for name, value in ours.items():
-        ratio = f"{value / theirs[name]:.2f}" if theirs and theirs[name] else "-"
-        rows.append([name, f"{value:.2f}", *([f"{theirs[name]:.2f}", ratio] if theirs else [])])
+        return print(json.dumps({name: value for name, value, _ in ours}))
+    rows = [[cpu_name(), "measured", "projected", "ratio", *([arguments.against, "ratio"] if theirs else [])]]
+    for name, value, projected in ours:
+        peer = _beside(value, theirs[name]) if theirs else []
+        rows.append([name, f"{value:.2f}", *_beside(value, projected), *peer])
     print(table(rows, str.rjust))
+
+
+def _beside(value: float, other: float | None) -> list[str]:
+    return [f"{other:.2f}", f"{value / other:.2f}"] if other else ["-", "-"]
 
 
 main()

@@ -1,6 +1,6 @@
 """Times calls through four rank processes whose graphs return at once, and counts their bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -25,9 +25,9 @@ CASES = {
 }
 
 
-def measure(standin: Path, scratch: Path) -> dict[str, float]:
-    """Returns the figures for Trainium's default settings."""
-    config, figures = open_checkpoint(standin).config, {}
+def measure(standin: Path, scratch: Path) -> Iterator[tuple[str, float, None]]:
+    """Yields the figures for Trainium's default settings. None of them has a projection."""
+    config = open_checkpoint(standin).config
     # A stand-in may be shallow, and the size of the DiT's left context follows its look-back layers.
     dit = replace(config.speech.dit, num_hidden_layers=2, look_backward_layers=(0, 1), look_ahead_layers=())
     config = replace(config, speech=replace(config.speech, dit=dit))
@@ -35,12 +35,11 @@ def measure(standin: Path, scratch: Path) -> dict[str, float]:
     torch.set_num_threads(1)  # as on the engine's thread
     with closing(CpuBackend({}, None, Progress(False))) as backend:
         for name, (component, bucket) in CASES.items():
-            spec = sleeping(graph_spec(component, config, settings), {bucket: 0})
+            spec = sleeping(graph_spec(component, config, settings), {bucket: (0, 0)})
             call, sent = _caller(backend.load(spec, blank_weights, scratch, ignore), spec, bucket)
             returned = sum(each.nbytes for each in call())
-            figures[f"{name}: round trip, ms"] = 1e3 * median(timed(call)[1] for _ in range(CALLS))
-            figures[f"{name}: MB that the ranks read and return"] = (RANKS * sent + returned) / 1e6
-    return figures
+            yield f"{name}: round trip, ms", 1e3 * median(timed(call)[1] for _ in range(CALLS)), None
+            yield f"{name}: MB that the ranks read and return", (RANKS * sent + returned) / 1e6, None
 
 
 def _caller(graph: Any, spec: protocol.GraphSpec, bucket: str) -> tuple[Callable[[], Any], int]:

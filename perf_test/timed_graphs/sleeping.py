@@ -23,7 +23,9 @@ OVERSLEEP_SECONDS = 1e-4  # about how late a sleeping thread wakes
 class SleepingGraphs(nn.Module):
     """Sleeps for a bucket's time. Each process notes in `log` when each call began and was due to end."""
 
-    def __init__(self, buckets: dict[Any, tuple[float, list[Any]]], log: Path | None, _: object) -> None:
+    last: object = None  # the graph that this process ran last
+
+    def __init__(self, buckets: dict[Any, tuple[Any, list[Any]]], log: Path | None, _: object) -> None:
         super().__init__()
         self._buckets, self._log = buckets, log and os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self._outputs: dict[Any, tuple[Tensor, ...]] = {}
@@ -31,7 +33,8 @@ class SleepingGraphs(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         began, shapes = time.perf_counter(), tuple(each.shape for each in inputs)
-        seconds, outputs = self._buckets[shapes]
+        (seconds, change), outputs = self._buckets[shapes]
+        seconds, SleepingGraphs.last = seconds + change * (shapes != SleepingGraphs.last), shapes
         if shapes not in self._outputs:
             self._outputs[shapes] = tuple(torch.zeros(shape, dtype=dtype) for shape, dtype in outputs)
         if self._log:
@@ -40,8 +43,13 @@ class SleepingGraphs(nn.Module):
         return self._outputs[shapes]
 
 
-def sleeping(spec: GraphSpec, seconds: Mapping[str, float], log: Path | None = None) -> GraphSpec:
-    """The same inputs and outputs, for the buckets in `seconds`. Without a log they return at once."""
+def sleeping(
+    spec: GraphSpec, seconds: Mapping[str, tuple[float, float]], log: Path | None = None
+) -> GraphSpec:
+    """The same inputs and outputs, for the buckets in `seconds`. Without a log they return at once.
+
+    Each has a call's time, and what a change from another graph adds.
+    """
     ranks, buckets = spec.tensor_parallel_size, {}
     module = spec.build(Collectives(ranks, all_gather=lambda part: torch.cat([part] * ranks, -1)))
     for bucket, time_of_call in seconds.items():

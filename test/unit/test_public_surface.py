@@ -94,7 +94,7 @@ COMMANDS = {
     "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --tools=[] --json",
     "doctor": "--json",
     "encode": f"DIR FILE {LOAD} {MEDIA} --option=max_pixels=50176 --json",
-    "lower": f"DIR {SETTINGS} --json",
+    "lower": f"DIR --backend=neuron {SETTINGS} --json",
     "run": f"DIR {LOAD} {CONVERSATION} {REQUEST} --json",
     "run-batch": f"DIR {SERVED} -i FILE --input-file=FILE -o FILE --output-file=FILE --shard=2/4",
     "serve": f"""DIR {SERVED} --host=127.0.0.1 --port=0 --api-key=key --allow-folder=DIR --max-body-mib=1

@@ -58,6 +58,15 @@ def test_few_graphs_no_violation_and_it_fits(report):
     assert report["memory"]["total"] < report["memory"]["limit"] == 24e9
 
 
+def test_each_hot_call_of_the_default_back_end_is_one_program(report):
+    assert report["settings"]["backend"] == "neuron-native" and report["programs"] < 70
+    for graph in report["graphs"]:
+        if graph["bucket"].startswith(("decode_", "steps_", "blocks_")):
+            assert (graph["launches"], graph["fences"]) == (1, 0)
+    chunk = graph_of(report, "talker", "prefill_128x2048")
+    assert (chunk["launches"], chunk["fences"]) == (1 + 24 // 4 + 1, 2)  # into the layers, and into the head
+
+
 def test_two_all_reduces_a_layer(report, size):
     layers = {"thinker": {"7b": 28, "3b": 36}[size], "talker": 24, "vision": 32, "audio": 32}
     for graph in (each for each in report["graphs"] if each["component"] in layers):

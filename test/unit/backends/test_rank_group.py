@@ -13,6 +13,7 @@ import torch
 
 from qwen25_omni_neuron.backends.protocol import GraphCall, GraphSpec, tensor_spec
 from qwen25_omni_neuron.backends.ranks import group
+from qwen25_omni_neuron.backends.ranks.barrier import Barrier
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.tracebacks import frames_of
 
@@ -142,3 +143,18 @@ def test_a_stopped_rank_cannot_block_a_call_with_a_large_input(monkeypatch):
         psutil.Process(ranks.process.pid).children()[0].suspend()
         with pytest.raises(EngineError, match="stalled during echo"):
             call(ranks, "echo", values=1 << 22)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_no_rank_leaves_a_meeting_before_all_have_come(size):
+    barrier, come = Barrier(size), [0] * size
+
+    def meet(rank):
+        for meeting in range(1, 300):
+            time.sleep(0.001 * (meeting % 50 == rank))
+            come[rank] = meeting
+            barrier.wait(rank)
+            yield min(come) >= meeting
+
+    with ThreadPoolExecutor(size) as ranks:
+        assert all(map(all, ranks.map(lambda rank: list(meet(rank)), range(size))))

@@ -6,7 +6,8 @@ import pytest
 
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection import costs
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work, call_seconds, fitted_seconds
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work, fitted_seconds
+from qwen25_omni_neuron.diagnostics.lower.projection.overheads import Launches, call_time
 from qwen25_omni_neuron.diagnostics.lower.report import lower_graphs, projected_seconds
 from qwen25_omni_neuron.progress import Progress
 from support.hlo_sizes import real_config
@@ -45,7 +46,9 @@ def works():
     ],
 )
 def test_the_fit_uses_the_work_of_todays_graphs(works, timing, graph):
-    assert vars(TIMINGS[timing].work) == pytest.approx(vars(replace(works[graph], host_bytes=0)), rel=0.005)
+    assert vars(TIMINGS[timing].work) == pytest.approx(
+        vars(replace(works[graph], uploaded=0, downloaded=0)), rel=0.005
+    )
 
 
 def test_the_dits_timing_has_the_work_of_todays_graph(works):
@@ -67,14 +70,25 @@ def test_four_steps_in_a_call_do_four_times_the_work(works):
 def test_each_core_gets_the_inputs_and_one_returns_the_outputs(works):
     rows, logits = 256 * 3584 * 2, 152064 * 2
     tables = 2 * 256 * 128 * 2
-    expected = 4 * (rows + tables) + rows + logits
-    assert works["thinker", "prefill_256x2048"].host_bytes == pytest.approx(expected, rel=0.01)
+    work = works["thinker", "prefill_256x2048"]
+    assert (work.uploaded, work.downloaded) == pytest.approx((rows + tables, rows + logits), rel=0.01)
 
 
-def test_our_call_adds_a_slowdown_and_its_copies_to_the_fit():
-    work = Work(1e9, 24, host_bytes=200e6)
+def test_a_call_on_neuron_adds_a_slowdown_its_copies_and_a_handover_to_the_fit():
+    work = Work(1e9, 24, uploaded=128e6, downloaded=36e6)
     best, worst = fitted_seconds(work)
-    assert call_seconds(work) == pytest.approx((best + 8e-3, 1.2 * worst + 25e-3))
+    expected = best + 10e-3 + 10e-3 + 0.1e-3, 1.2 * worst + 40e-3 + 10e-3 + 0.2e-3
+    assert [call_time(work, None, end).seconds for end in (0, 1)] == pytest.approx(expected)
+
+
+def test_a_native_call_pays_for_its_own_launches_and_fences_and_not_for_nxds():
+    work = Work(1e9, 24)
+    one, nine = Launches(1, 0, 0, 0, 2, frozenset()), Launches(9, 1, 2, 100, 2, frozenset())
+    assert fitted_seconds(work).best - call_time(work, one, 0).work == pytest.approx(1.3e-3, rel=0.1)
+    step, chunk = call_time(work, one, 1), call_time(work, nine, 1)
+    assert (step.launches, step.fences, step.change) == pytest.approx((1.35e-3, 0, 0.3e-3))
+    assert chunk.launches == pytest.approx(8 * 1.04e-3 + 0.15e-3 + 0.3e-3 + 0.31e-3)
+    assert (chunk.fences, chunk.change, chunk.copies) == pytest.approx((2 * 0.61e-3, 0, 0.3e-3))
 
 
 @pytest.mark.parametrize("name", TIMINGS)

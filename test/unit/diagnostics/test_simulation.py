@@ -12,11 +12,17 @@ from qwen25_omni_neuron.backends.lowering.hlo import Array
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection import recording as recording_module
-from qwen25_omni_neuron.diagnostics.lower.projection import report, voices
+from qwen25_omni_neuron.diagnostics.lower.projection import report, throughput, voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphSummary
-from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, record, record_turn
+from qwen25_omni_neuron.diagnostics.lower.projection.overheads import CallTime
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
+    Recording,
+    record,
+    record_text,
+    record_turn,
+)
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 from qwen25_omni_neuron.engine import dispatcher
 from qwen25_omni_neuron.engine.outputs import AudioChunk
@@ -31,6 +37,8 @@ def blank_graphs(config, settings):
         if name == "audio":
             chunks, frames, _ = inputs[0].shape
             return [("f32", (chunks, frames // 4, config.of("thinker").hidden_size))]
+        if name == "vision":
+            return [("f32", (inputs[0].shape[0] // 4, config.of("thinker").hidden_size))]
         if name == "dit":
             return [("f32", inputs[0].shape)]
         (batch, tokens, *_), own = inputs[0].shape, config.of(name)
@@ -43,21 +51,27 @@ def blank_graphs(config, settings):
         (name, bucket): GraphSummary(
             Work(1e9, 24), tuple(Array(*each) for each in shapes(name, bucket, inputs))
         )
-        for name in (*SPEAKING, "audio")
+        for name in (*SPEAKING, "audio", "vision")
         for bucket, inputs in graph_spec(name, config, settings).buckets.items()
     }
 
 
 def seconds_like_a_chip(name, bucket):
     size, last = (int(number) for number in (2 * re.findall(r"\d+", bucket))[:2])
-    if name == "audio":
-        return 5e-3 * size
+    if name in ("audio", "vision"):
+        return {"audio": 5e-3, "vision": 10e-6}[name] * size
     if name == "dit":
         return (last if "evaluations" in bucket else 1) * (1.5e-3 + 0.15e-3 * size)
     step = {"thinker": 10e-3, "talker": 4e-3}[name]
     return (
         step * {"prefill": 2, "decode": 1, "steps": 3}[bucket.partition("_")[0]] * (1 + 0.02 * min(size, 16))
     )
+
+
+def timed(machine, seconds, change=0, engine=0):
+    """The machine with `seconds(component, bucket)` for each call."""
+    calls = {name: CallTime(seconds(*name), 0, 0, 0, 0, change, engine) for name in machine.calls}
+    return replace(machine, calls=calls)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +101,7 @@ def live(model):
 
 @pytest.fixture(scope="module")
 def machine(graphs, settings):
-    return Machine(settings, {name: seconds_like_a_chip(*name) for name in graphs}, 11, 0.35)
+    return timed(Machine(settings, graphs, 11, 0.35), seconds_like_a_chip)
 
 
 @pytest.fixture(autouse=True)
@@ -133,10 +147,7 @@ def test_a_turn_encodes_and_prefills_what_the_real_engine_does(omni, config, mon
 
 
 def test_a_reply_that_is_ready_early_waits_for_the_end_of_the_turn(model, machine):
-    quick, slow = (
-        replace(machine, graph_seconds=dict.fromkeys(machine.graph_seconds, seconds))
-        for seconds in (1e-3, 0.1)
-    )
+    quick, slow = timed(machine, lambda *_: 1e-3), timed(machine, lambda *_: 0.1)
     turn = report.project_turn(record_turn(model, 30), [quick, slow])
     ready = turn.ready_seconds
     assert ready.stages["encoders"] == pytest.approx((1e-3, 0.1))
@@ -145,10 +156,8 @@ def test_a_reply_that_is_ready_early_waits_for_the_end_of_the_turn(model, machin
 
 
 def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live, machine):
-    seconds = {name: {"thinker": 10, "talker": 1}.get(name[0], 0.1) for name in machine.graph_seconds}
-    slow = replace(
-        machine, graph_seconds=seconds, host_cores=2, vocoder_core_seconds=1, vocoder_serial_share=0.5
-    )
+    slow = timed(machine, lambda name, _: {"thinker": 10, "talker": 1}.get(name, 0.1))
+    slow = replace(slow, host_cores=2, vocoder_core_seconds=1, vocoder_serial_share=0.5)
     (playback,) = Simulation(slow).play([(7, live)])
     prefills = sum("prefill" in bucket for bucket in live.scripts["thinker"].buckets)
     vocoder = 0.24 * (0.5 + 0.5 / 2)
@@ -163,6 +172,41 @@ def test_a_whole_reply_takes_the_sum_of_its_calls(model, machine):
         seconds_like_a_chip(name, bucket) for name in SPEAKING for bucket in whole.scripts[name].buckets
     )
     assert playback.end == pytest.approx(device + 9 * 0.35 / 11)
+
+
+def test_a_lone_text_waits_for_the_engine_after_each_call_and_for_a_fence_at_each_change(model, machine):
+    slow = replace(timed(machine, lambda *_: 1, change=0.1, engine=0.01), row_seconds=0.001)
+    (playback,) = Simulation(slow).play([(0, record_text(model, 100, 5))])
+    assert playback.seconds == pytest.approx(5 * 1.011 + 2 * 0.1)  # a prefill, and then four steps
+
+
+def test_the_engines_time_hides_behind_another_call(live, machine):
+    def first_audio(engine):
+        return Simulation(timed(machine, lambda *_: 1, engine=engine)).play([(0, live)])[0].first_audio
+
+    assert 0 < first_audio(0.1) - first_audio(0) < 0.1 * first_audio(0) / 2
+
+
+def test_a_buyers_figures_follow_from_the_calls(model, machine):
+    seconds = {"prefill": 0.1, "decode": 0.01, "patches": 0.2, "chunks": 0.05}
+    even = timed(machine, lambda _, bucket: seconds.get(bucket.partition("_")[0], 1))
+    one_slot = replace(even, settings=replace(even.settings, max_num_seqs=1))
+    figures = throughput.project_throughput(model, [even, one_slot])
+    assert figures.tokens_a_second_alone == pytest.approx((100, 100))
+    assert figures.first_token_seconds == {1000: pytest.approx((0.2, 0.2)), 8000: pytest.approx((1.6, 1.6))}
+    assert figures.tokens_a_second_at_full_load.worst == pytest.approx(200 / (0.1 + 1.99))
+    assert figures.tokens_a_second_at_full_load.best > 5 * figures.tokens_a_second_at_full_load.worst
+    # 1,236 tokens are four chunks, and 790 are two.
+    assert figures.pictures_an_hour.worst == pytest.approx(3600 / (0.2 + 0.4 + 0.99))
+    assert figures.hours_of_sound_an_hour.worst == pytest.approx(30 / (0.05 + 0.2 + 0.99))
+
+
+def test_a_build_for_text_alone_gets_the_figures_that_fit_its_context(graphs, config):
+    settings = make_settings(config, backend="neuron", max_model_len=2048, components=["thinker"])
+    thinker = {name: graph for name, graph in blank_graphs(config, settings).items() if name[0] == "thinker"}
+    shown = str(report.project(thinker, config, settings))
+    assert "after 1,000 tokens" in shown and "No projection of speech" in shown
+    assert "8,000" not in shown and "pictures" not in shown and "transcribed" not in shown
 
 
 @pytest.mark.parametrize(("arrivals", "silence"), [((1, 2, 2.5), 0), ((1, 2.5, 3.75), 0.75)])
@@ -203,7 +247,7 @@ def test_one_slot_is_named_as_the_bottleneck(live, machine, monkeypatch):
 
 
 def test_a_machine_slower_than_real_time_ends_each_voice_before_the_next(live, machine):
-    slow = replace(machine, graph_seconds={name: 10 * each for name, each in machine.graph_seconds.items()})
+    slow = timed(machine, lambda *name: 10 * seconds_like_a_chip(*name))
     playbacks = Simulation(slow).play([(0, live)] * 3)
     assert [each.end for each in playbacks] == pytest.approx([n * playbacks[0].end for n in (1, 2, 3)])
 
@@ -224,7 +268,7 @@ def test_text_goes_on_under_overload(live, machine):
 
 def test_more_voices_start_promptly_on_a_faster_chip(live, machine, monkeypatch):
     monkeypatch.setattr(voices, "ROUNDS", 1)
-    slow = replace(machine, graph_seconds={name: 2 * each for name, each in machine.graph_seconds.items()})
+    slow = timed(machine, lambda *name: 2 * seconds_like_a_chip(*name))
     assert 1 <= voices.prompt_voices(slow, live, most=12) < voices.prompt_voices(machine, live, most=12)
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -37,7 +38,7 @@ class NativeRank(Rank):
         self._sdk, self._metrics = import_module("torch_neuronx"), import_module("torch_neuronx.metrics")
         group = place.join("neuron")  # this picks the core and starts the runtime
         torch.compiler.set_stance("fail_on_recompile")
-        self._fence = Fence(self._sdk.synchronize, place.barrier.wait)
+        self._fence = Fence(self._sdk.synchronize, partial(place.barrier.wait, place.rank))
         super().__init__(place.rank, functional_collectives(place.size, group.group_name))
 
     def capture(self, module: nn.Module, spec: GraphSpec) -> Function:

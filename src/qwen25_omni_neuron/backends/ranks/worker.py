@@ -4,7 +4,6 @@ One process imports PyTorch and forks the ranks, which is quicker and smaller th
 each. It then only watches: when a rank or the parent ends, it ends them all.
 """
 
-import multiprocessing
 import os
 import shutil
 import signal
@@ -13,7 +12,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,6 +20,7 @@ import torch.distributed as dist
 from qwen25_omni_neuron.backends.channel import Channel
 from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT, GraphCall, GraphSpec, Outputs, RankWeights
 from qwen25_omni_neuron.backends.pytorch.rank import Rank
+from qwen25_omni_neuron.backends.ranks.barrier import Barrier
 from qwen25_omni_neuron.backends.ranks.shared_memory import SharedBuffer
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.tracebacks import RemoteError
@@ -34,7 +33,7 @@ class Place:
     rank: int
     size: int
     scratch: Path
-    barrier: Barrier  # where the ranks meet on the host
+    barrier: Barrier
 
     def join(self, backend: str) -> dist.ProcessGroup:
         """Starts the default process group, and returns it once all ranks have."""
@@ -83,7 +82,7 @@ def fork_ranks(make_rank: Callable[[Place], Rank]) -> None:
     # Two buffers for each call in flight; then each rank's channel for graphs; then each one's for loads.
     buffers = [SharedBuffer(descriptors.pop(0)) for _ in range(2 * CALLS_IN_FLIGHT)]
     size = len(descriptors) // 2
-    barrier = multiprocessing.get_context("fork").Barrier(size)
+    barrier = Barrier(size)
     for rank in range(size):
         if os.fork() == 0:
             threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()

@@ -16,17 +16,17 @@ LAUNCH_SECONDS = Range(0.20e-3, 1.04e-3)  # of a program with collectives
 PLAIN_LAUNCH_SECONDS = Range(0.09e-3, 0.15e-3)
 TENSOR_SECONDS = Range(1e-6, 3e-6)  # Python visits each input of a launch, and the weights are inputs
 WAIT_SECONDS = Range(0, 0.31e-3)  # what a launch costs more when it is waited for
-MEETING_SECONDS = Range(0.1e-3, 0.3e-3)
+MEETING_SECONDS = Range(0.05e-3, 0.3e-3)
 COPY_SECONDS = Range(0.02e-3, 0.1e-3)
 UPLOAD_BYTES_A_SECOND = Range(12.8e9, 3.2e9)  # to each core. At worst the four take turns.
 DOWNLOAD_BYTES_A_SECOND = Range(3.6e9, 3.6e9)
 
 # The device waits this long between two queued calls, for rank processes or for a thread to pass them on.
-PROCESS_HANDOVER_SECONDS = Range(0.3e-3, 0.6e-3)
+PROCESS_HANDOVER_SECONDS = Range(0.45e-3, 0.9e-3)
 THREAD_HANDOVER_SECONDS = Range(0.1e-3, 0.2e-3)
 # The engine's time from the end of a call to the next one that needs its result.
-ENGINE_CALL_SECONDS = Range(0.3e-3, 0.6e-3)
-ENGINE_ROW_SECONDS = Range(0.05e-3, 0.1e-3)
+ENGINE_CALL_SECONDS = Range(0.9e-3, 1.8e-3)
+ENGINE_ROW_SECONDS = Range(0.3e-3, 0.6e-3)
 ENGINE_BYTES_A_SECOND = Range(3e9, 1.5e9)
 
 

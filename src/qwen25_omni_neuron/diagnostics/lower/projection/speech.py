@@ -28,6 +28,7 @@ class Load:
     """How many streams a chip carries."""
 
     voices: Range  # at full load, where new ones wait
+    speech_seconds_a_second: Range  # the same, before it is rounded down
     silence_seconds: Range  # the most that any of those has, for a player with no buffer
     bound_by: tuple[str, ...]  # at best and at worst: "chip", "host" or "slots"
     prompt_voices: Range  # of which none waits much longer than a lone voice
@@ -137,6 +138,7 @@ def _project_load(recording: Recording, ends: Sequence[Machine]) -> Load:
     loads = [(machine, voices.full_load(machine, recording)) for machine in ends]
     return Load(
         voices=Range(*(int(load.voices) for _, load in loads)),
+        speech_seconds_a_second=Range(*(load.voices for _, load in loads)),
         silence_seconds=Range(*(load.silence for _, load in loads)),
         bound_by=tuple(voices.bottleneck(machine, recording, load) for machine, load in loads),
         prompt_voices=Range(*(voices.prompt_voices(end, recording, int(load.voices)) for end, load in loads)),
