@@ -12,6 +12,7 @@ import argparse
 import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ class Lowered(OutputCode):
 
     stablehlo: str
     outputs: list[tuple[torch.Size, torch.dtype]]
-    _boxed_call = True
+
+    def __post_init__(self) -> None:
+        self._boxed_call = True
 
     def __call__(self, _: object) -> list[torch.Tensor]:
         return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in self.outputs]
@@ -65,11 +68,11 @@ def backend(graph: GraphModule, examples: Any, options: object) -> Any:
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("size", choices=REAL_SIZES)
-parser.add_argument("traces")
+parser.add_argument("traces", type=Path)
 parser.add_argument("components", nargs="*")
 arguments = parser.parse_intermixed_args()
 
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(arguments.traces)
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(arguments.traces.resolve())
 torch._functorch.config.bundled_autograd_cache = True
 config = real_config(arguments.size)
 settings = make_settings(config, backend="neuron-native", components=arguments.components or None)
