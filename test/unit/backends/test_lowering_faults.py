@@ -104,6 +104,7 @@ def test_the_command_prints_its_table_and_fails(
     graph = replace(outcomes[fault], component="thinker")
     monkeypatch.setattr(lowering, "graph_spec", lambda *_: planted(fault))
     monkeypatch.setattr(lowering, "lower", lambda _: (each for each in [graph]))
+    monkeypatch.setattr(lowering, "project", lambda *_: "")  # a planted graph makes no reply
     with pytest.raises(SystemExit) as stopped:
         main(["lower", str(write_real_config(tmp_path, "7b")), *flags])
     out, err = capsys.readouterr()

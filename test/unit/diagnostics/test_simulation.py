@@ -292,4 +292,5 @@ def test_the_report_calls_itself_a_projection(graphs, config, settings, monkeypa
 )
 def test_a_build_outside_the_method_gets_a_reason_and_no_figure(graphs, config, settings, absent, changes):
     graphs = {name: graph for name, graph in graphs.items() if name[0] != absent}
-    assert "It needs TP=4" in str(report.project(graphs, config, replace(settings, **changes)))
+    shown = str(report.project(graphs, config, replace(settings, **changes)))
+    assert ("It needs the Talker and the DiT" if absent else "It needs TP=4") in shown

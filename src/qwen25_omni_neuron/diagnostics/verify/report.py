@@ -134,7 +134,7 @@ def _rows(result: Result) -> list[tuple[str, ...]]:
     """For each case, the check nearest its limit and the nearest of NxDI's. Repeats that pass share a row."""
     rows: list[tuple[str, ...]] = []
     checks = [
-        replace(each, case="among others") if each.output == REPEATS and each.passed else each
+        replace(each, case="each graph, against itself") if each.output == REPEATS and each.passed else each
         for each in sorted(result.checks, key=lambda each: (each.output == REPEATS) * (1 + each.passed))
     ]
     for _, group in groupby(

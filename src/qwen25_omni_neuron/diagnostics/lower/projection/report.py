@@ -31,10 +31,10 @@ from qwen25_omni_neuron.diagnostics.table import table
 
 CONTEXT = PROMPT_TOKENS + max(REPLY_TOKENS) + 1
 TURN_CONTEXT = 256  # holds an earlier exchange, a spoken follow-up and its reply
-NO_SPEECH = (
-    f"No projection of speech. It needs TP={CORES}, the Thinker, Talker and DiT on the device, and a context "
-    f"of at least {CONTEXT} tokens."
+NOTHING = (
+    f"No projection. It needs TP={CORES}, the Thinker on the device, and a context of at least {CONTEXT}."
 )
+NO_SPEECH = "No projection of speech. It needs the Talker and the DiT on the device."
 
 Calls = dict[GraphName, tuple[CallTime, CallTime]]  # at best and at worst
 
@@ -87,7 +87,7 @@ class Projection:
 
     def __str__(self) -> str:
         if not self.throughput:
-            return NO_SPEECH
+            return NOTHING
         settings = self.settings
         speech = f"{SPEECH_SECONDS} s of {settings.speech_dtype} speech:\n"
         parts = [
