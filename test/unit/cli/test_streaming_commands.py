@@ -6,6 +6,7 @@ import wave
 import av
 import numpy as np
 import pytest
+import soundfile
 
 from qwen25_omni_neuron import Omni
 from qwen25_omni_neuron.cli.main import main
@@ -49,7 +50,13 @@ def test_speak_writes_a_file_by_its_ending_or_streams(compiled, omni, tmp_path, 
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
     assert command("speak", compiled, "-", "-o", "-", *flags) == 0
     *_, expected = omni.stream_speech("Hi", **options)
-    assert np.array_equal(samples(capsysbinary.readouterr().out), (expected.audio * 32767).round())
+    piped = capsysbinary.readouterr()
+    assert np.array_equal(samples(piped.out), (expected.audio * 32767).round())
+    assert b"reached --max-speech-tokens" in piped.err
+
+    assert command("speak", compiled, "Hi", "-o", "-", "--format=flac", *flags) == 0
+    flac, _ = soundfile.read(io.BytesIO(capsysbinary.readouterr().out), dtype="int16")
+    assert np.array_equal(flac, (expected.audio * 32767).round())
 
     for output in (tmp_path / "hi.txt", tmp_path / "nowhere" / "hi.wav"):
         assert command("speak", compiled, "Hi", "-o", output) == 2

@@ -179,7 +179,7 @@ def test_streamed_speech(ask, streamed, format):
     deltas = [chunk.choices[0].delta.audio for chunk in ask(stream=True, **speech(format))][:-1]
     assert all((delta.data is None) != (delta.transcript is None) for delta in deltas)
     pieces = [base64.b64decode(delta.data) for delta in deltas if delta.data]
-    assert len(pieces) > 1
+    assert (len(pieces) > 1) == (format != "flac")  # a FLAC opens with its length, so it comes at the end
     assert len(pieces[0]) > 300, "the first piece holds more than a header"
     assert all(len(piece) % 6 == 0 for piece in pieces[:-1])
     assert_holds(b"".join(pieces), format, streamed)
