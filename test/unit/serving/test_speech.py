@@ -7,17 +7,23 @@ import json
 import threading
 import typing
 import wave
+from urllib.parse import unquote
 
 import av
 import httpx
 import numpy as np
 import openai
 import pytest
+import soundfile
 from openai.types.audio import speech_create_params
 
 from qwen25_omni_neuron import InputError
+from qwen25_omni_neuron.engine.stages import dictation
+from qwen25_omni_neuron.inputs.script.passages import build_script
+from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.speech.tempo import Tempo
+from qwen25_omni_neuron.serving.speech.warnings import foreseen_warnings, warning_header
 from qwen25_omni_neuron.serving.voices import OPENAI_VOICES, voice_named
 from support.builds import user
 from support.media import picture
@@ -86,6 +92,73 @@ def test_events_carry_the_same_file_with_usage_and_warnings(server, expected):
     assert (done["type"], usage["output_tokens"]) == ("speech.audio.done", 12)
     assert usage["total_tokens"] - 12 == usage["input_tokens"] > 0
     assert "max_speech_tokens" in done["warnings"][0]
+
+
+def test_a_flac_is_sent_whole_with_the_replys_warnings(server, expected):
+    answer = speech(server, response_format="flac")
+    assert np.array_equal(soundfile.read(io.BytesIO(answer.content), dtype="int16")[0], expected)
+    assert answer.response.headers["content-length"] == str(len(answer.content))
+    assert "in 1 of 1 passages the speech reached" in answer.response.headers["x-warning"]
+
+
+def test_a_long_flac_is_spread_over_events(server):
+    fields = {"response_format": "flac", "stream_format": "sse", "speed": 0.25}
+    lines = speech(server, **fields, extra_body=SHORT | {"max_speech_tokens": 41}).text.split("\n\n")
+    pieces = [base64.b64decode(json.loads(line.removeprefix("data: "))["audio"]) for line in lines[:-3]]
+    assert len(pieces) > 1
+    assert len(soundfile.read(io.BytesIO(b"".join(pieces)))[0]) == pytest.approx(4 * 40 * 480, rel=0.1)
+
+
+@pytest.mark.parametrize("stream_format", ["audio", "sse"])
+def test_a_cut_that_can_be_foreseen_is_told_in_a_header(server, stream_format):
+    with streaming(server, input="Hi", stream_format=stream_format) as answer:
+        assert answer.headers["x-warning"].startswith("Words may be missing: max_speech_tokens is 13,")
+        assert answer.read()
+    with streaming(server, input="Hi", stream_format=stream_format, max_speech_tokens=15) as answer:
+        assert "x-warning" not in answer.headers
+        assert answer.read()
+
+
+@pytest.mark.parametrize("text", ["Hello there.", TWO_PASSAGES, f"{TWO_PASSAGES} " * 20, "ducks " * 30])
+def test_a_cut_is_foreseen_for_the_passages_that_the_engine_reads(server, text):
+    prompts = server.service.omni.engine.model.prompts
+    for limit in (1, 25, 100, 170, 240, 251, 600, 4096):
+        passages = build_script(text, prompts, limit / 50).passages
+        needed = max(seconds_to_say(prompts.tokenizer.decode(each.token_ids)) for each in passages)
+        assert bool(foreseen_warnings(text, limit)) == (needed > (limit - 1) / 50), limit
+    assert not foreseen_warnings(text, None)
+
+
+def test_any_warning_stays_text_in_its_header():
+    warnings = ["100%41 of 港口\r\nSet-Cookie: a=b.", "Another."]
+    (value,) = warning_header(warnings).values()
+    assert value.isascii() and value.isprintable() and unquote(value) == " ".join(warnings)
+
+
+@pytest.fixture
+def silent_ducks(monkeypatch):
+    """The Talker makes no sound for a passage about ducks."""
+    talk = dictation.talk
+
+    def talk_unless_ducks(request, model, prompt, options, generator, states, codes):
+        if "ducks" in model.prompts.tokenizer.decode(prompt.token_ids):
+            request.speech_finish_reason, codes.closed = "stop", True
+        else:
+            yield from talk(request, model, prompt, options, generator, states, codes)
+
+    monkeypatch.setattr(dictation, "talk", talk_unless_ducks)
+
+
+def test_a_passage_without_sound_is_never_passed_over(server, silent_ducks):
+    with streaming(server) as answer, pytest.raises(httpx.RemoteProtocolError):
+        answer.read()
+    with streaming(server, input="The ducks.", response_format="wav") as answer:
+        assert (answer.status_code, json.loads(answer.read())["error"]["code"]) == (500, "speech_incomplete")
+    with streaming(server, response_format="flac") as answer:
+        assert "reached max_speech_tokens" in answer.headers["x-warning"]
+        assert "no sound for 1 of 2 passages" in answer.headers["x-warning"]
+    with streaming(server, stream_format="sse") as answer:
+        assert b"no sound for 1 of 2 passages" in answer.read()
 
 
 @pytest.mark.parametrize("speed", [0.25, 0.8, 1, 1.5, 4])
