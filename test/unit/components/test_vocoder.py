@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
@@ -11,6 +12,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniTo
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import TensorShapes
 from qwen25_omni_neuron.components.vocoder import network
+from qwen25_omni_neuron.components.vocoder.kernels import Filter
 from qwen25_omni_neuron.components.vocoder.layers import Convolution
 from qwen25_omni_neuron.components.vocoder.runner import WINDOW_FRAMES, Vocoder
 from qwen25_omni_neuron.components.vocoder.weights import PREFIX, host_weights
@@ -172,6 +174,17 @@ def test_runs_without_onednn(reference, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     monkeypatch.setattr(torch.ops.mkldnn, "_convolution_pointwise", None, raising=False)
     assert snr_db(speak(reference.vocoder(), *mel.split(5)), expected) > EXACT_DB
+
+
+def test_a_short_input_does_not_repack_a_bfloat16_filter(capfd):
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        pytest.skip("oneDNN has no bfloat16 on this CPU")
+    kernel = Filter(torch.ones(384, 384, 7, dtype=torch.bfloat16))
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        kernel.convolve(torch.ones(32, 384))
+    log = capfd.readouterr().out
+    # oneDNN writes a packed layout with a capital.
+    assert "convolution" in log and not re.search(r"reorder.*src\S*:blocked:[a-z]*[A-Z]", log)
 
 
 def test_bfloat16_stays_close(reference):

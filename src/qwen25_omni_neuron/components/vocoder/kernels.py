@@ -53,7 +53,9 @@ class Filter:
         self._row_multiple = _ROW_MULTIPLE if groups == 1 else 1
         self._geometry = (_NO_PADDING, _STRIDE, [1, dilation], groups)
         self._weight = weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-        if weight.is_cpu and _onednn_runs(weight.dtype):
+        # In bfloat16, short inputs want another layout, and oneDNN is over 100 times slower to repack a
+        # packed weight than to pack a plain one. So there, each call packs its own.
+        if weight.is_cpu and weight.dtype == torch.float32 and _has_onednn():
             size = [1, inputs * groups, 1, _USUAL_ROWS + self.span]
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, size)
 
@@ -110,9 +112,5 @@ class FilteredSnake:
         return phase.addcmul_(sine.mul_(sine), self._depth)
 
 
-def _onednn_runs(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
