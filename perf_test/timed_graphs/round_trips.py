@@ -26,12 +26,14 @@ CASES = {
 
 
 def measure(standin: Path, scratch: Path) -> Iterator[tuple[str, float, None]]:
-    """Yields the figures for Trainium's default settings. None of them has a projection."""
+    """Yields the figures for Trainium's buckets at 4 slots. None of them has a projection."""
     config = open_checkpoint(standin).config
     # A stand-in may be shallow, and the size of the DiT's left context follows its look-back layers.
     dit = replace(config.speech.dit, num_hidden_layers=2, look_backward_layers=(0, 1), look_ahead_layers=())
     config = replace(config, speech=replace(config.speech, dit=dit))
-    settings = make_settings(config, backend="neuron-native", tensor_parallel_size=RANKS)
+    settings = make_settings(
+        config, backend="neuron-native", tensor_parallel_size=RANKS, max_num_seqs=4, speech_dtype="float32"
+    )
     torch.set_num_threads(1)  # as on the engine's thread
     with closing(CpuBackend({}, None, Progress(False))) as backend:
         for name, (component, bucket) in CASES.items():

@@ -41,6 +41,7 @@ def folder(pytestconfig, finished, checkpoint, tmp_path_factory):
         checkpoint.name,
         pytestconfig.option.compiled or tmp_path_factory.mktemp("integration"),
         backend=pytestconfig.option.backend or "cpu",
+        speech_dtype="float32",  # so that the waveform can be compared sample by sample
     )
 
 

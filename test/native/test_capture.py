@@ -127,7 +127,7 @@ def test_the_fence_sees_each_launch_that_holds_collectives_and_meets_at_each_cha
 def test_a_call_uploads_one_tensor_for_each_dtype():
     spec = real_spec("7b", "talker", **ONE_LAYER)
     module = without_weights(spec)
-    ((_, ((_, inputs),), _),) = launches_of(spec, module, ["steps_4x2048"])
+    ((_, ((_, inputs),), _),) = launches_of(spec, module, ["steps_8x2048"])
     state = set(map(id, [*module.parameters(), *module.buffers()]))
     sent = sorted(str(x.dtype) for x in inputs if id(x) not in state and x.shape not in [(2048,), (8448,)])
     assert sent == ["torch.bfloat16", "torch.float32", "torch.int32"]

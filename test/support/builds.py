@@ -7,6 +7,7 @@ SMALL = {
     "backend": "cpu",
     "dtype": "float32",
     "max_model_len": CONTEXT,
+    "max_num_seqs": 4,
     "kv_cache_tokens": 8 * CONTEXT,
     "progress": False,
     "buckets": {

@@ -16,6 +16,7 @@ from qwen25_omni_neuron.progress import Advance, Progress
 
 CACHE = "cache"  # the name of the folder in which a compiler keeps its finished graphs
 CALLS_IN_FLIGHT = 2  # one runs, and the next is queued behind it, so that the device never waits for the host
+FEW_SEQS, MANY_SEQS = 4, 16  # the defaults of max_num_seqs: on the host or a small device, and elsewhere
 
 Outputs = tuple[Tensor, ...]
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -168,6 +169,7 @@ class Backend(Protocol):
     calls_are_costly: bool  # each call has a fixed cost, which a graph of several steps pays only once
     reads_padding: bool  # a decoder reads its bucket's whole cache length, however few rows are filled
     default_ranks: int
+    default_num_seqs: int
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         """Takes each component's own compiler flags. It starts and imports nothing yet."""
@@ -179,6 +181,10 @@ class Backend(Protocol):
     @staticmethod
     def default_dtype(parameters: int) -> str:
         """What `--dtype auto` means here, for a checkpoint with this many parameters."""
+
+    @staticmethod
+    def default_speech_dtype() -> str:
+        """The precision of a DiT that runs here, beside language models in bfloat16."""
 
     @staticmethod
     def device_bytes() -> int | None:

@@ -127,7 +127,11 @@ settings_flags = combined(
     revision_flag,
     tp_flag(type=int, help="Split the model over this many cores.  [default: 4 on Trainium, 1 elsewhere]"),
     max_model_len_flag(type=int),
-    click.option("--max-num-seqs", type=int, help="The most requests that run at once.  [default: 4]"),
+    click.option(
+        "--max-num-seqs",
+        type=int,
+        help="The most requests that run at once.  [default: 16; 4 on cpu, or where memory is short]",
+    ),
     click.option(
         "--kv-cache-tokens",
         type=int,
@@ -143,7 +147,8 @@ settings_flags = combined(
     click.option(
         "--speech-dtype",
         type=click.Choice(["float32", "bfloat16"]),
-        help="Precision of speech synthesis, which turns speech tokens into sound.  [default: float32]",
+        help="Precision of speech synthesis, which turns speech tokens into sound.  "
+        "[default: bfloat16; float32 on cpu, or where --dtype is float32]",
     ),
     click.option(
         "--components",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
-from qwen25_omni_neuron.backends.protocol import GraphSpec
+from qwen25_omni_neuron.backends.protocol import FEW_SEQS, GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.components.catalog import CATALOG
@@ -61,7 +61,7 @@ def device_memory(config: ModelConfig, settings: Settings) -> DeviceMemory:
     """Adds up the memory of the components that do not run on the host. A build has one kind of device."""
     limits = {name: BACKENDS[settings.backend_of(name)].device_bytes() for name in settings.components}
     parts = {name: _component_memory(name, config, settings) for name, limit in limits.items() if limit}
-    if settings.uses_gpu and "dit" in parts:
+    if settings.vocoder_on_gpu and "dit" in parts:
         own, dtype = config.of("vocoder"), settings.dtype_of("vocoder")
         parts["vocoder"] = _memory(vocoder.vocoder_spec(own, dtype), vocoder.layer_values(own))
     return DeviceMemory(
@@ -83,9 +83,7 @@ def with_default_cache(config: ModelConfig, settings: Settings) -> Settings:
     decoders = [name for name in settings.components if CATALOG[name].has_cache]
     if not all(BACKENDS[settings.backend_of(name)].device_bytes() for name in decoders):
         return settings
-    whole = replace(settings, components=tuple(name for name in CATALOG if config.of(name)))
-    if not device_memory(config, replace(whole, kv_cache_tokens=settings.max_model_len)).fits:
-        whole = settings
+    whole = replace(settings, components=_components_to_allow_for(config, settings))
     base, larger = (device_memory(config, replace(whole, kv_cache_tokens=rows)) for rows in (0, BLOCK_ROWS))
     if not (block_bytes := larger.total - base.total):
         return settings
@@ -93,9 +91,21 @@ def with_default_cache(config: ModelConfig, settings: Settings) -> Settings:
     def tokens_within(share: float) -> int:
         return int((share * base.limit - base.total) // block_bytes) * BLOCK_ROWS
 
-    running = min(settings.max_num_seqs * settings.max_model_len, tokens_within(1))
+    # The margin is spent only on a few whole contexts. Many requests seldom all need theirs.
+    running = min(min(settings.max_num_seqs, FEW_SEQS) * settings.max_model_len, tokens_within(1))
     filling = min(tokens_within(DEFAULT_SHARE), MOST_DEFAULT_TOKENS)
     return replace(settings, kv_cache_tokens=max(filling, running, settings.max_model_len))
+
+
+def has_room_for_slots(config: ModelConfig, settings: Settings, kv_cache_tokens: int | None) -> bool:
+    """Whether the device holds `max_num_seqs` requests beside this cache, or one of a few whole contexts."""
+    components = settings.components
+    if kv_cache_tokens is None:
+        kv_cache_tokens = FEW_SEQS * settings.max_model_len
+        components = _components_to_allow_for(config, replace(settings, max_num_seqs=FEW_SEQS))
+    return device_memory(
+        config, replace(settings, components=components, kv_cache_tokens=kv_cache_tokens)
+    ).fits
 
 
 def check_fits(config: ModelConfig, settings: Settings) -> None:
@@ -111,6 +121,13 @@ def check_fits(config: ModelConfig, settings: Settings) -> None:
             + "or leave components out with --components or --place.",
             code="does_not_fit",
         )
+
+
+def _components_to_allow_for(config: ModelConfig, settings: Settings) -> tuple[str, ...]:
+    """All of the model's components if the device can hold them, and otherwise those of the build."""
+    every = tuple(name for name in CATALOG if config.of(name))
+    least = replace(settings, components=every, kv_cache_tokens=settings.max_model_len)
+    return every if device_memory(config, least).fits else settings.components
 
 
 def _component_memory(name: str, config: ModelConfig, settings: Settings) -> ComponentMemory:

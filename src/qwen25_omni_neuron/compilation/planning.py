@@ -7,10 +7,11 @@ from itertools import product
 from typing import Any
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS, for_installed_sdk
+from qwen25_omni_neuron.backends.protocol import FEW_SEQS
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin
 from qwen25_omni_neuron.compilation.manifest import Manifest, as_json, differences
-from qwen25_omni_neuron.compilation.memory import check_fits, with_default_cache
+from qwen25_omni_neuron.compilation.memory import check_fits, has_room_for_slots, with_default_cache
 from qwen25_omni_neuron.compilation.recipes import backends_by_component, recipe
 from qwen25_omni_neuron.components.buckets import choose_buckets
 from qwen25_omni_neuron.components.catalog import CATALOG
@@ -45,12 +46,9 @@ def plan(
     if options["dtype"] == "auto":
         parameters = sum(map(math.prod, shapes.shapes.values()))
         options["dtype"] = BACKENDS[options["backend"]].default_dtype(parameters)
-    settings = make_settings(config, **options)
-    check_has_components(checkpoint, settings)
+    settings = settings_for_device(checkpoint, options, progress)
     for name in settings.components:
         CATALOG[name].check_tensors(config, shapes)
-    if options.get("kv_cache_tokens") is None:
-        settings = with_default_cache(config, settings)
     check_fits(config, settings)
     backends = backends_by_component(settings, progress)
     return settings, Manifest(
@@ -60,7 +58,22 @@ def plan(
     )
 
 
-def check_has_components(checkpoint: Checkpoint, settings: Settings) -> None:
+def settings_for_device(checkpoint: Checkpoint, options: Mapping[str, Any], progress: Progress) -> Settings:
+    """Makes the settings. Unless `options` has them, the slots and the cache follow the device's memory."""
+    config, tokens = checkpoint.config, options.get("kv_cache_tokens")
+    settings = make_settings(config, **options)
+    _check_has_components(checkpoint, settings)
+    can_give_way = "max_num_seqs" not in options and settings.max_num_seqs > FEW_SEQS
+    if can_give_way and not has_room_for_slots(config, settings, tokens):
+        progress.say(
+            f"The device has too little memory for {settings.max_num_seqs} requests at once, "
+            f"so --max-num-seqs is {FEW_SEQS}."
+        )
+        settings = make_settings(config, **options, max_num_seqs=FEW_SEQS)
+    return with_default_cache(config, settings) if tokens is None else settings
+
+
+def _check_has_components(checkpoint: Checkpoint, settings: Settings) -> None:
     """Refuses settings that name a speech component for a Thinker saved alone."""
     for name in settings.components:
         if checkpoint.config.of(name) is None:

@@ -57,7 +57,7 @@ def recipe(
             **backend.toolchain(spec, built),
             "graph_version": CATALOG[name].graph_version,
             "tensor_parallel_size": settings.ranks_of(name),
-            "dtype": str(settings.dtype_of(name)).removeprefix("torch."),
+            "dtype": settings.dtype_name(name),
             "buckets": list(spec.buckets),
             **(cache if CATALOG[name].has_cache else {}),
             **shape,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.backends.cpu.host import has_amx
 from qwen25_omni_neuron.backends.protocol import Backend, GraphSpec, Inputs, NamedTensors
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.sharding import Shard
@@ -43,6 +44,11 @@ class Settings:
         """Whether any of the build's back ends runs on a GPU."""
         return any(BACKENDS[name].on_gpu for name in (self.backend, *self.place.values()))
 
+    @property
+    def vocoder_on_gpu(self) -> bool:
+        """Whether the vocoder runs on a GPU, as it does beside a DiT there. Otherwise it is on the host."""
+        return "dit" in self.components and BACKENDS[self.backend_of("dit")].on_gpu
+
     def backend_of(self, component: str) -> str:
         """The name of the back end that runs a component."""
         return self.place.get(component, self.backend)
@@ -52,8 +58,16 @@ class Settings:
         beside_neuron = self.uses_neuron and not BACKENDS[self.backend_of(component)].on_neuron
         return 1 if beside_neuron else self.tensor_parallel_size
 
+    def dtype_name(self, component: str) -> str:
+        """`dtype_of`, as the settings and the reports spell it."""
+        return str(self.dtype_of(component)).removeprefix("torch.")
+
     def dtype_of(self, component: str) -> torch.dtype:
-        """The precision of a component, or of the vocoder."""
+        """The precision of a component, or of the vocoder. The host's vocoder follows this machine's CPU."""
+        # Its float32 kernels save multiplications in a way that bfloat16 is too coarse for. Vector
+        # instructions for bfloat16 do not make up for that, and only matrix units can.
+        if component == "vocoder" and not (self.vocoder_on_gpu or has_amx()):
+            return torch.float32
         return getattr(torch, self.speech_dtype if component in ("dit", "vocoder") else self.dtype)
 
 

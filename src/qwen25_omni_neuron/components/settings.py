@@ -24,10 +24,10 @@ def make_settings(
     backend: str = "cpu",
     tensor_parallel_size: int | None = None,
     max_model_len: int | None = None,
-    max_num_seqs: int = 4,
+    max_num_seqs: int | None = None,
     kv_cache_tokens: int | None = None,
     dtype: str = "bfloat16",
-    speech_dtype: str = "float32",
+    speech_dtype: str | None = None,
     components: Sequence[str] | None = None,
     place: Mapping[str, str] | None = None,
     buckets: Mapping[str, Any] | None = None,
@@ -52,6 +52,11 @@ def make_settings(
         )
     if tensor_parallel_size is None:
         tensor_parallel_size = max(BACKENDS[name].default_ranks for name in (backend, *place.values()))
+    runs_on = {name: BACKENDS[place.get(name, backend)] for name in CATALOG}
+    if max_num_seqs is None:  # a request needs both decoders, so the slower one decides
+        max_num_seqs = min(runs_on[name].default_num_seqs for name in CATALOG if CATALOG[name].has_cache)
+    if speech_dtype is None:  # whoever chooses float32 wants the reference's results
+        speech_dtype = "float32" if dtype == "float32" else runs_on["dit"].default_speech_dtype()
     longest = config.prompt.max_position_embeddings
     max_model_len = min(8192, longest) if max_model_len is None else max_model_len
     check_whole("tensor_parallel_size", tensor_parallel_size, 1, 64)
@@ -66,8 +71,7 @@ def make_settings(
     check_choice("weight_layout", weight_layout, (True, False))
     defaults: dict[str, Any] = {}
     for name, component in CATALOG.items():
-        runs_on = BACKENDS[place.get(name, backend)]
-        defaults |= component.default_buckets(runs_on, int(max_model_len), int(max_num_seqs))
+        defaults |= component.default_buckets(runs_on[name], int(max_model_len), int(max_num_seqs))
     defaults |= optional_defaults(backend, place, choose_buckets(defaults, buckets or {}))
     settings = Settings(
         backend=backend,

@@ -222,10 +222,11 @@ class Model:
         """It runs on the GPU where the DiT does, and otherwise on the host."""
         config, tensors = source.config.of("vocoder"), source.tensors()
         dtype = self.settings.dtype_of("vocoder")
-        if (backend := self._backends.get("dit")) and backend.on_gpu:
+        if self.settings.vocoder_on_gpu:
             spec = vocoder_graph.vocoder_spec(config, dtype)
             weights = partial(vocoder_graph.rank_weights, config, tensors, dtype)
-            return WindowedVocoder(self._load_graph(backend, spec, weights, self.folder.path), config)
+            graph = self._load_graph(self._backends["dit"], spec, weights, self.folder.path)
+            return WindowedVocoder(graph, config)
         with self.progress.task("Loading vocoder", 1, "network") as advance:
             vocoder = Vocoder(config, tensors, dtype)
             advance()

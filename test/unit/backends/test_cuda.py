@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from qwen25_omni_neuron import CompiledModelError, EngineError, InputError, Omni, compile_model
 from qwen25_omni_neuron.backends.cuda.backend import CudaBackend
 from qwen25_omni_neuron.backends.cuda.primitives import fused
-from qwen25_omni_neuron.backends.protocol import GraphCall, GraphSpec, tensor_spec
+from qwen25_omni_neuron.backends.protocol import FEW_SEQS, GraphCall, GraphSpec, tensor_spec
 from qwen25_omni_neuron.backends.pytorch.loading import load_rank
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.memory import device_memory
@@ -67,7 +67,7 @@ def run_on_meta(spec, buckets):
 @pytest.fixture(scope="module")
 def real():
     config = open_checkpoint(real_checkpoint("7b"), weights=False).config
-    return config, make_settings(config, backend="cuda", max_num_seqs=16)
+    return config, make_settings(config, backend="cuda", speech_dtype="bfloat16")
 
 
 @pytest.mark.parametrize("name", SHALLOW)
@@ -163,6 +163,7 @@ def test_a_picture_and_a_recording_get_the_spoken_reply_of_cpu_and_verify_passes
     assert (ours.token_ids, ours.codes) == (expected.token_ids, expected.codes)
     assert snr_db(ours.audio, expected.audio) > 90
     assert [each.status for each in report.results] == ["passed"] * 6, str(report)
+    assert {check.case for check in report.results[-1].checks} == {"gpu_float32"}
 
 
 def test_a_failure_on_the_gpu_stops_the_engine_and_keeps_its_cause(standin, tmp_path):
@@ -205,7 +206,7 @@ def test_too_little_memory_is_named_at_the_compile_and_at_the_load(standin, tmp_
 
 def test_doctor_asks_for_the_memory_that_the_budget_gives_the_7b(real):
     with installed_gpu():
-        memory = device_memory(real[0], make_settings(real[0], backend="cuda"))
+        memory = device_memory(real[0], make_settings(real[0], backend="cuda", max_num_seqs=FEW_SEQS))
     assert "vocoder" in memory.components and NEEDED_GB - 1 < memory.total / 1e9 <= NEEDED_GB
 
 

@@ -85,7 +85,7 @@ def test_the_dit_gathers_three_times_an_evaluation(report, bucket, evaluations):
 
 @pytest.mark.parametrize(
     ("bucket", "batch", "tokens", "length"),
-    [("prefill_512x8192", 1, 512, 8192), ("decode_1x2048", 1, 1, 2048), ("decode_4x8192", 4, 1, 8192)],
+    [("prefill_512x8192", 1, 512, 8192), ("decode_1x2048", 1, 1, 2048), ("decode_16x8192", 16, 1, 8192)],
 )
 def test_the_thinkers_cost(report, size, bucket, batch, tokens, length):
     config, graph = real_config(size).thinker, graph_of(report, "thinker", bucket)
@@ -110,11 +110,11 @@ def test_the_thinkers_cost(report, size, bucket, batch, tokens, length):
 
 def test_only_the_rows_read_from_a_table_count(report):
     held = report["memory"]["components"]["talker"]["weights"]
-    assert held - graph_of(report, "talker", "decode_4x2048")["traffic"]["weights"] == (8448 - 4) * 896 * 2
+    assert held - graph_of(report, "talker", "decode_8x2048")["traffic"]["weights"] == (8448 - 8) * 896 * 2
 
 
 def test_four_steps_read_the_cache_four_times(report):
-    one, four = (graph_of(report, "talker", f"{kind}_4x12290")["traffic"] for kind in ("decode", "steps"))
+    one, four = (graph_of(report, "talker", f"{kind}_16x12290")["traffic"] for kind in ("decode", "steps"))
     assert (four["cache_read"], four["cache_written"]) == (4 * one["cache_read"], 4 * one["cache_written"])
 
 

@@ -24,6 +24,7 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
 from qwen25_omni_neuron.progress import Progress
 from support.builds import SMALL
+from support.cuda_double import installed_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -256,6 +257,22 @@ def test_another_back_ends_build_is_replaced_only_with_overwrite(standin, finish
     assert contents(finished) == before
     settings = manifest(compile_model(standin, finished, backend="cpu", overwrite=True))["settings"]
     assert (settings["backend"], settings["tensor_parallel_size"]) == ("cpu", 1)
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "stored"), [("cpu", "cuda", (4, "float32")), ("cuda", "cpu", (16, "bfloat16"))]
+)
+def test_a_folder_keeps_its_slots_and_speech_precision_on_any_back_end(
+    standin, tmp_path, first, other, stored
+):
+    def compiled_with(**options):
+        settings = manifest(compile_model(standin, tmp_path, progress=False, **options))["settings"]
+        return settings["backend"], settings["max_num_seqs"], settings["speech_dtype"]
+
+    with installed_gpu():
+        assert compiled_with(backend=first, components=["audio"]) == (first, *stored)
+        assert compiled_with(backend=other, overwrite=True) == (other, *stored)
+        assert compiled_with() == compiled_with(overwrite=True) == (other, *stored)
 
 
 def test_a_damaged_manifest_is_replaced_only_with_overwrite(standin, finished, built):

@@ -3,14 +3,17 @@
 from dataclasses import asdict
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron import compile_model
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.compilation.manifest import as_json
+from qwen25_omni_neuron.components import protocol
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.errors import InputError
+from support.cuda_double import installed_gpu
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,47 @@ def test_default_buckets_are_few_reach_the_limits_and_survive_the_manifest(confi
     for sizes in (buckets.thinker_decode, buckets.talker_decode, buckets.talker_steps):
         assert {size for size in (8, 16) if size <= batch} <= {size for size, _ in sizes}
     assert make_settings(config, **as_json(asdict(settings))) == settings
+
+
+@pytest.mark.parametrize(
+    ("options", "slots", "speech_dtype"),
+    [
+        ({"backend": "cpu"}, 4, "float32"),
+        ({"backend": "neuron"}, 16, "bfloat16"),
+        ({"backend": "neuron-native"}, 16, "bfloat16"),
+        ({"backend": "cuda"}, 16, "bfloat16"),
+        ({"backend": "neuron", "dtype": "float32"}, 16, "float32"),
+        ({"backend": "neuron", "place": {"dit": "cpu"}}, 16, "float32"),
+        ({"backend": "neuron", "place": {"thinker": "cpu"}}, 4, "bfloat16"),
+        ({"backend": "neuron", "place": {"talker": "cpu"}}, 4, "bfloat16"),
+        ({"backend": "cpu", "place": {"dit": "cuda"}}, 4, "bfloat16"),
+    ],
+)
+def test_a_default_is_that_of_the_back_end_where_it_matters(config, options, slots, speech_dtype):
+    with installed_gpu():
+        settings = make_settings(config, **options)
+    assert (settings.max_num_seqs, settings.speech_dtype) == (slots, speech_dtype)
+
+
+def test_a_gpu_without_bfloat16_speaks_in_float32(config):
+    with installed_gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+        assert make_settings(config, backend="cuda", dtype="bfloat16").speech_dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("options", "amx", "expected"),
+    [
+        ({"backend": "neuron"}, True, torch.bfloat16),
+        ({"backend": "neuron"}, False, torch.float32),
+        ({"backend": "neuron", "speech_dtype": "float32"}, True, torch.float32),
+        ({"backend": "cuda"}, False, torch.bfloat16),
+        ({"backend": "cuda", "place": {"dit": "cpu"}}, False, torch.float32),
+    ],
+)
+def test_the_hosts_vocoder_takes_bfloat16_only_with_amx(config, monkeypatch, options, amx, expected):
+    monkeypatch.setattr(protocol, "has_amx", lambda: amx)
+    assert make_settings(config, **{"speech_dtype": "bfloat16", **options}).dtype_of("vocoder") == expected
 
 
 @pytest.mark.parametrize(

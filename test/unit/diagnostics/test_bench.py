@@ -317,6 +317,18 @@ def test_the_whole_reference_speaks_as_from_pretrained_does(model, reference_of)
         torch.testing.assert_close(speak(whole), speak(reference_of("7b").model))
 
 
+@pytest.mark.parametrize(("amx", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_the_vocoder_is_reported_in_the_precision_that_it_runs_in(build, standin, monkeypatch, amx, dtype):
+    monkeypatch.setattr("qwen25_omni_neuron.components.protocol.has_amx", lambda: amx)
+    compiled = build(standin, speech_dtype="bfloat16")
+    plan = Plan(only=("speech",), speech_seconds=0.3, evaluations=1)
+    report = bench_model(lambda: Model(compiled, QUIET), plan, QUIET)
+    assert f"DiT in bfloat16, vocoder in {dtype}" in str(report)
+    assert ("without AMX" in str(report)) != amx
+    assert report.rows[-1].ratio_target == token2wav.TARGETS[dtype]["vocoder"]
+    assert (report.rows[0].ratio_target is not None) == amx
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """A pretended GPU's log: what was loaded for transformers, and each emptying of CUDA's cache."""

@@ -13,7 +13,9 @@ from qwen25_omni_neuron.progress import Progress
 from support.hlo_sizes import real_config
 
 CONFIG = real_config("7b")
-DEFAULTS = make_settings(CONFIG, backend="neuron", components="thinker,talker,dit")
+DEFAULTS = make_settings(
+    CONFIG, backend="neuron", components="thinker,talker,dit", max_num_seqs=4, speech_dtype="float32"
+)
 SETTINGS = replace(
     DEFAULTS,
     buckets=replace(

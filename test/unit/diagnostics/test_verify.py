@@ -73,6 +73,16 @@ def test_a_sound_build_passes_in_every_bucket(request, folder, standin, tmp_path
     assert str(standin) not in text
 
 
+@pytest.mark.parametrize(("amx", "case"), [(False, "host_float32"), (True, "host_bfloat16")])
+def test_the_vocoder_is_judged_by_the_precision_that_this_cpu_gives_it(narrow, monkeypatch, amx, case):
+    monkeypatch.setattr("qwen25_omni_neuron.components.protocol.has_amx", lambda: amx)
+    monkeypatch.setattr(comparison, "CASES", {"vocoder": comparison.CASES["vocoder"]})
+    (result,) = verified(narrow).results
+    assert result.status == "passed"
+    for check in result.checks:
+        assert (check.case, check.reference_error is not None, check.error > 1e-4) == (case, amx, amx)
+
+
 @pytest.mark.parametrize("name", comparison.CASES)
 def test_a_wrong_weight_is_caught_in_bfloat16(narrow, monkeypatch, name):
     """One matrix reaches the build with its rows reversed."""

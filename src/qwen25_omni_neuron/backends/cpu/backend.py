@@ -9,7 +9,7 @@ from typing import Any
 from qwen25_omni_neuron.backends.blocking import DeviceThread
 from qwen25_omni_neuron.backends.cpu import host
 from qwen25_omni_neuron.backends.cpu.rank import CpuRank
-from qwen25_omni_neuron.backends.protocol import Chips, Graph, GraphSpec, RankWeights
+from qwen25_omni_neuron.backends.protocol import FEW_SEQS, Chips, Graph, GraphSpec, RankWeights
 from qwen25_omni_neuron.backends.pytorch.listing import list_graphs
 from qwen25_omni_neuron.backends.ranks.group import RankGroup
 from qwen25_omni_neuron.progress import Advance, Progress
@@ -19,7 +19,7 @@ class CpuBackend:
     """Runs the graphs as plain PyTorch modules. It ignores compiler flags and chips."""
 
     stores_graphs = on_neuron = on_gpu = limits_graph_size = calls_are_costly = reads_padding = False
-    default_ranks = 1
+    default_ranks, default_num_seqs = 1, FEW_SEQS
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         self._ranks: RankGroup | None = None
@@ -33,6 +33,10 @@ class CpuBackend:
     def default_dtype(parameters: int) -> str:
         float32_fits = 4 * parameters < 0.7 * host.memory_bytes()
         return "float32" if float32_fits and not host.has_bfloat16() else "bfloat16"
+
+    @staticmethod
+    def default_speech_dtype() -> str:
+        return "float32"
 
     @staticmethod
     def device_bytes() -> int | None:

@@ -19,6 +19,10 @@ def _cpu_info() -> dict[str, str]:
     }
 
 
+def _flags() -> list[str]:
+    return (_cpu_info().get("flags") or _cpu_info().get("Features", "")).split()
+
+
 def cpu_name() -> str:
     """The processor's model name, for reports."""
     return _cpu_info().get("model name") or platform.processor() or platform.machine()
@@ -26,8 +30,12 @@ def cpu_name() -> str:
 
 def has_bfloat16() -> bool:
     """Whether the CPU has bfloat16 instructions. Emulating them is far slower than float32."""
-    flags = (_cpu_info().get("flags") or _cpu_info().get("Features", "")).split()
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_flags())
+
+
+def has_amx() -> bool:
+    """Whether the CPU has matrix units for bfloat16, and PyTorch has oneDNN, which drives them."""
+    return "amx_bf16" in _flags() and torch.backends.mkldnn.is_available()
 
 
 def prefers_onednn(dtype: torch.dtype) -> bool:

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 
 from qwen25_omni_neuron.backends.cuda.rank import CudaRank
-from qwen25_omni_neuron.backends.protocol import Chips, Graph, GraphCall, GraphSpec, Outputs, RankWeights
+from qwen25_omni_neuron.backends.protocol import (
+    MANY_SEQS,
+    Chips,
+    Graph,
+    GraphCall,
+    GraphSpec,
+    Outputs,
+    RankWeights,
+)
 from qwen25_omni_neuron.backends.pytorch.listing import list_graphs
 from qwen25_omni_neuron.background import WorkQueue
 from qwen25_omni_neuron.errors import EngineError, InputError
@@ -22,7 +30,7 @@ class CudaBackend:
 
     on_gpu = calls_are_costly = reads_padding = True
     stores_graphs = on_neuron = limits_graph_size = False
-    default_ranks = 1
+    default_ranks, default_num_seqs = 1, MANY_SEQS
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         self._progress = progress
@@ -35,7 +43,11 @@ class CudaBackend:
     @staticmethod
     def default_dtype(parameters: int) -> str:
         _require_gpu()
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        return _fastest_dtype()
+
+    @staticmethod
+    def default_speech_dtype() -> str:
+        return _fastest_dtype()
 
     @staticmethod
     def device_bytes() -> int | None:
@@ -108,6 +120,11 @@ def _explained(doing: str) -> Iterator[None]:
     except RuntimeError as error:
         message = f"The GPU failed while {doing}: {error}. Run `qwen25-omni doctor`, and restart."
         raise EngineError(message, code="device_error") from error
+
+
+def _fastest_dtype() -> str:
+    has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bfloat16 else "float32"
 
 
 def _require_gpu() -> None:

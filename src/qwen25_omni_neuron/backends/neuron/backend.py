@@ -15,6 +15,7 @@ from qwen25_omni_neuron.backends.blocking import DeviceThread
 from qwen25_omni_neuron.backends.neuron import compiler, sdk
 from qwen25_omni_neuron.backends.neuron.cores import CORE_BYTES, CORES_IN_A_CHIP, claim_cores
 from qwen25_omni_neuron.backends.protocol import (
+    MANY_SEQS,
     BucketsFailedError,
     Chips,
     Graph,
@@ -41,13 +42,17 @@ class OnNeuron:
 
     stores_graphs = on_neuron = limits_graph_size = calls_are_costly = reads_padding = True
     on_gpu = False
-    default_ranks = CORES_IN_A_CHIP
+    default_ranks, default_num_seqs = CORES_IN_A_CHIP, MANY_SEQS
 
     def __init__(self, extra_flags: Mapping[str, str], chips: Chips | None, progress: Progress) -> None:
         self._extra_flags, self._chips, self._progress = extra_flags, chips, progress
 
     @staticmethod
     def default_dtype(parameters: int) -> str:
+        return "bfloat16"
+
+    @staticmethod
+    def default_speech_dtype() -> str:
         return "bfloat16"
 
     @staticmethod

@@ -53,7 +53,7 @@ class Plan:
     def sections(self, settings: Settings) -> set[str]:
         """Those that were asked for, or else the usual ones. On a CPU, the largest buckets take minutes."""
         usual = {
-            "vocoder": device_of(settings, "dit") == "cpu",
+            "vocoder": not settings.vocoder_on_gpu,
             "reply": settings.uses_gpu and self.against_transformers,
             "buckets": settings.uses_neuron or settings.uses_gpu,
             "voices": False,

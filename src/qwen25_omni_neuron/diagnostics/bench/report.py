@@ -9,7 +9,7 @@ from qwen25_omni_neuron.diagnostics.table import table
 STAGES = ("inputs", "thinker", "talker", "dit", "vocoder")
 _SHARE = "Of the CPU's limit"
 _HEADING = """{cpu}, threads: {threads}
-{model} on {backend}, TP={tensor_parallel_size}, {dtype}, Token2Wav in {speech_dtype}"""
+{model} on {backend}, TP={tensor_parallel_size}, {dtype}, DiT in {speech_dtype}, vocoder in {vocoder_dtype}"""
 
 
 @dataclass(frozen=True, kw_only=True)

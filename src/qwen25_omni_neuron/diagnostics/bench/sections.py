@@ -52,6 +52,7 @@ def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress)
         settings={
             "model": model.checkpoint.name,
             **{name: getattr(model.settings, name) for name in REPORTED_SETTINGS},
+            "vocoder_dtype": model.settings.dtype_name("vocoder"),
             **asdict(plan),
         },
     )

@@ -14,6 +14,7 @@ from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, Plan, device_of
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
@@ -27,7 +28,7 @@ from qwen25_omni_neuron.diagnostics.reference import (
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError
 
-# Only the JSON has these, by `speech_dtype`. All but `snr` and `dit` are ratios to transformers in float32,
+# Only the JSON has these, by precision. All but `snr` and `dit` are ratios to transformers in float32,
 # on a CPU.
 TARGETS = {
     "float32": {"high": 3.2, "snr": 60.0, "fast": 9.0, "dit": 0.85, "vocoder": 2.5},
@@ -63,12 +64,7 @@ def measure_speech(bench: Bench, report: Report) -> None:
         bench.progress.say("Timing Token2Wav in transformers, which takes minutes at the real size ...")
         theirs = their_timing(model, plan.codes, plan.evaluations)
     report.notes += _notes(plan, theirs)
-    targets = TARGETS[model.settings.speech_dtype]
-    if device_of(model.settings, "dit") != "cpu":
-        targets = {}
-    elif model.settings.speech_dtype == "bfloat16" and not has_bfloat16():
-        targets = {}
-        report.notes.append("This CPU lacks bfloat16 instructions, so bfloat16 is emulated and slow.")
+    targets = _targets(model.settings, report)
     share = _dit_share(model, plan, ours["high"], report)
     report.rows += [
         *(_whole_row(quality, timing, theirs, targets) for quality, timing in ours.items()),
@@ -86,6 +82,22 @@ def measure_speech(bench: Bench, report: Report) -> None:
             ratio_target=targets.get("vocoder"),
         ),
     ]
+
+
+def _targets(settings: Settings, report: Report) -> dict[str, float]:
+    """The targets for the precisions that run here. The whole has none where its two parts differ."""
+    if settings.vocoder_on_gpu:
+        return {}
+    dit, vocoder = map(settings.dtype_name, ("dit", "vocoder"))
+    if dit == vocoder:
+        return TARGETS[dit]
+    report.notes.append("The vocoder runs in float32, which is faster on a CPU without AMX.")
+    targets = {"vocoder": TARGETS[vocoder]["vocoder"]}
+    if has_bfloat16():
+        targets["dit"] = TARGETS[dit]["dit"]
+    elif settings.backend_of("dit") == "cpu":
+        report.notes.append("This CPU lacks bfloat16 instructions, so bfloat16 is emulated and slow.")
+    return targets
 
 
 def _snr_db(actual: Tensor | None, expected: Tensor | None) -> float | None:

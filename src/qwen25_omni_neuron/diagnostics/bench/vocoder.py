@@ -11,7 +11,7 @@ from torch import Tensor
 from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
-from qwen25_omni_neuron.diagnostics.bench.plan import Bench, device_of
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench
 from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
 from qwen25_omni_neuron.diagnostics.reference import seeded
 from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
@@ -30,7 +30,7 @@ def measure_vocoder(bench: Bench, report: Report) -> None:
         )
         return
     with bench.model() as model:
-        if device_of(model.settings, "dit") != "cpu":
+        if model.settings.vocoder_on_gpu:
             report.notes.append("The vocoder section is left out, because the vocoder runs on the GPU.")
             return
         vocoder, config = model.runner("vocoder"), model.weights.config_of("dit")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from qwen25_omni_neuron.diagnostics.doctor import probes
 from qwen25_omni_neuron.diagnostics.doctor.findings import Finding, Findings
 
-NEEDED_GB = 28  # by the 7B, at the default settings
+NEEDED_GB = 28  # by the 7B at the default settings, which have 4 slots on a GPU too small for 16
 BFLOAT16_CAPABILITY = (8, 0)
 IMPORT_SECONDS = 120  # PyTorch's CUDA libraries load slowly from a cold disk
 _INSTALL = "as in https://pytorch.org/get-started/locally/"

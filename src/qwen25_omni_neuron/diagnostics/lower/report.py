@@ -12,10 +12,10 @@ from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.checkpoint.source import open_checkpoint
-from qwen25_omni_neuron.compilation.memory import DeviceMemory, check_fits, device_memory, with_default_cache
-from qwen25_omni_neuron.compilation.planning import check_has_components
+from qwen25_omni_neuron.compilation.memory import DeviceMemory, check_fits, device_memory
+from qwen25_omni_neuron.compilation.planning import settings_for_device
 from qwen25_omni_neuron.compilation.recipes import graph_spec
-from qwen25_omni_neuron.components.settings import Settings, make_settings
+from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary, summarize
 from qwen25_omni_neuron.diagnostics.lower.projection.overheads import Launches, launches_of
@@ -101,11 +101,9 @@ def lower_model(model: str, revision: str | None = None, **settings: Any) -> Low
     """Reports on a checkpoint folder or a hub name. A setting of None or "auto" gets Trainium's default."""
     checkpoint = open_checkpoint(model, revision, weights=False)
     given = {name: value for name, value in settings.items() if value not in (None, "auto")}
-    chosen = make_settings(checkpoint.config, **{"backend": NATIVE, **given})
-    check_has_components(checkpoint, chosen)
-    if "kv_cache_tokens" not in given:
-        chosen = with_default_cache(checkpoint.config, chosen)
-    return lowering_report(checkpoint.config, chosen, Progress())
+    progress = Progress()
+    chosen = settings_for_device(checkpoint, {"backend": NATIVE, **given}, progress)
+    return lowering_report(checkpoint.config, chosen, progress)
 
 
 def lowering_report(config: ModelConfig, settings: Settings, progress: Progress) -> LoweringReport:

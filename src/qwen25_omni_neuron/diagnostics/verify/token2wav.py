@@ -115,4 +115,5 @@ def vocoder_cases(model: Model, earlier: Outputs) -> list[Case]:
     def ours(vocoder: Any) -> Outputs:
         return {"samples": complete(vocoder.waveform(mel)).view(len(mel), -1)}
 
-    return [Case("host", lambda bigvgan: {"samples": bigvgan(mel.T[None]).view(len(mel), -1)}, ours)]
+    name = f"{'gpu' if model.settings.vocoder_on_gpu else 'host'}_{model.settings.dtype_name('vocoder')}"
+    return [Case(name, lambda bigvgan: {"samples": bigvgan(mel.T[None]).view(len(mel), -1)}, ours)]
