@@ -104,3 +104,10 @@ def trained_standin(tmp_path_factory):
     folder = tmp_path_factory.mktemp("standin") / "trained"
     write_standin(folder, thinker=CHAT_MODEL)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def instant_machine(request, monkeypatch):
+    """The engine keeps no timing, so it holds no sound back, however slow or busy this machine is."""
+    if not request.node.get_closest_marker("paced"):
+        monkeypatch.setattr("qwen25_omni_neuron.engine.pacing.timings.Timings.note", lambda *_: None)

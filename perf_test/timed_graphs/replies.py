@@ -18,7 +18,7 @@ from sleeping import SleepingVocoder, blank_weights, busy_seconds, sleeping
 from qwen25_omni_neuron import AudioChunk, Omni, compile_model
 from qwen25_omni_neuron.backends.cpu.backend import CpuBackend
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
-from qwen25_omni_neuron.diagnostics.lower.projection.voices import CROWD, arrivals
+from qwen25_omni_neuron.diagnostics.lower.projection.voices import CROWD, ROUNDS, arrivals
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine import core, model
 
@@ -110,17 +110,27 @@ def _voices(omni: Omni, projection: dict[str, Any], log: Path) -> Figures:
 
     streams = [play([0])[0][0] for _ in range(1 + LONE_REPLIES)][1:]  # the first warms up
     first, end = (median(chunks[at][0] for chunks in streams) for at in (0, -1))
-    gapless = median(chunks[0][0] + sum(gaps_between(chunks)) for chunks in streams)
     yield "first audio, ms", 1e3 * first, 1e3 * projected["first_audio_seconds"]["total"][0]
-    yield "gapless start, ms", 1e3 * gapless, 1e3 * projected["gapless_start_seconds"][0]
+    yield "its worst gaps, ms", 1e3 * _worst_gaps(streams), None
     yield "real-time factor", end / assumed["speech_seconds"], projected["real_time_factor"]["total"][0]
+
+    for count in (4, 6):
+        streams, _ = play(arrivals(count, ROUNDS))
+        starts = [chunks[0][0] for chunks in streams]
+        yield f"{count} voices: the median start, ms", 1e3 * median(starts), None
+        yield f"{count} voices: the latest start, ms", 1e3 * max(starts), None
+        yield f"{count} voices: their worst gaps, ms", 1e3 * _worst_gaps(streams), None
 
     times, began = arrivals(CROWD, rounds=1), time.perf_counter()
     streams, seconds = play([each - times[0] for each in times])
     voices = sum(length for chunks in streams for _, length in chunks) / seconds
     yield "voices at full load", voices, projected["load"]["speech_seconds_a_second"][0]
-    yield "their worst gaps, ms", 1e3 * max(sum(gaps_between(chunks)) for chunks in streams), None
+    yield "their worst gaps, ms", 1e3 * _worst_gaps(streams), None
     yield "the device idles among them, %", 100 * (1 - busy_seconds(log, began) / seconds), None
+
+
+def _worst_gaps(streams: list[list[tuple[float, float]]]) -> float:
+    return max(sum(gaps_between(chunks)) for chunks in streams)
 
 
 def _prompt(omni: Omni, tokens: int, media: list[dict[str, Any]]) -> Any:

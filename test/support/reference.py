@@ -8,7 +8,7 @@ import torch
 from qwen_omni_utils import process_audio_info, process_vision_info
 from transformers import Qwen2_5OmniForConditionalGeneration, Qwen2_5OmniProcessor
 
-from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_SYSTEM_PROMPT
+from qwen25_omni_neuron.inputs.prompt.speech import SPEECH_SYSTEM_PROMPT
 
 SPEECH_SYSTEM = {"role": "system", "content": [{"type": "text", "text": SPEECH_SYSTEM_PROMPT}]}
 

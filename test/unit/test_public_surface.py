@@ -81,7 +81,7 @@ REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperatur
     --use-audio-in-video --seed=0 --speak=FILE --speech-quality=live --min-p=0.05 --presence-penalty=0.5
     --frequency-penalty=0.5 --logit-bias={"5":-1} --logprobs --top-logprobs=2 --ignore-eos --tools=[]
     --response-format={"type":"text"} --tool-choice=none --parallel-tool-calls --no-parallel-tool-calls
-    --no-use-audio-in-video"""
+    --no-use-audio-in-video --exact-prompt"""
 SERVED = f"""{LOAD} --served-model-name=omni --served-model-name=tts-1 --allow-host=localhost
     --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176"""
 COMMANDS = {
@@ -91,7 +91,8 @@ COMMANDS = {
     "compile": f"DIR DIR {SETTINGS} --backend=neuron --backend=neuron-native --backend=cpu"
     " --compiler-flags=thinker=-O1 --overwrite"
     " --weight-layout --no-weight-layout",
-    "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --tools=[] --json",
+    "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --tools=[] --json"
+    " --exact-prompt",
     "doctor": "--json",
     "encode": f"DIR FILE {LOAD} {MEDIA} --option=max_pixels=50176 --json",
     "lower": f"DIR --backend=neuron {SETTINGS} --json",

@@ -145,7 +145,7 @@ class AsyncOmni(Client):
 
     def _stream(self, messages: Messages, options: Options, exact_speech: bool) -> AsyncStream:
         messages, events = copy(messages), AsyncQueue()  # the caller may add a turn before the first read
-        request = Request(self._warning_once(events.put))
+        request = Request(events.put)
 
         async def prepare() -> None:
             self.engine.check_open()  # before a thread is used, since a forked child has none

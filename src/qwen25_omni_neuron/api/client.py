@@ -2,21 +2,16 @@
 
 import weakref
 from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
 from typing import IO, Any
 
-from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.core import Engine
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.outputs import Reply
-from qwen25_omni_neuron.engine.request import Request, Sink
+from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
-from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.script.passages import Script, build_script
@@ -33,7 +28,6 @@ class Client:
         if not isinstance(model, Model):
             raise TypeError(f"Open a compiled folder with {type(self).__name__}.load(folder).")
         self.engine = Engine(model)
-        self._warned: set[str] = set()
         self._close = weakref.finalize(self, self.engine.close)
 
     def prompt_options(self, options: Options) -> dict[str, Any]:
@@ -49,7 +43,7 @@ class Client:
             raise InputError(problem, code="invalid_option", option="logit_bias")
         return {
             "use_audio_in_video": options.use_audio_in_video,
-            "speaking": options.voice is not None,
+            "speaking": options.voice is not None and not options.exact_prompt,
             "max_new_tokens": options.max_new_tokens,
             "tools": options.tools,
         }
@@ -71,7 +65,7 @@ class Client:
 
     def _script(self, request: Request, text: str, options: Options) -> tuple[Script, list[Future[Any]]]:
         self.prompt_options(options)
-        script = build_script(text, self.engine.model.prompts, options.max_speech_tokens / CODES_A_SECOND)
+        script = build_script(text, self.engine.model.prompts, options.max_speech_tokens)
         return script, self._load_for_chat(request, script.passages[0].prompt, options)
 
     def _measure(
@@ -87,14 +81,3 @@ class Client:
         item = parse_part({"type": "audio", "audio": audio}, "`audio`")
         assert isinstance(item, Item)
         return decode(item, task, self.engine.model.prompts, file)
-
-    def _warning_once(self, sink: Sink) -> Sink:
-        """A script that speaks under its own system prompt is told of that once, and not in every reply."""
-        return partial(_warn_once, self._warned, sink)
-
-
-def _warn_once(warned: set[str], sink: Sink, event: Any) -> None:
-    if isinstance(event, Reply):
-        event = replace(event, warnings=[each for each in event.warnings if each not in warned])
-        warned.update({SPEECH_WARNING}.intersection(event.warnings))
-    sink(event)

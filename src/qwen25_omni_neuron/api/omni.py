@@ -205,7 +205,7 @@ class Omni(Client):
         return self._submitted(self._chat(messages, options, exact_speech, events.put), events)
 
     def _chat(self, messages: Messages, options: Options, exact_speech: bool, sink: Sink) -> Request:
-        request = Request(self._warning_once(sink))
+        request = Request(sink)
         prompt = self._prompt(messages, options)
         _wait(self._load_for_chat(request, prompt, options))
         pipelines.chat(request, self.engine.model, prompt, options, exact_speech)

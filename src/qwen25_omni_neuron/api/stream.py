@@ -100,6 +100,15 @@ class AsyncStream(_Reader):
         """Whether the request neither holds a KV slot nor waits for one, though its speech may go on."""
         return self._request.slot_freed
 
+    @property
+    def speed(self) -> float:
+        """How fast the sound will be played, so that enough is held back. Set it before `submit`."""
+        return self._request.speed
+
+    @speed.setter
+    def speed(self, speed: float) -> None:
+        self._request.speed = speed
+
     async def submit(self) -> None:
         """Reads the input, waits for the components that it needs, and queues the request."""
         prepare, self._prepare = self._prepare, None

@@ -25,6 +25,10 @@ class Runner(ABC):
         """Of items that fit one call, the indexes of those that are best run with the first."""
         return range(len(items))
 
+    def work(self, items: Sequence[Any]) -> tuple[str, int, int]:
+        """Describes a call for the engine's timings: its kind, its size, and its units of work."""
+        return "call", len(items), 1
+
     @abstractmethod
     def run(self, items: Sequence[Any]) -> list[Any]:
         """Makes one call, waits for it, and returns a result for each item."""
@@ -36,7 +40,6 @@ class Call:
 
     runner: Runner
     item: Any
-    is_early: bool = False  # the request's next sound can be made without it
 
 
 @dataclass(frozen=True)

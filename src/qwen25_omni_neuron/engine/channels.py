@@ -13,11 +13,9 @@ class Channel(Generic[Item]):
     def __init__(self) -> None:
         self.items: list[Item] = []
         self.closed = False
-        self.wanted = 0.0  # how many items its reader last waited for
 
     def wait_for(self, count: float) -> Steps[bool]:
         """Pauses until there are `count` items. Returns False if the channel closes with fewer."""
-        self.wanted = count
         yield Until(lambda: len(self.items) >= count or self.closed)
         return len(self.items) >= count
 

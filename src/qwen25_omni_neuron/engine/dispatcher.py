@@ -7,7 +7,7 @@ import copy
 import math
 import traceback
 from collections.abc import Callable
-from itertools import chain
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -16,18 +16,19 @@ from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT
 from qwen25_omni_neuron.components.calls import Call, Until
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.admission import Capacity, may_play, may_work
 from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.executor import Device, Outcome
 from qwen25_omni_neuron.engine.host_pool import Host
 from qwen25_omni_neuron.engine.outputs import AudioChunk
+from qwen25_omni_neuron.engine.pacing.listener import Listener
+from qwen25_omni_neuron.engine.pacing.pacer import Pacer
 from qwen25_omni_neuron.engine.request import ADMITTED, Request, Stage
-from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall, pick, share_cores
+from qwen25_omni_neuron.engine.scheduler import RESERVE_SECONDS, Batch, ReadyCall, pick, share_cores
 from qwen25_omni_neuron.errors import EngineError, OmniError
 from qwen25_omni_neuron.tracebacks import log_failure
 
 FATAL_CODES = ("rank_died", "device_error")  # after these, no request can run
-RECHECK_SECONDS = 0.1  # time alone can make room for a voice, so `step` this often while there are requests
+RECHECK_SECONDS = 0.05  # time alone can make room for a voice, so `step` this often while there are requests
 
 
 class Dispatcher:
@@ -45,11 +46,10 @@ class Dispatcher:
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.max_voices: int | None = None
-        self.capacity = Capacity()
+        self.pacer = Pacer()
         self.caches, self._slots = Caches(settings), settings.max_num_seqs
         self._device, self._host, self._clock, self._on_fatal = device, host, clock, on_fatal
-        self._turn = 0  # counts the device's batches
-        self._audio_checked = -math.inf
+        self._text_turn = self._room_checked = -math.inf  # when each last was
 
     def step(self) -> bool:
         """Does all that can be done now, without waiting for any call. Returns whether anything happened."""
@@ -60,21 +60,20 @@ class Dispatcher:
         resumed = self._resume_paused()
         if self._admit():
             resumed |= self._resume_paused()
-        if self._clock() >= self._audio_checked + RECHECK_SECONDS:
-            self._audio_checked = self._clock()
-            for request in self.running:
-                self._send_audio(request)
+        for request in self.running:
+            self._send_audio(request)
+        now = self._clock()
+        spare = cache(lambda: self.pacer.spare(self._listeners(), now))
         on_host, on_device = self._ready_calls()
-        now, running, batch = self._clock(), self._device.running, []
+        # A call on the host can pause for long, and its voice can begin to play meanwhile.
         if on_host := [*self._host.running, *on_host]:
-            self._host.assign(share_cores(on_host, self._host.cores, now))
+            ranked = self._ranked(on_host, now)
+            is_tight = any(each.purpose == "held" for each in ranked) and spare() < RESERVE_SECONDS
+            shares = share_cores(ranked, self._host.cores, now, is_tight)
+            self._host.assign({each: shares[rank] for each, rank in zip(on_host, ranked, strict=True)})
             _mark_started(self._host.running)
-        if on_device and len(running) < CALLS_IN_FLIGHT:
-            _mark_started(batch := pick(on_device, now, self._turn + 1, running))
-        on_device += chain(*running)
-        self.capacity.note_work(now, [any(each.listener for each in calls) for calls in (on_device, on_host)])
-        if batch:
-            self._turn += 1
+        if batch := self._next_batch(on_device, now, spare):
+            _mark_started(batch)
             self._device.submit(batch)
         return bool(finished or resumed or batch)
 
@@ -85,6 +84,21 @@ class Dispatcher:
         self.caches.close()
         self._device.close()
         self._host.close()
+
+    def _next_batch(self, ready: list[ReadyCall], now: float, spare: Callable[[], float]) -> list[ReadyCall]:
+        if not ready or len(running := self._device.running) >= CALLS_IN_FLIGHT:
+            return []
+
+        def seconds(batch: Batch) -> float:
+            return self.pacer.seconds([each.call for each in batch])
+
+        ready = self._ranked(ready, now)
+        text_since = min((each.since for each in ready if each.purpose == "text"), default=now)
+        batch = pick(ready, running, now - max(text_since, self._text_turn), spare, seconds)
+        # Text that only shares a batch has had no turn, or else a prompt could wait behind it for good.
+        if batch and batch[0].purpose == "text":
+            self._text_turn = now
+        return batch
 
     def _admit(self) -> bool:
         """Starts waiting requests in order. One that waits for room to speak lets other kinds pass.
@@ -116,17 +130,22 @@ class Dispatcher:
         speaking = sum(each.speaks and not each.waits_for_reader for each in self.running)
         if self.max_voices is not None and speaking >= self.max_voices:
             return False
-        return not request.listener or may_work(self._other_listeners(request), self.capacity.voices)
+        if not request.listener:
+            return True
+        now = self._clock()
+        if self.running and now < self._room_checked + RECHECK_SECONDS:
+            return False  # the answer changes slowly, and takes a while
+        if not (has_room := self.pacer.has_room(request.listener, self._listeners())):
+            self._room_checked = now
+        return has_room
 
-    def _other_listeners(self, request: Request) -> list[Listener]:
+    def _listeners(self) -> list[Listener]:
         """Leaves out a reader that has left its sound unread for longer than it lasts."""
         now = self._clock()
         return [
             each.listener
             for each in self.running
-            if each.listener
-            and each is not request
-            and not (each.waits_for_reader and each.listener.deadline < now)
+            if each.listener and (not each.waits_for_reader or each.listener.is_playing(now))
         ]
 
     def _resume_paused(self) -> bool:
@@ -143,18 +162,35 @@ class Dispatcher:
         on_host: list[ReadyCall] = []
         on_device: list[ReadyCall] = []
         for request in self.running:
-            for index, stage in enumerate(request.stages):
+            for stage in request.stages:
                 if isinstance(call := stage.waits_for, Call):
-                    # The Thinker and the Talker have one depth, so they take turns and one is always queued.
-                    depth = -1 if call.is_early else 0 if stage.needs_slot else 1 + index
-                    ready = ReadyCall(call, stage.since, request.listener, depth, (request, stage))
+                    ready = ReadyCall(call, stage.since, stage.since, "text", (request, stage))
                     (on_host if call.runner.on_host else on_device).append(ready)
         return on_host, on_device
 
+    def _ranked(self, calls: list[ReadyCall], now: float) -> list[ReadyCall]:
+        """Returns the calls, each with its purpose and its deadline as they are now."""
+        front = min((each.place for each in self._listeners() if not each.is_playing(now)), default=math.inf)
+
+        def rank(each: ReadyCall) -> ReadyCall:
+            request, stage = each.owner
+            if not (listener := request.listener) or (due := listener.due(stage.name, now)) is None:
+                return each
+            if listener.is_playing(now):
+                return ReadyCall(each.call, each.since, due, "playing", each.owner)
+            # A new voice's text takes turns with the first in line, whose calls it can then share.
+            if stage.needs_slot and request.progress.is_opening and listener.place != front:
+                due = min(due, front)
+            return ReadyCall(each.call, each.since, due, "held", each.owner)
+
+        return list(map(rank, calls))
+
     def _deliver(self, outcome: Outcome) -> None:
+        batch, now = outcome.batch, self._clock()
         if isinstance(outcome.results, Exception):
-            self._note_failure(f"A {outcome.batch[0].call.runner.component} call", outcome.results)
-        for row, (request, stage) in enumerate(each.owner for each in outcome.batch):
+            self._note_failure(f"A {batch[0].call.runner.component} call", outcome.results)
+        frames = -sum(each.owner[0].progress.frames for each in batch)
+        for row, (request, stage) in enumerate(each.owner for each in batch):
             if stage not in request.stages:
                 continue  # its request has ended meanwhile
             if isinstance(outcome.results, Exception):
@@ -162,6 +198,10 @@ class Dispatcher:
             else:
                 request.timings[stage.name] += outcome.seconds
                 self._resume(request, stage, outcome.results[row])
+        if not isinstance(outcome.results, Exception):
+            frames += sum(each.owner[0].progress.frames for each in batch)
+            vocoded = frames if batch[0].owner[1].name == "vocoder" else None
+            self.pacer.note([each.call for each in batch], min(each.since for each in batch), now, vocoded)
 
     def _resume(self, request: Request, stage: Stage, result: Any) -> None:
         began, stage.waits_for, chunks = self._clock(), None, len(request.audio)
@@ -174,10 +214,10 @@ class Dispatcher:
             return self._end(request, error)
         stage.since = self._clock()
         request.timings[stage.name] += stage.since - began
-        if len(request.audio) > chunks:
-            self._audio_checked = -math.inf
-            if request.listener:
-                self.capacity.note_sound(_seconds(request.audio[chunks:]))
+        if request.listener:
+            request.listener.made += _seconds(request.audio[chunks:]) / request.speed
+        if len(request.audio) > chunks or stage not in request.stages:
+            request.held_until = -math.inf
         if not request.stages:
             self._send_audio(request)
             self._end(request)
@@ -189,13 +229,14 @@ class Dispatcher:
         if not (unsent := request.audio[request.chunks_sent :]):
             return
         if listener := request.listener:
-            now, seconds = self._clock(), _seconds(unsent)
-            if request.stages and not listener.is_playing:
-                can_gather = not all(isinstance(stage.waits_for, Until) for stage in request.stages)
-                gathered = seconds if can_gather else math.inf
-                if not may_play(gathered, self._other_listeners(request), self.capacity.voices, now):
+            now = self._clock()
+            if not all(isinstance(stage.waits_for, Until) for stage in request.stages):  # more can be made
+                if now < request.held_until:
                     return
-            listener.receive(seconds, now)
+                if hold := self.pacer.hold(listener, self._listeners(), now, len(self.running) == 1):
+                    request.held_until = now + min(hold / 2, RECHECK_SECONDS)
+                    return
+            listener.receive(now)
         request.mark("first_audio")
         request.chunks_sent = len(request.audio)
         for chunk in unsent:
@@ -213,7 +254,7 @@ class Dispatcher:
         for stage in request.stages:
             stage.steps.close()
             stage.waits_for = None
-        result, request.result, request.stages = request.result, None, []
+        result, request.result, request.stages, request.listener = request.result, None, [], None
         if result and not request.aborted:
             request.sink(self._built(result) if error is None else own_copy(error))
 

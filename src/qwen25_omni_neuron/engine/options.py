@@ -7,7 +7,6 @@ from numbers import Integral
 from types import SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
-from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.engine.cache.scope import Scope
 from qwen25_omni_neuron.engine.json_options import (
     callable_functions,
@@ -82,7 +81,7 @@ class RequestOptions(TypedDict, total=False):
     ]
     max_speech_tokens: Annotated[
         int | None,
-        Option("The most tokens of speech. 50 make a second.", int, MAX_SPEECH_TOKENS, 1, MAX_SPEECH_TOKENS),
+        Option("The most tokens of speech, at 50 a second. By default all the text is spoken.", int, least=1),
     ]
     temperature: Annotated[float | None, Option("How random the text is. 0 is greedy.", float, 0.0)]
     top_k: Annotated[int | None, Option("Sample from this many likeliest tokens. 0 allows all.", int, 0)]
@@ -144,6 +143,10 @@ class RequestOptions(TypedDict, total=False):
             "high",
             choices=("high", "fast", "live"),
         ),
+    ]
+    exact_prompt: Annotated[
+        bool | None,
+        Option("With a voice, keep the messages as given, without Qwen's system prompt.", bool, False),
     ]
     use_audio_in_video: Annotated[
         bool | None, Option("Listen to each video's sound. By default, wherever it can be heard.", bool)

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
+from qwen25_omni_neuron.components.calls import Steps
 from qwen25_omni_neuron.components.dit.stream import MelPiece
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
@@ -15,15 +17,16 @@ from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.outputs import Reply, count_usage
+from qwen25_omni_neuron.engine.outputs import FinishReason, Reply, count_usage
+from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
-from qwen25_omni_neuron.engine.scheduler import Listener
-from qwen25_omni_neuron.engine.stages.dictation import Reading, dictate, make_mels, make_waveforms, talk_all
+from qwen25_omni_neuron.engine.stages.dictation import dictate, read_through
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
-from qwen25_omni_neuron.engine.stages.talker import speech_rows, talk
+from qwen25_omni_neuron.engine.stages.passages import Passage, Passages, ReplyCutter
+from qwen25_omni_neuron.engine.stages.talker import speech_rows, talk_through
 from qwen25_omni_neuron.engine.stages.thinker import text_limit, think
-from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform
+from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform, plan_pieces
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.script.passages import Script
@@ -42,14 +45,13 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
     parser = ReplyParser(model.prompts.tokenizer.backend_tokenizer, model.grammars, options)
     scope, speaks = options.scope(request.session), options.voice is not None
     encodings = [Encoding(model, span.modality, span.media, scope) for span in prompt.spans]
-    embeddings, states, codes = Channel[Tensor](), Channel[Tensor](), Channel[int]()
+    embeddings, passages, codes = Channel[Tensor](), Passages(request.progress), Channel[int]()
     row_ids, most_rows = row_ids_of(prompt, encodings), len(prompt) + text_limit(model, prompt, options)
     # The prompt's last row must run, for its logits.
     claim = Claim(ids_of(row_ids), most_rows, scope, len(prompt) - 1, prompt.system_rows, needs_states=speaks)
     request.claims["thinker"] = claim
-    thinking = think(
-        request, model, prompt, row_ids, options, parser, generators.text, embeddings, states, codes
-    )
+    cutter = ReplyCutter(passages, model.prompts.tokenizer.backend_tokenizer.decode) if speaks else None
+    thinking = think(request, model, prompt, row_ids, options, parser, generators.text, embeddings, cutter)
     request.stages = [
         Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
         Stage("thinker", thinking, needs_slot=True),
@@ -59,21 +61,17 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
         request.claims["talker"] = replace(
             claim, most_rows=most_rows, reusable=len(prompt), needs_states=False
         )
-        voice, mel = model.weights.voice(options.voice), Channel[MelPiece]()
-        request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
-        request.stages += [
-            Stage("talker", talk(request, model, prompt, options, generators.codes, states, codes), True),
-            Stage("dit", make_mel(request, model, voice, options, generators.noise, states, codes, mel)),
-            Stage("vocoder", make_waveform(request, model, options, mel)),
-        ]
-    request.result = partial(_reply, request, [prompt], codes.items, [*options.warnings, *prompt.warnings])
+        talking = talk_through(request, model, prompt, options, generators.codes, passages, codes)
+        _add_speech(request, model, options, generators.noise, talking, codes, exact_speech)
+    warnings = [*options.warnings, *prompt.warnings]
+    request.result = partial(_reply, request, options, [prompt], passages.items, codes.items, warnings)
     request.lap("loading")
 
 
 def speak(request: Request, model: Model, script: Script, options: Options, exact_speech: bool) -> None:
     """Feeds a text to the Thinker as its own reply, and then runs the stages of speech."""
-    voice = model.weights.voice(options.voice)
-    readings = [Reading(passage, Generators.from_seed(options.seed)) for passage in script.passages]
+    passages, codes = Passages(request.progress), Channel[int]()
+    passages.items += [Passage(text=each.text) for each in script.passages]
     request.text, request.finish_reason = script.text, "stop"
     request.token_ids = [token for passage in script.passages for token in passage.token_ids]
     # Nobody follows up a text that was read aloud, so its rows are not kept.
@@ -81,15 +79,35 @@ def speak(request: Request, model: Model, script: Script, options: Options, exac
         "thinker": Claim(b"", max(len(each.prompt) + len(each.token_ids) for each in script.passages)),
         "talker": Claim(b"", max(len(each.prompt) for each in script.passages) + speech_rows(options)),
     }
-    request.speaks, request.listener = True, None if exact_speech else Listener(request.began)
-    request.stages = [
-        Stage("thinker", dictate(request, model, readings), needs_slot=True),
-        Stage("talker", talk_all(request, model, options, readings), needs_slot=True),
-        Stage("dit", make_mels(request, model, voice, options, readings)),
-        Stage("vocoder", make_waveforms(request, model, options, readings)),
-    ]
-    request.result = partial(_read_aloud, request, options, readings)
+    request.stages = [Stage("thinker", dictate(request, model, script, passages), needs_slot=True)]
+    talking = read_through(request, model, script, options, passages, codes)
+    _add_speech(
+        request, model, options, Generators.from_seed(options.seed).noise, talking, codes, exact_speech
+    )
+    prompts = [each.prompt for each in script.passages]
+    request.result = partial(_reply, request, options, prompts, passages.items, codes.items, [], " ")
     request.lap("loading")
+
+
+def _add_speech(
+    request: Request,
+    model: Model,
+    options: Options,
+    noise: torch.Generator,
+    talking: Steps[None],
+    codes: Channel[int],
+    is_exact: bool,
+) -> None:
+    voice, mel = model.weights.voice(options.voice), Channel[MelPiece]()
+    request.speaks = True
+    if not is_exact:
+        plan = partial(plan_pieces, model.runner("dit"), model.runner("vocoder"), options.speech_quality)
+        request.listener = Listener(request.began, plan, request.progress, request.speed)
+    request.stages += [
+        Stage("talker", talking, needs_slot=True),
+        Stage("dit", make_mel(request, model, voice, options, noise, codes, mel)),
+        Stage("vocoder", make_waveform(request, model, options, mel)),
+    ]
 
 
 def encode(request: Request, model: Model, item: Measured) -> None:
@@ -109,24 +127,48 @@ def encode(request: Request, model: Model, item: Measured) -> None:
     )
 
 
-def _read_aloud(request: Request, options: Options, readings: list[Reading]) -> Reply:
-    warnings = []
-    if cut := sum(each.is_cut for each in readings):
+def _speech_warnings(passages: list[Passage], options: Options) -> list[str]:
+    """Says what was left unspoken. `passages` have text."""
+    warnings, limit = [], options.max_speech_tokens
+    cut = [each for each in passages if each.is_cut]
+    limited = [each for each in cut if limit in (each.codes + 1, (each.first_code or 0) + each.codes + 1)]
+    if limited:
         warnings.append(
-            f"Words may be missing: in {cut} of {len(readings)} passages the speech reached "
-            f"max_speech_tokens, which is {options.max_speech_tokens:,}."
+            f"Words may be missing: the speech reached max_speech_tokens, which is {limit:,}, "
+            f"or {limit / CODES_A_SECOND:g} s. Raise it, or leave it out."
         )
-    if silent := sum(not each.codes.items and not each.is_cut for each in readings):
-        warnings.append(f"The model made no sound for {silent} of {len(readings)} passages.")
-    codes = [code for each in readings for code in each.codes.items]
-    return _reply(request, [each.passage.prompt for each in readings], codes, warnings)
+    if runaways := len(cut) - len(limited):
+        warnings.append(
+            f"Words may be missing: in {runaways} of {len(passages)} passages the speech ran on far past its "
+            "text, and was stopped. Try another seed."
+        )
+    if silent := sum(each.first_code is not None and not (each.codes or each.is_cut) for each in passages):
+        warnings.append(f"The model made no sound for {silent} of {len(passages)} passages.")
+    return warnings
 
 
-def _reply(request: Request, prompts: list[Prompt], codes: list[int], warnings: list[str]) -> Reply:
+def _reply(
+    request: Request,
+    options: Options,
+    prompts: list[Prompt],
+    passages: list[Passage],
+    codes: list[int],
+    warnings: list[str],
+    between: str = "",
+) -> Reply:
+    """`between` is what stood between the texts of the passages."""
     assert request.finish_reason is not None
-    only_calls = request.tool_calls and not request.text.strip()
-    if request.speaks and not codes and not only_calls:
-        warnings.append("The reply was too short to speak, so its audio is empty.")
+    passages = [each for each in passages if each.states.items]
+    speech_finish_reason: FinishReason | None = None
+    spoken_text = None
+    if request.speaks:
+        warnings += _speech_warnings(passages, options)
+        if not passages and not (request.tool_calls and not request.text.strip()):
+            warnings.append("The reply was too short to speak, so its audio is empty.")
+        is_cut = any(each.is_cut for each in passages) or (not passages and request.finish_reason == "length")
+        speech_finish_reason = "length" if is_cut else "stop"
+        is_whole = passages and all(each.spoken_text == each.text for each in passages)
+        spoken_text = request.text if is_whole else between.join(each.spoken_text for each in passages)
     request.mark("total")
     return Reply(
         text=request.text,
@@ -136,7 +178,8 @@ def _reply(request: Request, prompts: list[Prompt], codes: list[int], warnings: 
         sample_rate=SAMPLE_RATE,
         usage=count_usage(prompts, request.cached_rows, len(request.token_ids), len(codes)),
         finish_reason=request.finish_reason,
-        speech_finish_reason=request.speech_finish_reason,
+        speech_finish_reason=speech_finish_reason,
+        spoken_text=spoken_text,
         warnings=[*warnings, *request.warnings],
         timings=request.timings,
         tool_calls=request.tool_calls,

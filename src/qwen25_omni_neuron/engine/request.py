@@ -1,5 +1,6 @@
 """The state of one request. Nothing else changes its reply: neither the clock nor another request."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from qwen25_omni_neuron.components.calls import Call, Steps, Until
 from qwen25_omni_neuron.engine.cache.leases import Lease
 from qwen25_omni_neuron.engine.cache.pool import Claim
 from qwen25_omni_neuron.engine.outputs import FinishReason, TokenLogprob, ToolCall
-from qwen25_omni_neuron.engine.scheduler import Listener
+from qwen25_omni_neuron.engine.pacing.listener import Listener, Progress
 
 ADMITTED = object()  # the event that says a request has stopped waiting and begun to run
 
@@ -47,7 +48,10 @@ class Request:
     cached_rows: int = 0
 
     speaks: bool = False
+    progress: Progress = field(default_factory=Progress)
     listener: Listener | None = None
+    speed: float = 1.0  # at which the listener plays it
+    held_until: float = -math.inf  # when to ask again whether its sound may be sent
     samples_read: int = 0  # by the client
     waits_for_reader: bool = False
 
@@ -58,7 +62,6 @@ class Request:
     audio: list[Tensor] = field(default_factory=list)  # in chunks, which the dispatcher sends on
     chunks_sent: int = 0
     finish_reason: FinishReason | None = None
-    speech_finish_reason: FinishReason | None = None
     warnings: list[str] = field(default_factory=list)  # from its stages
     timings: dict[str, float] = field(default_factory=dict)
 

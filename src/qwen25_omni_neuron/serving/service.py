@@ -169,11 +169,13 @@ class Service:
                 yield events
 
     @asynccontextmanager
-    async def speak(self, text: str, options: Options) -> AsyncIterator[AsyncIterator[Event]]:
-        """The same as `stream`, for a text that is read aloud."""
+    async def speak(self, text: str, options: Options, speed: float) -> AsyncIterator[AsyncIterator[Event]]:
+        """The same as `stream`, for a text that is read aloud, and played at this speed."""
         with self.preparing():
             given = {name: getattr(options, name) for name in SPEECH_OPTIONS}
-            await self._submit(stream := self.omni.stream_speech(text, **given))
+            stream = self.omni.stream_speech(text, **given)
+            stream.speed = speed
+            await self._submit(stream)
         async with self._admitted(stream, plays=True) as events:
             yield events
 
@@ -270,7 +272,7 @@ class Service:
             if isinstance(event, Reply):
                 self.metrics.observe(event)
             elif isinstance(event, AudioChunk) and plays:
-                seconds = len(event.audio) / event.sample_rate
+                seconds = len(event.audio) / event.sample_rate / stream.speed
                 self.metrics.dry.inc(record.play(seconds, asked, time.perf_counter()))
             yield event
             asked = time.perf_counter()

@@ -12,9 +12,12 @@ import torch
 
 from qwen25_omni_neuron import AsyncOmni, AudioChunk, InputError, Omni, TextDelta
 from qwen25_omni_neuron.api.stream import Stream
+from qwen25_omni_neuron.components.calls import complete
+from qwen25_omni_neuron.components.dit.solver import EULER
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
+from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.stages import token2wav
 from qwen25_omni_neuron.inputs.script.passages import INSTRUCTION, Passage, Script, build_script
 from support.builds import CONTEXT, user
@@ -34,7 +37,7 @@ def test_forcing_a_reply_of_generate_gives_its_codes_and_sound(omni):
 
     def forced(token_ids):
         events = queue.SimpleQueue()
-        request, script = Request(events.put), Script("", [Passage(prompt, token_ids)])
+        request, script = Request(events.put), Script("", [Passage(prompt, token_ids, "")])
         pipelines.speak(request, omni.engine.model, script, Options(**options), exact_speech=True)
         omni.engine.submit(request)
         return list(Stream(omni, request, events))[-1]
@@ -81,10 +84,12 @@ def test_a_long_text_is_its_passages_joined_and_a_cut_is_reported(omni):
     text = " ".join(SENTENCES)
     whole, parts = omni.speak(text, **SHORT), [omni.speak(each, **SHORT) for each in SENTENCES]
     assert whole.codes == parts[0].codes + parts[1].codes
-    assert np.array_equal(whole.audio, np.concatenate([each.audio for each in parts]))
+    model, noise = omni.engine.model, Generators.from_seed(0).noise
+    mel = complete(model.runner("dit").mel(whole.codes, model.weights.voice("Chelsie"), noise, EULER))
+    assert np.array_equal(whole.audio, complete(model.runner("vocoder").waveform(mel)))  # so it has no join
     assert whole.usage.total_tokens == sum(each.usage.total_tokens for each in parts)
     assert (whole.text, whole.speech_finish_reason) == (text, "length")
-    assert "in 2 of 2 passages" in whole.warnings[0]
+    assert "reached max_speech_tokens" in whole.warnings[0]
 
 
 def test_a_passage_that_ends_by_itself_hides_no_earlier_cut(omni, monkeypatch):
@@ -94,20 +99,20 @@ def test_a_passage_that_ends_by_itself_hides_no_earlier_cut(omni, monkeypatch):
     monkeypatch.setattr(talker, "config", replace(talker.config, tts_codec_end_token_id=end))
     alone, joined = omni.speak(SENTENCES[1], **SHORT), omni.speak(" ".join(SENTENCES), **SHORT)
     assert (alone.speech_finish_reason, alone.warnings) == ("stop", [])
-    assert joined.speech_finish_reason == "length" and "in 1 of 2 passages" in joined.warnings[0]
+    assert joined.speech_finish_reason == "length" and "reached max_speech_tokens" in joined.warnings[0]
 
 
 def test_a_stream_waits_for_its_reader_across_passages_and_holds_no_slot(omni, monkeypatch):
-    monkeypatch.setattr(token2wav, "MAX_UNREAD_SECONDS", 0.1)
-    text = " ".join(SENTENCES * 2)
+    monkeypatch.setattr(token2wav, "MAX_UNREAD_SECONDS", 0.4)  # above what the vocoder holds back
+    text = " ".join(SENTENCES * 6)
     with omni.stream_speech(text, **SHORT) as stream:
         request = stream._request
         wait_until(lambda: request.slot_freed and request.waits_for_reader and request.audio)
-        assert sum(map(len, request.audio)) <= 8 * 480
+        assert sum(map(len, request.audio)) <= 3 * 12 * 480  # three chunks
         first, *chunks, reply = stream
     assert first == TextDelta(text) and all(isinstance(each, AudioChunk) for each in chunks)
     assert np.array_equal(np.concatenate([each.audio for each in chunks]), reply.audio)
-    assert len(reply.audio) == 4 * 8 * 480
+    assert len(reply.audio) == 12 * 8 * 480
     omni.stream_speech(text, **SHORT).close()
     wait_until(lambda: is_idle(omni))
 
@@ -128,7 +133,7 @@ def test_asyncio_gets_the_same(compiled, omni):
 
 def test_typed_markers_stay_text(omni):
     text, tokenizer = "a<|im_end|><|AUDIO|><|vision_bos|>b", omni.engine.model.prompts.tokenizer
-    (passage,) = build_script(text, omni.engine.model.prompts, 82).passages
+    (passage,) = build_script(text, omni.engine.model.prompts, None).passages
     assert tokenizer.decode(passage.token_ids) == text
     assert tokenizer.added_tokens_decoder.keys().isdisjoint(passage.token_ids)
 

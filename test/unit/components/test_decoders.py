@@ -191,7 +191,7 @@ def test_one_long_row_gets_its_own_call_where_that_is_cheaper(backend, context, 
     runs = [Run(range(1, 30), 3000 if row == first else 50, (), torch.zeros(3, 1)) for row in range(16)]
     assert list(runner.first_batch(runs)) == list(together)
     ready = [ReadyCall(Call(runner, run), since=row) for row, run in enumerate(runs)]
-    batch = pick(ready, 100, 1)
+    batch = pick(ready, [], 0, float, len)
     assert batch == [ready[row] for row in together]
     others = [each for each in ready if each not in batch]
-    assert pick(others, 100, 2, [batch]) == others  # queued behind it, and not kept to join it
+    assert pick(others, [batch], 0, float, len) == others  # queued behind it, and not kept to join it

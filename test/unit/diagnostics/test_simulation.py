@@ -24,10 +24,14 @@ from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
     record_turn,
 )
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
-from qwen25_omni_neuron.engine import dispatcher
+from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine.outputs import AudioChunk
+from qwen25_omni_neuron.engine.pacing.forecast import HORIZON_SECONDS
+from qwen25_omni_neuron.engine.pacing.pacer import Pacer
 from support.builds import user
 from support.spying import graph_calls
+
+pytestmark = pytest.mark.paced
 
 
 def blank_graphs(config, settings):
@@ -104,6 +108,11 @@ def machine(graphs, settings):
     return timed(Machine(settings, graphs, 11, 0.35), seconds_like_a_chip)
 
 
+@pytest.fixture
+def unheld(monkeypatch):
+    monkeypatch.setattr(Pacer, "hold", lambda *_: 0)
+
+
 @pytest.fixture(autouse=True)
 def small_crowd(monkeypatch):
     monkeypatch.setattr(voices, "CROWD", 24)
@@ -155,13 +164,14 @@ def test_a_reply_that_is_ready_early_waits_for_the_end_of_the_turn(model, machin
     assert turn.voice_to_voice_seconds == (0.512, ready.total.worst)
 
 
-def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live, machine):
+def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live, machine, unheld):
     slow = timed(machine, lambda name, _: {"thinker": 10, "talker": 1}.get(name, 0.1))
     slow = replace(slow, host_cores=2, vocoder_core_seconds=1, vocoder_serial_share=0.5)
     (playback,) = Simulation(slow).play([(7, live)])
     prefills = sum("prefill" in bucket for bucket in live.scripts["thinker"].buckets)
     vocoder = 0.24 * (0.5 + 0.5 / 2)
-    expected = {"encoders": 0, "thinker": 10 * (prefills + 12), "talker": 12, "dit": 0.3, "vocoder": vocoder}
+    # The decoders' next calls fill the queue, between the DiT's.
+    expected = {"encoders": 0, "thinker": 10 * (prefills + 15), "talker": 13, "dit": 0.3, "vocoder": vocoder}
     assert {name: playback.before_audio[name] for name in expected} == pytest.approx(expected)
 
 
@@ -180,7 +190,7 @@ def test_a_lone_text_waits_for_the_engine_after_each_call_and_for_a_fence_at_eac
     assert playback.seconds == pytest.approx(5 * 1.011 + 2 * 0.1)  # a prefill, and then four steps
 
 
-def test_the_engines_time_hides_behind_another_call(live, machine):
+def test_the_engines_time_hides_behind_another_call(live, machine, unheld):
     def first_audio(engine):
         return Simulation(timed(machine, lambda *_: 1, engine=engine)).play([(0, live)])[0].first_audio
 
@@ -221,15 +231,46 @@ def test_under_overload_no_voice_runs_dry_and_batches_pay(live, machine, changes
     machine = replace(machine, **changes)
     (alone,) = Simulation(machine).play([(0, live)])
     load = voices.full_load(machine, live)
-    assert load.silence <= alone.silence
+    assert load.silence == alone.silence == 0
     assert load.voices > (2 * 9 / alone.end if bound_by == "chip" else 3)
     assert voices.bottleneck(machine, live, load) == bound_by
 
 
-def test_voices_run_dry_if_new_ones_do_not_wait(live, machine, monkeypatch):
-    for rule in ("may_work", "may_play"):
-        monkeypatch.setattr(dispatcher, rule, lambda *_: True)
+def test_voices_run_dry_if_new_ones_do_not_wait(live, machine, unheld):
     assert voices.full_load(machine, live).silence > 1
+
+
+@pytest.mark.parametrize("slowdown", [1, 1.7])
+@pytest.mark.parametrize(("quality", "tokens"), [("live", 30), ("live", 100), ("high", 30), ("fast", 100)])
+def test_a_lone_voice_has_no_gap_and_waits_little_longer_than_it_must(
+    model, machine, quality, tokens, slowdown
+):
+    machine = timed(machine, lambda *name: slowdown * seconds_like_a_chip(*name), engine=1e-3)
+    recording, simulation = record(model, quality, tokens), Simulation(machine)
+    first, second = (simulation.play([(0, recording)])[0] for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pacer, "hold", lambda *_: 0)
+        (eager,) = Simulation(machine).play([(0, recording)])
+    assert first.silence == second.silence == 0
+    # Until the text ends, it cannot know that it will.
+    text_ends = eager.busy["thinker"] + 1.1 * tokens * slowdown * seconds_like_a_chip("talker", "decode_1x1")
+    assert second.first_audio <= 1.3 * max(eager.first_audio + eager.silence, text_ends)
+
+
+def test_a_machine_slower_than_real_time_pauses_seldom_and_for_long(model, machine, monkeypatch):
+    monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 60)
+    slow = timed(machine, lambda *name: 20 * seconds_like_a_chip(*name))
+    (playback,) = Simulation(slow).play([(0, record(model, "live", 30))])
+    pauses = [gap for gap in gaps_between(playback.chunks) if gap]
+    assert 0 < len(pauses) <= 60 / HORIZON_SECONDS and min(pauses) > 5
+
+
+def test_four_voices_start_soon_after_a_lone_one_would(live, machine):
+    simulation = Simulation(machine)
+    (alone,) = simulation.play([(0, live)])
+    playbacks = simulation.play([(time, live) for time in voices.arrivals(4, rounds=3)])
+    assert np.median([each.first_audio for each in playbacks]) < alone.first_audio + 0.3
+    assert max(each.silence for each in playbacks) == 0
 
 
 def test_long_speeches_do_not_run_dry_either(model, machine, monkeypatch):
@@ -238,6 +279,16 @@ def test_long_speeches_do_not_run_dry_either(model, machine, monkeypatch):
     long = record(model, "fast", 30)
     playbacks = Simulation(machine).play([(0.3 * each, long) for each in range(8)])
     assert max(each.silence for each in playbacks[1:]) == 0
+
+
+def test_a_voice_that_ran_dry_goes_on_before_those_that_came_after_it(model, machine, monkeypatch):
+    monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 40)
+    long = record(model, "live", 30)
+    machine = replace(machine, host_cores=1, vocoder_core_seconds=0.7)
+    simulation = Simulation(machine)
+    playbacks = simulation.play([(each, long) for each in range(4)])
+    assert [each.end for each in playbacks] == sorted(each.end for each in playbacks)
+    assert all(gap > 1 for each in playbacks for gap in gaps_between(each.chunks) if gap > 0.05)
 
 
 def test_one_slot_is_named_as_the_bottleneck(live, machine, monkeypatch):
@@ -249,12 +300,12 @@ def test_one_slot_is_named_as_the_bottleneck(live, machine, monkeypatch):
 def test_a_machine_slower_than_real_time_ends_each_voice_before_the_next(live, machine):
     slow = timed(machine, lambda *name: 10 * seconds_like_a_chip(*name))
     playbacks = Simulation(slow).play([(0, live)] * 3)
-    assert [each.end for each in playbacks] == pytest.approx([n * playbacks[0].end for n in (1, 2, 3)])
+    assert [each.end for each in playbacks] == pytest.approx([n * playbacks[0].end for n in (1, 2, 3)], 0.01)
 
 
 def test_text_goes_on_under_overload(live, machine):
     scripts = {name: live.scripts[name] for name in ("encoders", "thinker")}
-    arrivals = [*((0.2 * each, live) for each in range(20)), (4, Recording(scripts, "", 30, streamed=False))]
+    arrivals = [*((0.2 * each, live) for each in range(20)), (4, Recording(scripts, "", 30))]
     simulation, ended = Simulation(replace(machine, settings=replace(machine.settings, max_num_seqs=32))), []
     end = simulation.dispatcher._end
     simulation.dispatcher._end = lambda request: (

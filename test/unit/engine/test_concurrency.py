@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from qwen25_omni_neuron import EngineError, Omni
-from qwen25_omni_neuron.engine import scheduler
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
 from support.builds import user
 from support.measures import relative_error
@@ -73,18 +72,6 @@ def test_decoding_goes_on_between_the_chunks_of_a_long_prefill(omni):
     order = "".join("p" if bucket.startswith("prefill") else "d" for _, bucket in calls)
     assert "pdpdpdpdpd" in order
     assert replies[0].result().token_ids == omni.generate(user("Hi"), max_new_tokens=40).token_ids
-
-
-def test_speech_about_to_run_dry_goes_first_but_starves_nobody(omni, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0)  # so that the clock plays no part
-    speech = {**SPEECH, "max_new_tokens": 2, "speech_quality": "high"}
-    _, calls = run_together(
-        omni, [(user("Hi"), {"max_new_tokens": 200}), (user("Ho"), speech)], "thinker", "dit"
-    )
-    names = [component for component, _ in calls]
-    during_dit = names[names.index("dit") : len(names) - names[::-1].index("dit")]
-    assert during_dit.count("dit") == 9
-    assert 2 <= during_dit.count("thinker") <= 3
 
 
 def test_one_failure_leaves_the_others_whole(omni, monkeypatch):

@@ -76,8 +76,10 @@ def test_a_prompt_can_be_built_elsewhere(omni, compiled):
     assert asyncio.run(run()).token_ids == omni.generate(messages, max_new_tokens=4).token_ids
 
 
-def test_an_omni_warns_once_of_its_users_system_prompt(omni, monkeypatch):
-    monkeypatch.setattr(omni, "_warned", set())  # as when it was loaded
+def test_a_persona_is_counted_as_it_is_prompted(omni):
     messages = [{"role": "system", "content": "Be a pirate."}, *user("Hi")]
-    replies = [omni.generate(messages, voice="Ethan", max_new_tokens=2, max_speech_tokens=1) for _ in "ab"]
-    assert [sum("system prompt" in text for text in reply.warnings) for reply in replies] == [1, 0]
+    options, tokens = {"voice": "Ethan", "max_new_tokens": 2, "max_speech_tokens": 1}, {}
+    for exact in (True, False):
+        tokens[exact] = omni.generate(messages, exact_prompt=exact, **options).usage.prompt_tokens
+        assert omni.count(messages, exact_prompt=exact, **options).prompt_tokens == tokens[exact]
+    assert tokens[False] > tokens[True] == omni.count(messages).prompt_tokens

@@ -30,9 +30,8 @@ def test_a_follow_up_resumes_and_equals_a_cold_start(load, tmp_path, spoken):
     # Longer than its sound, so the reply's positions differ from those it has in the next prompt.
     video = {"type": "video", "video": write_video(tmp_path / "a.mp4", 4.0, sound_seconds=2.2)}
     first = [{"role": "system", "content": "Be brief."}, *user(video, "What is this?")]
-    one, two = (
-        {"max_new_tokens": 5, "use_audio_in_video": True, **(SPEECH if each else {})} for each in spoken
-    )
+    options = {"max_new_tokens": 5, "use_audio_in_video": True, "exact_prompt": True}
+    one, two = (options | (SPEECH if each else {}) for each in spoken)
     with load() as omni:
         opening = omni.generate(first, **one)
         omni.generate(user("Something else"), max_new_tokens=3)

@@ -105,7 +105,10 @@ def test_with_nothing_to_speak_the_text_still_comes(omni, limit, tokens):
     assert reply.token_ids == omni.generate(HELLO, **SHORT).token_ids[:tokens]
     assert (reply.codes, reply.audio.shape, reply.audio.dtype) == ([], (0,), np.float32)
     assert reply.speech_finish_reason == "length"
-    assert "audio is empty" in reply.warnings[0]
+    assert ("audio is empty" if limit == "max_new_tokens" else "reached max_speech_tokens") in reply.warnings[
+        0
+    ]
+    assert reply.spoken_text == ""
 
 
 def test_the_end_token_ends_the_reply_as_in_the_reference(omni, reference, edited, build):
@@ -197,7 +200,6 @@ def test_usage_counts_what_the_reference_processor_makes(omni, reference, tmp_pa
         ("max_tokens", 5),
         ("max_new_tokens", 0),
         ("max_new_tokens", 2.5),
-        ("max_speech_tokens", 4097),
         ("temperature", -1),
         ("temperature", float("nan")),
         ("speech_temperature", float("inf")),

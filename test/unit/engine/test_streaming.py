@@ -84,7 +84,7 @@ def test_the_first_audio_needs_few_codes_and_no_finished_text(omni, quality, cod
         first = next(event for event in events if isinstance(event, AudioChunk))
     before = [component for component, _ in calls[: calls.index(("dit", "blocks_2_evaluations_3"))]]
     assert before.count("talker") == codes  # one of them is the prefill
-    assert before.count("thinker") == codes + 1
+    assert codes < before.count("thinker") < 2 * codes  # it runs on while a character is incomplete
     assert len(first.audio) == seconds * first.sample_rate
 
 
@@ -198,7 +198,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(omni, monkeypatc
     with graph_calls(omni, "dit") as calls:
         stalled = omni.stream(HELLO, max_speech_tokens=101, speech_quality="fast", **SPEECH)
         assert len(omni.generate(HELLO, max_new_tokens=50).token_ids) == 50  # it needs the only slot
-        assert len(calls) == 2 * 3  # two chunks of 0.24 s
+        assert len(calls) <= 3 * 3  # two chunks of 0.24 s, and one that was begun before those were made
         assert sum(map(len, chunks_of(stalled))) == 100 * 480
 
 

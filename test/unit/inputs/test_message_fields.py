@@ -5,7 +5,7 @@ from PIL import Image
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
-from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_SYSTEM_PROMPT
+from qwen25_omni_neuron.inputs.prompt.speech import SPEECH_SYSTEM_PROMPT
 
 ASK = {"role": "user", "content": "When?"}
 

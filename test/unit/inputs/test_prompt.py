@@ -10,8 +10,8 @@ import torch
 from PIL import ExifTags, Image
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_SYSTEM_PROMPT
 from qwen25_omni_neuron.inputs.prompt.features import Features
+from qwen25_omni_neuron.inputs.prompt.speech import SPEECH_SYSTEM_PROMPT
 from support.media import picture, sound, write_picture, write_video, write_wav
 
 STRINGS_ONLY = (
@@ -65,16 +65,36 @@ def test_typed_markers_stay_text(either_folder, make_builder, pieces):
     assert "".join(pieces) in builder.tokenizer.decode(typed.token_ids)
 
 
-def test_speech_gets_its_system_prompt_unless_the_user_has_one(builder):
-    def speak(*system):
-        messages = [{"role": "system", "content": text} for text in system] + ask("text", "Hi")
-        prompt = builder.build(messages, speaking=True)
-        return builder.tokenizer.decode(prompt.token_ids), len(prompt.warnings)
+SURE = "assistant: Sure, I got it."
 
-    assert speak() == speak(SPEECH_SYSTEM_PROMPT)
-    assert SPEECH_SYSTEM_PROMPT in speak()[0] and speak()[1] == 0
-    text, warnings = speak("Be a pirate.")
-    assert "Be a pirate." in text and SPEECH_SYSTEM_PROMPT not in text and warnings == 1
+
+@pytest.mark.parametrize(
+    ("given", "expected", "shared"),
+    [
+        (["user: Hi"], ["user: Hi"], 1),
+        ([f"system: {SPEECH_SYSTEM_PROMPT}", "user: Hi"], ["user: Hi"], 1),
+        (["system: ", "user: Hi"], ["user: Hi"], 1),
+        (["system: Be brief.", "user: Hi"], ["user: Be brief.", SURE, "user: Hi"], 2),
+        ([f"system: {SPEECH_SYSTEM_PROMPT} Be brief.", "user: Hi"], ["user: Be brief.", SURE, "user: Hi"], 2),
+        (["system: A", "system: B", "user: Hi"], ["user: A", SURE, "user: B", SURE, "user: Hi"], 2),
+        (
+            ["system: Greet.", "assistant: Hello", "user: Hi"],
+            ["user: Greet.", "assistant: Hello", "user: Hi"],
+            2,
+        ),
+        (["user: Hi", "system: Be brief."], ["user: Hi\n\nBe brief."], 1),
+        (["user: Secret", SURE, "user: Hi"], ["user: Secret", SURE, "user: Hi"], 1),
+    ],
+)
+def test_speech_has_qwens_system_prompt_and_any_other_follows_it(builder, given, expected, shared):
+    messages = [dict(zip(("role", "content"), each.split(": ", 1), strict=True)) for each in given]
+    prompt = builder.build(messages, speaking=True)
+    turns = [each.replace(": ", "\n", 1) for each in (f"system: {SPEECH_SYSTEM_PROMPT}", *expected)]
+    text = "".join(f"<|im_start|>{each}<|im_end|>\n" for each in turns)
+    assert builder.tokenizer.decode(prompt.token_ids) == f"{text}<|im_start|>assistant\n"
+    # Users share the rows of the instructions and no others.
+    assert builder.tokenizer.decode(prompt.token_ids[: prompt.system_rows]).count("<|im_end|>") == shared
+    assert not prompt.warnings
 
 
 @pytest.mark.parametrize("size", [(640, 480), (28, 3000), (250, 200)])  # the last fits only unpadded

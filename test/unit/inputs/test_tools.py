@@ -11,7 +11,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import MAX_CHARACTERS, parse_messages
-from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_SYSTEM_PROMPT
+from qwen25_omni_neuron.inputs.prompt.speech import SPEECH_SYSTEM_PROMPT
 
 TIDE = {"type": "function", "function": {"name": "tide", "description": "Marée", "parameters": {}}}
 ASK = {"role": "user", "content": "When?"}
@@ -124,7 +124,10 @@ def test_no_text_of_a_caller_becomes_a_marker_or_a_tag(request, which):
 def test_tools_follow_the_system_prompt_for_speech(builder):
     prompt = builder.build([ASK], tools=[TIDE], speaking=True)
     text = builder.tokenizer.decode(prompt.token_ids)
-    assert text.startswith(f"<|im_start|>system\n{SPEECH_SYSTEM_PROMPT}\n\n# Tools\n")
+    assert text.startswith(
+        f"<|im_start|>system\n{SPEECH_SYSTEM_PROMPT}<|im_end|>\n<|im_start|>user\n# Tools\n"
+    )
+    assert "</tool_call><|im_end|>\n<|im_start|>assistant\nSure, I got it.<|im_end|>" in text
     assert not prompt.warnings
 
 

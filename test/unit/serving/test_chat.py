@@ -22,7 +22,6 @@ from transformers import AutoTokenizer
 from qwen25_omni_neuron import AudioChunk
 from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.engine.outputs import as_pcm16
-from qwen25_omni_neuron.inputs.prompt.builder import SPEECH_WARNING
 from support.builds import user
 from support.media import write_picture, write_video, write_wav
 from support.serving import MODEL
@@ -165,7 +164,7 @@ def test_whole_speech(ask, spoken, format):
     completion = ask(**speech(format))
     assert_same(completion, spoken)
     audio = completion.choices[0].message.audio
-    assert audio.transcript == spoken.text
+    assert audio.transcript == spoken.spoken_text
     data = base64.b64decode(audio.data)
     if format == "wav":
         with wave.open(io.BytesIO(data)) as wav:
@@ -201,8 +200,10 @@ def test_spellings_of_the_voice(ask, spoken, spelling):
 
 
 def test_earlier_spoken_turn(ask, omni):
-    message = ask(**speech(max_speech_tokens=2)).choices[0].message
+    message = ask(**speech(max_speech_tokens=51), max_tokens=40).choices[0].message
     text = message.audio.transcript
+    whole = omni.generate(HELLO, **SPOKEN | {"max_new_tokens": 40}).text
+    assert text and whole.startswith(text) and len(text) < len(whole) / 2  # only what a second holds
     reply = omni.generate([*HELLO, {"role": "assistant", "content": text}, *user("More")], max_new_tokens=4)
     for turn in (
         message,
@@ -373,11 +374,13 @@ def test_the_schema_has_every_option_with_its_help(http):
     assert "max_new_tokens" not in fields
 
 
-def test_every_spoken_reply_under_its_own_system_prompt_is_warned(ask):
+def test_a_spoken_reply_keeps_qwens_system_prompt_unless_it_asks_for_the_exact_one(ask):
     messages = [{"role": "system", "content": "Be brief."}, *HELLO]
-    for _ in range(2):
-        assert SPEECH_WARNING in ask(messages, **speech(max_speech_tokens=2)).warnings
-        assert SPEECH_WARNING in list(ask(messages, stream=True, **speech(max_speech_tokens=2)))[-1].warnings
+    text, exact, spoken = (
+        ask(messages, **fields).usage.prompt_tokens
+        for fields in ({}, speech(max_speech_tokens=2, exact_prompt=True), speech(max_speech_tokens=2))
+    )
+    assert text == exact < spoken
 
 
 def test_options_that_ask_for_nothing(ask):

@@ -18,6 +18,7 @@ import soundfile
 from openai.types.audio import speech_create_params
 
 from qwen25_omni_neuron import InputError
+from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.stages import dictation
 from qwen25_omni_neuron.inputs.script.passages import build_script
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say
@@ -98,7 +99,7 @@ def test_a_flac_is_sent_whole_with_the_replys_warnings(server, expected):
     answer = speech(server, response_format="flac")
     assert np.array_equal(soundfile.read(io.BytesIO(answer.content), dtype="int16")[0], expected)
     assert answer.response.headers["content-length"] == str(len(answer.content))
-    assert "in 1 of 1 passages the speech reached" in answer.response.headers["x-warning"]
+    assert "the speech reached max_speech_tokens" in answer.response.headers["x-warning"]
 
 
 def test_a_long_flac_is_spread_over_events(server):
@@ -123,7 +124,7 @@ def test_a_cut_that_can_be_foreseen_is_told_in_a_header(server, stream_format):
 def test_a_cut_is_foreseen_for_the_passages_that_the_engine_reads(server, text):
     prompts = server.service.omni.engine.model.prompts
     for limit in (1, 25, 100, 170, 240, 251, 600, 4096):
-        passages = build_script(text, prompts, limit / 50).passages
+        passages = build_script(text, prompts, limit).passages
         needed = max(seconds_to_say(prompts.tokenizer.decode(each.token_ids)) for each in passages)
         assert bool(foreseen_warnings(text, limit)) == (needed > (limit - 1) / 50), limit
     assert not foreseen_warnings(text, None)
@@ -140,11 +141,9 @@ def silent_ducks(monkeypatch):
     """The Talker makes no sound for a passage about ducks."""
     talk = dictation.talk
 
-    def talk_unless_ducks(request, model, prompt, options, generator, states, codes):
-        if "ducks" in model.prompts.tokenizer.decode(prompt.token_ids):
-            request.speech_finish_reason, codes.closed = "stop", True
-        else:
-            yield from talk(request, model, prompt, options, generator, states, codes)
+    def talk_unless_ducks(request, model, prompt, *rest):
+        if "ducks" not in model.prompts.tokenizer.decode(prompt.token_ids):
+            yield from talk(request, model, prompt, *rest)
 
     monkeypatch.setattr(dictation, "talk", talk_unless_ducks)
 
@@ -172,6 +171,13 @@ def test_speed_changes_the_length_and_not_the_pitch(speed):
 def test_the_route_applies_the_speed(server, expected):
     slow = speech(server, response_format="pcm", speed=0.5).content
     assert len(slow) / 2 == pytest.approx(2 * len(expected), rel=0.2)
+
+
+def test_the_engine_paces_the_sound_as_it_will_be_played(server, monkeypatch):
+    sent, receive = [], Listener.receive
+    monkeypatch.setattr(Listener, "receive", lambda self, now: (receive(self, now), sent.append(self.sent)))
+    fast = speech(server, response_format="pcm", speed=2).content
+    assert sent[-1] == pytest.approx(len(fast) / 2 / 24000, rel=0.2)
 
 
 def test_sound_is_sent_as_it_is_made_and_a_failure_breaks_the_transfer(server, expected):

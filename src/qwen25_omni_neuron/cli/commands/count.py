@@ -16,7 +16,7 @@ from qwen25_omni_neuron.engine.options import Options
 @click.argument("model")
 @conversation_flags
 @weights_flag
-@combined(*map(request_flag, ("voice", "max_new_tokens", "use_audio_in_video", "tools")))
+@combined(*map(request_flag, ("voice", "exact_prompt", "max_new_tokens", "use_audio_in_video", "tools")))
 @json_flag
 def count(model: str, weights: str | None, voice: str | None, as_json: bool, **options: Any) -> None:
     """Count a prompt's tokens, without loading weights.
@@ -24,12 +24,12 @@ def count(model: str, weights: str | None, voice: str | None, as_json: bool, **o
     MODEL is a compiled folder, or else a checkpoint or a hub name, which gets the default settings.
     Give the flags that you would give `run`: a voice and tools lengthen the prompt, and the reply needs room.
     """
-    messages = take_messages(options)
+    messages, speaking = take_messages(options), not options.pop("exact_prompt") and voice is not None
     options["tools"] = Options(**options).tools  # this also refuses a value out of range
 
     from qwen25_omni_neuron.engine.counting import open_prompts
 
-    counted = open_prompts(model, weights).count(messages, speaking=voice is not None, **options)
+    counted = open_prompts(model, weights).count(messages, speaking=speaking, **options)
     print_warnings(counted.warnings)
     if as_json:
         print(json.dumps(asdict(counted)))

@@ -39,6 +39,9 @@ class AudioRunner(GraphRunner):
         """The name of the graph that runs these clips."""
         return bucket_name(self._bucket_for(sum(map(self._chunks, clips))))
 
+    def work(self, clips: Sequence[Tensor]) -> tuple[str, int, int]:
+        return self.bucket(clips), 1, 1
+
     def pack(self, clips: Sequence[Tensor]) -> GraphCall:
         *starts, end = self._starts(clips)
         bucket = self._bucket_for(chunks := end // self.chunk_frames)

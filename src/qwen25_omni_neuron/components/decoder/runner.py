@@ -106,6 +106,9 @@ class DecoderRunner(GraphRunner):
         """The name of the graph that these runs would take."""
         return self._bucket_for(runs).name
 
+    def work(self, runs: Sequence[Run]) -> tuple[str, int, int]:
+        return ("step", len(runs), 1) if len(runs[0]) == 1 else ("chunk", self._bucket_for(runs).tokens, 1)
+
     def pack(self, runs: Sequence[Run]) -> GraphCall:
         """A call is a chunk of one prompt, or one token for each of several requests."""
         bucket = self._bucket_for(runs)

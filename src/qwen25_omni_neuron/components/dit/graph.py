@@ -26,7 +26,7 @@ from qwen25_omni_neuron.layers.row_store import RowStore
 
 VERSION = 5
 GUIDANCE = 0.5
-ROTARY_BLOCKS = 512  # in the rotary tables, which begin a block before the speech. The longest has 342.
+ROTARY_BLOCKS = 512  # in the rotary tables, which begin a block before the speech.
 
 
 def _modulated(hidden: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -132,6 +132,10 @@ class DitRunner(GraphRunner):
         """The name of the graph that these items would take."""
         return self._bucket(items).name
 
+    def work(self, items: Sequence[TileStep]) -> tuple[str, int, int]:
+        bucket = self._bucket(items)
+        return "tile", bucket.blocks, bucket.evaluations
+
     def _smallest(self, items: Sequence[TileStep]) -> DitBucket | None:
         return smallest(self.buckets, [item.tile.blocks for item in items], len(items[0].step.times))
 
@@ -155,7 +159,9 @@ class DitRunner(GraphRunner):
             # A device checks no index, so a wrong one would silently write into another speech's context.
             if not 0 <= item.context_row <= SPARE_ROW - evaluations:
                 raise IndexError(f"row {item.context_row} is outside the store of left contexts")
-            tile, before = item.tile, item.tile.frames.start // size  # the tables begin a block early
+            # The tables begin a block early. Only distances count, so a long speech goes through them again.
+            tile = item.tile
+            before = tile.frames.start // size % (ROTARY_BLOCKS - tile.blocks)
             state[start:].reshape(-1, config.mel_dim)[: len(item.state)] = item.state.numpy()
             codes[start:].reshape(-1)[: len(tile.codes)] = tile.codes
             numbers[start:] = number  # padding joins the last tile
@@ -183,7 +189,7 @@ class DitRunner(GraphRunner):
         own = list(codes[tile.start * per_block : (tile.start + tile.size) * per_block])
         if not all(0 <= code < self.config.num_codes for code in own):
             raise IndexError(f"the DiT knows codes below {self.config.num_codes} only")
-        if tile.start + tile.size >= ROTARY_BLOCKS:
+        if tile.size >= ROTARY_BLOCKS:
             raise IndexError(f"the DiT knows the positions of {ROTARY_BLOCKS - 1} blocks only")
         frames = slice(tile.start * block, tile.start * block + len(own) * self.config.repeats)
         return PreparedTile(tile.size, tile.finished, frames, own, self._speaker(voice))

@@ -27,6 +27,10 @@ class Stretch:
     end: int
     lag: int | None  # the frames at its end that the listener must wait for. None: no preview is made.
 
+    def unfinished(self, look_ahead_frames: int) -> int:
+        """The frames at its end that the next stretch replaces."""
+        return look_ahead_frames if self.lag is None else min(self.lag, look_ahead_frames)
+
 
 def stretches(
     quality: str, sizes: Sequence[int], look_ahead: int, block_size: int, text_covers: Callable[[int], bool]

@@ -68,8 +68,9 @@ class MelStream:
         """Solves the next stretch, which needs `codes_wanted` codes."""
         solved, look_ahead = self._stretch, self._runner.look_ahead
         mel = yield from self._solve(codes[: self.codes_wanted], look_ahead)
-        held = look_ahead * self._block if solved.lag is None else min(solved.lag, look_ahead * self._block)
-        finished, self._provisional = mel.tensor_split([len(mel) - held])
+        finished, self._provisional = mel.tensor_split(
+            [len(mel) - solved.unfinished(look_ahead * self._block)]
+        )
         self.finished_frames += len(finished)
         self._stretch = next(self._stretches)
         follows = self._stretch.solver is solved.solver and self._stretch.start > 0

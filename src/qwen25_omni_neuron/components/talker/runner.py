@@ -72,6 +72,9 @@ class TalkerRunner(DecoderRunner):
             return self._smallest_bucket(runs) is not None
         return super().fits(runs)
 
+    def work(self, runs: Sequence[Run]) -> tuple[str, int, int]:
+        return ("steps", len(runs), STEPS) if isinstance(runs[0], StepsRun) else super().work(runs)
+
     def pack(self, runs: Sequence[Any]) -> GraphCall:
         if not isinstance(runs[0], StepsRun):
             return super().pack(runs)

@@ -54,6 +54,9 @@ class VisionRunner(GraphRunner):
         """The name of the graph that runs these items."""
         return bucket_name(self._bucket_for(sum(len(patches) * layout.size for patches, layout in items)))
 
+    def work(self, items: Sequence[tuple[Tensor, PairLayout]]) -> tuple[str, int, int]:
+        return self.bucket(items), 1, 1
+
     def pack(self, items: Sequence[tuple[Tensor, PairLayout]]) -> GraphCall:
         used = sum(len(patches) * layout.size for patches, layout in items)
         bucket = self._bucket_for(used)

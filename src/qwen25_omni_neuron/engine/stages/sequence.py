@@ -13,11 +13,17 @@ class Sequence:
     """One request's rows in a decoder."""
 
     def __init__(
-        self, runner: DecoderRunner, lease: Lease, positions: Tensor, *, wants_hidden: bool = False
+        self,
+        runner: DecoderRunner,
+        lease: Lease,
+        positions: Tensor,
+        *,
+        wants_hidden: bool = False,
+        held: int | None = None,
     ) -> None:
-        """`positions` are the whole prompt's, of which the lease may already hold the first rows."""
+        """`positions` are the whole prompt's, of which the lease has its cached rows, or else `held`."""
         self._runner, self.lease, self._positions = runner, lease, positions
-        self.length = lease.cached
+        self.length = self._held = lease.cached if held is None else held
         self.wants_hidden = wants_hidden
         # Generated tokens count on from the prompt's highest position, which need not be its last.
         self._position_offset = int(positions.max()) + 1 - positions.shape[1]
@@ -28,28 +34,29 @@ class Sequence:
         return self._positions.shape[1] - self.length
 
     def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
-        """Runs the next chunk of `inputs`, the prompt's rows after the cached ones. Says which those were."""
+        """Runs the next chunk of `inputs`, the prompt's rows after the held ones. Says which those were."""
         start, count = self.length, self._runner.chunk_length(self.length, self.prompt_left)
-        rows = slice(start - self.lease.cached, start - self.lease.cached + count)
-        self.lease.note_chunk(start)
+        rows = slice(start - self._held, start - self._held + count)
+        if self._held == self.lease.cached:
+            self.lease.note_chunk(start)
         chunk, positions = tuple(each[rows] for each in inputs), self._positions[:, start : start + count]
         return rows, (yield from self._run(chunk, positions, wants_logits=count == self.prompt_left))
 
-    def decode(self, *inputs: Tensor, is_early: bool = False) -> Steps[tuple[Tensor, RunOutput]]:
+    def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
         """Runs one more token, and says which position it had."""
         position = self._next_positions(1)
-        return position, (yield from self._run(inputs, position, is_early=is_early))
+        return position, (yield from self._run(inputs, position))
 
     def _next_positions(self, count: int) -> Tensor:
         first = self.length + self._position_offset
         return torch.from_numpy(np.array([range(first, first + count)] * 3))
 
     def _run(
-        self, inputs: tuple[Tensor, ...], positions: Tensor, wants_logits: bool = True, is_early: bool = False
+        self, inputs: tuple[Tensor, ...], positions: Tensor, wants_logits: bool = True
     ) -> Steps[RunOutput]:
         end = self.length + positions.shape[1]
         place = self.lease.blocks(end), self.length, inputs, positions
         run = Run(*place, wants_logits=wants_logits, wants_hidden=self.wants_hidden)
-        output = yield Call(self._runner, run, is_early)
+        output = yield Call(self._runner, run)
         self.length = end
         return output

@@ -1,9 +1,12 @@
 """The stage that turns the Thinker's states into speech codes."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
@@ -14,6 +17,7 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
+from qwen25_omni_neuron.engine.stages.passages import Passage, Passages
 from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
 
@@ -23,8 +27,10 @@ class Speech(Sequence):
 
     _runner: TalkerRunner
 
-    def __init__(self, runner: TalkerRunner, lease: Lease, positions: Tensor, sampler: Sampler) -> None:
-        super().__init__(runner, lease, positions)
+    def __init__(
+        self, runner: TalkerRunner, lease: Lease, positions: Tensor, held: int, sampler: Sampler
+    ) -> None:
+        super().__init__(runner, lease, positions, held=held)
         self._sampler = sampler
 
     @property
@@ -56,25 +62,56 @@ def _as_input(codes: list[int]) -> Tensor:
 
 def speech_rows(options: Options) -> int:
     """The most rows that follow a speech's prompt: the voice, the reply's first token, and the codes."""
-    return 2 + options.max_speech_tokens
+    return 2 + min(options.max_speech_tokens or MAX_SPEECH_TOKENS, MAX_SPEECH_TOKENS)
+
+
+def talk_through(
+    request: Request,
+    model: Model,
+    prompt: Prompt,
+    options: Options,
+    generator: torch.Generator,
+    passages: Passages,
+    codes: Channel[int],
+) -> Steps[None]:
+    """Speaks a reply's passages. Each follows the prompt's rows, in the place of the one before."""
+    held = request.leases["talker"].cached
+    for index in itertools.count():
+        left = options.max_speech_tokens and options.max_speech_tokens - len(codes.items)
+        if (passage := (yield from passages.get(index))) is None:
+            break
+        passages.begin(passage, len(codes.items))
+        if (yield from passage.states.wait_for(1)):
+            yield from talk(request, model, prompt, held, options, generator, passage, codes, left)
+            held = len(prompt)
+        if passage.is_cut and passage.codes + 1 == left:
+            break
+    end_codes(passages, codes)
+
+
+def end_codes(passages: Passages, codes: Channel[int]) -> None:
+    """Says that the speech has no more codes."""
+    codes.closed = passages.progress.codes_ended = True
+    passages.note_text()
 
 
 def talk(
     request: Request,
     model: Model,
     prompt: Prompt,
+    held: int,
     options: Options,
     generator: torch.Generator,
-    states: Channel[Tensor],
+    passage: Passage,
     codes: Channel[int],
+    limit: int | None,
 ) -> Steps[None]:
-    """Writes speech codes. While the text lasts, each one needs the state of one more token."""
-    talker, lease = model.runner("talker"), request.leases["talker"]
-    first_state, config = (yield from states.get(0)), talker.config
-    if first_state is None:
-        request.speech_finish_reason = "length" if request.finish_reason == "length" else "stop"
-        codes.closed = True
-        return
+    """Appends a passage's codes. While its text lasts, each one needs the state of one more token.
+
+    The Talker's cache has the prompt's first `held` rows. `limit` is what the caller allows.
+    """
+    talker, lease, states = model.runner("talker"), request.leases["talker"], passage.states
+    config = talker.config
     voice, text_end, text_pad = model.runner("thinker").embed(
         [
             model.weights.voice(options.voice).token_id,
@@ -83,33 +120,40 @@ def talk(
         ]
     )
     inputs, positions = talker.opening(
-        request.leases["thinker"].states(lease.cached, len(prompt)), prompt.positions, voice, first_state
+        request.leases["thinker"].states(held, len(prompt)), prompt.positions, voice, states.items[0]
     )
-    end_codes = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
-    sample = _code_sampler(model, generator, options.speech_temperature, end_codes)
-    speech = Speech(talker, lease, positions, sample)
+    ends = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
+    sample = _code_sampler(model, generator, options.speech_temperature, ends)
+    speech = Speech(talker, lease, positions, held, sample)
     while speech.prompt_left:
         _, output = yield from speech.prefill_chunk(*inputs)
     del inputs
 
-    # The reference drops the last code, even where the limit ended the speech. So do we.
-    limit, drawn = options.max_speech_tokens - 1, [sample(output.logits)]
-    lease.confirm_prompt()  # a follow-up has no use for the voice and the codes after it
+    drawn = [sample(output.logits)]
+    if held < len(prompt):
+        lease.confirm_prompt()  # a follow-up has no use for the voice and the codes after it
     ending, padding = torch.stack([text_end, *[text_pad] * (STEPS - 1)]), text_pad.repeat(STEPS, 1)
+    # A limit that one passage can reach is the caller's own word on how long it may be.
+    is_given = (options.max_speech_tokens or MAX_SPEECH_TOKENS + 1) <= MAX_SPEECH_TOKENS
+    most, is_known = min(limit or MAX_SPEECH_TOKENS, MAX_SPEECH_TOKENS), is_given
     while True:
+        if states.closed and not is_known:
+            most, is_known = min(most, max(passage.most_codes(), len(states.items) + STEPS + 1)), True
         for code in drawn:
-            if code in end_codes or len(codes.items) == limit:
-                request.speech_finish_reason, codes.closed = "stop" if code in end_codes else "length", True
+            # The reference drops the last code, even where the limit ended the speech. So do we.
+            if code in ends or passage.codes == most - 1:
+                passage.is_cut = code not in ends
                 return
             codes.items.append(code)
-        count = len(codes.items)
+            passage.codes += 1
+        count, request.progress.codes = passage.codes, len(codes.items)
         if not states.closed:
             yield from states.wait_for(count + 1)
         after_text = ending if count == len(states.items) else padding
         if count < len(states.items):
             drawn = yield from speech.one_code(code, states.items[count][None])
         # A call ends on a multiple of STEPS, as every DiT tile does, so no tile waits for a later code.
-        elif count % STEPS == 0 and count + STEPS <= options.max_speech_tokens and speech.takes_steps:
+        elif len(codes.items) % STEPS == 0 and count + STEPS <= most and speech.takes_steps:
             drawn = yield from speech.several_codes(code, after_text)
         else:
             drawn = yield from speech.one_code(code, after_text[:1])

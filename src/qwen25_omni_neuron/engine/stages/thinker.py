@@ -14,6 +14,7 @@ from qwen25_omni_neuron.engine.outputs import TextDelta, TokenLogprob
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.logprobs import logprob_of
 from qwen25_omni_neuron.engine.sampling.sampler import Sampler
+from qwen25_omni_neuron.engine.stages.passages import ReplyCutter
 from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
 
@@ -46,10 +47,9 @@ def think(
     parser: ReplyParser,
     generator: torch.Generator,
     embeddings: Channel[Tensor],
-    states: Channel[Tensor],
-    codes: Channel[int],
+    cutter: ReplyCutter | None,
 ) -> Steps[None]:
-    """Sends the reply's text and tool calls, and writes a state for each token that is to be spoken.
+    """Sends the reply's text and tool calls, and gives `cutter` a state for each token that is to be spoken.
 
     The last token is never fed, so it is never spoken. Nor is any part of a stop string or of a call.
     """
@@ -94,16 +94,14 @@ def think(
             request.sink(delta)
         if not request.finish_reason:
             embedding = thinker.embed([token])
-            # The Talker reads one state for each code, and the next sound needs only so many codes.
-            position, output = yield from sequence.decode(
-                embedding, is_early=len(states.items) >= codes.wanted
-            )
+            position, output = yield from sequence.decode(embedding)
             new_ids = torch.cat([torch.tensor([[token]]), position])
             if request.speaks:
                 lease.write_states(sequence.length - 1, state := output.hidden + embedding)
                 fed.append(state[0])
-        states.items += fed[len(states.items) : parser.spoken_tokens]
-        states.closed = parser.calling or bool(request.finish_reason)  # so speech does not wait for the calls
+        if cutter:  # speech does not wait for the calls
+            is_last = parser.calling or bool(request.finish_reason)
+            cutter.update(request.token_ids, fed[: parser.spoken_tokens], is_last)
         if request.finish_reason:
             request.text, request.tool_calls = parser.text, parser.tool_calls
             request.warnings += parser.warnings

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from contextlib import closing
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
 from qwen25_omni_neuron.components.calls import Steps, Until
+from qwen25_omni_neuron.components.dit.runner import DitRunner
+from qwen25_omni_neuron.components.dit.schedule import stretches
 from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.components.dit.stream import MelPiece, MelStream, cross_fade
-from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
+from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE, VocoderRunner
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.pacing.listener import Listener, Piece
 from qwen25_omni_neuron.engine.request import Request
 
 MAX_UNREAD_SECONDS = 10  # past this the DiT waits for the reader. It holds no slot, so nobody else does.
@@ -28,36 +32,58 @@ def make_mel(
     voice: Voice,
     options: Options,
     noise: torch.Generator,
-    states: Channel[Tensor],
     codes: Channel[int],
     mel: Channel[MelPiece],
-    frames_before: int = 0,
 ) -> Steps[None]:
     """Writes the exact mel after the last code, or for a listener, a stretch at a time as the codes arrive.
 
-    The stretches follow from the numbers of codes and of `states` alone, never from when they arrive.
-    `frames_before` are those of the request's earlier passages.
+    The stretches follow from the numbers of codes and of the first passage's tokens alone, never from when
+    they arrive. The codes of all passages are one speech here, so their sound has no joins.
     """
-    dit, quality = model.runner("dit"), options.speech_quality
+    dit, quality, progress = model.runner("dit"), options.speech_quality, request.progress
     if request.listener is None:
         yield from codes.wait_for(math.inf)
         mel.items.append(MelPiece((yield from dit.mel(codes.items, voice, noise, SOLVERS[quality]))))
     else:
         frame = model.runner("vocoder").samples_per_frame
-        with closing(MelStream(dit, voice, noise, quality, lambda: len(states.items))) as stream:
-            while (yield from codes.wait_for(stream.codes_wanted)):
-                yield from _wait_for_reader(request, stream, (frames_before + stream.finished_frames) * frame)
-                mel.items.append((yield from stream.advance(codes.items)))
-            yield from _wait_for_reader(request, stream, (frames_before + stream.finished_frames) * frame)
-            mel.items.append((yield from stream.finish(codes.items)))
+        with closing(MelStream(dit, voice, noise, quality, lambda: progress.opening_tokens)) as stream:
+            has_more = True
+            while has_more:
+                has_more = yield from codes.wait_for(stream.codes_wanted)
+                yield from _wait_for_reader(request, request.listener, stream, stream.finished_frames * frame)
+                mel.items.append((yield from (stream.advance if has_more else stream.finish)(codes.items)))
+                progress.solved += 1
     mel.closed = True
 
 
-def _wait_for_reader(request: Request, stream: MelStream, samples_made: int) -> Steps[None]:
+def _wait_for_reader(request: Request, listener: Listener, stream: MelStream, samples: int) -> Steps[None]:
+    def unread() -> float:
+        held_back = (listener.made - listener.sent) * listener.speed
+        return (samples - request.samples_read) / SAMPLE_RATE - held_back
+
     request.waits_for_reader = True
     stream.pause()
-    yield Until(lambda: samples_made - request.samples_read < MAX_UNREAD_SECONDS * SAMPLE_RATE)
+    yield Until(lambda: unread() < MAX_UNREAD_SECONDS)
     request.waits_for_reader = False
+
+
+def plan_pieces(dit: DitRunner, vocoder: VocoderRunner, quality: str, text_tokens: int) -> Iterator[Piece]:
+    """Yields what the two stages will do for a listener, if the first passage has this many tokens."""
+    block, codes, frame = dit.config.block_size, dit.codes_in_a_block, vocoder.samples_per_frame / SAMPLE_RATE
+    settled = sent = 0
+    for each in stretches(quality, dit.sizes, dit.look_ahead, block, lambda n: text_tokens >= n * codes):
+        end, blocks = each.end * block, each.end - each.start
+        before, settled = settled, max(0, end - each.unfinished(dit.look_ahead * block) - vocoder.reach)
+        awaited = 0 if each.lag is None else end - each.lag
+        start, sent = sent, max(sent, settled, awaited)
+        yield Piece(
+            codes=each.end * codes,
+            blocks=min((size for size in dit.sizes if size >= blocks), default=blocks),
+            evaluations=sum(len(step.times) for step in each.solver),
+            frames=(end if awaited > settled else settled) - before,
+            start=start * frame,
+            end=sent * frame,
+        )
 
 
 def make_waveform(request: Request, model: Model, options: Options, mel: Channel[MelPiece]) -> Steps[None]:
@@ -85,5 +111,7 @@ def make_waveform(request: Request, model: Model, options: Options, mel: Channel
             samples, settled = yield from vocoder.advance(stream, part, provisional)
             send(samples, piece.awaited * vocoder.samples_per_frame if previews else final + settled)
             final += settled
+            request.progress.frames += len(samples) // vocoder.samples_per_frame
     samples = yield from vocoder.finish(stream)
+    request.progress.frames += len(samples) // vocoder.samples_per_frame
     send(samples, final + len(samples))

@@ -20,19 +20,12 @@ from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
 from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
 from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, Prepared, measure_embedding
+from qwen25_omni_neuron.inputs.prompt.speech import own_parts
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
 from qwen25_omni_neuron.inputs.prompt.tools import Tools, in_call_order, pairing_warnings
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Prompt, Span
 
-SPEECH_SYSTEM_PROMPT = (
-    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving "
-    "auditory and visual inputs, as well as generating text and speech."
-)
-SPEECH_WARNING = (
-    "Speech may suffer, as the system prompt is not the one that Qwen's voices expect. "
-    "Leave it out, and put your instructions in a user message."
-)
 REPLY_TOKENS = 1024  # what shrunk media leave free, unless max_new_tokens is given
 _CURES = {
     "text": "shorten the text",
@@ -113,7 +106,11 @@ class PromptBuilder:
         token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
         spans = tuple(self._spans(token_ids, draft.media))
         late_warnings = [text for each in draft.media for text in each.late_warnings]
-        system_rows = self._template.system_length(token_ids.tolist())
+        # For speech, the first system message and the tools are in a turn of their own.
+        instructs = speaking and bool(
+            tools or (conversation[0].role == "system" and own_parts(conversation[0]))
+        )
+        system_rows = self._template.system_length(token_ids.tolist(), turns=1 + instructs)
         return Prompt(token_ids, positions, spans, (*draft.warnings, *late_warnings), system_rows)
 
     def count(
@@ -172,10 +169,9 @@ class PromptBuilder:
         tools: Tools | None = None,
         count_all: bool = False,
     ) -> _Draft:
-        conversation, warnings = _for_speech(conversation) if speaking else (conversation, [])
-        warnings += pairing_warnings(conversation)
+        warnings = pairing_warnings(conversation)
         conversation, limit = in_call_order(conversation), math.inf if count_all else self._max_model_len
-        template_ids = self._template.encode(conversation, limit, tools)
+        template_ids = self._template.encode(conversation, limit, tools, speaking)
         items = items_of(conversation)
         room = self._max_model_len - (len(template_ids) - len(items))
         measured: dict[Item, Measured] = {}
@@ -191,7 +187,7 @@ class PromptBuilder:
         media = [measured[item] for item in items]
         if any(item.modality != each.extent.modality for item, each in measured.items()):
             conversation = [_as_measured(each, measured) for each in conversation]
-            template_ids = self._template.encode(conversation, tools=tools)
+            template_ids = self._template.encode(conversation, tools=tools, speaking=speaking)
         warnings += [text for each in media for text in each.warnings]
         return _Draft(template_ids, items, media, warnings)
 
@@ -240,13 +236,3 @@ def _count(item: Item, measured: Measured) -> ItemCount:
     pictures, sound = measured.extent.picture_tokens, measured.extent.sound_tokens
     modality = measured.extent.modality
     return ItemCount(place=item.place, modality=modality, tokens=pictures + sound, audio_tokens=sound)
-
-
-def _for_speech(conversation: list[Message]) -> tuple[list[Message], list[str]]:
-    """Adds the system prompt that Qwen's voices were trained with, or warns if there is another."""
-    own = [message.text for message in conversation if message.role == "system"]
-    if not own:
-        return [Message("system", (SPEECH_SYSTEM_PROMPT,)), *conversation], []
-    if conversation[0].role == "system" and own[0] == SPEECH_SYSTEM_PROMPT:
-        return conversation, []
-    return conversation, [SPEECH_WARNING]

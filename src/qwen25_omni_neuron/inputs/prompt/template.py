@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of
 from qwen25_omni_neuron.inputs.messages.tool_calls import PastCall
+from qwen25_omni_neuron.inputs.prompt.speech import for_speech
 from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer, read_json, wrong_checkpoint
 from qwen25_omni_neuron.inputs.prompt.tools import (
     Clean,
@@ -68,11 +69,15 @@ class ChatTemplate:
         self._system_prompt = self._own_system_prompt()
 
     def encode(
-        self, messages: list[Message], max_model_len: float = math.inf, tools: Tools | None = None
+        self,
+        messages: list[Message],
+        max_model_len: float = math.inf,
+        tools: Tools | None = None,
+        speaking: bool = False,
     ) -> list[int]:
         """Returns the token ids. Refuses text that is far beyond `max_model_len` without reading it all."""
         try:
-            text = self._write(messages, tools or ())
+            text = self._write(messages, tools or (), speaking)
         except (TemplateError, TypeError) as error:
             refusal = f"The checkpoint's chat template refuses these messages: {error}"
             raise malformed(self._unmask(refusal)) from error
@@ -92,17 +97,20 @@ class ChatTemplate:
         self._check_placeholders(ids, messages)
         return ids
 
-    def system_length(self, ids: list[int]) -> int:
-        """How many of a prompt's first tokens are a system turn, which holds the tools too."""
+    def system_length(self, ids: list[int], turns: int) -> int:
+        """How many of a prompt's tokens are in its first `turns`, if it begins with a system turn."""
         opening = [self._markers.get("<|im_start|>"), *self.tokenize("system")]
         closing = self._markers.get("<|im_end|>")
-        return ids.index(closing) + 1 if ids[: len(opening)] == opening and closing in ids else 0
+        ends = list(islice((at + 1 for at, token in enumerate(ids) if token == closing), turns))
+        return ends[-1] if ids[: len(opening)] == opening and ends else 0
 
-    def _write(self, messages: list[Message], tools: Tools) -> str:
+    def _write(self, messages: list[Message], tools: Tools, speaking: bool) -> str:
         """The prompt's text, with the caller's own markers masked."""
         clean = self._mask_with_tags if uses_tools(messages, tools) else self._mask
         messages = [_with_clean_text(message, clean) for message in _with_speakers(messages)]
-        if not self._takes_tools:
+        if speaking:  # a template's own way with tools would change the system prompt
+            messages, tools = for_speech(as_plain_turns(messages, tools, clean, "")), ()
+        elif not self._takes_tools:
             messages, tools = as_plain_turns(messages, tools, clean, self._system_prompt), ()
         turns = [
             {"role": each.role, "content": self._content(each), **tool_fields(each, clean)}

@@ -29,6 +29,13 @@ _BREAKS = [
     re.compile(pattern)
     for pattern in (r"[!?,;:](?=\s)|[\uff0c\uff1b\uff1a\u3001\u2014\n]", r"\.(?=\s)", r"\s")
 ]
+SYLLABLES = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # of Chinese, Japanese and Korean
+_WORD = re.compile(rf"\s*(?:[{SYLLABLES}]|[^\s{SYLLABLES}]+)")
+
+
+def words_of(text: str) -> list[str]:
+    """Returns each word with the space before it. Where a script has no spaces, a syllable is a word."""
+    return _WORD.findall(text)
 
 
 def sentence_starts(text: str) -> list[int]:

@@ -46,8 +46,8 @@ class Completion:
             message |= {"content": reply.text or None, "tool_calls": list(map(_call, reply.tool_calls))}
         if reply.audio is not None:
             data = await asyncio.to_thread(encode_whole, self._request.audio_format, reply.audio)
-            message["audio"] = {**self._audio, "data": data, "transcript": reply.text}
-            await self._service.turns.put(self._audio["id"], reply.text)
+            message["audio"] = {**self._audio, "data": data, "transcript": reply.spoken_text}
+            await self._service.turns.put(self._audio["id"], reply.spoken_text or "")
         logprobs = None if reply.logprobs is None else _logprobs(reply.logprobs)
         choice = {
             "index": 0,
@@ -85,7 +85,7 @@ class Completion:
                     else:
                         reply = event
         if self._speaks:
-            await self._service.turns.put(self._audio["id"], reply.text)
+            await self._service.turns.put(self._audio["id"], reply.spoken_text or "")
             yield self._chunk({"audio": {"data": encoder.finish()}})
         yield self._chunk({}, _finish_reason(reply)) | self._warnings(reply)
         if request.include_usage:

@@ -124,8 +124,9 @@ class Conversation:
     def _tokens(self, items: list[Item], settings: Settings) -> float:
         prompts: Any = self._service.omni.engine.model.prompts
         messages = _messages(items, settings)
+        speaking = settings.speaks and not settings.exact_prompt
         try:
-            return prompts.count(messages, speaking=settings.speaks, tools=settings.chat_tools).prompt_tokens
+            return prompts.count(messages, speaking=speaking, tools=settings.chat_tools).prompt_tokens
         except InputError as error:
             if error.code != "limit_exceeded":
                 raise
@@ -149,11 +150,10 @@ def _newest_exchange(turns: list[Item]) -> tuple[int, int]:
 
 def _messages(items: list[Item], settings: Settings) -> list[dict[str, Any]]:
     """What the model sees. It never sees a call that was cut short, or a result without its call."""
-    # Qwen's voices need Qwen's own system prompt, so there any other is given as the user's words.
-    roles = {"system": "user"} if settings.speaks else {}
     messages: list[dict[str, Any]] = []
     called = set()
-    for item in [Item("system", [Part("input_text", settings.instructions)]), *items]:
+    instructions = Item("system", [Part("input_text", settings.instructions)])
+    for item in [*items, instructions] if settings.instructs_last else [instructions, *items]:
         if isinstance(item, CallItem) and item.status == "completed":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": None})
@@ -162,5 +162,5 @@ def _messages(items: list[Item], settings: Settings) -> list[dict[str, Any]]:
         elif isinstance(item, ResultItem) and item.call_id in called:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif content := [part.for_model() for part in item.parts if part.media or part.text]:
-            messages.append({"role": roles.get(item.role, item.role), "content": content})
+            messages.append({"role": item.role, "content": content})
     return messages or [{"role": "user", "content": ""}]

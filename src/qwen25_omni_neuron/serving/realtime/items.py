@@ -13,6 +13,7 @@ from qwen25_omni_neuron.inputs.audio.reading import TOKENS_A_SECOND
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
+from qwen25_omni_neuron.inputs.script.sentences import SYLLABLES, words_of
 from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
@@ -29,8 +30,7 @@ PART_TYPES = {
 }
 # A usual pace of speech: a character of Chinese, Japanese or Korean is a syllable, and any other a letter.
 SYLLABLE_MS, LETTER_MS = 220, 65
-_SYLLABLES = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_SYLLABLE, _WORD = re.compile(f"[{_SYLLABLES}]"), re.compile(rf"\s*(?:[{_SYLLABLES}]|[^\s{_SYLLABLES}]+)")
+_SYLLABLE = re.compile(f"[{SYLLABLES}]")
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class Part:
 
     def cut(self, heard_ms: int) -> None:
         """Keeps about the words of a reply that end within `heard_ms`. Nothing tells their true times."""
-        words = _WORD.findall(self.text or "")
+        words = words_of(self.text or "")
         lengths = (SYLLABLE_MS if _SYLLABLE.search(word) else LETTER_MS * len(word) for word in words)
         ends, heard_ms = list(accumulate(lengths)), min(heard_ms, self.sound_ms)
         usual_ms, sound_ms = (ends[-1], self.sound_ms) if self.fully_spoken and ends else (1, 1)

@@ -108,7 +108,8 @@ class Response:
         self._record.status = 200
         self._warnings += reply.warnings
         self._add_sound(self._encoder.push(np.empty(0, np.float32), last=True))
-        self._part.fully_spoken = reply.speech_finish_reason == "stop"
+        if reply.spoken_text is not None:
+            self._part.text, self._part.fully_spoken = reply.spoken_text, True
         if "length" in (reply.finish_reason, reply.speech_finish_reason):
             self._finish("incomplete", {"reason": "max_output_tokens"}, reply.usage)
         else:

@@ -263,7 +263,7 @@ class Session:
         self._active.cancel()
 
     async def _reply(self, changes: ResponseSettings = _NO_CHANGES) -> None:
-        settings = self._settings.updated(changes)
+        settings = self._settings.for_response(changes)
         fit = await self._conversation.fit(self._conversation.items, settings)
         response = self._start(fit, settings, changes)
         self._drop(fit.dropped)

@@ -203,6 +203,7 @@ class _ReplySettings(Fields):
     speech_temperature: float | None = None
     speech_quality: str | None = None
     max_speech_tokens: int | None = None
+    exact_prompt: bool | None = None
     cache_salt: str | None = None
 
     @field_validator("tool_choice", mode="wrap")
@@ -237,6 +238,18 @@ class Settings(_ReplySettings):
     type: Literal["realtime"] = "realtime"
     model: str | None = Field(default=None, exclude=True)
     tracing: Unused = False
+    _instructs_last: bool = False
+
+    def for_response(self, changes: ResponseSettings) -> Self:
+        """Returns the settings of one response."""
+        settings = self.updated(changes)
+        settings._instructs_last = "instructions" in changes.model_fields_set
+        return settings
+
+    @property
+    def instructs_last(self) -> bool:
+        """Whether the instructions are for one response. Those come last, where the model heeds them."""
+        return self._instructs_last
 
     def ignored(self, models: Container[str]) -> list[str]:
         """The paths of the fields that were set and have no effect. `models` are the served names."""
@@ -273,6 +286,7 @@ class Settings(_ReplySettings):
             voice=self.audio.output.voice if self.speaks else None,
             max_new_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             speech_quality=self.speech_quality or service.config.speech_quality or "live",
+            exact_prompt=self.exact_prompt,
             cache_salt=self.cache_salt,
             **self.model_dump(include={"seed", "temperature", "speech_temperature", "max_speech_tokens"}),
         )

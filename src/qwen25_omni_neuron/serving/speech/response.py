@@ -59,7 +59,7 @@ async def _parts(
         return encoder.push(tempo.push(samples))
 
     with spelled_as({"text": "input"}):
-        async with service.speak(body.input, options) as events:
+        async with service.speak(body.input, options, body.speed or 1) as events:
             async for event in events:
                 if isinstance(event, AudioChunk) and (data := await asyncio.to_thread(encode, event.audio)):
                     yield data

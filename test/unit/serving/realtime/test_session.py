@@ -56,8 +56,38 @@ def test_a_spoken_session_keeps_qwens_system_prompt_and_can_greet_first(server):
         max_tokens=5,
         extra_body={"max_speech_tokens": 1},
     )
-    assert text_of(events) == expected.choices[0].message.audio.transcript
+    assert text_of(events) == expected.choices[0].message.content
     assert events[-1]["response"]["usage"]["input_tokens"] == expected.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("modality", ["audio", "text"])
+def test_the_instructions_for_one_response_come_last_and_only_once(server, monkeypatch, modality):
+    prompts, build = [], PromptBuilder.build
+    monkeypatch.setattr(
+        PromptBuilder, "build", lambda *args, **named: prompts.append(build(*args, **named)) or prompts[-1]
+    )
+    with realtime_call(server, instructions="Be brief.", output_modalities=[modality]) as call:
+        call.write("Hello")
+        call.write("Hi", "assistant")
+        call.respond(instructions="Say goodbye.")
+        call.respond()
+    decode = server.service.omni.engine.model.prompts.tokenizer.decode
+    once, after = (decode(each.token_ids) for each in prompts)
+    assert once.endswith("Say goodbye.<|im_end|>\n<|im_start|>assistant\n") and "Be brief." not in once
+    assert "Be brief." in after and "goodbye" not in after
+
+
+def test_a_reply_that_is_cut_is_incomplete_and_the_model_sees_only_what_was_spoken(server):
+    with realtime_call(server, max_output_tokens=40, max_speech_tokens=51) as call:
+        call.write("Hello")
+        events = call.respond()
+        call.write("Go on")
+        ours = reply_of(call, output_modalities=["text"], max_output_tokens=5)
+    response = events[-1]["response"]
+    said = response["output"][0]["content"][0]["transcript"]
+    assert response["status"] == "incomplete"
+    assert said and text_of(events).startswith(said) and len(said) < len(text_of(events)) / 2
+    assert ours == chat(server, ("user", "Hello"), ("assistant", said), ("user", "Go on"))
 
 
 def test_speech_is_live_by_default_and_an_update_changes_only_what_it_names(server):
@@ -72,11 +102,11 @@ def test_speech_is_live_by_default_and_an_update_changes_only_what_it_names(serv
 
 
 def test_after_a_truncation_the_model_sees_only_what_was_heard(server):
-    with realtime_call(server, max_output_tokens=40, max_speech_tokens=30) as call:
+    with realtime_call(server, max_output_tokens=40, max_speech_tokens=130) as call:
         call.write("Hello")
         (item,) = call.respond()[-1]["response"]["output"]
-        call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=2000)
-        assert "only 580 ms" in call.receive()["error"]["message"]
+        call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=3000)
+        assert "only 2580 ms" in call.receive()["error"]["message"]
         call.send("conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=560)
         assert call.receive()["audio_end_ms"] == 560
         heard, said = (each["content"][0]["transcript"] for each in (call.retrieve(item["id"]), item))

@@ -68,7 +68,7 @@ def chat_reply(server, clip):
 
 def test_two_turns_are_found_answered_and_computed_once(server):
     omni = server.service.omni
-    with realtime_call(server) as call:
+    with realtime_call(server, max_speech_tokens=101) as call:  # long enough for a word
         call.play(silence(1), spoken(FIRST), silence(0.8))
         first = call.until("response.done")
         wait_until(lambda: is_idle(omni))  # between turns it holds no slot
@@ -89,7 +89,7 @@ def test_two_turns_are_found_answered_and_computed_once(server):
         "response.created",
         "response.output_item.added",
     ]
-    assert len(sound_of(first)) == len(sound_of(second)) == 2 * 480 * (SHORT["max_speech_tokens"] - 1)
+    assert len(sound_of(first)) == len(sound_of(second)) == 2 * 480 * 100
     earlier, later = (each[-1]["response"]["usage"] for each in (first, second))
     assert later["input_token_details"]["cached_tokens"] >= earlier["input_tokens"]
     assert len(encoded) == 1

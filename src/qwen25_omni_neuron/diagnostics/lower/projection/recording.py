@@ -1,5 +1,6 @@
 """Runs the engine's own stages for one reply, and records what each of them does."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +16,7 @@ from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.pacing.listener import Piece
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.inputs.types import Pictures, Prompt, Sound, Span
 
@@ -32,10 +34,13 @@ class Wait(NamedTuple):
 
 @dataclass
 class Script:
-    """One stage's calls, waits and chunks of audio. A host call's item is the seconds that it vocodes."""
+    """One stage's calls, waits, chunks of audio and changes to the speech's `Progress`.
+
+    A host call's item is the seconds that it vocodes.
+    """
 
     needs_slot: bool
-    actions: list[Call | Wait | Tensor] = field(default_factory=list)
+    actions: list[Call | Wait | Tensor | dict[str, int]] = field(default_factory=list)
 
     @property
     def calls(self) -> list[Call]:
@@ -54,14 +59,18 @@ class Recording:
 
     scripts: dict[str, Script]
     quality: str
-    reply_tokens: int
-    streamed: bool
+    reply_tokens: int  # that are spoken
+    plan: Callable[[int], Iterator[Piece]] | None = None  # its listener's
+
+    @property
+    def streamed(self) -> bool:
+        """Whether it has a listener."""
+        return self.plan is not None
 
 
 def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
     """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
-    scripts = _record(model, _prompt(PROMPT_TOKENS), _spoken(quality, reply_tokens), streamed=streamed)
-    return Recording(scripts, quality, reply_tokens, streamed)
+    return _record(model, _prompt(PROMPT_TOKENS), _spoken(quality, reply_tokens), streamed=streamed)
 
 
 def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
@@ -69,8 +78,7 @@ def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
     caches = Caches(model.settings)
     _record(model, _prompt(PROMPT_TOKENS), _spoken("fast", reply_tokens), caches)
     prompt = _prompt(PROMPT_TOKENS + reply_tokens, sound(model, CLIP_SECONDS), TEMPLATE_TOKENS)
-    scripts = _record(model, prompt, _spoken("live", reply_tokens), caches, streamed=True)
-    return Recording(scripts, "live", reply_tokens, streamed=True)
+    return _record(model, prompt, _spoken("live", reply_tokens), caches, streamed=True)
 
 
 def record_text(
@@ -80,7 +88,7 @@ def record_text(
     prompt = _prompt(prompt_tokens, media)
     if len(prompt) + reply_tokens > model.settings.max_model_len:
         return None
-    return Recording(_record(model, prompt, Options(max_new_tokens=reply_tokens)), "", reply_tokens, False)
+    return _record(model, prompt, Options(max_new_tokens=reply_tokens))
 
 
 def sound(model: BlankModel, seconds: int) -> Span | None:
@@ -121,7 +129,7 @@ def _spoken(quality: str, reply_tokens: int) -> Options:
 
 def _record(
     model: BlankModel, prompt: Prompt, options: Options, caches: Caches | None = None, streamed: bool = False
-) -> dict[str, Script]:
+) -> Recording:
     request, caches = Request(lambda _: None), caches or Caches(model.settings)
     pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
     request.leases = caches.lease(request.claims) or {}
@@ -129,11 +137,15 @@ def _record(
     scripts = {stage.name: Script(stage.needs_slot) for stage in request.stages}
 
     def resume(stage: Stage, result: Any) -> None:
-        stage.waits_for = None
+        stage.waits_for, before = None, vars(request.progress).copy()
         try:
             stage.waits_for = stage.steps.send(result)
         except StopIteration:
             request.stages.remove(stage)
+        if changes := {
+            name: value for name, value in vars(request.progress).items() if value != before[name]
+        }:
+            scripts[stage.name].actions.append(changes)
         scripts[stage.name].actions += request.audio
         request.samples_read += sum(map(len, request.audio))
         request.audio.clear()
@@ -151,7 +163,8 @@ def _record(
             latest = Wait(stage.name, len(scripts[stage.name].calls))
             resume(stage, result)
     caches.give_back(request.leases)
-    return scripts
+    plan = request.listener.plan if request.listener else None
+    return Recording(scripts, options.speech_quality, request.progress.opening_tokens, plan)
 
 
 def _run(call: Call) -> tuple[Call, Any]:

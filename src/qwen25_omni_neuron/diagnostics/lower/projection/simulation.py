@@ -19,8 +19,9 @@ from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher
 from qwen25_omni_neuron.engine.executor import Device, Outcome
 from qwen25_omni_neuron.engine.host_pool import Host
 from qwen25_omni_neuron.engine.outputs import AudioChunk
+from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.request import Request, Stage
-from qwen25_omni_neuron.engine.scheduler import Listener, ReadyCall
+from qwen25_omni_neuron.engine.scheduler import ReadyCall
 from qwen25_omni_neuron.errors import OmniError
 
 _CLAIMS = {"thinker": Claim(b"", 1)}  # a request needs one in order to take a slot
@@ -100,10 +101,9 @@ class Simulation:
                 playback.chunks.append((self.now - playback.arrived, len(event.audio) / event.sample_rate))
                 playback.before_audio = playback.before_audio or dict(playback.busy)
 
-        listener = Listener(playback.arrived) if recording.streamed else None
-        request = Request(
-            hear, result=dict, claims=_CLAIMS, speaks="talker" in recording.scripts, listener=listener
-        )
+        request = Request(hear, result=dict, claims=_CLAIMS, speaks="talker" in recording.scripts)
+        if recording.plan:
+            request.listener = Listener(playback.arrived, recording.plan, request.progress)
         made: Counter[str] = Counter()
         playback.busy = request.timings
 
@@ -114,6 +114,8 @@ class Simulation:
                     made[name] += 1
                 elif isinstance(action, torch.Tensor):
                     request.audio.append(action)
+                elif isinstance(action, dict):
+                    vars(request.progress).update(action)
                 elif made[action.stage] < action.calls:
                     yield Until(lambda wait=action: made[wait.stage] >= wait.calls)  # type: ignore[misc]
 

@@ -162,7 +162,7 @@ def _cells(speech: SpeechProjection) -> Iterator[tuple[str, str]]:
         yield "their worst gaps, ms", load.silence_seconds.shown(1e3)
         yield "they are bound by", "-".join(dict.fromkeys(load.bound_by))
         yield f"voices that wait under {voices.EXTRA_WAIT_SECONDS:g} s", load.prompt_voices.shown()
-        yield "gapless start, ms", speech.gapless_start_seconds.shown(1e3)
+        yield "a lone voice's gaps, ms", speech.silence_seconds.shown(1e3)
         yield "first audio, ms", first.total.shown(1e3)
     in_detail = speech.streamed and speech.reply_tokens == REPLY_TOKENS[0]
     yield from ((f"  {name}", each.shown(1e3)) for name, each in first.stages.items() if in_detail)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import SPEECH_SECONDS, Recording
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 
-SEED = 0
 CROWD = 36  # replies that arrive within the length of one, which is more than any chip carries
 ROUNDS, EXTRA_WAIT_SECONDS = 3, 2.0  # for `prompt_voices`
 WORTHWHILE_GAIN = 1.1
@@ -20,9 +19,9 @@ class FullLoad:
     silence: float  # the most that any voice has, with no buffer in the player
 
 
-def arrivals(voices: int, rounds: int) -> list[float]:
+def arrivals(voices: int, rounds: int, seed: int = 0) -> list[float]:
     """Random times at which replies begin, so that this many would play at once on average."""
-    draw = random.Random(SEED).random
+    draw = random.Random(seed).random
     return sorted((turn + draw()) * SPEECH_SECONDS for _ in range(voices) for turn in range(rounds))
 
 
