@@ -83,7 +83,7 @@ REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperatur
     --response-format={"type":"text"} --tool-choice=none --parallel-tool-calls --no-parallel-tool-calls
     --no-use-audio-in-video --exact-prompt"""
 SERVED = f"""{LOAD} --served-model-name=omni --served-model-name=tts-1 --allow-host=localhost
-    --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176"""
+    --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176 --exact-prompt"""
 COMMANDS = {
     "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json"
     " --voices=2 --speech-quality=live",

@@ -109,6 +109,12 @@ service_flags = combined(
     ),
     _default_flag("speech_quality", click.Choice(OPTIONS["speech_quality"].choices), "The quality of speech"),
     _default_flag("max_speech_tokens", int, "The most tokens of speech, at 50 a second"),
+    click.option(
+        "--exact-prompt",
+        is_flag=True,
+        default=None,
+        help="Leave out Qwen's prompt for speech, for requests that do not set exact_prompt.",
+    ),
     _default_flag("max_new_tokens", int, "The most tokens of text"),
     _default_flag("max_pixels", int, "The most pixels of an image or a video's frame"),
 )

@@ -135,7 +135,7 @@ def _speech_warnings(passages: list[Passage], options: Options) -> list[str]:
     if limited:
         warnings.append(
             f"Words may be missing: the speech reached max_speech_tokens, which is {limit:,}, "
-            f"or {limit / CODES_A_SECOND:g} s. Raise it, or leave it out."
+            f"or {limit / CODES_A_SECOND:g} s. Give a higher one."
         )
     if runaways := len(cut) - len(limited):
         warnings.append(

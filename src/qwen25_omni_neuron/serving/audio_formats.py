@@ -5,6 +5,7 @@ import struct
 from typing import cast
 
 import av
+import numpy as np
 
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.outputs import Samples, as_pcm16
@@ -72,6 +73,8 @@ class _Compressor:
             self._encode(frame)
 
     def close(self) -> None:
+        if not self._written:  # a compressed file with no frame cannot be opened
+            self.write(np.zeros(SAMPLE_RATE // 10, np.float32))
         self._encode(None)
         self._container.close()
 

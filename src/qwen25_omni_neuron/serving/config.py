@@ -13,6 +13,7 @@ from qwen25_omni_neuron.validation import check_choice, check_whole
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
+SPEECH_DEFAULTS = ("speech_quality", "max_speech_tokens", "exact_prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class ServerConfig:
     # For requests that do not set them.
     speech_quality: str | None = None
     max_speech_tokens: int | None = None
+    exact_prompt: bool | None = None
     max_new_tokens: int | None = None
     max_pixels: int | None = None
 
@@ -70,9 +72,7 @@ class ServerConfig:
     @property
     def default_options(self) -> dict[str, Any]:
         """The request options that a server can give another default. None leaves the usual one."""
-        return {
-            name: getattr(self, name) for name in ("speech_quality", "max_speech_tokens", "max_new_tokens")
-        }
+        return {name: getattr(self, name) for name in (*SPEECH_DEFAULTS, "max_new_tokens")}
 
     @property
     def long_decodes(self) -> int:

@@ -20,12 +20,14 @@ def test_every_parameter_of_serve_can_come_from_a_variable(tmp_path):
         "SPEECH_QUALITY": "live",
         "ALLOW_FOLDER": str(tmp_path),
         "ALLOW_ANONYMOUS": "1",
+        "EXACT_PROMPT": "1",
     }
     flags = [each.opts[0] for each in cli.commands["serve"].params if isinstance(each, click.Option)]
     names = [flag[2:].upper().replace("-", "_") for flag in flags]
     variables = {name: texts.get(name, "7") for name in names}
     arguments = [f"{flag}={variables[name]}" for flag, name in zip(flags, names, strict=True)]
-    arguments[flags.index("--allow-anonymous")] = "--allow-anonymous"  # it takes no value
+    for flag in ("--allow-anonymous", "--exact-prompt"):  # they take no value
+        arguments[flags.index(flag)] = flag
     assert settings_from(variables | {"COMPILED": "here"}) == settings_from({}, "here", *arguments)
 
 

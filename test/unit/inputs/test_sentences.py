@@ -64,6 +64,8 @@ def test_the_time_to_say_a_text_is_what_a_passage_is_measured_by():
         ([f"今天下雨{COMMA}", "我们在家看书"], "", 24),
         (["no stops here,", "only a comma"], " ", 20),
         (["Well,", "ask Prof. Li today"], " ", 20),
+        (["ask Prof. Li now", "or never"], " ", 18),
+        (["it rained.", "we stayed home"], " ", 18),
         (["no marks", "whatever"], " ", 12),
         (["今天下", "雨我们", "在家"], "", 9),
         (["ab", "e\N{COMBINING ACUTE ACCENT}c"], "", 4),

@@ -68,6 +68,13 @@ def test_soundfile_reads_it_all(name, seconds, encode):
         assert 0 <= round(file.frames / RATE - seconds, 4) <= PADDING[name]
 
 
+@each_way
+@pytest.mark.parametrize("name", ["wav", "flac", "opus", "mp3"])
+def test_a_speech_with_no_sound_is_still_a_file(name, encode):
+    samples, _ = soundfile.read(io.BytesIO(encode(name, np.empty(0, np.float32))))
+    assert len(samples) < RATE / 4 and np.abs(samples).max(initial=0) < 1e-3
+
+
 def band_decibels(samples, rate):
     """The energy in each kilohertz up to 11."""
     energy, hertz = np.abs(np.fft.rfft(samples)) ** 2, np.fft.rfftfreq(len(samples), 1 / rate)

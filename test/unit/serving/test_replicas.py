@@ -215,7 +215,7 @@ def test_sessions_are_spread_keep_their_order_and_are_freed(server):
         for call, clip in zip(calls, clips, strict=True):
             heard = call.retrieve(call.until("conversation.item.done")[-1]["item"]["id"])
             assert heard["content"][0]["audio"] == b64(clip)
-        reply = calls[0].respond()
+        reply = calls[0].respond(max_speech_tokens=151)  # long enough for all its words
         assert sound_of(reply)
         assert text_of(reply) == reply[-1]["response"]["output"][0]["content"][0]["transcript"]
         for call in calls[::2]:

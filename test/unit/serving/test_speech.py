@@ -244,6 +244,7 @@ def test_openais_voices_become_ours_unless_the_checkpoint_has_the_name():
 @pytest.mark.slow
 def test_a_server_has_several_names_and_its_own_defaults(compiled):
     defaults = {"max_new_tokens": 2, "max_speech_tokens": 5, "speech_quality": "fast", "max_pixels": 3136}
+    defaults["exact_prompt"] = True
     with running_server(compiled, served_model_name=(MODEL, "tts-1"), decode_workers=1, **defaults) as server:
         client = server.client()
         assert [each.id for each in client.models.list()] == [MODEL, "tts-1"]
@@ -251,6 +252,9 @@ def test_a_server_has_several_names_and_its_own_defaults(compiled):
         assert len(speech(server, model="tts-1", response_format="pcm", extra_body={}).content) == 4 * 480 * 2
         assert server.service.options(speech_quality=None).speech_quality == "fast"
         assert server.service.options(speech_quality="high").speech_quality == "high"
+
+        assert server.service.options(exact_prompt=None).exact_prompt
+        assert not server.service.options(exact_prompt=False).exact_prompt
 
         picture(280, 280).save(file := io.BytesIO(), "PNG")
         image = {

@@ -24,11 +24,7 @@ _GAP = re.compile(
 )
 # Ends that may be in mid-sentence: an ordinal (der 2. Weltkrieg) and a quoted cry ("Go!" Tom said).
 _DOUBTFUL = re.compile(rf"(?<=\b\d\.)|(?<=\b\d\d\.)|(?<=[!?])\s?[{_QUOTES}](?!\w)")
-# Where to cut a sentence that is too long, from best to worst. A full stop in it may end an abbreviation.
-_BREAKS = [
-    re.compile(pattern)
-    for pattern in (r"[!?,;:](?=\s)|[\uff0c\uff1b\uff1a\u3001\u2014\n]", r"\.(?=\s)", r"\s")
-]
+_CLAUSE_END, _SPACE = re.compile(r"[!?,;:](?=\s)|[\uff0c\uff1b\uff1a\u3001\u2014\n]"), re.compile(r"\s")
 SYLLABLES = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # of Chinese, Japanese and Korean
 _WORD = re.compile(rf"\s*(?:[{SYLLABLES}]|[^\s{SYLLABLES}]+)")
 
@@ -71,8 +67,9 @@ def split_text(text: str, most_seconds: float, most_bytes: int) -> Iterator[str]
     text = text.strip()
     shares = (max(_seconds(each) / most_seconds, len(each.encode()) / most_bytes) for each in text)
     filled = list(accumulate(shares, initial=0.0))
-    breaks = [sentence_starts(text)]
-    breaks += [[match.end() for match in pattern.finditer(text)] for pattern in _BREAKS]
+    clauses, words = ([match.end() for match in each.finditer(text)] for each in (_CLAUSE_END, _SPACE))
+    # From best to worst. The third has the ends of sentences that are in doubt.
+    breaks = [sentence_starts(text), clauses, sorted(_sentence_ends(text, _LANGUAGES[0])), words]
     breaks.append([at for at, each in enumerate(text) if not unicodedata.category(each).startswith("M")])
     start = 0
     while start < len(text):

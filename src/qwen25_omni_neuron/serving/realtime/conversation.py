@@ -124,7 +124,8 @@ class Conversation:
     def _tokens(self, items: list[Item], settings: Settings) -> float:
         prompts: Any = self._service.omni.engine.model.prompts
         messages = _messages(items, settings)
-        speaking = settings.speaks and not settings.exact_prompt
+        options = self._service.options(exact_prompt=settings.exact_prompt)
+        speaking = settings.speaks and not options.exact_prompt
         try:
             return prompts.count(messages, speaking=speaking, tools=settings.chat_tools).prompt_tokens
         except InputError as error:

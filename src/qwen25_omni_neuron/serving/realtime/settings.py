@@ -17,6 +17,7 @@ from pydantic_core import PydanticCustomError
 from qwen25_omni_neuron.engine.json_options import MAX_TOOLS, MODES, checked_tools
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, Options
 from qwen25_omni_neuron.serving.chat.ignored import ignored_fields
+from qwen25_omni_neuron.serving.config import SPEECH_DEFAULTS
 from qwen25_omni_neuron.serving.http.errors import unsupported
 from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
 from qwen25_omni_neuron.serving.service import Service
@@ -188,6 +189,7 @@ class _ReplySettings(Fields):
         "input_audio_transcription": "audio.input.transcription",
         "turn_detection": "audio.input.turn_detection",
     }
+    NULLABLE: ClassVar = {*SPEECH_DEFAULTS, "seed", "temperature", "speech_temperature"}
 
     instructions: Text = ""
     output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1, max_length=2)

@@ -101,6 +101,12 @@ def test_speech_is_live_by_default_and_an_update_changes_only_what_it_names(serv
     assert len(sound_of(first)) == 2 * 16 * 240
 
 
+def test_null_gives_one_of_our_options_its_default_again(server):
+    with realtime_call(server) as call:
+        session = call.update(max_speech_tokens=None)
+    assert session.get("max_speech_tokens") is None and session["seed"] == 1
+
+
 def test_after_a_truncation_the_model_sees_only_what_was_heard(server):
     with realtime_call(server, max_output_tokens=40, max_speech_tokens=130) as call:
         call.write("Hello")

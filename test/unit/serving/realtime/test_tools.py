@@ -110,7 +110,7 @@ def test_text_before_a_call_is_an_item_of_its_own(server, seen):
 
 @pytest.mark.slow
 def test_speech_before_a_call_is_that_of_the_words_alone(server, seen):
-    with realtime_call(server, tools=[TIDE], audio=PUSH_TO_TALK) as call:
+    with realtime_call(server, tools=[TIDE], audio=PUSH_TO_TALK, max_speech_tokens=61) as call:
         call.write("When?")
         alone, (said,) = respond_with(server, call, "I will look.")
         call.send("conversation.item.delete", item_id=said["id"])
