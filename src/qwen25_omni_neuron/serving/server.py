@@ -118,11 +118,11 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
         asyncio.get_running_loop().add_signal_handler(number, _stop, service, signals, number)
     serving = asyncio.ensure_future(http.serve([listener]))
     try:
-        loading = in_background(service.load)
+        loading = asyncio.wrap_future(in_background(service.load))
         while not loading.done():
             if signals:
                 return None
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.wait([loading], timeout=TICK_SECONDS)
         loading.result()
         host, port = listener.getsockname()[:2]
         log.info("Serving %s at %s", service.model_name, url_of(host, port))
