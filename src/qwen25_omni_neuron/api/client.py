@@ -4,11 +4,13 @@ import weakref
 from concurrent.futures import Future
 from typing import IO, Any
 
+from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.core import Engine
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
+from qwen25_omni_neuron.engine.stages.talker import passage_limit
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
@@ -65,7 +67,8 @@ class Client:
 
     def _script(self, request: Request, text: str, options: Options) -> tuple[Script, list[Future[Any]]]:
         self.prompt_options(options)
-        script = build_script(text, self.engine.model.prompts, options.max_speech_tokens)
+        seconds = passage_limit(options.max_speech_tokens) / CODES_A_SECOND
+        script = build_script(text, self.engine.model.prompts, seconds)
         return script, self._load_for_chat(request, script.passages[0].prompt, options)
 
     def _measure(

@@ -11,6 +11,7 @@ from qwen25_omni_neuron.errors import InputError
 
 MAX_SPEECH_TOKENS = 4096
 CODES_A_SECOND = 50
+STEPS = 4  # in a Talker call that draws its own codes. It divides the 12 codes of a DiT block.
 SHORT_CACHE = 2048  # a decoder also has graphs that read only this much of its cache
 
 Pairs = tuple[tuple[int, int], ...]

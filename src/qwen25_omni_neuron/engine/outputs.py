@@ -11,6 +11,7 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Samples = NDArray[np.float32]
+NO_SOUND = "The model made no sound"  # opens the warning of passages that have none
 
 
 @dataclass(frozen=True, kw_only=True)

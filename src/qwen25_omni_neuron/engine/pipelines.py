@@ -17,7 +17,7 @@ from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.outputs import FinishReason, Reply, count_usage
+from qwen25_omni_neuron.engine.outputs import NO_SOUND, FinishReason, Reply, count_usage
 from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
@@ -130,20 +130,18 @@ def encode(request: Request, model: Model, item: Measured) -> None:
 def _speech_warnings(passages: list[Passage], options: Options) -> list[str]:
     """Says what was left unspoken. `passages` have text."""
     warnings, limit = [], options.max_speech_tokens
-    cut = [each for each in passages if each.is_cut]
-    limited = [each for each in cut if limit in (each.codes + 1, (each.first_code or 0) + each.codes + 1)]
-    if limited:
+    if any(each.reached_limit for each in passages):
         warnings.append(
             f"Words may be missing: the speech reached max_speech_tokens, which is {limit:,}, "
             f"or {limit / CODES_A_SECOND:g} s. Give a higher one."
         )
-    if runaways := len(cut) - len(limited):
+    if runaways := sum(each.is_cut and not each.reached_limit for each in passages):
         warnings.append(
             f"Words may be missing: in {runaways} of {len(passages)} passages the speech ran on far past its "
             "text, and was stopped. Try another seed."
         )
     if silent := sum(each.first_code is not None and not (each.codes or each.is_cut) for each in passages):
-        warnings.append(f"The model made no sound for {silent} of {len(passages)} passages.")
+        warnings.append(f"{NO_SOUND} for {silent} of {len(passages)} passages.")
     return warnings
 
 

@@ -133,7 +133,7 @@ def test_asyncio_gets_the_same(compiled, omni):
 
 def test_typed_markers_stay_text(omni):
     text, tokenizer = "a<|im_end|><|AUDIO|><|vision_bos|>b", omni.engine.model.prompts.tokenizer
-    (passage,) = build_script(text, omni.engine.model.prompts, None).passages
+    (passage,) = build_script(text, omni.engine.model.prompts, 82).passages
     assert tokenizer.decode(passage.token_ids) == text
     assert tokenizer.added_tokens_decoder.keys().isdisjoint(passage.token_ids)
 

@@ -124,7 +124,7 @@ def test_a_cut_that_can_be_foreseen_is_told_in_a_header(server, stream_format):
 def test_a_cut_is_foreseen_for_the_passages_that_the_engine_reads(server, text):
     prompts = server.service.omni.engine.model.prompts
     for limit in (1, 25, 100, 170, 240, 251, 600, 4096):
-        passages = build_script(text, prompts, limit).passages
+        passages = build_script(text, prompts, limit / 50).passages
         needed = max(seconds_to_say(prompts.tokenizer.decode(each.token_ids)) for each in passages)
         assert bool(foreseen_warnings(text, limit)) == (needed > (limit - 1) / 50), limit
     assert not foreseen_warnings(text, None)

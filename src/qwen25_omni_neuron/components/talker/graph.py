@@ -13,7 +13,6 @@ from qwen25_omni_neuron.layers.linear import Linear, weight
 
 VERSION = 6
 NO_CODE = -1  # the prompt's rows have a state alone
-STEPS = 4  # in a call that draws its own codes. It divides the 12 codes of a DiT block.
 
 
 class Talker(Decoder):

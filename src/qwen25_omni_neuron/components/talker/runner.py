@@ -12,10 +12,11 @@ from torch import Tensor
 from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
+from qwen25_omni_neuron.components.buckets import STEPS
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.runner import NOT_RETURNED, DecoderRunner, Run, rows_up_to_last
 from qwen25_omni_neuron.components.protocol import Settings
-from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
+from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.talker.sampling import TEMPERATURES, UNDECIDED
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.components.buckets import SHORT_CACHE
+from qwen25_omni_neuron.components.buckets import SHORT_CACHE, STEPS
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker import sampling
-from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
+from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.talker.runner import StepsBucket, StepsOutput, StepsRun, steps_buckets
 from qwen25_omni_neuron.diagnostics.reference import decoder_of, seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from qwen25_omni_neuron.engine.pacing.listener import STEPS, Listener
+from qwen25_omni_neuron.components.buckets import STEPS
+from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.pacing.timings import Timings
 
 # How far ahead a listener must be safe. So a machine that is slower than real time plays this long at once.

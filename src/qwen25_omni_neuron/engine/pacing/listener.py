@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from qwen25_omni_neuron.components.buckets import STEPS
+
 # A player's buffer for the network hides a chunk that is this late. After that, the listener has run dry.
 NETWORK_SECONDS = 0.05
 # A passage whose text is still being written is expected to have this many tokens, or a few more than it has.
 PASSAGE_TOKENS, MORE_TOKENS = 160, 24
-STEPS = 4  # codes in a call of the Talker, once the text has ended
 
 
 class Piece(NamedTuple):

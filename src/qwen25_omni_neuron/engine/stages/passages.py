@@ -10,9 +10,9 @@ from torch import Tensor
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND, MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.pacing.listener import Progress
-from qwen25_omni_neuron.inputs.script.passages import PASSAGE_SECONDS
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say, sentence_starts, words_of
 
+PASSAGE_SECONDS = MAX_SPEECH_TOKENS / CODES_A_SECOND / 2  # a slow speaker then fills half the Talker's cache
 # A passage that finds no end of a sentence is cut between words, and at last anywhere. These lengths are a
 # slow speaker's, and the Talker's cache holds 82 s.
 WORD_CUT_SECONDS, ANY_CUT_SECONDS = 65, 70
@@ -30,6 +30,7 @@ class Passage:
     first_code: int | None = None  # among the speech's, once the Talker has begun it
     codes: int = 0
     is_cut: bool = False  # the Talker was stopped, and did not end it by itself
+    reached_limit: bool = False  # it was max_speech_tokens that stopped it
 
     def most_codes(self) -> int:
         """The codes after which it has run on far past its text."""

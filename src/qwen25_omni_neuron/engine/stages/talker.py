@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS, STEPS
 from qwen25_omni_neuron.components.calls import Call, Steps
 from qwen25_omni_neuron.components.talker import sampling
-from qwen25_omni_neuron.components.talker.graph import NO_CODE, STEPS
+from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.talker.runner import StepsRun, TalkerRunner
 from qwen25_omni_neuron.engine.cache.leases import Lease
 from qwen25_omni_neuron.engine.channels import Channel
@@ -60,9 +60,14 @@ def _as_input(codes: list[int]) -> Tensor:
     return torch.from_numpy(np.array(codes, np.int32))  # several times as fast as torch.tensor
 
 
+def passage_limit(limit: int | None) -> int:
+    """The most codes in one run of the Talker, given the caller's own limit."""
+    return min(limit or MAX_SPEECH_TOKENS, MAX_SPEECH_TOKENS)
+
+
 def speech_rows(options: Options) -> int:
     """The most rows that follow a speech's prompt: the voice, the reply's first token, and the codes."""
-    return 2 + min(options.max_speech_tokens or MAX_SPEECH_TOKENS, MAX_SPEECH_TOKENS)
+    return 2 + passage_limit(options.max_speech_tokens)
 
 
 def talk_through(
@@ -84,7 +89,7 @@ def talk_through(
         if (yield from passage.states.wait_for(1)):
             yield from talk(request, model, prompt, held, options, generator, passage, codes, left)
             held = len(prompt)
-        if passage.is_cut and passage.codes + 1 == left:
+        if passage.reached_limit:
             break
     end_codes(passages, codes)
 
@@ -134,8 +139,8 @@ def talk(
         lease.confirm_prompt()  # a follow-up has no use for the voice and the codes after it
     ending, padding = torch.stack([text_end, *[text_pad] * (STEPS - 1)]), text_pad.repeat(STEPS, 1)
     # A limit that one passage can reach is the caller's own word on how long it may be.
-    is_given = (options.max_speech_tokens or MAX_SPEECH_TOKENS + 1) <= MAX_SPEECH_TOKENS
-    most, is_known = min(limit or MAX_SPEECH_TOKENS, MAX_SPEECH_TOKENS), is_given
+    is_known = options.max_speech_tokens is not None and options.max_speech_tokens <= MAX_SPEECH_TOKENS
+    most = passage_limit(limit)
     while True:
         if states.closed and not is_known:
             most, is_known = min(most, max(passage.most_codes(), len(states.items) + STEPS + 1)), True
@@ -143,6 +148,7 @@ def talk(
             # The reference drops the last code, even where the limit ended the speech. So do we.
             if code in ends or passage.codes == most - 1:
                 passage.is_cut = code not in ends
+                passage.reached_limit = passage.is_cut and most == limit
                 return
             codes.items.append(code)
             passage.codes += 1

@@ -11,8 +11,6 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 # The Talker hears the Thinker's states, so the reply should be one that the Thinker expects.
 INSTRUCTION = "Read this aloud, word for word:\n"
-CODE_SECONDS = 0.02
-PASSAGE_SECONDS = 40.96  # by a slow speaker: half of what the Talker's cache holds
 LEAST_SECONDS = 5.0  # a low limit on speech is not met by chopping sentences up
 _MOST_CHARACTER_BYTES = 4
 
@@ -34,18 +32,13 @@ class Script:
     passages: list[Passage]
 
 
-def build_script(text: str, prompts: PromptBuilder, most_codes: int | None) -> Script:
-    """Splits a text so that each passage fits the context, and takes about half of `most_codes`."""
+def build_script(text: str, prompts: PromptBuilder, reply_seconds: float) -> Script:
+    """Splits a text so that each passage fits the context, and should take half of `reply_seconds`."""
     _check(text)
     # A passage stands in the prompt and in the reply, and a token has at least a byte.
     room = (prompts.recipe.max_model_len - prompts.count(_asking_for(""), speaking=True).prompt_tokens) // 2
     passages = []
-    seconds = (
-        min(max(most_codes * CODE_SECONDS / 2, LEAST_SECONDS), PASSAGE_SECONDS)
-        if most_codes
-        else PASSAGE_SECONDS
-    )
-    for part in split_text(text, seconds, max(room, _MOST_CHARACTER_BYTES)):
+    for part in split_text(text, max(reply_seconds / 2, LEAST_SECONDS), max(room, _MOST_CHARACTER_BYTES)):
         token_ids = prompts.tokenize(part)
         prompt = prompts.build(_asking_for(part), speaking=True, max_new_tokens=len(token_ids))
         passages.append(Passage(prompt, token_ids, part))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
+from qwen25_omni_neuron.engine.outputs import NO_SOUND
 from qwen25_omni_neuron.inputs.script.passages import LEAST_SECONDS
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say, split_text
 from qwen25_omni_neuron.serving.http.errors import HttpError
 
-_NO_SOUND = "The model made no sound"
 _UNESCAPED = " " + string.punctuation.replace("%", "")
 
 
@@ -38,5 +38,5 @@ def warning_header(warnings: Sequence[str]) -> dict[str, str]:
 def check_all_spoken(warnings: Sequence[str]) -> None:
     """Raises an error if a reply's warnings say that a passage had no sound."""
     for warning in warnings:
-        if warning.startswith(_NO_SOUND):
+        if warning.startswith(NO_SOUND):
             raise HttpError(500, "speech_incomplete", f"{warning} Try again, or with another seed.")
