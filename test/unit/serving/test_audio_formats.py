@@ -2,16 +2,15 @@
 
 import base64
 import io
-import shutil
 
 import av
 import numpy as np
 import pytest
 import soundfile
-from playwright.sync_api import sync_playwright
 
 from qwen25_omni_neuron.serving.audio_formats import FileEncoder, encode_file
 from qwen25_omni_neuron.serving.chat.audio import StreamEncoder
+from support.chromium import chromium
 
 RATE = 24000
 # How many seconds each format may add: a lossy codec has a delay, and fills its last frame.
@@ -44,11 +43,8 @@ each_length = pytest.mark.parametrize("seconds", [0.24, 3.01, 20])
 
 @pytest.fixture(scope="module")
 def tab():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH.")
-    flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+    with chromium() as browser:
+        yield browser.new_page()
 
 
 @each_way

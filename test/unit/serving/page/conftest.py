@@ -1,24 +1,16 @@
 """The page, in Chromium with a fake microphone, against a real server."""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.chromium import chromium
 from support.page import CAPS, CHAT
 from support.serving import MODEL, running_server
 
-FLAGS = [
-    "--use-fake-device-for-media-stream",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 WATCH_SOUND = """
 window.played = []; window.stopped = 0;
 const node = AudioBufferSourceNode.prototype, { start, stop } = node;
@@ -49,11 +41,9 @@ def browser_flags():
 @pytest.fixture(scope="module")
 def browser(server, browser_flags):
     """The server comes first, because it cannot load once Playwright's event loop holds this thread."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH.")
     expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS + browser_flags)
+    with chromium(*browser_flags) as launched:
+        yield launched
 
 
 @pytest.fixture
