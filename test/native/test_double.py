@@ -493,7 +493,10 @@ def test_trial(trials, name):
     print(name, file=server.stdin, flush=True)
     outcomes = json.loads(server.stdout.readline())
     if isinstance(expected, str):
-        assert {str(outcome)[: len(expected)] for outcome in outcomes if outcome} == {expected}, outcomes
+        if name == "waiting_for_the_device_without_a_meeting":  # its last rank exits
+            assert outcomes.pop() is None
+            ranks -= 1
+        assert [str(outcome)[: len(expected)] for outcome in outcomes] == [expected] * ranks, outcomes
     else:
         assert outcomes == [expected] * ranks
     recorded = len(sdk.events("refusal")) > earlier

@@ -300,7 +300,7 @@ def test_one_slot_is_named_as_the_bottleneck(live, machine, monkeypatch):
 def test_a_machine_slower_than_real_time_ends_each_voice_before_the_next(live, machine):
     slow = timed(machine, lambda *name: 10 * seconds_like_a_chip(*name))
     playbacks = Simulation(slow).play([(0, live)] * 3)
-    assert [each.end for each in playbacks] == pytest.approx([n * playbacks[0].end for n in (1, 2, 3)], 0.01)
+    assert [each.end for each in playbacks] == pytest.approx([n * playbacks[0].end for n in (1, 2, 3)])
 
 
 def test_text_goes_on_under_overload(live, machine):
