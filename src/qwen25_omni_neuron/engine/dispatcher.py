@@ -234,7 +234,7 @@ class Dispatcher:
                 if now < request.held_until:
                     return
                 if hold := self.pacer.hold(listener, self._listeners(), now, len(self.running) == 1):
-                    request.held_until = now + min(hold / 2, RECHECK_SECONDS)
+                    request.held_until, listener.is_held = now + min(hold / 2, RECHECK_SECONDS), True
                     return
             listener.receive(now)
         request.mark("first_audio")

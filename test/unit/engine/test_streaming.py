@@ -198,7 +198,9 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(omni, monkeypatc
     with graph_calls(omni, "dit") as calls:
         stalled = omni.stream(HELLO, max_speech_tokens=101, speech_quality="fast", **SPEECH)
         assert len(omni.generate(HELLO, max_new_tokens=50).token_ids) == 50  # it needs the only slot
-        assert len(calls) <= 3 * 3  # two chunks of 0.24 s, and one that was begun before those were made
+        request = stalled._request
+        wait_until(lambda: request.waits_for_reader and request.chunks_sent >= 2)
+        assert len(calls) == 2 * 3  # two chunks of 0.24 s
         assert sum(map(len, chunks_of(stalled))) == 100 * 480
 
 

@@ -60,6 +60,7 @@ class Listener:
     origin: float = 0.0  # when its speech began to play, but for any pauses
     made: float = 0.0  # seconds of sound
     sent: float = 0.0
+    is_held: bool = False  # its unsent sound is kept back, and is not merely about to go
     _planned_for: int = -1
     _pieces: list[Piece] = field(default_factory=list)
     _later: Iterator[Piece] = field(default_factory=lambda: iter(()))
@@ -78,7 +79,7 @@ class Listener:
         """Notes that they got all the sound that has been made."""
         if not self.is_playing(now):
             self.origin = now - self.sent
-        self.sent = self.made
+        self.sent, self.is_held = self.made, False
 
     def pieces(self) -> Iterator[tuple[int, Piece]]:
         """Yields each piece whose sound is not all made, with its number, as far as the speech may go."""

@@ -58,7 +58,7 @@ def make_mel(
 
 def _wait_for_reader(request: Request, listener: Listener, stream: MelStream, samples: int) -> Steps[None]:
     def unread() -> float:
-        held_back = (listener.made - listener.sent) * listener.speed
+        held_back = (listener.made - listener.sent) * listener.speed if listener.is_held else 0
         return (samples - request.samples_read) / SAMPLE_RATE - held_back
 
     request.waits_for_reader = True
