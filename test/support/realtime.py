@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import subprocess
+import threading
 from contextlib import contextmanager
 from functools import cache
 
@@ -16,11 +17,18 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 from support.serving import MODEL
+from support.spying import graph_calls, is_idle, wait_until
 
 RATE = 24000
 # A random stand-in never stops by itself. Its speech is short enough for one block and a bit.
 SHORT = {"max_output_tokens": 5, "max_speech_tokens": 15, "speech_quality": "fast", "seed": 1}
 PUSH_TO_TALK = {"input": {"turn_detection": None}}
+DETECT_ONLY = {"input": {"turn_detection": {"type": "server_vad", "create_response": False}}}
+TEXT = {"output_modalities": ["text"], "audio": PUSH_TO_TALK}
+ENDLESS = {"max_output_tokens": 200, "max_speech_tokens": 4000}  # a test ends long before such a reply does
+STARTED, STOPPED = (f"input_audio_buffer.speech_{name}" for name in ("started", "stopped"))
+COMMITTED = "input_audio_buffer.committed"
+TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
 _EVENT = TypeAdapter(RealtimeServerEvent)
 
 
@@ -68,9 +76,9 @@ class Call:
     def send(self, kind, /, **fields):
         self.connection.send({"type": kind, **fields})
 
-    def receive(self):
+    def receive(self, timeout=120):
         # The client's own `recv` accepts events with fields missing, and can wait for ever.
-        event = json.loads(self.connection._connection.recv(timeout=120))
+        event = json.loads(self.connection._connection.recv(timeout))
         _EVENT.validate_python(event, strict=True)
         self.log.append(event)
         return event
@@ -100,6 +108,17 @@ class Call:
         for start in range(0, len(data), piece):
             self.send("input_audio_buffer.append", audio=b64(data[start : start + piece]))
 
+    def commit(self, *sounds):
+        """Appends the sounds as one turn, and returns the event of its item."""
+        self.play(*sounds, piece=10**6)
+        self.send("input_audio_buffer.commit")
+        return self.until("conversation.item.done")[-1]
+
+    def refusal(self, kind, /, **fields):
+        """The error that an event gets."""
+        self.send(kind, **fields)
+        return self.until("error")[-1]["error"]
+
     def write(self, text, role="user", **fields):
         part = {"type": "output_text" if role == "assistant" else "input_text", "text": text}
         return self.add({"role": role, "content": [part]}, **fields)
@@ -124,3 +143,39 @@ def realtime_call(server, api_key="none", **session):
         call.until("session.created")
         call.update(**SHORT | session)
         yield call
+
+
+@contextmanager
+def held_reply(server, call):
+    """Starts a reply that cannot end before the block does."""
+    reached, released = threading.Event(), threading.Event()
+    with graph_calls(
+        server.service.omni, "thinker", before=lambda *_: (reached.set(), released.wait())
+    ) as calls:
+        try:
+            call.write("Hello")
+            call.send("response.create", response={"output_modalities": ["text"]})
+            wait_until(reached.is_set)
+            yield calls
+        finally:
+            released.set()
+            wait_until(lambda: is_idle(server.service.omni))
+
+
+def roles(messages):
+    return [message["role"] for message in messages]
+
+
+def times(events):
+    starts, ends = of_type(events, STARTED), of_type(events, STOPPED)
+    return [(start["audio_start_ms"], end["audio_end_ms"]) for start, end in zip(starts, ends, strict=True)]
+
+
+def clip_of(call, events):
+    (committed,) = of_type(events, "input_audio_buffer.committed")
+    return base64.b64decode(call.retrieve(committed["item_id"])["content"][0]["audio"])
+
+
+def as_wav(clip):
+    soundfile.write(wav := io.BytesIO(), np.frombuffer(clip, "<i2"), RATE, format="wav")
+    return wav.getvalue()

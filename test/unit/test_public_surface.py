@@ -83,7 +83,9 @@ REQUEST = """--voice=Ethan --max-new-tokens=3 --max-speech-tokens=5 --temperatur
     --response-format={"type":"text"} --tool-choice=none --parallel-tool-calls --no-parallel-tool-calls
     --no-use-audio-in-video --exact-prompt"""
 SERVED = f"""{LOAD} --served-model-name=omni --served-model-name=tts-1 --allow-host=localhost
-    --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176 --exact-prompt"""
+    --speech-quality=live --max-speech-tokens=5 --max-new-tokens=3 --max-pixels=50176 --exact-prompt
+    --temperature=0.7 --top-k=20 --top-p=0.9 --min-p=0.05 --repetition-penalty=1.1 --presence-penalty=0.5
+    --frequency-penalty=0.5"""
 COMMANDS = {
     "bench": f"DIR {LOAD} --against=transformers --only=decode --speech-seconds=1.5 --evaluations=2 --json"
     " --voices=2 --speech-quality=live",
@@ -103,7 +105,7 @@ COMMANDS = {
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
         --max-sessions=2 --idle-seconds=1.5 --log-level=debug --log-level=info --log-level=warning
         --log-level=error --log-format=text --log-format=json
-        --replicas=2 --replicas=auto --ray-address=auto --allow-anonymous""",
+        --replicas=2 --replicas=auto --ray-address=auto --allow-anonymous --max-session-seconds=1.5""",
     "speak": f"""DIR Hi {LOAD} -o FILE --output-file=FILE --format=mp3 --voice=Ethan --max-speech-tokens=5
         --speech-temperature=0.5 --speech-quality=live --seed=0""",
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",

@@ -10,6 +10,7 @@ from qwen25_omni_neuron.cli.json_values import JsonValue, ResponseFormat
 from qwen25_omni_neuron.cli.output import flag_of
 from qwen25_omni_neuron.components.buckets import NO_SIZES
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE, OPTIONS, SCOPE_OPTIONS
+from qwen25_omni_neuron.serving.config import SAMPLING_DEFAULTS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -117,6 +118,14 @@ service_flags = combined(
     ),
     _default_flag("max_new_tokens", int, "The most tokens of text"),
     _default_flag("max_pixels", int, "The most pixels of an image or a video's frame"),
+    *(
+        click.option(
+            flag_of(name),
+            type=OPTIONS[name].kind,
+            help=f"{OPTIONS[name].help} For requests that do not set it.",
+        )
+        for name in SAMPLING_DEFAULTS
+    ),
 )
 
 request_flags = combined(

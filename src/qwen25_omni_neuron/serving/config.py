@@ -14,6 +14,8 @@ from qwen25_omni_neuron.validation import check_choice, check_whole
 LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
 SPEECH_DEFAULTS = ("speech_quality", "max_speech_tokens", "exact_prompt")
+_FILTERS = ("top_k", "top_p", "min_p")
+SAMPLING_DEFAULTS = ("temperature", *_FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +40,21 @@ class ServerConfig:
     exact_prompt: bool | None = None
     max_new_tokens: int | None = None
     max_pixels: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
     max_body_mib: int = 128
     max_queue: int = 64  # requests beyond those that run
     max_wait_seconds: float = 120
     max_voices: int | None = None  # None: as many as there are slots
     max_sessions: int = 64
-    idle_seconds: float = 600  # for a session with no event from its client, and no reply under way
+    idle_seconds: float = 600  # for a session in which nobody speaks or writes
+    max_session_seconds: float = 3600
     decode_workers: int = 3
     decode_seconds: float = 120  # of CPU time
     decode_mib: int = 8192
@@ -54,7 +64,7 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, float) and math.isnan(value):  # it passes every check of a range
+            if name.endswith("_seconds") and math.isnan(value):  # it passes every check of a range
                 message = f"{name} is not a number. Give a number of seconds, or inf for no limit."
                 raise InputError(message, code="invalid_option", option=name)
         if self.api_key and self.api_key.isspace():
@@ -65,14 +75,23 @@ class ServerConfig:
             require_loopback(self.host, "Set --api-key or QWEN25_OMNI_API_KEY")
         check_choice("log_level", self.log_level, LOG_LEVELS)
         check_choice("log_format", self.log_format, LOG_FORMATS)
-        Options(**self.default_options)
+        Options(**self._defaults)
         if self.max_pixels is not None:
             check_whole("max_pixels", self.max_pixels, 1, MAX_PIXELS)
 
     @property
-    def default_options(self) -> dict[str, Any]:
+    def _defaults(self) -> dict[str, Any]:
         """The request options that a server can give another default. None leaves the usual one."""
-        return {name: getattr(self, name) for name in (*SPEECH_DEFAULTS, "max_new_tokens")}
+        return {
+            name: getattr(self, name) for name in (*SPEECH_DEFAULTS, *SAMPLING_DEFAULTS, "max_new_tokens")
+        }
+
+    def with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Adds the server's defaults to a request's options."""
+        options = self._defaults | given
+        if not options["temperature"]:  # or a greedy request would be warned of options that it never set
+            options |= {name: given.get(name) for name in _FILTERS}
+        return options
 
     @property
     def long_decodes(self) -> int:

@@ -115,7 +115,7 @@ class Service:
         given = {name: value for name, value in given.items() if value is not None}
         if isinstance(given.get("voice"), str):
             given["voice"] = voice_named(given["voice"], self.info.voices)
-        return Options(**self.config.default_options | given)
+        return Options(**self.config.with_defaults(given))
 
     def check_engine(self) -> str | None:
         """If the engine has died or hangs, fails all requests and returns why. Call it regularly."""
@@ -153,9 +153,18 @@ class Service:
 
     @asynccontextmanager
     async def stream(
-        self, messages: Any, options: Options, *, exact_speech: bool, session: str | None = None
+        self,
+        messages: Any,
+        options: Options,
+        *,
+        exact_speech: bool,
+        session: str | None = None,
+        speed: float = 1,
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """Yields a request's events once the engine has admitted it. Leaving the block stops the work."""
+        """Yields a request's events once the engine has admitted it. Leaving the block stops the work.
+
+        `speed` is how fast its speech will be played.
+        """
         began = time.perf_counter()
         with ExitStack() as queued:
             with self.preparing():
@@ -163,6 +172,7 @@ class Service:
                 stream = self.omni.stream_prompt(
                     prompt, options, exact_speech=exact_speech, began=began, session=session
                 )
+                stream.speed = speed
                 await self._submit(stream)
             async with self._admitted(stream, waited, plays=not exact_speech) as events:
                 queued.close()
@@ -170,7 +180,7 @@ class Service:
 
     @asynccontextmanager
     async def speak(self, text: str, options: Options, speed: float) -> AsyncIterator[AsyncIterator[Event]]:
-        """The same as `stream`, for a text that is read aloud, and played at this speed."""
+        """The same as `stream`, for a text that is read aloud."""
         with self.preparing():
             given = {name: getattr(options, name) for name in SPEECH_OPTIONS}
             stream = self.omni.stream_speech(text, **given)

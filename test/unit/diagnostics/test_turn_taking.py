@@ -3,8 +3,8 @@
 import math
 
 from qwen25_omni_neuron.diagnostics.turn_taking import CONFIRM_SECONDS, START_SECONDS
+from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
 from qwen25_omni_neuron.serving.realtime.listening import TAIL_MS
-from qwen25_omni_neuron.serving.realtime.settings import TurnDetection
 from qwen25_omni_neuron.serving.realtime.voice_activity import WINDOW_MS
 
 

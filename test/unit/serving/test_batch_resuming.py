@@ -184,6 +184,8 @@ def test_a_pipe_is_left_for_the_request_to_read(tmp_path):
         ({"max_new_tokens": 5}, HI, LIMITED),
         ({"max_new_tokens": 5}, {"input": "Hi"}, {"file": "a.wav"}),
         ({"max_pixels": 5000}, {"messages": user({"image": "a"})}, {"messages": user({"audio": "a"})}),
+        ({"temperature": 0.5}, {"input": "Hi"}, {"file": "a.wav"}),
+        ({"repetition_penalty": 1.1}, HI, {**HI, "repetition_penalty": 1}),
         ({"speech_quality": "fast"}, {**HI, "modalities": ["audio"]}, HI),
         (
             {"max_speech_tokens": 5},

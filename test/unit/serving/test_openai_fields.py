@@ -205,6 +205,8 @@ def test_realtime(server, runs, samples):
     walk.run(RealtimeClientEventParam)
     assert walk.silent == {
         *("event_id", "item.object", "item.status"),  # labels
+        *("response.input.id", "response.input.object", "response.input.status"),  # and again
+        "response.input.call_id",  # ids matter once there is a result
         "response.audio.output.format.rate",  # it has one value
     }
     assert {"response.tools.description", "session.audio.input.turn_detection.threshold"} <= walk.effective

@@ -102,8 +102,10 @@ def test_the_example_config_asks_for_whole_chips(build_application, manifest_wit
     monkeypatch.setenv("QWEN25_OMNI_API_KEY", "secret")
     args = entry["args"] | {"compiled": folder, "replicas": "3", "drain_seconds": "7"}
     args |= {"served_model_name": ["omni", "tts-1"], "max_new_tokens": "9", "max_pixels": "3136"}
+    args |= {"repetition_penalty": "1.1", "exact_prompt": "true"}
     config, engines, _ = build_application(args)._bound_deployment.init_args
     assert (config.api_key, config.drain_seconds) == ("secret", 7)
+    assert (config.repetition_penalty, config.exact_prompt) == (1.1, True)
     assert (config.model_names, config.max_new_tokens, config.max_pixels) == (["omni", "tts-1"], 9, 3136)
     assert engines._bound_deployment.num_replicas == 3
     assert engines._bound_deployment.ray_actor_options["resources"] == {"neuron_cores": 4}

@@ -69,12 +69,13 @@ def _with_variables(command: click.Command) -> click.Command:
 @_setting("--max-wait-seconds", SECONDS, "Refuse a request that has waited this long, with status 429.")
 @_setting("--max-voices", POSITIVE, "The most spoken replies at once.  [default: as many as can run]")
 @_setting("--max-sessions", POSITIVE, "The most realtime sessions at once.")
-@_setting("--idle-seconds", SECONDS, "End a realtime session in which nothing has happened for this long.")
+@_setting("--idle-seconds", SECONDS, "End a realtime session in which nobody speaks or writes for this long.")
+@_setting("--max-session-seconds", SECONDS, "End a realtime session that has lasted this long.")
 @_setting("--decode-workers", POSITIVE, "Decode the media of this many requests at once.")
 @_setting("--decode-seconds", SECONDS, "The CPU time allowed for reading one request's media.")
 @_setting("--decode-mib", POSITIVE, "The memory allowed for decoding one request's media.")
 @_setting("--stall-seconds", SECONDS, "A client that stops reading for this long is dropped.")
-@_setting("--drain-seconds", SECONDS, "After SIGTERM, give running replies this long to finish.")
+@_setting("--drain-seconds", SECONDS, "After SIGTERM, give running replies and calls this long to finish.")
 @_setting("--hang-seconds", SECONDS, "Treat the engine as hung if one model call takes this long.")
 @click.option(
     "--replicas",

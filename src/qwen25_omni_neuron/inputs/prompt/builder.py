@@ -158,7 +158,10 @@ class PromptBuilder:
     def prepare(self, part: ContentPart, access: Access) -> Prepared:
         """Reads one media item for good, so that later prompts with it cost no decoding."""
         measured = self.measure(part, access=access)
-        return Prepared(measured.extent, {kind: make() for kind, make in measured.makers.items()})
+        media = {kind: make() for kind, make in measured.makers.items()}
+        return Prepared(
+            measured.extent, media, (*measured.warnings, *measured.late_warnings), measured.original
+        )
 
     def _draft(
         self,

@@ -40,6 +40,7 @@ class Measured:
     makers: dict[Modality, Callable[[], Pictures | Sound | Encoded]]  # one for each encoder input
     warnings: tuple[str, ...] = ()
     late_warnings: Sequence[str] = ()  # filled by the makers, which may come upon damage
+    original: Size | None = None  # of an image
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,8 @@ class Prepared:
 
     extent: Extent
     media: dict[Modality, Pictures | Sound | Encoded]
+    warnings: tuple[str, ...]  # for whoever read it. The prompts do not repeat them.
+    original: Size | None  # of an image
 
     def measured(self) -> Measured:
         """Its size, and makers that have nothing left to do."""
@@ -189,6 +192,7 @@ class MediaReader:
             # Decoded again, so that many photos are never held at full size together.
             {"image": lambda: self.features.image(read_image(still.item), scaling)},
             still.warnings + scaling.warnings,
+            original=still.size,
         )
 
     def _shrunk_image(self, still: _Still, tokens: int, usual: Measured) -> Measured:

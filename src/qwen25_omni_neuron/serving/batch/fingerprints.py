@@ -13,7 +13,7 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
 from qwen25_omni_neuron.inputs.sources.opening import path_in
-from qwen25_omni_neuron.serving.config import SPEECH_DEFAULTS, ServerConfig
+from qwen25_omni_neuron.serving.config import SAMPLING_DEFAULTS, SPEECH_DEFAULTS, ServerConfig
 from qwen25_omni_neuron.serving.responses.input import Conversation, Json
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -60,6 +60,7 @@ class Fingerprints:
             "max_new_tokens": is_chat and all(body.get(name) is None for name in _TOKEN_LIMITS),
             "max_pixels": any(item.modality != "audio" and not item.embedded for item in items),
             **{name: speaks and body.get(name) is None for name in SPEECH_DEFAULTS},
+            **{name: is_chat and body.get(name) is None for name in SAMPLING_DEFAULTS},
         }
         flags = {name: getattr(self._config, name) for name in applies if applies[name]}
         return {name: value for name, value in flags.items() if value is not None}

@@ -2,7 +2,7 @@
 
 import base64
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import av
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.engine.outputs import Samples, as_pcm16
 from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.speech.tempo import Tempo
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Format:
             return np.empty(0, np.int16)
         frames = self._context("r").decode(av.Packet(data))
         return np.concatenate([frame.to_ndarray()[0] for frame in frames])
+
+    def as_part(self, data: bytes) -> dict[str, Any]:
+        """Returns the sound as a part of a message."""
+        return {"type": "audio", "audio": self.decode(data), "sample_rate": self.rate}
 
     def encode(self, samples: NDArray[np.int16]) -> bytes:
         """Returns the bytes of these samples."""
@@ -56,14 +61,21 @@ FORMATS = {
 
 
 class SpeechEncoder:
-    """Converts one reply's speech to a format, a chunk at a time."""
+    """Converts one reply's speech to a speed and a format, a chunk at a time."""
 
-    def __init__(self, wanted: Format) -> None:
-        self._format = wanted
+    def __init__(self, wanted: Format, speed: float) -> None:
+        self._format, self._tempo = wanted, Tempo(speed)
         self._resampler = soxr.ResampleStream(SAMPLE_RATE, wanted.rate, 1)
 
-    def push(self, samples: Samples, last: bool = False) -> bytes:
-        """Returns the bytes that are ready. The resampler holds back a little until `last`."""
+    def push(self, samples: Samples) -> bytes:
+        """Returns the bytes that are ready."""
+        return self._encode(self._tempo.push(samples), last=False)
+
+    def finish(self) -> bytes:
+        """Returns the little that was held back."""
+        return self._encode(self._tempo.finish(), last=True)
+
+    def _encode(self, samples: Samples, last: bool) -> bytes:
         if self._format.rate != SAMPLE_RATE:
             samples = self._resampler.resample_chunk(samples, last).clip(-1, 1)
         return self._format.encode(as_pcm16(samples))

@@ -6,9 +6,8 @@ Times are milliseconds of sound since the session began, so nothing here depends
 from collections.abc import AsyncIterator
 from enum import Enum, auto
 
-from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
 from qwen25_omni_neuron.serving.realtime.formats import Format
-from qwen25_omni_neuron.serving.realtime.settings import TurnDetection
 from qwen25_omni_neuron.serving.realtime.voice_activity import WINDOW_MS, VoiceActivity
 
 ONSET_MS = 2 * WINDOW_MS  # less is a click
@@ -24,19 +23,22 @@ class Turn(Enum):
     PAUSED = auto()  # it may be over
     RESUMED = auto()
     ENDED = auto()
+    TIMED_OUT = auto()  # the user has said nothing for `idle_timeout_ms`, and that is their turn
 
 
 class InputBuffer:
-    """The sound that has not been committed, in the client's own format."""
+    """The newest sound that has not been committed, in the client's own format."""
 
     def __init__(self, form: Format, most_ms: int, start_ms: int = 0) -> None:
         self.format, self.start_ms, self._most_ms = form, start_ms, most_ms
         self._data, self._activity = bytearray(), VoiceActivity(form)
+        self._taken_ms = start_ms  # where the last turn ended
         self._heard_ms = start_ms  # the detector has come this far
         self._speech_ms = 0  # in a row, before a turn starts
-        self.speaking = False
         self._silent_from: int | None = None
-        self.pause_ms: int | None = None  # where the turn's clip ends, unless the user goes on
+        self.turn_ms: int | None = None  # where the turn that was detected starts
+        self.pause_ms: int | None = None  # and where its clip ends, unless the user goes on
+        self.idle_from: float = start_ms  # since when it has been the user's turn to speak
 
     @property
     def end_ms(self) -> int:
@@ -45,50 +47,80 @@ class InputBuffer:
 
     def append(self, data: bytes) -> None:
         """Adds sound that the client will commit itself."""
-        if len(self._data) + len(data) > self._most_ms * self.format.bytes_a_ms:
-            message = f"The audio buffer holds at most {self._most_ms / 1000:g} s. Commit it or clear it."
-            raise HttpError(400, "input_audio_buffer_full", message, "audio")
         self._data += data
+        self._drop_before(self.end_ms - self._most_ms)
         self._forget_turn()  # detection may have been turned off in the middle of one
 
     async def detect(self, data: bytes, detection: TurnDetection) -> AsyncIterator[Turn]:
-        """Adds sound, and yields what happens in it. After `ENDED`, take the clip before going on."""
+        """Adds sound, and yields what happens in it. Take a turn that has ended before going on."""
         self._data += data
         while windows := min((self.end_ms - self._heard_ms) // WINDOW_MS, WINDOWS_AT_ONCE):
             sound = self._between(self._heard_ms, self._heard_ms + windows * WINDOW_MS)
             for chance in await self._activity.chances(sound):
                 self._heard_ms += WINDOW_MS
-                if change := (self._in_a_turn if self.speaking else self._between_turns)(chance, detection):
+                step = self._between_turns if self.turn_ms is None else self._in_a_turn
+                if change := step(chance, detection):
                     yield change
 
-    def clip(self) -> bytes:
-        """The turn up to its pause, or else all the whole samples."""
-        if self.pause_ms is not None:
-            return self._between(self.start_ms, self.pause_ms)
-        return bytes(self._data[: len(self._data) // self.format.sample_bytes * self.format.sample_bytes])
+    async def ends_in_speech(self) -> bool:
+        """Whether there is speech in its last second. It is for sound that `detect` has not seen."""
+        if not (windows := min((self.end_ms - self.start_ms) // WINDOW_MS, WINDOWS_AT_ONCE)):
+            return False
+        sound = self._between(self.end_ms - windows * WINDOW_MS, self.end_ms)
+        return max(await VoiceActivity(self.format).chances(sound)) >= TurnDetection().threshold
 
-    def take(self) -> bytes:
-        """Removes the clip, and ends any turn."""
-        clip = self.clip()
-        del self._data[: len(clip)]
-        self.start_ms += len(clip) // self.format.bytes_a_ms
-        self._heard_ms = max(self._heard_ms, self.start_ms)
+    def detected_clip(self) -> bytes:
+        """The detected turn, up to its pause."""
+        assert self.turn_ms is not None and self.pause_ms is not None
+        return self._between(self.turn_ms, self.pause_ms)
+
+    def whole_clip(self) -> tuple[bytes, int]:
+        """All that was appended since the last turn and fits one, and the milliseconds that do not."""
+        start = max(self.start_ms, self.end_ms - self._most_ms)
+        first = (start - self.start_ms) * self.format.bytes_a_ms
+        return bytes(self._data[first : self._whole_bytes]), start - self._taken_ms
+
+    def take_detected(self) -> None:
+        """Removes the detected turn, and all before it."""
+        assert self.pause_ms is not None
+        self._drop_before(self.pause_ms)
+        self._taken_ms = self.idle_from = self.pause_ms
         self._forget_turn()
-        return clip
+
+    def take_all(self) -> None:
+        """Removes all the whole samples, and ends any turn."""
+        self.start_ms = self._taken_ms = self._heard_ms = self.idle_from = self.end_ms
+        del self._data[: self._whole_bytes]
+        self._forget_turn()
+
+    @property
+    def _whole_bytes(self) -> int:
+        return len(self._data) - len(self._data) % self.format.sample_bytes
+
+    def _drop_before(self, time_ms: int) -> None:
+        if time_ms > self.start_ms:
+            del self._data[: (time_ms - self.start_ms) * self.format.bytes_a_ms]
+            self.start_ms, self._heard_ms = time_ms, max(self._heard_ms, time_ms)
 
     def _forget_turn(self) -> None:
-        self.speaking, self._speech_ms, self._silent_from, self.pause_ms = False, 0, None, None
+        self.turn_ms, self._speech_ms, self._silent_from, self.pause_ms = None, 0, None, None
 
     def _between_turns(self, chance: float, detection: TurnDetection) -> Turn | None:
+        self._drop_before(self._heard_ms - self._most_ms)
         self._speech_ms = self._speech_ms + WINDOW_MS if chance >= detection.threshold else 0
-        padding = min(detection.prefix_padding_ms, self._most_ms // 2)
-        needed_from = max(self.start_ms, self._heard_ms - self._speech_ms - padding)
-        del self._data[: (needed_from - self.start_ms) * self.format.bytes_a_ms]
-        self.start_ms, self.speaking = needed_from, self._speech_ms >= ONSET_MS
-        return Turn.STARTED if self.speaking else None
+        if self._speech_ms >= ONSET_MS:
+            padding = min(detection.prefix_padding_ms, self._most_ms // 2)
+            self.turn_ms = max(self.start_ms, self._heard_ms - self._speech_ms - padding)
+            return Turn.STARTED
+        timeout = detection.idle_timeout_ms
+        if timeout and not self._speech_ms and self._heard_ms - self.idle_from >= timeout:
+            self.turn_ms, self.pause_ms = max(self.start_ms, self._heard_ms - timeout), self._heard_ms
+            return Turn.TIMED_OUT
+        return None
 
     def _in_a_turn(self, chance: float, detection: TurnDetection) -> Turn | None:
-        if self._heard_ms - self.start_ms + WINDOW_MS > self._most_ms:
+        assert self.turn_ms is not None
+        if self._heard_ms - self.turn_ms + WINDOW_MS > self._most_ms:
             self.pause_ms = self.pause_ms or self._heard_ms
             return Turn.ENDED
         if chance >= detection.threshold:

@@ -1,12 +1,12 @@
-"""One reply. Its work starts at once, but the client hears of it only when it is released."""
+"""One reply. Its work can start early, and the client hears of it only when it is released."""
 
 import asyncio
 import base64
 import json
+import math
+import time
 from collections.abc import AsyncIterator
 from typing import Any
-
-import numpy as np
 
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, TextDelta, ToolCallDelta, Usage
@@ -15,99 +15,125 @@ from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.recorder import report
 from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT, current, part_of_session
 from qwen25_omni_neuron.serving.http.websockets import new_id
-from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
-from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
 from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part
-from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, Settings
-from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.realtime.messages import Messages
+from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings
+from qwen25_omni_neuron.serving.realtime.state import SessionState
+from qwen25_omni_neuron.serving.realtime.window import Fit
+
+_NO_CHANGES = ResponseSettings()
 
 
 class Response:
     """Runs a reply, and turns it into events."""
 
-    def __init__(
-        self,
-        service: Service,
-        outbox: Outbox,
-        conversation: Conversation,
-        fit: Fit,
-        settings: Settings,
-        changes: ResponseSettings,
-    ) -> None:
-        """`changes` is what the client set for this response alone, and `settings` already has it."""
-        self.id, self.fit, self.failed = new_id("resp"), fit, False
+    def __init__(self, state: SessionState, changes: ResponseSettings = _NO_CHANGES) -> None:
+        """`changes` is what the client set for this response alone. Refuses any that cannot be served."""
+        self.id, self.is_out_of_band = new_id("resp"), changes.is_out_of_band
+        self.input: list[Item] | None = None  # what it answers in place of the conversation
         self.output: list[Item] = []  # the items that the client knows of
+        self.warnings = ignored_warnings(changes.ignored())
         self.is_active = False  # the client has been told of its start, and not yet of its end
+        self.has_failed = False
+        self.has_begun = (
+            asyncio.Event()
+        )  # its first sound or its first written word has gone, or it has ended
+        self.plays_until = -math.inf  # on the clock, if the client plays its sound as it comes
+        self.task: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # `start` replaces it
+        self._state, self._outbox, self._conversation = state, state.outbox, state.conversation
+        self._changes = changes.model_copy(update={"input": None})
         self._message = Item("assistant", [], status="in_progress")
         self._calls: dict[int, CallItem] = {}
         self._earlier: set[str] = set()  # the ids of the items that its next one must follow
-        self._outbox, self._conversation = outbox, conversation
-        self._settings, self._metadata = settings, changes.metadata
-        self._warnings = ignored_warnings(changes.ignored())
-        self._part = Part("output_audio" if settings.speaks else "output_text", "")
+        self._bytes_sent, self._released = 0, asyncio.Event()
+        self._record = part_of_session("response", self.id)
+        self.take_settings()
+
+    @property
+    def has_called(self) -> bool:
+        """Whether it has given the client a function to run."""
+        return any(call.status == "completed" for call in self._calls.values())
+
+    def take_settings(self) -> None:
+        """Takes the session's settings as they are now. It keeps them from its start."""
+        settings = self._state.settings.for_response(self._changes)
+        self._options, self.settings, output = (
+            settings.options(self._state.service),
+            settings,
+            settings.audio.output,
+        )
+        self._part = Part("output_audio" if settings.speaks else "output_text", "", speed=output.speed)
         self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
         self._text_field = "transcript" if settings.speaks else "text"
-        self._encoder, self._bytes_sent = SpeechEncoder(settings.audio.output.wire_format), 0
-        self._released = asyncio.Event()
-        options = settings.options(service)
+
+    def start(self, fit: Fit) -> None:
+        """Starts the work."""
+        options = self._options
         if options.max_new_tokens:  # a limit that the context cannot hold is no fault of this turn
-            room = service.info.max_model_len - fit.tokens
+            room = self._state.service.info.max_model_len - fit.tokens
             options = Options(**vars(options) | {"max_new_tokens": min(options.max_new_tokens, room)})
-        self._record, self._metrics = part_of_session("response", self.id), service.metrics
-        self.task = asyncio.ensure_future(self._run(service, options))
+        self.input = None  # or its media would live as long as this object
+        self.warnings += options.warnings  # a reply that is cancelled would never give them
+        self.task = asyncio.ensure_future(self._run(fit.messages, options))
 
     def release(self) -> None:
         """Adds the reply to the conversation, and lets its events go."""
         self._released.set()
-        self.task.add_done_callback(lambda _: report(self._record, self._metrics))
+        self.task.add_done_callback(lambda _: report(self._record, self._state.service.metrics))
         self.is_active, self._earlier = True, {item.id for item in self._conversation.items}
         self._outbox.add("response.created", response=self._as_json("in_progress", output=[]))
-        if not self._settings.tools:  # otherwise it may hold only calls
+        if not self.settings.tools:  # otherwise it may hold only calls
             self._open_message()
 
     def cancel(self, reason: str = "client_cancelled") -> None:
-        """Stops the work. The history keeps no more of the text than was spoken."""
+        """Stops the work, and takes it that the client has stopped playing."""
         self.task.cancel()
+        self.plays_until = -math.inf
         if self.is_active:
             self._record.fail(CLIENT_LEFT, reason)
-            self._finish("cancelled", {"reason": reason})
-            if self._settings.speaks:
-                self._part.cut(self._part.sound_ms)
+            self._cut_short("cancelled", {"reason": reason})
 
-    async def _run(self, service: Service, options: Options) -> None:
+    def fail(self, error: Exception) -> None:
+        """Stops the work, and tells the client why."""
+        self.task.cancel()
+        status, body = describe(error, fatal=False)
+        self._record.fail(status, body["error"]["code"])
+        self._cut_short("failed", {"error": {key: body["error"][key] for key in ("type", "code", "message")}})
+
+    async def _run(self, messages: Messages, options: Options) -> None:
         current.set(self._record)
+        service, speed = self._state.service, self.settings.audio.output.speed
         try:
             stream = service.stream(
-                self.fit.messages, options, exact_speech=False, session=self._conversation.id
+                messages, options, exact_speech=False, session=self._conversation.id, speed=speed
             )
             async with stream as events:
                 await self._released.wait()
                 await self._relay(events)
         except Exception as error:
-            self.failed = True
+            self.has_failed = True
             await self._released.wait()
-            described = describe(error)[1]["error"]
-            self._finish("failed", {"error": {key: described[key] for key in ("type", "code", "message")}})
+            self.fail(error)
 
     async def _relay(self, events: AsyncIterator[Event]) -> None:
+        output = self.settings.audio.output
+        encoder = SpeechEncoder(output.wire_format, output.speed)
         async for event in events:
             if isinstance(event, Reply):
+                self._add_sound(encoder.finish())
                 return self._complete(event)
             if isinstance(event, ToolCallDelta):
                 self._add_to_call(event)
             elif isinstance(event, TextDelta):
-                self._open_message()
-                self._part.text = f"{self._part.text}{event.text}"
-                self._add(f"{self._text_event}.delta", delta=event.text)
+                self._add_text(event.text)
             elif isinstance(event, AudioChunk):
-                self._add_sound(self._encoder.push(event.audio))
+                self._add_sound(encoder.push(event.audio))
             await self._outbox.sent()
 
     def _complete(self, reply: Reply) -> None:
         self._record.status = 200
-        self._warnings += reply.warnings
-        self._add_sound(self._encoder.push(np.empty(0, np.float32), last=True))
+        self.warnings += reply.warnings
         if reply.spoken_text is not None:
             self._part.text, self._part.fully_spoken = reply.spoken_text, True
         if "length" in (reply.finish_reason, reply.speech_finish_reason):
@@ -115,9 +141,15 @@ class Response:
         else:
             self._finish("completed", None, reply.usage)
 
+    def _cut_short(self, status: str, details: dict[str, Any]) -> None:
+        """Ends it early. The history keeps no more of the text than was spoken."""
+        self._finish(status, details)
+        if self.settings.speaks:
+            self._part.cut(self._part.sound_ms)
+
     def _finish(self, status: str, details: dict[str, Any] | None, usage: Usage | None = None) -> None:
         self.is_active = False
-        self.fit = Fit([], [], 0)  # or the media of dropped turns would live as long as this object
+        self.has_begun.set()
         if self._message in self.output:
             self._close_message("completed" if status == "completed" else "incomplete")
         for call in self._calls.values():
@@ -129,19 +161,25 @@ class Response:
             output=[item.as_json() for item in self.output],
             usage=usage and _usage_as_json(usage),
         )
-        self._outbox.add("response.done", response=response, **warnings_field(self._warnings))
+        self._outbox.add(
+            "response.done", response=response, **warnings_field([*dict.fromkeys(self.warnings)])
+        )
 
     def _open(self, item: Item) -> None:
         """Adds an item to the conversation, before any that the user has added since the release."""
         self.output.append(item)
         self._add_item_event("added", item)
-        places = (place for place, each in enumerate(self._conversation.items, 1) if each.id in self._earlier)
-        self._conversation.insert(item, max(places, default=0))
-        self._earlier.add(item.id)
+        if not self.is_out_of_band:
+            items = enumerate(self._conversation.items, 1)
+            self._conversation.insert(
+                item, max((at for at, each in items if each.id in self._earlier), default=0)
+            )
+            self._earlier.add(item.id)
 
     def _close(self, item: Item, status: str) -> None:
         item.status = status
-        self._conversation.finish(item)
+        if not self.is_out_of_band:
+            self._conversation.finish(item)
         self._add_item_event("done", item)
 
     def _open_message(self) -> None:
@@ -151,7 +189,7 @@ class Response:
             self._add_part_event("added")
 
     def _close_message(self, status: str) -> None:
-        if self._settings.speaks:
+        if self.settings.speaks:
             self._add("response.output_audio.done")
         self._add(f"{self._text_event}.done", **{self._text_field: self._part.text})
         self._add_part_event("done")
@@ -172,11 +210,21 @@ class Response:
             )
             self._close(call, "completed")
 
+    def _add_text(self, text: str) -> None:
+        self._open_message()
+        self._part.text = f"{self._part.text}{text}"
+        self._add(f"{self._text_event}.delta", delta=text)
+        if not self.settings.speaks:
+            self.has_begun.set()
+
     def _add_sound(self, data: bytes) -> None:
         if data:
             self._open_message()
+            self.has_begun.set()
+            bytes_a_ms = self.settings.audio.output.wire_format.bytes_a_ms
             self._bytes_sent += len(data)
-            self._part.sound_ms = self._bytes_sent // self._settings.audio.output.wire_format.bytes_a_ms
+            self._part.sound_ms = self._bytes_sent // bytes_a_ms
+            self.plays_until = max(self.plays_until, time.monotonic()) + len(data) / bytes_a_ms / 1000
             self._add("response.output_audio.delta", delta=base64.b64encode(data).decode())
 
     def _add(self, kind: str, **fields: Any) -> None:
@@ -196,17 +244,16 @@ class Response:
         self._outbox.add(kind, response_id=self.id, output_index=index, item=item.as_json())
 
     def _as_json(self, status: str, **fields: Any) -> dict[str, Any]:
-        settings = self._settings.as_json()
         return {
             "object": "realtime.response",
             "id": self.id,
-            "conversation_id": self._conversation.id,
+            "conversation_id": None if self.is_out_of_band else self._conversation.id,
             "status": status,
             "status_details": None,
-            "output_modalities": ["audio" if self._settings.speaks else "text"],
-            "max_output_tokens": settings["max_output_tokens"],
-            "audio": {"output": settings["audio"]["output"]},
-            "metadata": self._metadata,
+            "output_modalities": ["audio" if self.settings.speaks else "text"],
+            "max_output_tokens": self.settings.max_output_tokens,
+            "audio": {"output": self.settings.audio.output.model_dump(exclude_none=True)},
+            "metadata": self._changes.metadata,
             **fields,
         }
 

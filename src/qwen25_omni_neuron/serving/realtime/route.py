@@ -1,4 +1,4 @@
-"""The WebSocket around a session: who gets one, how its events travel, and when it ends."""
+"""The WebSocket around a session: who gets one, and how its events travel."""
 
 import asyncio
 import math
@@ -7,14 +7,13 @@ from contextlib import suppress
 
 from starlette.websockets import WebSocket
 
+from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.http.records import current
 from qwen25_omni_neuron.serving.http.websockets import CLOSED, accept, close_with_error
-from qwen25_omni_neuron.serving.realtime.events import Outbox
+from qwen25_omni_neuron.serving.realtime.lifetime import Lifetime
+from qwen25_omni_neuron.serving.realtime.outbox import Outbox
 from qwen25_omni_neuron.serving.realtime.session import Session
 from qwen25_omni_neuron.serving.service import Service
-
-TICK_SECONDS = 0.2
 
 
 class RealtimeRoute:
@@ -53,31 +52,43 @@ class RealtimeRoute:
 class _Connection:
     def __init__(self, service: Service, websocket: WebSocket) -> None:
         self._service, self._websocket, self._outbox = service, websocket, Outbox()
-        self._session = Session(service, self._outbox)
-        self._last_event = time.monotonic()
+        self._session = Session(
+            service, self._outbox, websocket.query_params.get("intent") == "transcription"
+        )
+        self._lifetime = Lifetime(service, self._session)
 
     async def run(self) -> None:
         """Returns when the client has gone, and raises any other ending. The session is closed first."""
-        watching = self._service.unless_aborted(self._watch())
-        tasks = [asyncio.ensure_future(work) for work in (self._read(), self._write(), watching)]
+        watching = self._service.unless_aborted(self._lifetime.watch())
+        writing, *others = map(asyncio.ensure_future, (self._write(), self._read(), watching))
+        error = None
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([writing, *others], return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
+        except OmniError as ending:
+            error = ending
+            raise
         finally:
-            await asyncio.shield(self._close(tasks))
+            await asyncio.shield(self._close(writing, others, error))
 
-    async def _close(self, tasks: list[asyncio.Task[None]]) -> None:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._session.close()
+    async def _close(
+        self, writing: asyncio.Task[None], others: list[asyncio.Task[None]], error: OmniError | None
+    ) -> None:
+        """If the server ends the session, the client first gets all its events."""
+        await _cancel(others)
+        await self._session.close(error)
+        tasks = [writing, asyncio.ensure_future(self._outbox.sent())]
+        if error:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await _cancel(tasks)
 
     async def _read(self) -> None:
         while (message := await self._websocket.receive())["type"] != "websocket.disconnect":
-            self._last_event = math.inf  # it is not idle while this one is handled
+            self._lifetime.heard_at = math.inf  # however long this takes
             await self._handle(message.get("text"))
             await self._outbox.sent()  # so a client that does not read cannot pile up answers
-            self._last_event = time.monotonic()
+            await self._session.transcriber.until_room()
+            self._lifetime.heard_at = time.monotonic()
 
     async def _handle(self, text: str | None) -> None:
         limit = self._service.config.max_body_mib
@@ -98,18 +109,8 @@ class _Connection:
                 async with asyncio.timeout(self._service.config.stall_seconds):
                     await self._websocket.send_text(message)
 
-    async def _watch(self) -> None:
-        """Ends a session that is idle for too long, or at all once the server is stopping."""
-        last_busy = time.monotonic()
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            if self._session.is_busy:
-                last_busy = time.monotonic()
-                continue
-            await self._outbox.sent()  # the end of its last reply
-            if self._service.state == "stopping" and (record := current.get()):
-                record.fail(101, "server_stopping")  # it loses nothing, so it must raise no alert
-            self._service.check_ready()
-            limit = self._service.config.idle_seconds
-            if time.monotonic() - max(last_busy, self._last_event) > limit:
-                raise HttpError(408, "session_idle", f"Nothing has happened for {limit:g} s. Connect again.")
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

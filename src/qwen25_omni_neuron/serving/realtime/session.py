@@ -1,62 +1,55 @@
-"""One client's conversation: it takes their events in order, and decides when to reply."""
+"""One client's conversation: it takes their events in order, and hands each to the part that acts on it."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings, warnings_field
 from qwen25_omni_neuron.serving.http.errors import HttpError, validated
 from qwen25_omni_neuron.serving.http.json_parsing import parse_json
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime import events
-from qwen25_omni_neuron.serving.realtime.conversation import Conversation, Fit
-from qwen25_omni_neuron.serving.realtime.events import Outbox
 from qwen25_omni_neuron.serving.realtime.formats import from_base64
-from qwen25_omni_neuron.serving.realtime.items import Item, longest_clip_ms, read_item, read_sound
-from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
-from qwen25_omni_neuron.serving.realtime.response import Response
-from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, Settings, TurnDetection
+from qwen25_omni_neuron.serving.realtime.items import Item, ResultItem
+from qwen25_omni_neuron.serving.realtime.outbox import Outbox
+from qwen25_omni_neuron.serving.realtime.reading import read_item
+from qwen25_omni_neuron.serving.realtime.replies import Replies
+from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.realtime.state import SessionState
 from qwen25_omni_neuron.serving.realtime.transcripts import Transcriber
+from qwen25_omni_neuron.serving.realtime.turn_taking import TurnTaker
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import check_choice
 
-LEAST_COMMIT_MS = 100  # as OpenAI's clients expect
 ROUNDING_MS = 100  # by which a client's count of what it played may pass the sound's end
-_NO_CHANGES = ResponseSettings()
-
-
-class _EarlyStart(NamedTuple):
-    """A turn that may be over, and the reply to it, of which the client knows nothing yet."""
-
-    turn: Item
-    response: Response
 
 
 class Session:
     """All the state of one connection."""
 
-    def __init__(self, service: Service, outbox: Outbox) -> None:
-        self._id, self._service, self._outbox = new_id("sess"), service, outbox
-        self._settings = Settings() if service.info.voices else Settings(output_modalities=["text"])
-        self._conversation = Conversation(service, outbox)
-        self._transcriber = Transcriber(service, outbox, self._conversation, lambda: self._is_replying)
-        self._buffer = InputBuffer(self._settings.audio.input.wire_format, longest_clip_ms(service))
-        self._turn_id = new_id("item")  # of the item that the buffer will become
-        self._response: Response | None = None
-        self._early: _EarlyStart | None = None
-        self._postponed: asyncio.Future[None] | None = None
-        self._one_at_a_time = asyncio.Lock()
+    def __init__(self, service: Service, outbox: Outbox, only_transcribes: bool) -> None:
+        settings = Settings(
+            type="transcription" if only_transcribes else "realtime",
+            output_modalities=["audio" if service.info.voices else "text"],
+        )
+        self.state, self._outbox = SessionState(service, outbox, settings), outbox
+        self._names: dict[str, Any] = {"id": new_id("sess"), "model": service.model_name}
+        if math.isfinite(longest := service.config.max_session_seconds):
+            self._names["expires_at"] = int(time.time() + longest)
+        self.replies = Replies(self.state)
+        self.transcriber = Transcriber(self.state, self.replies.until_reply_begins)
+        self.turns = TurnTaker(self.state, self.replies, self.transcriber)
         self._handlers: dict[str, tuple[type[events.ClientEvent], Callable[[Any], Awaitable[None]]]] = {
             "session.update": (events.UpdateSession, self._update),
             "input_audio_buffer.append": (events.AppendAudio, self._append),
             "input_audio_buffer.commit": (events.ClientEvent, self._commit),
             "input_audio_buffer.clear": (events.ClientEvent, self._clear),
             "conversation.item.create": (events.CreateItem, self._create_item),
-            "conversation.item.retrieve": (events.NameItem, self._retrieve_item),
+            "conversation.item.retrieve": (events.RetrieveItem, self._retrieve_item),
             "conversation.item.truncate": (events.TruncateItem, self._truncate_item),
-            "conversation.item.delete": (events.NameItem, self._delete_item),
+            "conversation.item.delete": (events.DeleteItem, self._delete_item),
             "response.create": (events.CreateResponse, self._create_response),
             "response.cancel": (events.CancelResponse, self._cancel_response),
         }
@@ -64,8 +57,8 @@ class Session:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a reply or a transcript is being made."""
-        return any(not task.done() for task in self._tasks())
+        """Whether a reply is being made or played, or a transcript is still to come."""
+        return self.replies.is_busy or self.transcriber.is_busy
 
     async def handle(self, message: str) -> None:
         """Acts on one event. A bad one gets an `error` event, and changes nothing."""
@@ -76,217 +69,128 @@ class Session:
             check_choice("type", raw.get("type"), self._handlers, code="invalid_event")
             model, handler = self._handlers[raw["type"]]
             event = validated(model, raw)
-            async with self._one_at_a_time:
-                if handler not in (self._append, self._retrieve_item, self._cancel_response):
-                    self._discard_early_start()  # its reply might no longer be the right one
+            if handler != self._append:
+                self.state.active_at = math.inf  # however long this takes
+            async with self.state.lock:
+                if event.changes_the_reply:
+                    self.turns.discard_early_start()
                 await handler(event)
         except Exception as error:
             self._outbox.add_error(error, event_id)
+        if self.state.active_at == math.inf:
+            self.state.note_activity()
 
-    async def close(self) -> None:
-        """Stops all its work."""
-        for task in (tasks := self._tasks()):
-            task.cancel()
+    async def close(self, error: Exception | None = None) -> None:
+        """Stops all its work. With an `error`, the client is told of each part that is cut short."""
+        tasks = [*self.turns.discard_early_start(), *self.replies.stop(error), *self.transcriber.stop(error)]
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _tasks(self) -> list["asyncio.Future[None]"]:
-        responses = filter(None, (self._response, self._early and self._early.response))
-        return list(
-            filter(None, (*(each.task for each in responses), self._postponed, self._transcriber.task))
-        )
-
-    @property
-    def _active(self) -> Response | None:
-        return self._response if self._response and self._response.is_active else None
-
-    @property
-    def _is_replying(self) -> bool:
-        return bool(self._active or self._early)
-
     def _announce(self, kind: str, **fields: Any) -> None:
-        names = {"object": "realtime.session", "id": self._id, "model": self._service.model_name}
-        self._outbox.add(kind, session=names | self._settings.as_json(), **fields)
+        self._outbox.add(kind, session=self._names | self.state.settings.as_json(), **fields)
 
     async def _update(self, event: events.UpdateSession) -> None:
-        settings = self._settings.updated(event.session)
+        state, service = self.state, self.state.service
+        settings = state.settings.updated(event.session)
         # A client may choose a tool in one update, and list the tools in the next.
         checked = settings if settings.tools else settings.model_copy(update={"tool_choice": "auto"})
-        checked.options(self._service)
-        if "voice" in event.session.audio.output.model_fields_set and self._service.info.voices:
-            checked.model_copy(update={"output_modalities": ["audio"]}).options(self._service)
-        await self._conversation.fit([], settings)
-        old, new, self._settings = self._settings.audio.input, settings.audio.input, settings
-        if old.wire_format != new.wire_format:
-            self._empty_buffer()
-        warnings = ignored_warnings(event.session.ignored(self._service.model_names))
-        self._announce("session.updated", **warnings_field(warnings))
+        checked.options(service)
+        if "voice" in event.session.audio.output.model_fields_set and service.info.voices:
+            checked.model_copy(update={"output_modalities": ["audio"]}).options(service)
+        await state.fit(self._system_items(), settings)
+        state.settings = settings
+        self.turns.take_settings()
+        ignored = event.session.ignored(service.model_names, has_replies=settings.type == "realtime")
+        self._announce("session.updated", **warnings_field(ignored_warnings(ignored)))
 
     # The user's turn
 
     async def _append(self, event: events.AppendAudio) -> None:
-        data, detection = from_base64(event.audio, "audio"), self._settings.audio.input.turn_detection
-        if detection is None:
-            return self._buffer.append(data)
-        async for change in self._buffer.detect(data, detection):
-            if change is Turn.STARTED:
-                self._turn_started(detection)
-            elif change is Turn.PAUSED and detection.create_response and not self._active:
-                with suppress(OmniError):  # it comes again, and is reported, if the turn is confirmed
-                    await self._start_early()
-            elif change is Turn.RESUMED:
-                self._discard_early_start()
-            elif change is Turn.ENDED:
-                try:
-                    await self._turn_ended(detection)
-                except OmniError as error:  # the rest of the sound must still be heard
-                    self._outbox.add_error(error)
-
-    def _turn_started(self, detection: TurnDetection) -> None:
-        start = self._buffer.start_ms
-        self._outbox.add("input_audio_buffer.speech_started", audio_start_ms=start, item_id=self._turn_id)
-        if detection.interrupt_response and self._active:
-            self._active.cancel("turn_detected")
-
-    async def _start_early(self) -> None:
-        turn, fit = await self._read_turn(self._buffer.clip())
-        self._early = _EarlyStart(turn, self._start(fit, self._settings))
-
-    def _discard_early_start(self) -> None:
-        if self._early:
-            self._early.response.cancel()
-            self._early = None
-
-    async def _turn_ended(self, detection: TurnDetection) -> None:
-        end = self._buffer.pause_ms
-        self._outbox.add("input_audio_buffer.speech_stopped", audio_end_ms=end, item_id=self._turn_id)
-        clip, early = self._buffer.take(), self._early
-        if early and not early.response.failed:
-            self._early = None
-            self._add_turn(early.turn, early.response.fit)
-            return self._release(early.response)
-        self._discard_early_start()
-        turn, fit = await self._read_turn(clip)
-        self._add_turn(turn, fit)
-        if detection.create_response and not self._active:
-            self._release(self._start(fit, self._settings))
-        elif detection.create_response and (self._postponed is None or self._postponed.done()):
-            self._postponed = asyncio.ensure_future(self._reply_when_free())
+        await self.turns.append(from_base64(event.audio, "audio"))
 
     async def _commit(self, _: events.ClientEvent) -> None:
-        buffer = self._buffer
-        if buffer.end_ms - buffer.start_ms < LEAST_COMMIT_MS:
-            message = f"The audio buffer has less than {LEAST_COMMIT_MS} ms. Append more before you commit."
-            raise HttpError(400, "input_audio_buffer_commit_empty", message)
-        turn, fit = await self._read_turn(buffer.clip())
-        buffer.take()
-        self._add_turn(turn, fit)
+        await self.turns.commit()
 
     async def _clear(self, _: events.ClientEvent) -> None:
-        self._empty_buffer()
+        self.turns.clear()
         self._outbox.add("input_audio_buffer.cleared")
-
-    def _empty_buffer(self) -> None:
-        form, self._turn_id = self._settings.audio.input.wire_format, new_id("item")
-        self._buffer = InputBuffer(form, longest_clip_ms(self._service), self._buffer.end_ms)
-
-    async def _read_turn(self, clip: bytes) -> tuple[Item, Fit]:
-        turn = Item("user", [await read_sound(self._service, clip, self._buffer.format)], self._turn_id)
-        return turn, await self._conversation.fit([*self._conversation.items, turn], self._settings)
-
-    def _add_turn(self, turn: Item, fit: Fit) -> None:
-        self._drop(fit.dropped)
-        previous, self._turn_id = self._conversation.id_before(len(self._conversation.items)), new_id("item")
-        self._outbox.add("input_audio_buffer.committed", item_id=turn.id, previous_item_id=previous)
-        self._conversation.insert(turn)
-        self._transcriber.add(turn, self._settings.audio.input.transcription)
 
     # Items
 
     async def _create_item(self, event: events.CreateItem) -> None:
-        conversation, previous = self._conversation, event.previous_item_id
-        if event.item.id in (self._turn_id, *(each.id for each in conversation.items)):
+        state, conversation = self.state, self.state.conversation
+        if event.item.id in (self.turns.item_id, *(each.id for each in conversation.items)):
             message = "The conversation already has an item with this id. Choose another."
             raise HttpError(400, "item_create_duplicate_item_id", message, "item.id")
-        index = 0 if previous else len(conversation.items)
-        if previous and previous != "root":
-            index = 1 + conversation.items.index(conversation.find(previous, "create", "previous_item_id"))
-        if isinstance(event.item, events.NewResult):
-            conversation.check_call(event.item.call_id, index)
-        item = await read_item(self._service, event.item, self._buffer.format)
-        await conversation.fit([item], self._settings)  # or one that is too long would push out the others
-        items = [*conversation.items[:index], item, *conversation.items[index:]]
-        fit = await conversation.fit(items, self._settings)
-        conversation.insert(item, index)
-        self._drop(fit.dropped)
-        self._transcriber.add(item, self._settings.audio.input.transcription)
+        item = await read_item(state.service, event.item, state.settings.audio.input.wire_format)
 
-    async def _retrieve_item(self, event: events.NameItem) -> None:
-        item = self._conversation.find(event.item_id, "retrieve")
+        def with_item() -> list[Item]:  # a response can add items meanwhile
+            index = self._place_after(event.previous_item_id)
+            return [*conversation.items[:index], item, *conversation.items[index:]]
+
+        if isinstance(item, ResultItem):
+            conversation.check_call(item, conversation.items[: with_item().index(item)])
+            await self._shorten_results(item, with_item())
+        else:
+            await state.fit(
+                [*self._system_items(), item]
+            )  # or one that is too long would push out the others
+        fit = await state.fit(with_item())
+        conversation.insert(item, self._place_after(event.previous_item_id))
+        conversation.drop(fit.dropped)
+        self.transcriber.add(item)
+
+    def _place_after(self, item_id: str | None) -> int:
+        conversation = self.state.conversation
+        if item_id is None:
+            return len(conversation.items)
+        if item_id == "root" or conversation.was_dropped(item_id):
+            return 0
+        return 1 + conversation.items.index(conversation.find(item_id, "create", "previous_item_id"))
+
+    def _system_items(self) -> list[Item]:
+        return [item for item in self.state.conversation.items if item.role == "system"]
+
+    async def _shorten_results(self, new: ResultItem, items: list[Item]) -> None:
+        results, most = await asyncio.to_thread(self.state.window(items).shortening, new)
+        for result in results:
+            result.text = result.text[:most]
+        new.warnings += [
+            f"The result of {each.call_id} does not fit the context, so the model is told that it has only "
+            f"the first {len(each.text):,} of {each.length:,} characters. Have the function return less."
+            for each in dict.fromkeys([*results, new])
+            if len(each.text) < each.length
+        ]
+
+    async def _retrieve_item(self, event: events.RetrieveItem) -> None:
+        item = self.state.conversation.find(event.item_id, "retrieve")
         self._outbox.add("conversation.item.retrieved", item=item.as_json(with_sound=True))
 
     async def _truncate_item(self, event: events.TruncateItem) -> None:
-        item = self._conversation.find(event.item_id, "truncate")
-        if [part.type for part in item.parts] != ["output_audio"]:
-            message = "Only a spoken reply can be truncated. Delete this item instead."
-            raise HttpError(400, "unsupported_content_type", message, "item_id")
-        if event.audio_end_ms > (part := item.parts[0]).sound_ms + ROUNDING_MS:
-            message = f"The item has only {part.sound_ms} ms of audio. Lower audio_end_ms."
-            raise HttpError(400, "invalid_value", message, "audio_end_ms")
-        self._stop_writing([item])
-        part.cut(event.audio_end_ms)
+        if not self.state.conversation.was_dropped(event.item_id):
+            item = self.state.conversation.find(event.item_id, "truncate")
+            if [part.type for part in item.parts] != ["output_audio"]:
+                message = "Only a spoken reply can be truncated. Delete this item instead."
+                raise HttpError(400, "unsupported_content_type", message, "item_id")
+            if event.audio_end_ms > (part := item.parts[0]).sound_ms + ROUNDING_MS:
+                message = f"The item has only {part.sound_ms} ms of audio. Lower audio_end_ms."
+                raise HttpError(400, "invalid_value", message, "audio_end_ms")
+            self.replies.stop_writing(item)
+            part.cut(event.audio_end_ms)
         self._outbox.add("conversation.item.truncated", **event.model_dump())
 
-    async def _delete_item(self, event: events.NameItem) -> None:
-        self._drop([self._conversation.find(event.item_id, "delete")])
-
-    def _drop(self, items: list[Item]) -> None:
-        self._stop_writing(items)
-        self._conversation.remove(items)
-
-    def _stop_writing(self, items: list[Item]) -> None:
-        if self._active and any(item in items for item in self._active.output):
-            self._active.cancel()
+    async def _delete_item(self, event: events.DeleteItem) -> None:
+        conversation = self.state.conversation
+        if not conversation.was_dropped(event.item_id):
+            self.replies.stop_writing(conversation.find(event.item_id, "delete"))
+        conversation.delete(event.item_id)
 
     # Replies
 
     async def _create_response(self, event: events.CreateResponse) -> None:
-        if self._active:
-            message = "A response is already in progress. Wait for response.done, or cancel it."
-            raise HttpError(400, "conversation_already_has_active_response", message)
-        await self._reply(event.response)
+        await self.replies.create(event.response)
 
     async def _cancel_response(self, event: events.CancelResponse) -> None:
-        if not self._active or event.response_id not in (None, self._active.id):
-            raise HttpError(
-                400, "response_cancel_not_active", "Cancellation failed: no such response is active."
-            )
-        self._active.cancel()
-
-    async def _reply(self, changes: ResponseSettings = _NO_CHANGES) -> None:
-        settings = self._settings.for_response(changes)
-        fit = await self._conversation.fit(self._conversation.items, settings)
-        response = self._start(fit, settings, changes)
-        self._drop(fit.dropped)
-        self._release(response)
-
-    async def _reply_when_free(self) -> None:
-        """For a turn that ended during a reply that it may not interrupt."""
-        while self._active:
-            await asyncio.wait([self._active.task])
-        try:
-            async with self._one_at_a_time:
-                if not self._is_replying:
-                    await self._reply()
-        except Exception as error:
-            self._outbox.add_error(error)
-
-    def _start(self, fit: Fit, settings: Settings, changes: ResponseSettings = _NO_CHANGES) -> Response:
-        self._transcriber.make_way()
-        return Response(self._service, self._outbox, self._conversation, fit, settings, changes)
-
-    def _release(self, response: Response) -> None:
-        self._response = response
-        response.release()
+        self.replies.cancel(event.response_id)
 
 
 async def _parsed(message: str) -> dict[str, Any]:

@@ -1,96 +1,116 @@
-"""Transcribes the user's words, in the gaps between replies."""
+"""Transcribes the user's turns."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, cast
+import io
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
-import soxr
+import numpy as np
 
-from qwen25_omni_neuron.engine.outputs import Reply
-from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
+from qwen25_omni_neuron.serving.chat.ignored import warnings_field
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.recorder import report
 from qwen25_omni_neuron.serving.http.records import current, part_of_session
-from qwen25_omni_neuron.serving.realtime.conversation import Conversation
-from qwen25_omni_neuron.serving.realtime.events import Outbox
+from qwen25_omni_neuron.serving.realtime.audio_settings import Transcription
 from qwen25_omni_neuron.serving.realtime.items import Item, Part
-from qwen25_omni_neuron.serving.realtime.settings import Transcription
-from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.realtime.reading import MAX_CLIP_MS
+from qwen25_omni_neuron.serving.realtime.state import SessionState
+from qwen25_omni_neuron.serving.transcription.run import transcribe_pieces
 from qwen25_omni_neuron.transcription.formats import as_json
 from qwen25_omni_neuron.transcription.pieces import Piece
-from qwen25_omni_neuron.transcription.recording import Recording
-from qwen25_omni_neuron.transcription.silence import sounding_frames
+from qwen25_omni_neuron.transcription.recording import Recording, decode
 from qwen25_omni_neuron.transcription.task import checked_task
 from qwen25_omni_neuron.transcription.transcript import Transcript
 
-GRACE_SECONDS = 0.2  # a client that commits a turn itself asks for the reply within this time
+MAX_WAITING_MS = 2 * MAX_CLIP_MS  # of sound. Past this, the client's next event waits.
 EVENT = "conversation.item.input_audio_transcription"
 
 
 class Transcriber:
-    """Works through one session's clips in order."""
+    """Works through one session's clips in order, whether or not the history still has them."""
 
-    def __init__(
-        self, service: Service, outbox: Outbox, conversation: Conversation, is_replying: Callable[[], bool]
-    ) -> None:
-        self._service, self._outbox, self._conversation = service, outbox, conversation
-        self._is_replying = is_replying
-        self._wanted: dict[Item, Transcription] = {}
-        self.task: asyncio.Future[None] | None = None
+    def __init__(self, state: SessionState, until_reply_begins: Callable[[], Awaitable[None]]) -> None:
+        """A clip first awaits `until_reply_begins`, so that it never delays its own reply."""
+        self._state, self._until_reply_begins = state, until_reply_begins
+        self._waiting: dict[asyncio.Task[None], tuple[dict[str, Any], Part]] = {}  # oldest first
 
-    def add(self, item: Item, settings: Transcription | None) -> None:
+    @property
+    def is_busy(self) -> bool:
+        """Whether any transcript is still to come."""
+        return bool(self._waiting)
+
+    def add(self, item: Item) -> None:
         """Has the item's sound transcribed, if the session asks for that."""
-        self._wanted = {each: how for each, how in self._wanted.items() if each in self._conversation.items}
-        if settings and _untranscribed(item):
-            self._wanted[item] = settings
-            if self.task is None or self.task.done():
-                self.task = asyncio.ensure_future(self._run())
+        if not (settings := self._state.settings.transcription):
+            return
+        for index, part in enumerate(item.parts):
+            if part.sound and part.text is None:
+                place, earlier = {"item_id": item.id, "content_index": index}, list(self._waiting)[-1:]
+                self._waiting[asyncio.create_task(self._run(place, part, settings, earlier))] = place, part
 
-    def make_way(self) -> None:
-        """Gives up its slot, and starts that clip again later, if a reply would otherwise wait for one."""
-        if self.task and self._service.demand >= self._service.info.slots and self.task.cancel():
-            self.task = asyncio.ensure_future(self._run())
+    async def until_room(self) -> None:
+        """Waits while too much sound is waiting, as when a client sends a recording faster than it plays."""
+        while sum(part.sound_ms for _, part in self._waiting.values()) > MAX_WAITING_MS:
+            await asyncio.wait([next(iter(self._waiting))])
 
-    async def _run(self) -> None:
-        while self._wanted:
-            await asyncio.sleep(GRACE_SECONDS)
-            if self._wanted and not self._is_replying():
-                item, settings = next(iter(self._wanted.items()))
-                for part in _untranscribed(item):
-                    await self._transcribe(item, part, settings)
-                self._wanted.pop(item, None)
+    def stop(self, error: Exception | None) -> list[asyncio.Task[None]]:
+        """Cancels its tasks, and returns them. With an `error`, each of their transcripts fails."""
+        waiting, self._waiting = self._waiting, {}
+        for task, (place, _) in waiting.items():
+            task.cancel()
+            if error:
+                self._fail(place, error)
+        return list(waiting)
 
-    async def _transcribe(self, item: Item, part: Part, settings: Transcription) -> None:
-        place = {"item_id": item.id, "content_index": item.parts.index(part)}
+    async def _run(
+        self, place: dict[str, Any], part: Part, settings: Transcription, earlier: list[asyncio.Task[None]]
+    ) -> None:
+        await self._until_reply_begins()
+        if earlier:
+            await asyncio.wait([earlier.pop()])
+        outbox = self._state.outbox
         current.set(record := part_of_session("transcript"))
         try:
-            transcript = await self._transcript(part, settings)
+            transcript = await self._transcribe(
+                part, settings, lambda text: outbox.add(f"{EVENT}.delta", **place, delta=text)
+            )
         except Exception as error:
-            self._outbox.add(f"{EVENT}.failed", **place, error=describe(error)[1]["error"])
+            self._fail(place, error)
         else:
-            record.status, part.text = 200, transcript["text"]
-            self._outbox.add(f"{EVENT}.delta", **place, delta=part.text)
-            self._outbox.add(f"{EVENT}.completed", **place, transcript=part.text, usage=transcript["usage"])
-        report(record, self._service.metrics)  # not if it is cancelled, since it may start again
+            record.status, part.text, usage = 200, transcript.text, as_json(transcript)["usage"]
+            warnings = warnings_field(transcript.warnings)
+            outbox.add(f"{EVENT}.completed", **place, transcript=part.text, usage=usage, **warnings)
+        finally:
+            report(record, self._state.service.metrics)
+        del self._waiting[next(iter(self._waiting))]  # this one, since all before it have ended
 
-    async def _transcript(self, part: Part, settings: Transcription) -> dict[str, Any]:
-        assert part.media is not None
-        piece, service = Piece(0, part.sound_ms * SAMPLE_RATE // 1000), self._service
-        task = checked_task(language=settings.language, prompt=settings.prompt)
-        if await asyncio.to_thread(_is_silent, part):
-            return as_json(Transcript(Recording(task, [], piece.end), {}))
-        messages = task.messages(part.media)
-        options = task.options(min(piece.max_tokens, service.info.max_model_len // 4))
-        async with service.stream(messages, options, exact_speech=True) as events:
-            *_, reply = [event async for event in events]
-        return as_json(Transcript(Recording(task, [piece], piece.end), {piece: cast(Reply, reply)}))
+    def _fail(self, place: dict[str, Any], error: Exception) -> None:
+        self._state.outbox.add(f"{EVENT}.failed", **place, error=describe(error)[1]["error"])
+
+    async def _transcribe(
+        self, part: Part, settings: Transcription, on_text: Callable[[str], None]
+    ) -> Transcript:
+        recording, samples = await asyncio.to_thread(self._cut, part, settings)
+        request_for = partial(_request_for, recording, samples)
+        replies = await transcribe_pieces(
+            self._state.service, recording.pieces, request_for, on_text, waits=True
+        )
+        return Transcript(recording, replies)
+
+    def _cut(self, part: Part, settings: Transcription) -> tuple[Recording, np.ndarray]:
+        """Finds the clip's pieces as the transcription route does."""
+        assert part.sound_format is not None
+        task = checked_task(language=settings.language, prompt=settings.prompt, punctuation=True)
+        (item,) = items_of(
+            parse_messages([{"role": "user", "content": [part.sound_format.as_part(part.sound)]}])
+        )
+        recording = decode(item, task, self._state.service.omni.engine.model.prompts, file := io.BytesIO())
+        return recording, np.frombuffer(file.getvalue(), np.float32)
 
 
-def _is_silent(part: Part) -> bool:
-    assert part.sound_format is not None
-    samples = part.sound_format.decode(part.sound) / 2**15
-    return not sounding_frames(soxr.resample(samples, part.sound_format.rate, SAMPLE_RATE)).any()
-
-
-def _untranscribed(item: Item) -> list[Part]:
-    return [part for part in item.parts if part.sound and part.text is None]
+def _request_for(recording: Recording, samples: np.ndarray, piece: Piece) -> tuple[Any, Options]:
+    task = recording.task
+    return task.messages(samples[piece.first : piece.first + piece.count]), task.options(piece.max_tokens)

@@ -8,17 +8,39 @@ from functools import cache
 from importlib.metadata import distribution
 from typing import Any
 
+import av
 import numpy as np
-import soxr
 import torch
 
 from qwen25_omni_neuron.components.vocoder.threads import CoreShare, follow_share
+from qwen25_omni_neuron.engine.outputs import Samples
 from qwen25_omni_neuron.serving.realtime.formats import Format
 
 WINDOW_MS = 32  # the only length that the model takes
 HIGHEST_RATE = 16000
+LAG_MS = (
+    2  # more than FFmpeg's resampler holds back. soxr's holds back whole windows, which would delay a turn.
+)
 
 _THREAD = ThreadPoolExecutor(1, "voice-activity")
+
+
+class WindowResampler:
+    """Resamples a stream with no cut between its windows, and gives a window back for each that it takes."""
+
+    def __init__(self, rate: int, wanted: int) -> None:
+        self._rate, self._window = rate, wanted * WINDOW_MS // 1000
+        self._resampler = av.AudioResampler("flt", "mono", wanted)
+        self._ahead = np.zeros(wanted * LAG_MS // 1000, np.float32)
+
+    def push(self, samples: Samples) -> Samples:
+        """Takes whole windows, and returns them as [windows, samples], `LAG_MS` late."""
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate = self._rate
+        made = (each.to_ndarray()[0] for each in self._resampler.resample(frame))
+        count = len(samples) * 1000 // (self._rate * WINDOW_MS) * self._window
+        windows, self._ahead = np.split(np.concatenate([self._ahead, *made]), [count])
+        return windows.reshape(-1, self._window)
 
 
 class VoiceActivity:
@@ -26,6 +48,7 @@ class VoiceActivity:
 
     def __init__(self, form: Format) -> None:
         self._format, self._rate = form, min(form.rate, HIGHEST_RATE)
+        self._resampler = WindowResampler(form.rate, self._rate)
         self._model: Any = None
 
     async def chances(self, data: bytes) -> list[float]:
@@ -35,14 +58,11 @@ class VoiceActivity:
     @torch.no_grad()
     def _chances(self, data: bytes) -> list[float]:
         self._model = self._model or copy.deepcopy(_silero())  # it keeps the stream's state
-        samples = self._format.decode(data).astype(np.float32) / 2**15
-        # Each window is resampled alone, so the result cannot depend on how the stream was cut into events.
-        windows = samples.reshape(-1, self._format.rate * WINDOW_MS // 1000)
-        resampled = (soxr.resample(each, self._format.rate, self._rate, "LQ") for each in windows)
+        windows = self._resampler.push((self._format.decode(data) / 2**15).astype(np.float32))
         with (share := CoreShare()).applied():
             share.set(1)  # more threads would only spin, on the vocoder's cores
             follow_share()
-            return [float(self._model(torch.from_numpy(each), self._rate)) for each in resampled]
+            return [float(self._model(torch.from_numpy(each), self._rate)) for each in windows]
 
 
 @cache

@@ -36,7 +36,9 @@ def build(args: dict[str, Any]) -> serve.Application:
         if isinstance(settings.get(name), str):
             settings[name] = (settings[name],)
     for field in fields(ServerConfig):  # `serve run` passes every value as text
-        if field.type in (int, int | None, float, bool) and isinstance(settings.get(field.name), str):
+        if field.type in (int, int | None, float, float | None, bool, bool | None) and isinstance(
+            settings.get(field.name), str
+        ):
             settings[field.name] = _from_text(field.name, field.type, settings[field.name])
     return application(ServerConfig(**settings), replicas, None if threads is None else int(threads))
 

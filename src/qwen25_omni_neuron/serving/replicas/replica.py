@@ -91,7 +91,7 @@ class Replica:
             work.cancel()
 
     async def stop(self) -> None:
-        """Refuses new work, and ends each session once it is idle. Ray would wait for them all."""
+        """Refuses new work, and starts the drain of its sessions, which Ray would cut in mid-turn."""
         self._service.state = "stopping"
 
     async def check_health(self) -> None:

@@ -1,8 +1,11 @@
 """Transcribes through the service: a media worker decodes, and the pieces share slots with other requests."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply, TextDelta
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.service import Service
@@ -26,29 +29,40 @@ async def transcribe(
     service.check_model(fields.model)
     task = await asyncio.to_thread(fields.task, translate)  # the first language loads the tables of names
     async with decoding(service, source, task) as decoded:
-        joiner, slots, begun = StreamJoiner(decoded.pieces, on_text), service.info.slots, False
-
-        async def attempt(piece: Piece) -> Reply:
-            nonlocal begun
-            request = request_for(task, piece, decoded.descriptor)
-            async with service.stream(*request, exact_speech=True) as events:
-                begun = True
-                while isinstance(event := await anext(events), TextDelta):
-                    joiner.add(piece, event.text)
-            assert isinstance(event, Reply)
-            joiner.end(piece)
-            return event
-
-        async def answer(piece: Piece) -> Reply:
-            while True:
-                try:
-                    return await attempt(piece)
-                except HttpError as error:
-                    if error.status != 429 or not begun:  # a busy spell must not cost the work so far
-                        raise
-                await asyncio.sleep(POLL_SECONDS)
-
-        replies = await run_in_lanes(
-            decoded.pieces, answer, slots, lambda: service.demand < slots, decoded.more_to_come
-        )
+        request_of = partial(request_for, task, descriptor=decoded.descriptor)
+        replies = await transcribe_pieces(service, decoded.pieces, request_of, on_text, decoded.more_to_come)
         return Transcript(decoded.job.result(), replies)
+
+
+async def transcribe_pieces(
+    service: Service,
+    pieces: Sequence[Piece],
+    request_of: Callable[[Piece], tuple[Any, Options]],
+    on_text: Callable[[str], None],
+    more_to_come: Callable[[], bool] = lambda: False,
+    *,
+    waits: bool = False,
+) -> dict[Piece, Reply]:
+    """Runs the pieces side by side. A full queue refuses only the first, and none if the caller `waits`."""
+    joiner, slots = StreamJoiner(pieces, on_text), service.info.slots
+
+    async def attempt(piece: Piece) -> Reply:
+        nonlocal waits
+        async with service.stream(*request_of(piece), exact_speech=True) as events:
+            waits = True  # a busy spell must not cost the work so far
+            while isinstance(event := await anext(events), TextDelta):
+                joiner.add(piece, event.text)
+        assert isinstance(event, Reply)
+        joiner.end(piece)
+        return event
+
+    async def answer(piece: Piece) -> Reply:
+        while True:
+            try:
+                return await attempt(piece)
+            except HttpError as error:
+                if error.status != 429 or not waits:
+                    raise
+            await asyncio.sleep(POLL_SECONDS)
+
+    return await run_in_lanes(pieces, answer, slots, lambda: service.demand < slots, more_to_come)

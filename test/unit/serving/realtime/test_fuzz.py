@@ -25,6 +25,9 @@ REPLY = {
     "instructions": "Be brief.",
     "output_modalities": ["audio"],
     "temperature": 0.5,
+    "repetition_penalty": 1.1,
+    "logit_bias": {"5": 1},
+    "stop": ["no"],
     "speech_temperature": 0.5,
     "tools": [
         {
@@ -46,9 +49,10 @@ DETECTION = {
     "eagerness": "high",
     "create_response": True,
     "interrupt_response": True,
+    "idle_timeout_ms": 1000,
 }
 TRANSCRIPTION = {"model": "any", "language": "en", "prompt": "Ducks"}
-OUTPUT = {"format": PCM, "voice": "Ethan", "speed": 1}
+OUTPUT = {"format": PCM, "voice": "Ethan", "speed": 1.5}
 
 
 def event(kind, **fields):
@@ -75,6 +79,14 @@ VALID = [
     update(**REPLY),
     update(audio={"input": {"format": PCM, "turn_detection": DETECTION, "transcription": TRANSCRIPTION}}),
     update(audio={"output": OUTPUT}),
+    update(
+        truncation={
+            "type": "retention_ratio",
+            "retention_ratio": 0.5,
+            "token_limits": {"post_instructions": 9},
+        }
+    ),
+    update(type="transcription"),
     event("input_audio_buffer.append", audio=CLIP),
     event("input_audio_buffer.commit"),
     event("input_audio_buffer.clear"),
@@ -96,6 +108,16 @@ VALID = [
     event("conversation.item.truncate", item_id="said", content_index=0, audio_end_ms=50),
     event("conversation.item.delete", item_id="said"),
     event("response.create", response={**REPLY, "audio": {"output": OUTPUT}, "metadata": {"a": "b"}}),
+    event(
+        "response.create",
+        response={
+            "conversation": "none",
+            "input": [
+                {"type": "item_reference", "id": "said"},
+                {"type": "function_call_output", "call_id": "a", "output": "Done."},
+            ],
+        },
+    ),
     event("response.cancel", response_id=None),
 ]
 

@@ -13,12 +13,21 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.serving.realtime.items import Part
 from support.builds import CONTEXT, user
-from support.media import write_picture
-from support.realtime import PUSH_TO_TALK, b64, of_type, realtime_call, silence, sound_of, text_of
+from support.files import image_bytes
+from support.media import picture, write_picture
+from support.realtime import (
+    ENDLESS,
+    PUSH_TO_TALK,
+    TEXT,
+    b64,
+    of_type,
+    realtime_call,
+    silence,
+    sound_of,
+    text_of,
+)
 from support.serving import MODEL
 from support.spying import is_idle, wait_until
-
-TEXT = {"output_modalities": ["text"], "audio": PUSH_TO_TALK}
 
 
 def chat(server, *messages, **options):
@@ -99,6 +108,94 @@ def test_speech_is_live_by_default_and_an_update_changes_only_what_it_names(serv
         )
         first = of_type(call.respond(), "response.output_audio.delta")[:1]
     assert len(sound_of(first)) == 2 * 16 * 240
+
+
+def test_an_update_changes_only_what_it_names_at_every_depth(server):
+    detection = {"type": "server_vad", "create_response": False, "threshold": 0.7, "idle_timeout_ms": 9000}
+    heard = {"turn_detection": detection, "transcription": {"language": "fr", "prompt": "Ducks"}}
+    truncation = {"type": "retention_ratio", "retention_ratio": 0.8}
+    with realtime_call(server, audio={"input": heard}, truncation=truncation) as call:
+        expected = call.update()
+        changes = {"turn_detection": {"silence_duration_ms": 800}, "transcription": {"prompt": "Geese"}}
+        for name, fields in changes.items():
+            expected["audio"]["input"][name] |= fields
+        expected["truncation"]["token_limits"] = limits = {"post_instructions": 300}
+        assert call.update(audio={"input": changes}, truncation={"token_limits": limits}) == expected
+        del expected["audio"]["input"]["turn_detection"]["idle_timeout_ms"]
+        assert call.update(audio={"input": {"turn_detection": {"idle_timeout_ms": None}}}) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.9},
+        {"presence_penalty": -2.0, "frequency_penalty": -2.0},
+        {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "min_p": 0.01},
+    ],
+)
+def test_sampling_is_chats_whether_the_client_or_the_server_sets_it(server, configure, options):
+    def live(**session):
+        with realtime_call(server, **TEXT, **session) as call:
+            call.write("Hello")
+            return text_of(call.respond(max_output_tokens=20))
+
+    def asked(**body):
+        return server.client().chat.completions.create(
+            model=MODEL, messages=user("Hello"), max_tokens=20, seed=1, extra_body=body
+        )
+
+    plain, expected = live(), asked(**options).choices[0].message.content
+    assert live(**options) == expected != plain
+    configure(**options)
+    assert live() == asked().choices[0].message.content == expected
+    greedy = asked(temperature=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
+    assert (greedy.choices[0].message.content, greedy.model_extra.get("warnings")) == (plain, None)
+
+
+@pytest.mark.parametrize("speed", [0.5, 1.5])
+def test_speed_stretches_the_speech_and_its_times(server, monkeypatch, speed):
+    requests, engine = [], server.service.omni.engine
+    monkeypatch.setattr(
+        engine, "submit", lambda each, submit=engine.submit: (requests.append(each), submit(each))
+    )
+    with realtime_call(server, max_speech_tokens=76, audio={"output": {"speed": speed}}) as call:
+        events = call.respond()
+        (item,) = events[-1]["response"]["output"]
+        error = call.refusal(
+            "conversation.item.truncate", item_id=item["id"], content_index=0, audio_end_ms=9000
+        )
+    length = len(sound_of(events)) // 48
+    assert length == pytest.approx(1500 / speed, abs=90)  # FFmpeg stretches fragments of 43 ms
+    assert f"only {length} ms" in error["message"]
+    assert [each.speed for each in requests] == [speed]  # so the engine holds back enough
+
+
+def test_faster_speech_has_said_more_by_the_same_time():
+    part = Part("output_audio", "This reply was still being spoken, so far.", sound_ms=2000, speed=2)
+    part.cut(1000)
+    assert part.text == "This reply was still being"
+
+
+def test_an_item_has_the_warnings_that_chat_gives_for_its_media(server):
+    animated = image_bytes(picture(), "GIF", save_all=True, append_images=[picture(seed=1)])
+    urls = [f"data:;base64,{b64(each)}" for each in (animated, image_bytes(picture(1200, 900)))]
+    content = [{"type": "image_url", "image_url": {"url": urls[0]}}]
+    reply = server.client().chat.completions.create(model=MODEL, messages=user(*content), max_tokens=1)
+    with realtime_call(server, **TEXT) as call:
+        for url in urls:
+            call.add({"role": "user", "content": [{"type": "input_image", "image_url": url}]})
+        assert "warnings" not in call.respond()[-1]  # each is given once
+    (moving,), large = (each["warnings"] for each in of_type(call.log, "conversation.item.added")[:2])
+    assert moving.replace("item", "messages[0].content[0]") == reply.warnings[0]
+    assert "1200x900 pixels was scaled down" in large[-1]
+
+
+def test_a_reply_that_is_cancelled_still_warns_of_its_options(server):
+    with realtime_call(server, top_p=0.5, **ENDLESS) as call:
+        call.send("response.create")
+        call.send("response.cancel")
+        (warning,) = call.until("response.done")[-1]["warnings"]
+    assert "no effect on a greedy reply" in warning
 
 
 def test_null_gives_one_of_our_options_its_default_again(server):
@@ -188,13 +285,17 @@ def update(**session):
     return {"type": "session.update", "session": {"instructions": "It must not stick.", **session}}
 
 
+def respond(**response):
+    return {"type": "response.create", "response": response}
+
+
 BAD = [
     ("not json", "invalid_json", "JSON object"),
     ("[" * 100_000, "invalid_json", "JSON object"),
     ({"type": "output_audio_buffer.clear"}, "invalid_event", "session.update"),
     ({"type": ["list"]}, "invalid_event", "Unknown type"),
     (update(audio={"output": {"voice": "Nobody"}}), "unknown_voice", "Chelsie"),
-    (update(audio={"output": {"speed": 1.5}}), "unsupported_option", "speed"),
+    (update(audio={"output": {"speed": 5}}), "invalid_option", "speed"),
     (
         update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}),
         "unsupported_option",
@@ -219,7 +320,10 @@ BAD = [
     (update(speech_quality="best"), "invalid_option", "live"),
     (update(instructions="word " * 2000), "context_length_exceeded", "Shorten"),
     ({"type": "input_audio_buffer.append", "audio": "é!"}, "invalid_audio", "base64"),
-    ({"type": "input_audio_buffer.append", "audio": b64(silence(21))}, "input_audio_buffer_full", "20.48 s"),
+    (update(truncation="never"), "invalid_option", "disabled"),
+    (update(truncation={"retention_ratio": 2}), "invalid_option", "session.truncation.retention_ratio"),
+    (update(repetition_penalty=0), "invalid_option", "repetition_penalty"),
+    (update(audio={"input": {"turn_detection": {"idle_timeout_ms": 5}}}), "invalid_option", "1000"),
     ({"type": "input_audio_buffer.commit"}, "input_audio_buffer_commit_empty", "100 ms"),
     (item(type="input_text", text="word " * 2000), "context_length_exceeded", "Shorten"),
     (item(type="input_text", text="\ud800"), "invalid_option", "unicode"),
@@ -244,7 +348,13 @@ BAD = [
     ),
     ({"type": "conversation.item.delete", "item_id": "x"}, "item_delete_invalid_item_id", "no item"),
     ({"type": "response.cancel"}, "response_cancel_not_active", "Cancellation failed"),
-    ({"type": "response.create", "response": {"conversation": "none"}}, "unsupported_option", "conversation"),
+    (respond(conversation="other"), "invalid_option", "'auto' or 'none'"),
+    (respond(input=[{"type": "item_reference", "id": "x"}]), "item_reference_invalid_item_id", "no item"),
+    (
+        respond(input=[item(type="input_text", text="word " * 2000)["item"]]),
+        "context_length_exceeded",
+        "fewer",
+    ),
 ]
 
 

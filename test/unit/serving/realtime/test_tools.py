@@ -2,10 +2,30 @@
 
 import json
 import re
+import threading
+from contextlib import contextmanager
+from itertools import takewhile
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from support.realtime import PUSH_TO_TALK, of_type, realtime_call, silence, sound_of, spoken, text_of
+from qwen25_omni_neuron.components.calls import Until
+from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
+from qwen25_omni_neuron.serving.realtime.messages import as_messages
+from qwen25_omni_neuron.serving.realtime.settings import Settings
+from support.realtime import (
+    PUSH_TO_TALK,
+    TEXT,
+    of_type,
+    realtime_call,
+    roles,
+    silence,
+    sound_of,
+    spoken,
+    text_of,
+)
 from support.scripting import preferring, tool_call
 from support.spying import graph_calls, is_idle, wait_until
 
@@ -13,25 +33,7 @@ PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}, "
 TIDE = {"type": "function", "name": "tide", "parameters": PORT}
 FORCED = {"tool_choice": {"type": "function", "name": "tide"}, "max_output_tokens": 80}
 BREST, CORK = (tool_call("tide", {"port": port}) for port in ("Brest", "Cork"))
-TEXT = {"output_modalities": ["text"], "audio": PUSH_TO_TALK}
 DELTA, DONE = (f"response.function_call_arguments.{change}" for change in ("delta", "done"))
-
-
-@pytest.fixture
-def seen(server, monkeypatch):
-    """The messages of each request that reaches the engine."""
-    requests, stream = [], server.service.stream
-
-    def noting(messages, *arguments, **options):
-        requests.append(messages)
-        return stream(messages, *arguments, **options)
-
-    monkeypatch.setattr(server.service, "stream", noting)
-    return requests
-
-
-def roles(messages):
-    return [message["role"] for message in messages]
 
 
 def respond_with(server, call, reply):
@@ -181,10 +183,135 @@ def test_a_full_history_keeps_the_newest_result_with_its_call_and_question(serve
         call.write("Second?")
         add_exchange(call, "b", "7" * 500)
         assert [each["item_id"] for each in call.sync()] == [item["id"] for item in old]
-        call.send(
-            "conversation.item.create",
-            item={"type": "function_call_output", "call_id": "b", "output": "7" * 500},
-        )
-        assert call.receive()["error"]["code"] == "context_length_exceeded"
         call.respond()
     assert roles(seen[-1]) == ["user", "assistant", "tool"]
+
+
+@pytest.mark.parametrize("length", [900, 600_000])
+def test_a_result_that_is_too_long_is_shortened_and_both_sides_are_told(server, seen, length):
+    output = "".join(f"{number:09} " for number in range(length // 10))
+    with realtime_call(server, **TEXT) as call:
+        call.write("When?")
+        _, result = add_exchange(call, "a", output)
+        (warning,) = call.log[-1]["warnings"]
+        used = call.respond()[-1]["response"]["usage"]["input_tokens"]
+        call.write("And tomorrow?")
+        call.respond()
+    kept, note = result["output"].split("\n")
+    assert output.startswith(kept) and len(kept) > 200 and 400 < used < 550
+    assert f"{len(kept)} of {length:,} characters" in note and f"{len(kept)} of {length:,}" in warning
+    assert seen[0][-1]["content"] == seen[1][2]["content"] == result["output"]
+
+
+def test_results_that_are_too_long_together_share_the_room(server, seen):
+    with realtime_call(server, **TEXT) as call:
+        call.write("When?")
+        for name in "abc":
+            call.add({"type": "function_call", "call_id": name, "name": "f", "arguments": "{}"})
+        for name, output in zip("abc", ("6:15", "7" * 400, "8" * 400), strict=True):
+            call.add({"type": "function_call_output", "call_id": name, "output": output})
+        warnings = call.log[-1]["warnings"]
+        call.respond()
+    short, one, other = (each["content"] for each in seen[-1][2:])
+    assert short == "6:15" and one.replace("7" * 9, "") != one and len(one) == len(other) < 400
+    assert [each.split()[3] for each in warnings] == ["b", "c"]
+
+
+def shown(server, messages):
+    """The calls and results in the order of the prompt, and its warnings."""
+    prompts = server.service.omni.engine.model.prompts
+    prompt = prompts.build(messages)
+    return re.findall(
+        "tide|wind|6:15|gale|Hurry", prompts.tokenizer.decode(prompt.token_ids)
+    ), prompt.warnings
+
+
+def test_a_late_result_comes_with_its_own_call(server, seen):
+    with realtime_call(server, **TEXT) as call:
+        for name in ("tide", "wind"):
+            call.add({"type": "function_call", "call_id": name, "name": name, "arguments": "{}"})
+        call.add({"type": "function_call_output", "call_id": "wind", "output": "gale"})
+        call.write("Hurry")
+        call.respond()
+        call.add({"type": "function_call_output", "call_id": "tide", "output": "6:15"})
+        call.respond()
+    assert shown(server, seen[0]) == (["tide", "wind", "gale", "Hurry"], ())
+    assert shown(server, seen[1]) == (["wind", "gale", "Hurry", "tide", "6:15"], ())
+
+
+def test_a_result_is_taken_after_its_call_was_dropped(server, seen):
+    with realtime_call(server, **TEXT) as call:
+        asked = call.add({"type": "function_call", "call_id": "a", "name": "tide", "arguments": "{}"})
+        for _ in range(3):
+            call.write("~" * 300)
+        call.add({"type": "function_call_output", "call_id": "a", "output": "6:15"})
+        call.respond()
+    assert of_type(call.log, "conversation.item.deleted")[0]["item_id"] == asked["id"]
+    assert shown(server, seen[-1]) == (["tide", "6:15"], ())
+
+
+@given(st.lists(st.sampled_from(["user", "assistant", "call", 0, 1, 2]), max_size=12))
+def test_results_always_follow_exactly_their_calls(steps):
+    items, calls, waiting = [], {}, []
+    for step in steps:
+        if step == "call":
+            waiting.append(name := f"c{len(calls)}")
+            items.append(calls.setdefault(name, CallItem(call_id=name, name="f")))
+        elif isinstance(step, str):
+            items.append(Item(step, [Part("input_text", "Hi")]))
+        elif step < len(waiting):
+            items.append(ResultItem(call_id=waiting.pop(step), text="", length=0))
+    messages = as_messages(items, calls, Settings())
+    called = [[call["id"] for call in each.get("tool_calls", ())] for each in messages]
+    assert sorted(name for names in called for name in names) == sorted(calls)
+    for index, names in enumerate(called):
+        results = [
+            each["tool_call_id"] for each in takewhile(lambda m: m["role"] == "tool", messages[index + 1 :])
+        ]
+        if messages[index]["role"] != "tool":
+            assert set(results) == set(names) - set(waiting) in (set(), set(names))
+
+
+@contextmanager
+def speaking_before_a_call(server, call):
+    """Starts a reply that has made its call, and whose speech cannot end before the block does."""
+    released, runner = threading.Event(), server.service.omni.engine.model.runner("vocoder")
+
+    def held(*arguments, finish=runner.finish):
+        yield Until(released.is_set)
+        return (yield from finish(*arguments))
+
+    with patch.object(runner, "finish", held):
+        try:
+            with preferring(server.service.omni, f"I will look.\n{CORK}"):
+                call.send("response.create", response={"max_output_tokens": 160})
+                yield call.until(DONE)[-1]["call_id"]
+        finally:
+            released.set()
+
+
+def test_a_call_that_is_answered_at_once_gets_its_reply_after_the_speech(server, seen):
+    with realtime_call(server, tools=[TIDE], audio=PUSH_TO_TALK) as call:
+        with speaking_before_a_call(server, call) as call_id:
+            call.send(
+                "conversation.item.create",
+                item={"type": "function_call_output", "call_id": call_id, "output": "6:15"},
+            )
+            call.send("response.create", response={"tool_choice": "none", "metadata": {"mine": "1"}})
+            assert call.refusal("response.create")["code"] == "conversation_already_has_active_response"
+        assert not of_type(call.until("response.done"), "response.created")
+        answer = call.until("response.done")
+    assert answer[0]["response"]["metadata"] == {"mine": "1"} and sound_of(answer)
+    assert roles(seen[-1]) == ["assistant", "tool"]
+
+
+def test_speech_also_cancels_the_reply_that_waits(server, seen):
+    with realtime_call(server, tools=[TIDE]) as call, speaking_before_a_call(server, call):
+        call.send("response.create")
+        call.play(spoken("Never mind."))
+        ends = [
+            each["response"]["status_details"]["reason"] for each in of_type(call.sync(), "response.done")
+        ]
+    assert (
+        ends == ["turn_detected"] * 2 and len(of_type(call.log, "response.created")) == 2 and len(seen) == 1
+    )

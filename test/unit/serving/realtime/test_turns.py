@@ -2,55 +2,54 @@
 
 import base64
 import io
+import re
 import sys
-import threading
-from dataclasses import replace
+import time
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import soundfile
 import soxr
+from hypothesis import given
+from hypothesis import strategies as st
 
+from qwen25_omni_neuron.serving.realtime.voice_activity import WindowResampler
 from support.measures import snr_db
 from support.realtime import (
+    COMMITTED,
+    DETECT_ONLY,
     PUSH_TO_TALK,
     RATE,
     SHORT,
+    STARTED,
+    STOPPED,
+    TEXT,
+    as_wav,
     b64,
+    clip_of,
+    held_reply,
     of_type,
     realtime_call,
     silence,
     sound_of,
     spoken,
     text_of,
+    times,
 )
 from support.serving import MODEL
 from support.spying import graph_calls, is_idle, wait_until
 
 FIRST, SECOND = "What is the weather like?", "And what about tomorrow?"
-STARTED, STOPPED = (f"input_audio_buffer.speech_{name}" for name in ("started", "stopped"))
-DETECT_ONLY = {"input": {"turn_detection": {"type": "server_vad", "create_response": False}}}
-
-
-def times(events):
-    starts, ends = of_type(events, STARTED), of_type(events, STOPPED)
-    return [(start["audio_start_ms"], end["audio_end_ms"]) for start, end in zip(starts, ends, strict=True)]
 
 
 def ms(*sounds):
     return 1000 * sum(map(len, sounds)) / RATE
 
 
-def clip_of(call, events):
-    (committed,) = of_type(events, "input_audio_buffer.committed")
-    return base64.b64decode(call.retrieve(committed["item_id"])["content"][0]["audio"])
-
-
 def chat_reply(server, clip):
     """The text and the streamed sound that the chat route gives for a clip."""
-    wav = io.BytesIO()
-    soundfile.write(wav, np.frombuffer(clip, "<i2"), RATE, format="wav")
-    content = [{"type": "input_audio", "input_audio": {"data": b64(wav.getvalue()), "format": "wav"}}]
+    content = [{"type": "input_audio", "input_audio": {"data": b64(as_wav(clip)), "format": "wav"}}]
     chunks = server.client().chat.completions.create(
         model=MODEL,
         messages=[{"role": "user", "content": content}],
@@ -243,48 +242,95 @@ def test_push_to_talk_commits_all_of_the_buffer_and_starts_no_reply(server):
         assert clip_of(call, events) == bytes(spoken(FIRST)) + bytes(silence(0.8))
 
 
-def test_the_transcript_is_the_transcription_routes_and_comes_after_the_reply(server):
-    with realtime_call(server, audio={"input": {"transcription": {"model": "whisper-1"}}}) as call:
-        call.play(spoken("Hello"), silence(0.8))
-        events = call.until("conversation.item.input_audio_transcription.completed")
-        assert of_type(events, "response.done")
-        assert call.retrieve(events[-1]["item_id"])["content"][0]["transcript"] == events[-1]["transcript"]
-        wav = io.BytesIO()
-        soundfile.write(wav, np.frombuffer(clip_of(call, events), "<i2"), RATE, format="wav")
-    expected = server.client().audio.transcriptions.create(model=MODEL, file=("clip.wav", wav.getvalue()))
-    assert events[-1]["transcript"] == expected.text != ""
+def test_an_open_microphone_keeps_its_newest_sound_and_the_turn_says_so(server):
+    sound = (np.arange(25 * RATE) % 9973).astype("<i2")
+    with realtime_call(server, **TEXT) as call:
+        call.play(sound[: 24 * RATE], piece=48000)
+        (warning,) = call.commit(sound[24 * RATE :])["warnings"]
+        assert clip_of(call, call.log) == bytes(sound[-20480 * 24 :])
+        assert "warnings" not in call.commit(silence(1))
+    assert "oldest 4.52 s" in warning
 
 
-def test_a_silent_turn_has_an_empty_transcript_and_runs_no_graph(server):
-    with (
-        realtime_call(server, audio={"input": {"turn_detection": None, "transcription": {}}}) as call,
-        graph_calls(server.service.omni, "thinker", "audio") as calls,
-    ):
-        call.play(silence(0.5))
-        call.send("input_audio_buffer.commit")
-        assert call.until("conversation.item.input_audio_transcription.completed")[-1]["transcript"] == ""
-    assert calls == []
+def test_of_a_turn_too_long_beside_the_instructions_the_model_hears_the_end(server, seen):
+    sound = np.random.default_rng(0).integers(-9000, 9000, 16 * RATE, "<i2")
+    with realtime_call(server, instructions="~" * 500, **TEXT) as call:
+        (warning,) = call.commit(sound)["warnings"]
+        usage = call.respond()[-1]["response"]["usage"]
+        heard_ms = round(1000 * float(re.search(r"last ([\d.]+) s", warning)[1]))
+        assert "warnings" not in call.commit(sound[-heard_ms * 24 :])
+        call.respond()
+    assert 760 < usage["input_tokens"] <= 768
+    cut, short = (messages[-1]["content"][0]["audio"].media["audio"].features for messages in seen)
+    assert cut.equal(short)
 
 
-def test_a_transcript_gives_the_last_slot_to_a_reply_and_is_made_afterwards(server, monkeypatch):
-    monkeypatch.setattr(server.service, "info", replace(server.service.info, slots=1))
-    listening = {"input": {"turn_detection": None, "transcription": {}}}
-    reached, go = threading.Event(), threading.Event()
+def test_a_commit_under_detection_takes_all_that_was_appended_or_finds_nothing(server):
+    seconds = np.arange(3 * RATE) / RATE
+    melody = (8000 * np.sin(2 * np.pi * (440 + 220 * (seconds // 0.5 % 3)) * seconds)).astype("<i2")
+    with realtime_call(server, audio=DETECT_ONLY) as call:
 
-    def hold(*_):
-        reached.set()
-        go.wait(60)
+        def committed(*sounds):
+            call.log.clear()
+            call.commit(*sounds)
+            return clip_of(call, call.log)
 
-    with realtime_call(server, audio=listening, output_modalities=["text"]) as call:
-        with graph_calls(server.service.omni, "thinker", before=hold):
-            call.play(spoken("Hello"))
-            call.send("input_audio_buffer.commit")
-            assert reached.wait(60)
-            (transcribing,) = server.service.omni.engine._dispatcher.running
-            call.send("response.create")
-            wait_until(lambda: transcribing.aborted)
-            go.set()
-        assert of_type(call.until("conversation.item.input_audio_transcription.completed"), "response.done")
+        assert committed(melody) == bytes(melody)
+        assert committed(silence(1), spoken(FIRST)) == bytes(silence(1)) + bytes(spoken(FIRST))
+        assert times(call.log)[0][1] == int(ms(melody, silence(1), spoken(FIRST)))  # its speech has stopped
+        call.play(silence(0.5), spoken(SECOND), silence(1))
+        call.until("conversation.item.done")
+        assert call.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_commit_empty"
+        assert committed(melody).endswith(bytes(melody))
+
+
+def test_a_quiet_voice_over_rumble_is_one_turn(server):
+    words = spoken(
+        "She sells sea shells by the sea shore and what is the weather like in Oslo this afternoon?"
+    )
+    voice = np.pad(words / words.std() * 10 ** (-41 / 20), (RATE, 2 * RATE))
+    noise = np.fft.rfft(np.random.default_rng(0).standard_normal(len(voice)))
+    rumble = np.fft.irfft(noise / (1 + (np.fft.rfftfreq(len(voice), 1 / RATE) / 80) ** 2), len(voice))
+    with realtime_call(server, audio=DETECT_ONLY) as call:
+        call.play(((voice + rumble / rumble.std() * 10 ** (-23 / 20)) * 32767).astype("<i2"), piece=10**6)
+        ((start, end),) = times(call.sync())
+    assert start < 1100 and end > 700 + ms(words)
+
+
+@given(st.sampled_from([(24000, 16000), (8000, 8000)]), st.lists(st.integers(1, 5), min_size=3, max_size=6))
+def test_the_detector_hears_one_stream_however_it_is_cut(rates, counts):
+    def hum(rate, lag=0):
+        return np.sin(2 * np.pi * 70 * (np.arange(sum(counts) * rate * 32 // 1000) / rate - lag), dtype="f4")
+
+    resampler = WindowResampler(*rates)
+    pieces = np.split(hum(rates[0]), np.cumsum(counts)[:-1] * rates[0] * 32 // 1000)
+    windows = [resampler.push(piece) for piece in pieces]
+    assert list(map(len, windows)) == counts
+    assert snr_db(np.concatenate(windows).ravel()[64:], hum(rates[1], lag=0.002)[64:]) > 60
+
+
+def test_silence_is_a_turn_once_the_last_reply_has_been_played(server):
+    timing_out = {"input": {"turn_detection": {"type": "server_vad", "idle_timeout_ms": 1600}}}
+    with realtime_call(server, audio=timing_out, output_modalities=["text"]) as call:
+        with held_reply(server, call):
+            call.play(silence(3.2))
+            assert not of_type(call.sync(), COMMITTED)
+        call.until("response.done")
+        call.play(silence(1.5))
+        assert call.sync() == []
+        call.play(silence(0.2))
+        timeout, committed, *_ = call.until("response.done")
+        assert timeout["type"] == "input_audio_buffer.timeout_triggered"
+        assert (timeout["audio_start_ms"], timeout["audio_end_ms"]) == (3200, 4800)
+        assert committed["item_id"] == timeout["item_id"] and clip_of(call, [committed]) == bytes(
+            silence(1.6)
+        )
+
+        with patch("qwen25_omni_neuron.serving.realtime.response.time") as clock:
+            clock.monotonic.return_value = time.monotonic() + 600  # so its sound is still being played
+            call.respond(output_modalities=["audio"])
+        call.play(silence(4))
+        assert call.sync() == []
 
 
 def test_the_detector_leaves_pytorchs_threads_alone(server):

@@ -1,0 +1,101 @@
+"""The `audio` object of a session's settings."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from qwen25_omni_neuron.engine.options import DEFAULT_VOICE
+from qwen25_omni_neuron.serving.http.errors import unsupported
+from qwen25_omni_neuron.serving.realtime.fields import Fields, Name, Unused
+from qwen25_omni_neuron.serving.realtime.formats import FORMATS, Format
+from qwen25_omni_neuron.serving.speech.tempo import FASTEST, SLOWEST
+from qwen25_omni_neuron.transcription.languages import language_name
+
+MAX_WAIT_MS = 10_000
+SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}  # by eagerness
+
+
+class _FormatChoice(Fields):
+    FORM: ClassVar = 'an object such as {"type": "audio/pcm"}'
+    IS_ONE_VALUE: ClassVar = True
+
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int | None = None
+
+    @model_validator(mode="after")
+    def _has_its_rate(self) -> Self:
+        if self.rate not in (None, rate := FORMATS[self.type].rate):
+            raise unsupported("rate", f"{self.type} is always {rate:,} Hz, so resample the sound")
+        self.rate = rate if self.type == "audio/pcm" else None
+        return self
+
+
+class TurnDetection(Fields):
+    """When the user's turn begins and ends. `semantic_vad` only chooses the silence by `eagerness`."""
+
+    NULLABLE: ClassVar = {"idle_timeout_ms"}
+
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0, le=MAX_WAIT_MS)
+    silence_duration_ms: int = Field(default=SILENCE_MS["auto"], ge=0, le=MAX_WAIT_MS)
+    eagerness: Literal["low", "medium", "high", "auto"] | None = None
+    create_response: bool = True
+    interrupt_response: bool = True
+    idle_timeout_ms: int | None = Field(default=None, ge=1000, le=600_000)
+
+    @model_validator(mode="after")
+    def _follows_eagerness(self) -> Self:
+        if self.eagerness and "silence_duration_ms" not in self.model_fields_set:
+            self.silence_duration_ms = SILENCE_MS[self.eagerness]
+        return self
+
+
+class Transcription(Fields):
+    """How the user's words are transcribed. Whatever `model` names, this server's model does it."""
+
+    NEUTRAL: ClassVar = {"keywords": [[]], "languages": [[]]}
+
+    model: Name | None = None
+    delay: Unused = False
+    language: str = Field(default="", max_length=64)
+    prompt: str = Field(default="", max_length=2000)
+
+    @field_validator("language")
+    @classmethod
+    def _is_known(cls, language: str) -> str:
+        language_name(language)
+        return language
+
+
+class _Sound(Fields):
+    format: _FormatChoice = _FormatChoice()
+
+    @property
+    def wire_format(self) -> Format:
+        return FORMATS[self.format.type]
+
+
+class _Input(_Sound):
+    NULLABLE: ClassVar = {"transcription", "turn_detection"}
+
+    noise_reduction: Unused = False
+    transcription: Transcription | None = None
+    turn_detection: TurnDetection | None = TurnDetection()
+
+
+class _Output(_Sound):
+    voice: Name = DEFAULT_VOICE
+    speed: float = Field(default=1.0, ge=SLOWEST, le=FASTEST)
+
+    @field_validator("voice", mode="before")
+    @classmethod
+    def _named(cls, voice: Any) -> Any:
+        return voice.get("id") if isinstance(voice, dict) else voice
+
+
+class Audio(Fields):
+    """The settings of the sound in each direction."""
+
+    input: _Input = _Input()
+    output: _Output = _Output()

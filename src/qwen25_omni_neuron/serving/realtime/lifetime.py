@@ -1,0 +1,83 @@
+"""When the server ends a session: it is idle, it is too long, or the server is stopping."""
+
+import asyncio
+import math
+import time
+from typing import NoReturn
+
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.records import current
+from qwen25_omni_neuron.serving.realtime.session import Session
+from qwen25_omni_neuron.serving.service import Service
+
+TICK_SECONDS = 0.2
+# For this long before its deadline, or for a third of the time if that is less, a call ends at any pause.
+CLOSING_SECONDS = 30
+PAUSE_SECONDS = 0.5  # a client's next step, such as asking for the reply to a result, comes within this time
+AWAY_SECONDS = 5  # a client that sends nothing for this long, not even silence, is not in a call
+
+
+class Lifetime:
+    """Watches one session."""
+
+    def __init__(self, service: Service, session: Session) -> None:
+        self._service, self._session = service, session
+        self._began = time.monotonic()
+        self.heard_at = self._began  # when the client's last message came
+        self._busy_at = self._spoke_at = self._began  # when the server last worked, and the user last spoke
+        self._stopping_since = math.inf
+
+    async def watch(self) -> NoReturn:
+        """Raises the error that ends the session. It waits for a pause between turns until the deadline."""
+        config, session = self._service.config, self._session
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            now = time.monotonic()
+            if self._service.state == "stopping":
+                self._stopping_since = min(self._stopping_since, now)
+            # A reply that asks a silent user whether they are there must not keep the session for ever.
+            if session.is_busy and not session.state.is_user_silent:
+                self._busy_at = now
+            is_away = now - max(self.heard_at, self._busy_at) > AWAY_SECONDS
+
+            if (draining := now - self._stopping_since) >= 0:
+                is_closing = is_away or _is_closing(draining, config.drain_seconds)
+                if is_closing and await self._is_between_turns():
+                    if record := current.get():
+                        record.fail(101, "server_stopping")  # it loses nothing, so it must raise no alert
+                    self._service.check_ready()
+                if draining > config.drain_seconds:
+                    self._service.check_ready()
+
+            age, longest = now - self._began, config.max_session_seconds
+            if age > longest or (_is_closing(age, longest) and await self._is_between_turns()):
+                message = f"A call can last {longest:g} s on this server. Connect again."
+                raise HttpError(408, "session_expired", message)
+
+            if self._quiet_seconds() > config.idle_seconds and await self._is_silent():
+                message = f"Nobody has spoken or written for {config.idle_seconds:g} s. Connect again."
+                raise HttpError(408, "session_idle", message)
+
+    def _quiet_seconds(self) -> float:
+        return time.monotonic() - max(self._session.state.active_at, self._busy_at, self._spoke_at)
+
+    async def _is_between_turns(self) -> bool:
+        return not self._session.replies.awaits_result and await self._is_silent()
+
+    async def _is_silent(self) -> bool:
+        """Whether neither side is speaking, or about to."""
+        session = self._session
+
+        def is_at_rest() -> bool:
+            last = max(session.state.active_at, self._spoke_at)
+            return not session.is_busy and time.monotonic() - last > PAUSE_SECONDS
+
+        if not is_at_rest():
+            return False
+        if time.monotonic() - self.heard_at < AWAY_SECONDS and await session.turns.hears_speech():
+            self._spoke_at = time.monotonic()
+        return is_at_rest()
+
+
+def _is_closing(passed: float, allowed: float) -> bool:
+    return passed > allowed - min(CLOSING_SECONDS, allowed / 3)

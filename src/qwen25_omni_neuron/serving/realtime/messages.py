@@ -1,0 +1,52 @@
+"""Writes items as the messages that the model sees."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
+from qwen25_omni_neuron.serving.realtime.settings import Settings
+
+Messages = list[dict[str, Any]]
+
+
+def as_messages(
+    items: Sequence[Item],
+    calls: Mapping[str, CallItem],
+    settings: Settings,
+    output_of: Callable[[ResultItem], str] = ResultItem.output,
+) -> Messages:
+    """`calls` has the whole calls by their ids, in order. A result of any other is left out.
+
+    The prompt has no ids, so only their order pairs results with calls. Each call therefore moves to just
+    before its result, however late that came.
+    """
+    instructions = Item("system", [Part("input_text", settings.instructions)])
+    ordered = [*items, instructions] if settings.instructs_last else [instructions, *items]
+    answered = {item.call_id for item in items if isinstance(item, ResultItem)}
+    messages: Messages = []
+    for are_results, run in groupby(ordered, lambda item: isinstance(item, ResultItem)):
+        if are_results:
+            results = [item for item in run if isinstance(item, ResultItem) and item.call_id in calls]
+            ids = {result.call_id for result in results}
+            _add_calls(messages, [call for call in calls.values() if call.call_id in ids], are_answered=True)
+            messages += [
+                {"role": "tool", "tool_call_id": each.call_id, "content": output_of(each)} for each in results
+            ]
+            continue
+        for item in run:
+            if isinstance(item, CallItem) and item.status == "completed" and item.call_id not in answered:
+                _add_calls(messages, [item], are_answered=False)
+            elif content := [part.for_model() for part in item.parts if part.media or part.text]:
+                messages.append({"role": item.role, "content": content})
+    return messages or [{"role": "user", "content": ""}]
+
+
+def _add_calls(messages: Messages, calls: list[CallItem], are_answered: bool) -> None:
+    """Calls join the reply before them. Those with results never join any that have none."""
+    if not calls:
+        return
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or (are_answered and "tool_calls" in last):
+        messages.append({"role": "assistant", "content": None})
+    messages[-1].setdefault("tool_calls", []).extend(call.for_model() for call in calls)

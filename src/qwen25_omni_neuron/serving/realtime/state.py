@@ -1,0 +1,35 @@
+"""What the parts of a session share."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from qwen25_omni_neuron.serving.realtime.conversation import Conversation
+from qwen25_omni_neuron.serving.realtime.items import Item
+from qwen25_omni_neuron.serving.realtime.outbox import Outbox
+from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.realtime.window import Fit, Window
+from qwen25_omni_neuron.serving.service import Service
+
+
+class SessionState:
+    """A session's settings and history, and its ways to the engine and to the client."""
+
+    def __init__(self, service: Service, outbox: Outbox, settings: Settings) -> None:
+        self.service, self.outbox, self.settings = service, outbox, settings
+        self.conversation = Conversation(outbox)
+        self.lock = asyncio.Lock()  # held while an event is handled, or a response is started
+        self.note_activity()
+
+    def note_activity(self) -> None:
+        """Notes that the user has spoken, or that the client has sent any event but sound."""
+        self.active_at = time.monotonic()
+        self.is_user_silent = False  # `idle_timeout_ms` has passed since then
+
+    def window(self, items: Sequence[Item], settings: Settings | None = None) -> Window:
+        """These items in the model's context, by default under the session's settings."""
+        return Window(self.service, settings or self.settings, items, self.conversation.calls(items))
+
+    async def fit(self, items: Sequence[Item], settings: Settings | None = None) -> Fit:
+        """Works out which of the oldest `items` must go. It changes nothing, so it can look ahead."""
+        return await asyncio.to_thread(self.window(items, settings).fit)

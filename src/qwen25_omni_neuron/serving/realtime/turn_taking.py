@@ -1,0 +1,214 @@
+"""Makes the user's sound into turns, and has them answered and transcribed."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import soxr
+
+from qwen25_omni_neuron.errors import OmniError
+from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
+from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.http.websockets import new_id
+from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
+from qwen25_omni_neuron.serving.realtime.formats import Format
+from qwen25_omni_neuron.serving.realtime.items import Item
+from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
+from qwen25_omni_neuron.serving.realtime.reading import AUDIO_TOKEN_MS, longest_clip_ms, read_sound
+from qwen25_omni_neuron.serving.realtime.replies import Replies
+from qwen25_omni_neuron.serving.realtime.response import Response
+from qwen25_omni_neuron.serving.realtime.state import SessionState
+from qwen25_omni_neuron.serving.realtime.transcripts import Transcriber
+from qwen25_omni_neuron.serving.realtime.window import Fit
+from qwen25_omni_neuron.transcription.silence import sounding_frames
+
+LEAST_COMMIT_MS = 100  # as OpenAI's clients expect
+EVENT = "input_audio_buffer"
+
+
+class _EarlyStart(NamedTuple):
+    """A turn that may be over, and the reply to it, of which the client knows nothing yet."""
+
+    turn: Item
+    fit: Fit
+    response: Response
+
+
+class TurnTaker:
+    """The input buffer of a session, and all that follows from what is in it."""
+
+    def __init__(self, state: SessionState, replies: Replies, transcriber: Transcriber) -> None:
+        self._state, self._replies, self._transcriber = state, replies, transcriber
+        self._buffer = self._new_buffer(0)
+        self.item_id = new_id("item")  # of the item that the buffer will become
+        self._follows_detection = False  # the buffer begins where a detected turn ended
+        self._early: _EarlyStart | None = None
+        self._timed: Response | None = None  # the reply from whose end the user's silence is counted
+
+    @property
+    def _is_in_a_turn(self) -> bool:
+        """Whether the detector has found speech that has not ended yet."""
+        return self._buffer.turn_ms is not None
+
+    async def hears_speech(self) -> bool:
+        """Whether the user is speaking, also where the client finds the turns itself."""
+        return self._is_in_a_turn if self._state.settings.detection else await self._buffer.ends_in_speech()
+
+    async def append(self, data: bytes) -> None:
+        """Adds sound, and acts on the turns in it."""
+        if not (detection := self._state.settings.detection):
+            return self._buffer.append(data)
+        self._time_silence()
+        async for change in self._buffer.detect(data, detection):
+            if change is Turn.STARTED:
+                self._turn_started(detection)
+            elif change is Turn.PAUSED:
+                await self._start_early(detection)
+            elif change is Turn.RESUMED:
+                self.discard_early_start()
+            else:
+                await self._turn_ended(detection, timed_out=change is Turn.TIMED_OUT)
+                self._time_silence()
+        if self._is_in_a_turn:
+            self._state.note_activity()
+
+    async def commit(self) -> None:
+        """Makes a turn of all the sound since the last one."""
+        buffer = self._buffer
+        clip, lost_ms = buffer.whole_clip()
+        if len(clip) < LEAST_COMMIT_MS * buffer.format.bytes_a_ms:
+            raise _empty(f"has less than {LEAST_COMMIT_MS} ms. Append more before you commit")
+        is_leftover = self._follows_detection and not self._is_in_a_turn
+        if is_leftover and await asyncio.to_thread(_is_silent, clip, buffer.format):
+            raise _empty("has only silence, since turn detection has committed the speech")
+        turn = await self._read(clip)
+        if lost_ms:
+            turn.warnings.append(
+                f"The oldest {lost_ms / 1000:g} s of this turn were dropped, as the audio buffer holds "
+                f"{longest_clip_ms(self._state.service) / 1000:g} s. Commit it or clear it sooner."
+            )
+        fit = await self._fit(turn)
+        if self._is_in_a_turn:
+            self._state.outbox.add(f"{EVENT}.speech_stopped", audio_end_ms=buffer.end_ms, item_id=turn.id)
+        self._add(turn, fit)
+        buffer.take_all()
+        self.item_id, self._follows_detection = new_id("item"), False
+
+    def clear(self) -> None:
+        """Empties the buffer, and takes up the session's format."""
+        self._buffer, self.item_id = self._new_buffer(self._buffer.end_ms), new_id("item")
+        self._follows_detection = False
+
+    def take_settings(self) -> None:
+        """Follows a change of the session's settings. The user's silence counts from now."""
+        if self._buffer.format != self._state.settings.audio.input.wire_format:
+            self.clear()
+        self._buffer.idle_from = max(self._buffer.idle_from, self._buffer.end_ms)
+
+    def discard_early_start(self) -> list[asyncio.Future[None]]:
+        """Throws away the reply that was started in a pause. Returns its task, if there was one."""
+        if not (early := self._early):
+            return []
+        self._early = None
+        early.response.cancel()
+        return [early.response.task]
+
+    def _new_buffer(self, start_ms: int) -> InputBuffer:
+        form = self._state.settings.audio.input.wire_format
+        return InputBuffer(form, longest_clip_ms(self._state.service), start_ms)
+
+    def _time_silence(self) -> None:
+        """The user's silence counts from the moment when the last reply has been played."""
+        buffer, latest = self._buffer, self._replies.latest
+        if self._replies.is_replying or self._replies.awaits_result:
+            buffer.idle_from, self._timed = math.inf, None
+        elif latest and latest is not self._timed:
+            unplayed_ms = 1000 * max(0, latest.plays_until - time.monotonic())
+            buffer.idle_from, self._timed = buffer.end_ms + unplayed_ms, latest
+
+    def _turn_started(self, detection: TurnDetection) -> None:
+        start = self._buffer.turn_ms
+        self._state.outbox.add(f"{EVENT}.speech_started", audio_start_ms=start, item_id=self.item_id)
+        if detection.interrupt_response:
+            self._replies.interrupt("turn_detected")
+
+    async def _start_early(self, detection: TurnDetection) -> None:
+        if detection.create_response and not self._replies.is_replying:
+            with suppress(OmniError):  # it comes again, and is reported, if the turn is confirmed
+                fit = await self._fit(turn := await self._read(self._buffer.detected_clip()))
+                self._early = _EarlyStart(turn, fit, self._replies.prepare(fit))
+
+    async def _turn_ended(self, detection: TurnDetection, timed_out: bool) -> None:
+        buffer, outbox = self._buffer, self._state.outbox
+        end = {"audio_end_ms": buffer.pause_ms, "item_id": self.item_id}
+        if timed_out:
+            self._state.is_user_silent = True
+            outbox.add(f"{EVENT}.timeout_triggered", audio_start_ms=buffer.turn_ms, **end)
+        else:
+            self._state.note_activity()
+            outbox.add(f"{EVENT}.speech_stopped", **end)
+        try:
+            await self._commit_detected(detection)
+        except OmniError as error:  # the rest of the sound must still be heard
+            outbox.add_error(error)
+        finally:
+            buffer.take_detected()
+            self.item_id, self._follows_detection = new_id("item"), True
+
+    async def _commit_detected(self, detection: TurnDetection) -> None:
+        if (early := self._early) and not early.response.has_failed:
+            self._early = None
+            self._add(early.turn, early.fit)
+            return self._replies.release(early.response)
+        self.discard_early_start()
+        turn = await self._read(self._buffer.detected_clip())
+        try:
+            fit = await self._fit(turn)
+        except OmniError:
+            self._transcriber.add(turn)  # so that the words are not lost
+            raise
+        self._add(turn, fit)
+        if detection.create_response:
+            self._replies.answer(fit)
+
+    async def _read(self, clip: bytes) -> Item:
+        return Item("user", [await read_sound(self._state.service, clip, self._buffer.format)], self.item_id)
+
+    async def _fit(self, turn: Item) -> Fit:
+        """Makes room for a turn. Of one that is too long beside the instructions, the model hears the end."""
+        state, (part,) = self._state, turn.parts
+        items = [*state.conversation.items, turn]
+        try:
+            return await state.fit(items)
+        except HttpError:
+            excess = await asyncio.to_thread(state.window(items).excess)
+            heard_ms = part.sound_ms - (excess + 1) * AUDIO_TOKEN_MS
+            if not state.settings.retention or not LEAST_COMMIT_MS <= heard_ms < part.sound_ms:
+                raise
+        form = self._buffer.format
+        part.media = (
+            await read_sound(state.service, part.sound[-int(heard_ms) * form.bytes_a_ms :], form)
+        ).media
+        turn.warnings.append(
+            f"The model hears only the last {heard_ms / 1000:g} s of this turn. No more fits beside the "
+            "instructions, the tools and the system items."
+        )
+        return await state.fit(items)
+
+    def _add(self, turn: Item, fit: Fit) -> None:
+        conversation = self._state.conversation
+        conversation.drop(fit.dropped)
+        previous = conversation.id_before(len(conversation.items))
+        self._state.outbox.add(f"{EVENT}.committed", item_id=turn.id, previous_item_id=previous)
+        conversation.insert(turn)
+        self._transcriber.add(turn)
+
+
+def _empty(cause: str) -> HttpError:
+    return HttpError(400, "input_audio_buffer_commit_empty", f"The audio buffer {cause}.")
+
+
+def _is_silent(clip: bytes, form: Format) -> bool:
+    return not sounding_frames(soxr.resample(form.decode(clip) / 2**15, form.rate, SAMPLE_RATE)).any()
