@@ -14,15 +14,38 @@ from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
+from pipecat.services.llm_service import FunctionCallParams
+from pipecat.services.openai.realtime import events
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from pipecat.transports.base_transport import BaseTransport
 from pipecat.workers.runner import WorkerRunner
 
 
 async def converse(transport: BaseTransport, url: str = "ws://127.0.0.1:8000/v1/realtime") -> None:
-    """Greets the user, and then answers whatever they say. Any of pipecat's transports will do."""
-    model = OpenAIRealtimeLLMService(base_url=url, api_key=os.environ.get("QWEN25_OMNI_API_KEY") or "none")
-    history = LLMContextAggregatorPair(LLMContext([{"role": "user", "content": "Say hello."}]))
+    """Greets the user with the shop's hours, and then answers them. Any of pipecat's transports will do."""
+    # The model may not call a tool by itself, so its first response is made to.
+    session = events.SessionProperties(
+        tool_choice="required",
+        audio=events.AudioConfiguration(
+            input=events.AudioInput(transcription=events.InputAudioTranscription())
+        ),
+    )
+    model = OpenAIRealtimeLLMService(
+        base_url=url,
+        api_key=os.environ.get("QWEN25_OMNI_API_KEY") or "none",
+        settings=OpenAIRealtimeLLMService.Settings(session_properties=session),
+    )
+
+    async def hours(params: FunctionCallParams) -> None:
+        """Gives the hours for which the shop is open today."""
+        session.tool_choice = "auto"  # or the reply to this result would be another call
+        await model.send_client_event(
+            events.SessionUpdateEvent(session=events.SessionProperties(tool_choice="auto"))
+        )
+        await params.result_callback("From 9:00 to 17:30")
+
+    greeting = {"role": "user", "content": "Say hello, and tell me when you are open."}
+    history = LLMContextAggregatorPair(LLMContext([greeting], tools=[hours]))
     steps = [transport.input(), history.user(), model, transport.output(), history.assistant()]
     worker, runner = PipelineWorker(Pipeline(steps)), WorkerRunner()
     await worker.queue_frame(LLMRunFrame())

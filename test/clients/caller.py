@@ -17,6 +17,7 @@ KEY = os.environ["QWEN25_OMNI_API_KEY"]
 GREETING, INTERRUPTED, LAST = range(3)  # the replies of a call
 SECONDS_BEFORE_INTERRUPTING = 0.2
 SENTENCE = "Ducks sleep with one eye open."
+LONG_RESULT = "6:15" + ", and again half a day later" * 500
 
 
 class Caller:
@@ -25,6 +26,7 @@ class Caller:
     def __init__(self):
         self.microphone = asyncio.Queue()
         self.events, self.errors = [], []  # from the server, and from the client library
+        self.transcripts = []  # as the client library gave them
         self.heard = [bytearray()]  # each reply's samples. The last is still playing.
 
     @property
@@ -50,11 +52,21 @@ class Caller:
         await self.until(lambda: any(each["type"] == "conversation.item.truncated" for each in self.events))
         self._send(SILENCE)
         await self.until(lambda: len(self.heard) > LAST + 1)
+        await self.until(
+            lambda: sum(each["type"].endswith("transcription.completed") for each in self.events) > 1
+        )
+
+    async def dictate(self):
+        for count, text in enumerate((SENTENCE, "Geese do not."), 1):
+            self._say(text)
+            self._send(SILENCE)
+            await self.until(lambda count=count: len(self.transcripts) == count)
 
     def report(self):
         """Prints what happened, for the test to judge."""
         heard = [{"seconds": len(each) / (2 * RATE), "is_silent": not any(each)} for each in self.heard]
-        print(json.dumps({"heard": heard[:-1], "events": self.events, "errors": self.errors}))
+        lists = {name: getattr(self, name) for name in ("events", "errors", "transcripts")}
+        print(json.dumps({"heard": heard[:-1], **lists}))
 
     def _say(self, text):
         wav = subprocess.run(["espeak-ng", "--stdout", text], capture_output=True, check=True).stdout

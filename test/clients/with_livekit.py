@@ -1,13 +1,15 @@
-"""Runs a LiveKit agent with no room, or its TTS class: with_livekit.py SCENARIO PORT."""
+"""Runs a LiveKit agent with no room, or a speech class: with_livekit.py SCENARIO PORT."""
 
+import asyncio
 import logging
 import time
 from contextlib import asynccontextmanager
 
 import aiohttp
-from caller import INTERRUPTED, KEY, RATE, SENTENCE, main
+from caller import INTERRUPTED, KEY, LONG_RESULT, RATE, SENTENCE, main
 from livekit import rtc
-from livekit.agents import Agent, AgentSession, function_tool
+from livekit.agents import Agent, AgentSession, function_tool, stt
+from livekit.agents.utils import http_context
 from livekit.agents.voice import io
 from livekit.plugins import openai
 
@@ -81,13 +83,32 @@ async def function_call(caller, address):
     @function_tool
     async def tide() -> str:
         """Gives the time of high water."""
-        return "6:15"
+        return LONG_RESULT
 
     async with started(Agent(instructions="Be brief.", tools=[tide]), caller, address) as session:
         session.generate_reply(
             user_input="When?", tool_choice={"type": "function", "function": {"name": "tide"}}
         )
         await caller.until(lambda: len(caller.heard) > 1)
+
+
+async def transcription(caller, address):
+    async def send():
+        async for frame in Microphone(caller):
+            stream.push_frame(frame)
+
+    async def receive():
+        async for event in stream:
+            if event.type == stt.SpeechEventType.FINAL_TRANSCRIPT:
+                caller.transcripts.append(event.alternatives[0].text)
+
+    note_errors(caller)
+    model = openai.STT(base_url=f"http://{address}/v1", api_key=KEY, use_realtime=True)
+    async with http_context.open(), model, model.stream() as stream:
+        tasks = [asyncio.create_task(work) for work in (send(), receive())]
+        await caller.dictate()
+        for task in tasks:
+            task.cancel()
 
 
 async def speech(caller, address):
@@ -98,4 +119,4 @@ async def speech(caller, address):
 
 
 if __name__ == "__main__":
-    main(conversation=conversation, function_call=function_call, speech=speech)
+    main(conversation=conversation, function_call=function_call, speech=speech, transcription=transcription)

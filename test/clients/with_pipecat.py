@@ -1,19 +1,21 @@
-"""Runs examples/voice_agent.py, an agent with a tool, or the TTS class: with_pipecat.py SCENARIO PORT."""
+"""Runs examples/voice_agent.py, an agent with a tool, or a speech class: with_pipecat.py SCENARIO PORT."""
 
 import asyncio
 import json
 import runpy
 from pathlib import Path
 
-from caller import KEY, RATE, SENTENCE, main
+from caller import KEY, LONG_RESULT, RATE, SENTENCE, main
 from loguru import logger
 from pipecat.frames import frames
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
+from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.openai.realtime import events
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
+from pipecat.services.openai.stt import OpenAIRealtimeSTTService
 from pipecat.services.openai.tts import OpenAITTSService
 from pipecat.tests.utils import run_test
 from pipecat.transports.base_input import BaseInputTransport
@@ -106,7 +108,7 @@ async def function_call(caller, address):
         await model.send_client_event(
             events.SessionUpdateEvent(session=events.SessionProperties(tool_choice="none"))
         )
-        await params.result_callback("6:15")
+        await params.result_callback(LONG_RESULT)
 
     note_errors(caller)
     note_events(caller)
@@ -129,6 +131,27 @@ async def function_call(caller, address):
     await agent
 
 
+async def transcription(caller, address):
+    class Scribe(FrameProcessor):
+        async def process_frame(self, frame, direction):
+            await super().process_frame(frame, direction)
+            if isinstance(frame, frames.TranscriptionFrame):
+                caller.transcripts.append(frame.text)
+            await self.push_frame(frame, direction)
+
+    note_errors(caller)
+    stt = OpenAIRealtimeSTTService(
+        base_url=f"ws://{address}/v1/realtime", api_key=KEY, turn_detection={"type": "server_vad"}
+    )
+    worker = PipelineWorker(Pipeline([Microphone(caller), stt, Scribe()]))
+    await (runner := WorkerRunner()).add_workers(worker)
+    agent = asyncio.create_task(runner.run())
+    await caller.until(lambda: stt._session_ready)
+    await caller.dictate()
+    await worker.cancel()
+    await agent
+
+
 async def speech(caller, address):
     note_errors(caller)
     # By default it gives up after 3 s without audio, which a busy CPU can take.
@@ -139,4 +162,4 @@ async def speech(caller, address):
 
 
 if __name__ == "__main__":
-    main(conversation=conversation, function_call=function_call, speech=speech)
+    main(conversation=conversation, function_call=function_call, speech=speech, transcription=transcription)

@@ -11,6 +11,7 @@ from qwen25_omni_neuron.serving.realtime.reading import read_item
 from qwen25_omni_neuron.serving.realtime.response import Response
 from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings
 from qwen25_omni_neuron.serving.realtime.state import SessionState
+from qwen25_omni_neuron.serving.realtime.transcripts import Transcriber
 from qwen25_omni_neuron.serving.realtime.window import Fit
 
 MAX_OUT_OF_BAND = 4  # at once
@@ -26,10 +27,13 @@ class _Next(NamedTuple):
 
 
 class Replies:
-    """The conversation has one active response at a time, and one more may wait. Others are out of band."""
+    """The conversation has one active response at a time, and one more may wait. Others are out of band.
+
+    It has the transcriber too, since replies and transcripts wait for each other.
+    """
 
     def __init__(self, state: SessionState) -> None:
-        self._state = state
+        self._state, self.transcriber = state, Transcriber(state, self._until_reply_begins)
         self.latest: Response | None = None  # of the conversation's, that the client knows of
         self._next: _Next | None = None
         self._out_of_band: list[Response] = []
@@ -73,7 +77,7 @@ class Replies:
 
     def prepare(self, fit: Fit) -> Response:
         """Starts the work on a reply to this history. The client hears of it once it is released."""
-        (response := Response(self._state)).start(fit)
+        (response := Response(self._state)).start(fit, self.transcriber.until_caught_up)
         return response
 
     def answer(self, fit: Fit) -> None:
@@ -114,7 +118,7 @@ class Replies:
         if self.latest and item in self.latest.output:
             self.latest.cancel()
 
-    async def until_reply_begins(self) -> None:
+    async def _until_reply_begins(self) -> None:
         """Waits for the first sound, or the first text, of the reply to a turn that was just committed."""
         if not self._active and self._state.settings.type == "realtime":
             await asyncio.sleep(GRACE_SECONDS)
@@ -169,7 +173,7 @@ class Replies:
             fit = await state.fit(response.input, response.settings.untruncated)
         else:
             fit = await state.fit(state.conversation.items, response.settings)
-        response.start(fit)
+        response.start(fit, self.transcriber.until_caught_up)
         if not response.is_out_of_band:
             self._take_next()  # this one answers that turn too
             state.conversation.drop(fit.dropped)

@@ -5,7 +5,7 @@ import base64
 import json
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from qwen25_omni_neuron.engine.options import Options
@@ -67,15 +67,15 @@ class Response:
         self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
         self._text_field = "transcript" if settings.speaks else "text"
 
-    def start(self, fit: Fit) -> None:
-        """Starts the work."""
+    def start(self, fit: Fit, until_ready: Callable[[], Awaitable[None]]) -> None:
+        """Starts the work, which in the conversation first awaits `until_ready`."""
         options = self._options
         if options.max_new_tokens:  # a limit that the context cannot hold is no fault of this turn
             room = self._state.service.info.max_model_len - fit.tokens
             options = Options(**vars(options) | {"max_new_tokens": min(options.max_new_tokens, room)})
         self.input = None  # or its media would live as long as this object
         self.warnings += options.warnings  # a reply that is cancelled would never give them
-        self.task = asyncio.ensure_future(self._run(fit.messages, options))
+        self.task = asyncio.ensure_future(self._run(fit.messages, options, until_ready))
 
     def release(self) -> None:
         """Adds the reply to the conversation, and lets its events go."""
@@ -101,8 +101,12 @@ class Response:
         self._record.fail(status, body["error"]["code"])
         self._cut_short("failed", {"error": {key: body["error"][key] for key in ("type", "code", "message")}})
 
-    async def _run(self, messages: Messages, options: Options) -> None:
+    async def _run(
+        self, messages: Messages, options: Options, until_ready: Callable[[], Awaitable[None]]
+    ) -> None:
         current.set(self._record)
+        if not self.is_out_of_band:
+            await until_ready()
         service, speed = self._state.service, self.settings.audio.output.speed
         try:
             stream = service.stream(

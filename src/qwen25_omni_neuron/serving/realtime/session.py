@@ -18,7 +18,6 @@ from qwen25_omni_neuron.serving.realtime.reading import read_item
 from qwen25_omni_neuron.serving.realtime.replies import Replies
 from qwen25_omni_neuron.serving.realtime.settings import Settings
 from qwen25_omni_neuron.serving.realtime.state import SessionState
-from qwen25_omni_neuron.serving.realtime.transcripts import Transcriber
 from qwen25_omni_neuron.serving.realtime.turn_taking import TurnTaker
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import check_choice
@@ -39,8 +38,8 @@ class Session:
         if math.isfinite(longest := service.config.max_session_seconds):
             self._names["expires_at"] = int(time.time() + longest)
         self.replies = Replies(self.state)
-        self.transcriber = Transcriber(self.state, self.replies.until_reply_begins)
-        self.turns = TurnTaker(self.state, self.replies, self.transcriber)
+        self.transcriber = self.replies.transcriber
+        self.turns = TurnTaker(self.state, self.replies)
         self._handlers: dict[str, tuple[type[events.ClientEvent], Callable[[Any], Awaitable[None]]]] = {
             "session.update": (events.UpdateSession, self._update),
             "input_audio_buffer.append": (events.AppendAudio, self._append),

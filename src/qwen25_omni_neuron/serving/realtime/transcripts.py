@@ -2,7 +2,9 @@
 
 import asyncio
 import io
+from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -29,18 +31,34 @@ MAX_WAITING_MS = 2 * MAX_CLIP_MS  # of sound. Past this, the client's next event
 EVENT = "conversation.item.input_audio_transcription"
 
 
+@dataclass(eq=False)
+class _Job:
+    """One clip's transcript, from its commit to its last event."""
+
+    place: dict[str, Any]  # the fields that name it in an event
+    part: Part
+    task: asyncio.Task[None] = field(init=False)
+    has_started: bool = False
+    unsent: str = ""  # text that waits for the transcripts before it
+    ending: tuple[str, dict[str, Any]] | None = None  # the last event's name and fields
+
+
 class Transcriber:
-    """Works through one session's clips in order, whether or not the history still has them."""
+    """Transcribes one session's clips side by side, and sends their events in order.
+
+    A clip is transcribed whether or not the history still has it.
+    """
 
     def __init__(self, state: SessionState, until_reply_begins: Callable[[], Awaitable[None]]) -> None:
         """A clip first awaits `until_reply_begins`, so that it never delays its own reply."""
         self._state, self._until_reply_begins = state, until_reply_begins
-        self._waiting: dict[asyncio.Task[None], tuple[dict[str, Any], Part]] = {}  # oldest first
+        self._jobs = deque[_Job]()
+        self._lanes = asyncio.Semaphore(max(1, state.service.info.slots - 1))  # one slot is for its reply
 
     @property
     def is_busy(self) -> bool:
         """Whether any transcript is still to come."""
-        return bool(self._waiting)
+        return bool(self._jobs)
 
     def add(self, item: Item) -> None:
         """Has the item's sound transcribed, if the session asks for that."""
@@ -48,47 +66,63 @@ class Transcriber:
             return
         for index, part in enumerate(item.parts):
             if part.sound and part.text is None:
-                place, earlier = {"item_id": item.id, "content_index": index}, list(self._waiting)[-1:]
-                self._waiting[asyncio.create_task(self._run(place, part, settings, earlier))] = place, part
+                self._jobs.append(job := _Job({"item_id": item.id, "content_index": index}, part))
+                job.task = asyncio.create_task(self._run(job, settings))
+
+    async def until_caught_up(self) -> None:
+        """Waits for all the transcripts that have started but the newest.
+
+        The engine puts a starting voice before text, so brisk turns would leave them ever further behind.
+        """
+        if older := [job.task for job in self._jobs if job.has_started][:-1]:
+            await asyncio.wait(older)
 
     async def until_room(self) -> None:
         """Waits while too much sound is waiting, as when a client sends a recording faster than it plays."""
-        while sum(part.sound_ms for _, part in self._waiting.values()) > MAX_WAITING_MS:
-            await asyncio.wait([next(iter(self._waiting))])
+        while sum(job.part.sound_ms for job in self._jobs) > MAX_WAITING_MS:
+            await asyncio.wait([self._jobs[0].task])
 
     def stop(self, error: Exception | None) -> list[asyncio.Task[None]]:
-        """Cancels its tasks, and returns them. With an `error`, each of their transcripts fails."""
-        waiting, self._waiting = self._waiting, {}
-        for task, (place, _) in waiting.items():
-            task.cancel()
+        """Cancels its tasks, and returns them. With an `error`, each transcript that is not done fails."""
+        tasks = [job.task for job in self._jobs]
+        for job in self._jobs:
+            job.task.cancel()
             if error:
-                self._fail(place, error)
-        return list(waiting)
+                job.ending = job.ending or _failure(error)
+        self._send()
+        return tasks
 
-    async def _run(
-        self, place: dict[str, Any], part: Part, settings: Transcription, earlier: list[asyncio.Task[None]]
-    ) -> None:
+    async def _run(self, job: _Job, settings: Transcription) -> None:
+        def on_text(text: str) -> None:
+            job.unsent += text
+            self._send()
+
         await self._until_reply_begins()
-        if earlier:
-            await asyncio.wait([earlier.pop()])
-        outbox = self._state.outbox
+        job.has_started = True
         current.set(record := part_of_session("transcript"))
         try:
-            transcript = await self._transcribe(
-                part, settings, lambda text: outbox.add(f"{EVENT}.delta", **place, delta=text)
-            )
+            async with self._lanes:
+                transcript = await self._transcribe(job.part, settings, on_text)
+            record.status, job.part.text = 200, transcript.text
+            fields = {"transcript": transcript.text, "usage": as_json(transcript)["usage"]}
+            job.ending = "completed", fields | warnings_field(transcript.warnings)
         except Exception as error:
-            self._fail(place, error)
-        else:
-            record.status, part.text, usage = 200, transcript.text, as_json(transcript)["usage"]
-            warnings = warnings_field(transcript.warnings)
-            outbox.add(f"{EVENT}.completed", **place, transcript=part.text, usage=usage, **warnings)
+            job.ending = _failure(error)
         finally:
             report(record, self._state.service.metrics)
-        del self._waiting[next(iter(self._waiting))]  # this one, since all before it have ended
+        self._send()
 
-    def _fail(self, place: dict[str, Any], error: Exception) -> None:
-        self._state.outbox.add(f"{EVENT}.failed", **place, error=describe(error)[1]["error"])
+    def _send(self) -> None:
+        """Sends what the oldest transcript has, and the next one's if that has ended."""
+        while self._jobs:
+            job, outbox = self._jobs[0], self._state.outbox
+            if job.unsent:
+                outbox.add(f"{EVENT}.delta", **job.place, delta=job.unsent)
+                job.unsent = ""
+            if not job.ending:
+                return
+            outbox.add(f"{EVENT}.{job.ending[0]}", **job.place, **job.ending[1])
+            self._jobs.popleft()
 
     async def _transcribe(
         self, part: Part, settings: Transcription, on_text: Callable[[str], None]
@@ -114,3 +148,7 @@ class Transcriber:
 def _request_for(recording: Recording, samples: np.ndarray, piece: Piece) -> tuple[Any, Options]:
     task = recording.task
     return task.messages(samples[piece.first : piece.first + piece.count]), task.options(piece.max_tokens)
+
+
+def _failure(error: Exception) -> tuple[str, dict[str, Any]]:
+    return "failed", {"error": describe(error)[1]["error"]}

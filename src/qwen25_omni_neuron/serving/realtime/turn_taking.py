@@ -20,7 +20,6 @@ from qwen25_omni_neuron.serving.realtime.reading import AUDIO_TOKEN_MS, longest_
 from qwen25_omni_neuron.serving.realtime.replies import Replies
 from qwen25_omni_neuron.serving.realtime.response import Response
 from qwen25_omni_neuron.serving.realtime.state import SessionState
-from qwen25_omni_neuron.serving.realtime.transcripts import Transcriber
 from qwen25_omni_neuron.serving.realtime.window import Fit
 from qwen25_omni_neuron.transcription.silence import sounding_frames
 
@@ -39,8 +38,8 @@ class _EarlyStart(NamedTuple):
 class TurnTaker:
     """The input buffer of a session, and all that follows from what is in it."""
 
-    def __init__(self, state: SessionState, replies: Replies, transcriber: Transcriber) -> None:
-        self._state, self._replies, self._transcriber = state, replies, transcriber
+    def __init__(self, state: SessionState, replies: Replies) -> None:
+        self._state, self._replies, self._transcriber = state, replies, replies.transcriber
         self._buffer = self._new_buffer(0)
         self.item_id = new_id("item")  # of the item that the buffer will become
         self._follows_detection = False  # the buffer begins where a detected turn ended

@@ -87,10 +87,25 @@ def test_turns_that_the_history_has_dropped_are_transcribed_in_order(server):
         with held_engine(server.service):
             for clip in (long, silence(0.5), long, long, spoken("Hello")):
                 call.commit(clip)
-            call.sync()
+            wait_until(lambda: server.service.demand == 3)  # side by side, in all slots but one
+            assert not of_type(call.sync(), TRANSCRIBED)  # not even the silent one, which is done
         assert ids(call.log, COMMITTED)[0] in ids(call.log, "conversation.item.deleted")
         until_transcribed(call)
     assert ids(call.log, TRANSCRIBED) == ids(call.log, COMMITTED)
+    told = [each["item_id"] for each in call.log if each["type"] in (DELTA, TRANSCRIBED)]
+    assert told == sorted(told, key=ids(call.log, COMMITTED).index)
+
+
+def test_a_reply_waits_for_transcripts_that_are_two_turns_behind(server, seen):
+    with realtime_call(server, audio=COMMITTING, output_modalities=["text"]) as call:
+        with held_engine(server.service):
+            first, _ = (call.commit(spoken(words))["item"]["id"] for words in ("Hello", "Good morning"))
+            wait_until(lambda: len(seen) == 2)
+            call.send("response.create")
+            call.until("response.created")
+            call.sync()
+            assert len(seen) == 2
+        assert first in ids(call.until("response.output_text.delta"), TRANSCRIBED)
 
 
 def test_a_long_turn_is_cut_as_the_route_cuts_it(server, seen):
@@ -115,7 +130,7 @@ def test_a_silent_turn_has_an_empty_transcript_and_runs_no_graph(server):
 
 
 def test_a_full_queue_only_delays_a_transcript_and_another_failure_is_told(server, monkeypatch):
-    errors = [HttpError(429, "queue_full", "Full."), None, HttpError(500, "broken", "Broken."), None]
+    errors = [HttpError(429, "queue_full", "Full."), None, HttpError(500, "broken", "Broken.")]
 
     def preparing(usual=server.service.preparing):
         if error := errors.pop(0):
@@ -124,11 +139,10 @@ def test_a_full_queue_only_delays_a_transcript_and_another_failure_is_told(serve
 
     monkeypatch.setattr(server.service, "preparing", preparing)
     with realtime_call(server, audio=COMMITTING) as call:
-        turns = [call.commit(spoken("Hello"))["item"]["id"] for _ in range(3)]
-        while turns[-1] not in ids(call.log, TRANSCRIBED):
-            call.receive()
-    ends = [(each["item_id"], each["type"]) for each in call.log if each["type"] in (TRANSCRIBED, FAILED)]
-    assert ends == list(zip(turns, (TRANSCRIBED, FAILED, TRANSCRIBED), strict=True))
+        for ending in (TRANSCRIBED, FAILED):
+            turn = call.commit(spoken("Hello"))["item"]["id"]
+            assert call.until(ending)[-1]["item_id"] == turn
+    assert call.log[-1]["error"]["code"] == "broken"
 
 
 def test_a_turn_that_may_not_push_out_others_is_refused_and_still_transcribed(server):
