@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -33,6 +32,7 @@ from qwen25_omni_neuron.serving.http.responses import (
     error_response,
     json_response,
 )
+from qwen25_omni_neuron.serving.page.routes import add_page
 from qwen25_omni_neuron.serving.realtime.route import RealtimeRoute
 from qwen25_omni_neuron.serving.responses.request import ResponsesBody, parse_responses
 from qwen25_omni_neuron.serving.responses.response import ModelResponse
@@ -41,18 +41,6 @@ from qwen25_omni_neuron.serving.speech.request import SpeechBody, parse_speech
 from qwen25_omni_neuron.serving.speech.response import speech_response
 from qwen25_omni_neuron.serving.transcription.request import form_schema, read_form
 from qwen25_omni_neuron.serving.transcription.response import transcription_response
-
-PAGE = Path(__file__).with_name("page")
-PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
-        "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def guarded_app(
@@ -152,24 +140,8 @@ def create_app(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    _add_page(app)
+    add_page(app)
     return app
-
-
-def _add_page(app: FastAPI) -> None:
-    """Each file has its own route, so no request ever names a path."""
-
-    def add(url: str, file: Path) -> None:
-        content = file.read_bytes()
-
-        async def page(_: Request) -> Response:
-            return Response(content, media_type=PAGE_TYPES[file.suffix], headers=PAGE_HEADERS)
-
-        app.add_route(url, page, include_in_schema=False)
-
-    for file in PAGE.rglob("*"):
-        if file.suffix in PAGE_TYPES:
-            add("/" if file.name == "index.html" else f"/page/{file.relative_to(PAGE)}", file)
 
 
 def _model_card(service: Service, name: str) -> dict[str, Any]:

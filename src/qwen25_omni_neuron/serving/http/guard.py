@@ -31,7 +31,8 @@ class Guard:
             return
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            if path not in ("/", "/health", "/ping") and not path.startswith("/page/"):
+            is_page_file = path.startswith("/page/") and scope.get("method") in ("GET", "HEAD")
+            if path not in ("/", "/health", "/ping") and not is_page_file:
                 self._check_caller(headers, scope)
             declared = headers.get("content-length", "")
             self._check_size(int(declared) if declared.isdecimal() else 0)
