@@ -11,7 +11,9 @@ MODELS = "**/v1/models"
 # Playwright can answer a request only in one piece, so this stands for a reply that is still arriving.
 ENDLESS_REPLY = """(events) => {
   const real = fetch;
-  window.fetch = async (url, { signal }) => {
+  window.fetch = async (url, options) => {
+    if (url !== "v1/chat/completions") return real(url, options);
+    const { signal } = options;
     window.fetch = real;
     window.signal = signal;
     return new Response(new ReadableStream({ start(stream) {
@@ -22,6 +24,14 @@ ENDLESS_REPLY = """(events) => {
     } }));
   };
 }"""
+STORED_FILES = """() => new Promise((resolve) => {
+  indexedDB.open("qwen25-omni").onsuccess = ({ target: { result } }) => {
+    result.transaction("files").objectStore("files").getAll().onsuccess = ({ target }) => {
+      result.close();
+      resolve(target.result.map(({ name }) => name).sort());
+    };
+  };
+})"""
 
 
 def say(page, text):
@@ -56,3 +66,33 @@ def attach(page, *paths):
 def texts(request):
     """The text of each user's turn in a request."""
     return [turn["content"][-1]["text"] for turn in request["messages"] if turn["role"] == "user"]
+
+
+def said(request):
+    """The text of each turn in a request. A file stands as its part's type."""
+    contents = [turn["content"] for turn in request["messages"]]
+    return [
+        each if isinstance(each, str) else " + ".join(part.get("text", part["type"]) for part in each)
+        for each in contents
+    ]
+
+
+def exchange(page, question, answer):
+    """Asks, and gives the page this answer."""
+    number = page.locator(".reply").count() + 1
+    answer_once(page, events({"content": answer}))
+    say(page, question)
+    reply(page, number)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def stored_files(page, *names):
+    """Waits until the browser holds just these files, for all of its tabs."""
+    for _ in range(3000):
+        if (stored := page.evaluate(STORED_FILES)) == sorted(names):
+            break
+        page.wait_for_timeout(20)
+    assert stored == sorted(names)

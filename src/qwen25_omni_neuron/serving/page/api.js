@@ -1,6 +1,7 @@
 // The server's routes. The URLs are relative, so the page works under a proxy's prefix.
 // An error has the server's `status` and `code`, and `down` if the server is away or not ready.
 
+const MARKDOWN_MS = 10_000;
 let key = "";
 export let maxBodyBytes = Infinity; // until the model's card has been read
 
@@ -22,9 +23,7 @@ export async function modelCard() {
 
 /** Yields the chunks of a streamed completion, and throws unless the stream reaches its end. */
 export async function* complete(request, signal) {
-  const body = JSON.stringify(request);
-  if (new Blob([body]).size > maxBodyBytes) throw failure("The request is too large.", { code: "body_too_large" });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  const response = await post("v1/chat/completions", request, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
@@ -42,8 +41,39 @@ export async function* complete(request, signal) {
   }
 }
 
+/** Whether a chat request leaves room for a reply. It is taken to, unless it is known not to. */
+export async function fits(request, signal) {
+  try {
+    return (await (await post("tokenize", request, signal)).json()).fits;
+  } catch (error) {
+    return !isTooMuch(error);
+  }
+}
+
+export function isTooMuch({ code }) {
+  return code === "context_length_exceeded" || code === "body_too_large";
+}
+
+/** Returns the blocks of a text. Each node is a string, or a tag, its properties and its children. */
+export async function parseMarkdown(body) {
+  const options = { method: "POST", body, signal: AbortSignal.timeout(MARKDOWN_MS) };
+  return (await (await call("page/markdown", options)).json()).blocks;
+}
+
+/** Whether the server answers within `ms`. Its own 503 counts, but a proxy's 502 or 504 does not. */
+export async function isAnswering(ms) {
+  const response = await fetch("health", { cache: "no-store", signal: AbortSignal.timeout(ms) }).catch(() => null);
+  return Boolean(response) && ![502, 504].includes(response.status);
+}
+
+async function post(url, request, signal) {
+  const body = JSON.stringify(request);
+  if (new Blob([body]).size > maxBodyBytes) throw failure("The request is too large.", { code: "body_too_large" });
+  return call(url, { method: "POST", body, signal, headers: { "Content-Type": "application/json" } });
+}
+
 async function call(url, options) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = { ...options?.headers };
   if (key) headers.Authorization = `Bearer ${keyBytes()}`;
   const response = await fetch(url, { ...options, headers }).catch(() => {
     throw failure("The server cannot be reached. Check that it is running, then try again.", { down: true });

@@ -1,65 +1,48 @@
-// The turns so far, and the reply that is arriving.
+// Sends typed messages, and takes in the reply.
 
-import { complete } from "./api.js";
-import { contentOf } from "./files.js";
+import { complete, fits, isTooMuch } from "./api.js";
+import { randomId } from "./dom.js";
 import { Player } from "./player.js";
-import { ReplyTurn, removeTurns, userTurn } from "./view.js";
-import { plainError, plainWarning } from "./wording.js";
+import { ReplyTurn, UserTurn } from "./turns.js";
+import { filesOf, plainError, plainWarning } from "./wording.js";
 
 // No other tab can reuse, and so guess at, what this one leaves in the server's cache.
-const TAB = crypto.getRandomValues(new Uint32Array(4)).join("-");
+const TAB = randomId();
 
 export class Conversation {
   player = new Player();
-  #turns = []; // the user's have `message`, `node` and, once read, `content`; the model's have `reply`
-  #running; // the reply that is arriving or being spoken, and the `control` that aborts it
-  #log;
+  #running; // the `reply` that is arriving or being spoken, and the `control` that aborts it
+  #history;
 
-  constructor(log) {
-    this.#log = log;
+  constructor(history) {
+    this.#history = history;
   }
 
   get busy() {
     return Boolean(this.#running);
   }
 
-  /** The turns that have text, each as `role` and `text`. */
-  get transcript() {
-    return this.#turns
-      .map(({ message, reply }) => ({ role: reply ? "assistant" : "user", text: (reply ?? message).text }))
-      .filter(({ text }) => text.trim());
-  }
-
-  /** Takes over the text of a live conversation's turns, up to its last reply. They are in the log already. */
-  adopt(turns) {
-    const worded = turns.filter(({ view }) => view.text.trim());
-    for (const { role, view } of worded.slice(0, worded.findLastIndex(({ role }) => role === "assistant") + 1)) {
-      const message = { text: view.text, files: [] };
-      this.#turns.push(role === "user" ? { message, node: view.node } : { reply: view });
-    }
-  }
-
   /**
    * Adds a message, and gets one reply to it and to any before it that have none.
+   * With `makeRoom`, the oldest turns are forgotten until it fits.
    * If that fails before any text, it throws, and the caller should `takeBack` the messages.
    */
-  async ask(message, voice) {
+  async ask(message, voice, makeRoom) {
     this.stop();
-    const [node, reply, control] = [userTurn(message), new ReplyTurn(), new AbortController()];
-    const asked = [...this.#turns, { message, node }];
-    this.#turns = [...asked, { reply }];
+    const { node } = this.#history.add(new UserTurn(message));
+    const asked = this.#history.unanswered;
+    const [reply, control] = [this.#history.add(new ReplyTurn()), new AbortController()];
     this.#running = { reply, control };
-    this.#log.append(node, reply.node);
     node.scrollIntoView();
     try {
-      await this.#stream(asked, voice, reply, control.signal);
+      await this.#answer(asked, voice, makeRoom);
       reply.finish();
       if (!reply.text.trim()) reply.remark("note", "The model gave an empty reply");
       await this.player.ended;
       if (!control.signal.aborted) this.#running = null;
     } catch (error) {
       if (control.signal.aborted) return;
-      if (!this.#cutShort("warning", `Interrupted. ${error.message}`)) throw plainError(error, asked);
+      if (!this.#cutShort("warning", `Interrupted. ${error.message}`)) throw error;
     }
   }
 
@@ -69,14 +52,9 @@ export class Conversation {
 
   /** Removes the messages that have no reply, and returns them. */
   takeBack() {
-    const unanswered = this.#turns.splice(this.#turns.findLastIndex((turn) => turn.reply) + 1);
-    removeTurns(...unanswered.map((turn) => turn.node));
-    return unanswered.map((turn) => turn.message);
-  }
-
-  clear() {
-    this.#turns = [];
-    removeTurns(...this.#log.children);
+    const { unanswered } = this.#history;
+    this.#history.remove(...unanswered);
+    return unanswered;
   }
 
   /** Ends the running reply, and tells whether it stays. It does, with the remark, if it has any text. */
@@ -86,7 +64,7 @@ export class Conversation {
     control.abort();
     this.player.stop();
     if (!reply.text.trim()) {
-      removeTurns(this.#turns.pop().reply.node);
+      this.#history.remove(reply);
       return false;
     }
     reply.finish();
@@ -94,28 +72,43 @@ export class Conversation {
     return true;
   }
 
-  async #stream(asked, voice, reply, signal) {
-    const messages = await Promise.all(asked.map(chatMessage));
-    const request = { messages, stream: true, prompt_cache_key: TAB };
-    if (voice) Object.assign(request, { modalities: ["text", "audio"], audio: { voice, format: "pcm16" } });
+  /** Streams the reply to `asked`. An error has `full` if they would fit without the earlier turns. */
+  async #answer(asked, voice, makeRoom) {
+    const { reply, control } = this.#running;
+    for (;;) {
+      const turns = (await this.#history.remembered()).filter((turn) => turn !== reply);
+      const earlier = turns.filter((turn) => !asked.includes(turn));
+      try {
+        return await this.#stream(turns, voice, reply, control.signal);
+      } catch (error) {
+        if (isTooMuch(error) && earlier.length) error.full = await fits(await requestOf(asked, voice), control.signal);
+        control.signal.throwIfAborted();
+        if (!(error.full && makeRoom)) throw plainError(error, turns);
+        this.#history.forgetOlderHalf(earlier);
+      }
+    }
+  }
+
+  async #stream(turns, voice, reply, signal) {
+    const request = { ...(await requestOf(turns, voice)), stream: true, prompt_cache_key: TAB };
     const sent = performance.now();
     let heard = false;
     for await (const { choices, warnings = [] } of complete(request, signal)) {
       const [{ delta, finish_reason }] = choices;
       reply.write(delta.content ?? delta.audio?.transcript ?? "");
+      if (reply.text) this.#history.dropPrevious(); // the new chat has begun
       if (delta.audio?.data) {
         if (!heard) reply.remark("note", `First audio after ${((performance.now() - sent) / 1000).toFixed(2)} s`);
         heard = true;
         this.player.play(delta.audio.data);
       }
       if (finish_reason === "length") reply.remark("note", "Cut short at a length limit");
-      for (const warning of warnings) reply.remark("warning", plainWarning(warning, asked));
+      for (const warning of warnings) reply.remark("warning", plainWarning(warning, filesOf(turns)));
     }
   }
 }
 
-async function chatMessage(turn) {
-  if (turn.reply) return { role: "assistant", content: turn.reply.text };
-  turn.content ??= contentOf(turn.message); // read once, since a file may later change on disk
-  return { role: "user", content: await turn.content };
+async function requestOf(turns, voice) {
+  const messages = await Promise.all(turns.map((turn) => turn.chatMessage()));
+  return voice ? { messages, modalities: ["text", "audio"], audio: { voice, format: "pcm16" } } : { messages };
 }

@@ -18,11 +18,19 @@ export async function contentOf({ text, files }) {
   return text.trim() ? [...parts, { type: "text", text }] : parts;
 }
 
-function partOf(file) {
+async function partOf(file) {
   const type = `${kindOf(file)}_url`;
+  return { type, [type]: { url: await dataUrlOf(file) } };
+}
+
+export function bytesOf(base64) {
+  return Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+}
+
+export function dataUrlOf(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
-    reader.onload = () => resolve({ type, [type]: { url: reader.result } });
+    reader.onload = () => resolve(reader.result);
     reader.onerror = () => {
       reject(Object.assign(new Error(`${file.name} cannot be read. Remove it and attach it again.`), { file }));
     };

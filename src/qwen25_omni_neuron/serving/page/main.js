@@ -1,25 +1,45 @@
 // Connects the controls.
 
 import { maxBodyBytes, modelCard, useKey } from "./api.js";
+import { ignoreStrayClicks } from "./clicks.js";
 import { Conversation } from "./conversation.js";
 import { $, element } from "./dom.js";
 import { Draft } from "./draft.js";
 import { roomForFiles } from "./files.js";
+import { watchServer } from "./health.js";
+import { History } from "./history.js";
 import { LivePanel } from "./live/panel.js";
+import { resumeMarkdown } from "./markdown.js";
 import { holdToTalk } from "./microphone.js";
-import { follow } from "./view.js";
+import { clearNews, setNotice } from "./notices.js";
+import { pauseMedia } from "./previews.js";
+import { follow } from "./scrolling.js";
+import { restoreAndKeep } from "./storage/restoring.js";
+import { VoiceMenu } from "./voices.js";
 
 const RETRY_MS = 2000;
+const NO_ANSWER = "The server does not answer. The page will go on if it comes back.";
 const draft = new Draft($("text"), $("attachments"), onRemove);
-const conversation = new Conversation($("log"));
-const live = new LivePanel(conversation, showError);
+const voices = new VoiceMenu($("voice"));
+const history = new History($("log"));
+const conversation = new Conversation(history);
+const live = new LivePanel(history, showError);
+const restored = restoreAndKeep(history, draft, voices).then(() => {
+  takeBack();
+  offerUndo();
+});
+let connecting = false;
 let shown = null; // the error above the message box
 let retry;
 
 function showError(error) {
   shown = error;
   $("error").textContent = error?.message ?? "";
-  if (error?.full) $("error").append(element("button", { type: "button", onclick: newChat }, "Start a new chat"));
+  if (error?.full) {
+    const choice = (label, onclick) => element("button", { type: "button", onclick }, label);
+    $("error").append(choice("Forget the oldest turns", () => send(true)), choice("Start a new chat", newChat));
+  }
+  if (error?.file) draft.markBroken(error.file);
   if (error?.status === 401) askForKey();
   if (error?.down) connectLater();
 }
@@ -34,10 +54,12 @@ function askForKey() {
 /** Reads the model's card, with the key in the key's field, and tells whether that worked. */
 async function connect() {
   useKey($("key").value.trim());
+  connecting = true;
   try {
-    const { id, voices } = await modelCard();
-    $("model").textContent = id;
-    showVoices(voices);
+    const card = await modelCard();
+    $("model").textContent = card.id;
+    voices.show(card.voices);
+    resumeMarkdown();
     if (shown?.down || shown?.status === 401) showError(null);
     if (!$("key-form").hidden) $("text").focus();
     $("key-form").hidden = true;
@@ -47,6 +69,8 @@ async function connect() {
     if (error.status >= 500) error.down = true;
     showError(error);
     return false;
+  } finally {
+    connecting = false;
   }
 }
 
@@ -55,24 +79,26 @@ function connectLater() {
   retry = setTimeout(connect, RETRY_MS);
 }
 
-function showVoices(voices) {
-  const chosen = $("voice").hidden ? null : $("voice").value;
-  $("voice").replaceChildren(...voices.map((voice) => new Option(voice)), new Option("Text only", ""));
-  if (chosen === "" || voices.includes(chosen)) $("voice").value = chosen;
-  $("voice").hidden = false;
+function onServerChange(answers) {
+  setNotice("server", answers ? null : NO_ANSWER);
+  live.showWhetherServerAnswers(answers);
+  if (answers) resumeMarkdown();
 }
 
-async function send() {
+/** Sends the draft. With `makeRoom`, the oldest turns are forgotten until it fits. */
+async function send(makeRoom = false) {
   if ($("voice").hidden || $("voice").value) conversation.player.wake();
+  await restored;
   if (!$("key-form").hidden) {
     showError(null); // it was about an earlier key
     if (!(await connect())) return takeBack();
   }
   if (draft.empty) return;
   showError(null);
+  clearNews();
   $("stop").hidden = false;
   try {
-    await conversation.ask(draft.take(), $("voice").value);
+    await conversation.ask(draft.take(), $("voice").value, makeRoom);
   } catch (error) {
     takeBack();
     showError(error);
@@ -90,8 +116,11 @@ function takeBack() {
 async function goLive() {
   const connected = $("key-form").hidden && !$("voice").hidden;
   if (!connected && !(await connect())) return;
+  await restored;
   cancelRecording();
   stop();
+  pauseMedia($("log")); // or the microphone would hear it
+  clearNews();
   showError(null);
   live.start($("voice").value);
 }
@@ -102,11 +131,26 @@ function stop() {
   takeBack();
 }
 
-function newChat() {
+async function newChat() {
+  await restored;
   stop();
-  conversation.clear();
+  history.startAnew();
+  onOtherChat();
+}
+
+function undoNewChat() {
+  history.undo();
+  onOtherChat();
+}
+
+function onOtherChat() {
   if (!shown?.down) showError(null);
+  clearNews();
   $("text").focus();
+}
+
+function offerUndo() {
+  $("undo").hidden = !history.canUndo;
 }
 
 /** Tells whether all of the files were attached. */
@@ -126,7 +170,10 @@ function onRemove(file) {
 }
 
 const cancelRecording = holdToTalk($("talk"), {
-  onPress: () => conversation.stop(), // or the microphone would hear the reply
+  onPress: () => {
+    conversation.stop(); // or the microphone would hear the reply
+    pauseMedia($("log"));
+  },
   onRecording: (file) => (attach([file]) ? send() : takeBack()),
   onError: (error) => {
     takeBack();
@@ -155,6 +202,8 @@ addEventListener("keydown", (event) => {
   stop();
 });
 $("new").onclick = newChat;
+$("undo").onclick = undoNewChat;
+new MutationObserver(offerUndo).observe($("log"), { childList: true });
 
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
@@ -174,5 +223,7 @@ for (const type of ["dragover", "dragleave", "drop"]) {
   });
 }
 
+ignoreStrayClicks();
 follow($("scroller"), $("log"));
+watchServer(() => connecting || conversation.busy || live.open, onServerChange);
 connect();

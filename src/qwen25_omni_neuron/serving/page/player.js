@@ -1,6 +1,8 @@
 // Plays pcm16 chunks back to back.
 
-const RATE = 24000;
+import { bytesOf } from "./files.js";
+
+export const RATE = 24000;
 
 export class Player {
   #context;
@@ -62,6 +64,5 @@ export class Player {
 }
 
 function decode(base64) {
-  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
-  return Float32Array.from(new Int16Array(bytes.buffer), (sample) => sample / 32768);
+  return Float32Array.from(new Int16Array(bytesOf(base64).buffer), (sample) => sample / 32768);
 }

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from support.chromium import chromium
 from support.page import CAPS, CHAT
+from support.page_socket import Script
 from support.serving import MODEL, running_server
 
 WATCH_SOUND = """
@@ -78,3 +79,11 @@ def page(tab, server):
     expect(tab.locator("#model")).to_have_text(MODEL)
     tab.get_by_label("Voice").select_option("Text only")
     return tab
+
+
+@pytest.fixture
+def script(tab, server):
+    script = Script(tab)
+    tab.goto(server.url)
+    tab.get_by_label("Voice").select_option("Ethan")
+    return script

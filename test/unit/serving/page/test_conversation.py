@@ -13,9 +13,12 @@ from support.page import (
     ENDLESS_REPLY,
     MODELS,
     answer_once,
+    button,
     events,
+    exchange,
     refuse_once,
     reply,
+    said,
     say,
     texts,
 )
@@ -159,3 +162,44 @@ def test_a_full_conversation_offers_a_new_chat_that_keeps_the_message(page, serv
     page.keyboard.press("Enter")
     reply(page)
     assert texts(page.sent[-1]) == ["More"]
+
+
+def test_a_message_that_is_too_long_by_itself_is_blamed_and_the_chat_is_not(page, server):
+    exchange(page, "Hello", "Hi")
+    for repeats in (1, 100):  # the server counts the first, and refuses to count the second
+        say(page, "7 " * server.service.info.max_model_len * repeats)
+        expect(page.get_by_role("alert")).to_have_text(re.compile("^This message is too long.*files.$"))
+        expect(page.locator(".text")).to_have_text(["Hello", "Hi"])
+
+
+def test_a_full_chat_goes_on_without_its_oldest_turns(page, server):
+    long = "7" * server.service.info.max_model_len
+    for question, answer in [("One", "1"), ("Two", "2"), ("Three", long), ("Four", "4")]:
+        exchange(page, question, answer)
+    say(page, "More")
+    button(page, "Forget the oldest turns").click()
+    reply(page, 5)
+    assert said(page.sent[-1]) == ["Four", "4", "More"]
+    expect(page.locator(".forgotten .text")).to_have_text(["One", "1", "Two", "2", "Three", long])
+    expect(page.get_by_text("Forgotten: the model no longer sees this")).to_have_count(6)
+
+
+def test_a_new_chat_can_be_undone_until_it_has_a_reply(page):
+    undo = button(page, "Bring back the last chat")
+    expect(undo).to_be_hidden()
+    exchange(page, "Hello", "Hi")
+    button(page, "New chat").dblclick()
+    refuse_once(page, 429, "queue_full", "The queue is full.")
+    say(page, "In vain")
+    expect(page.get_by_role("alert")).to_be_visible()
+    page.reload()
+    undo.click()
+    page.keyboard.press("Enter")
+    reply(page, 2)
+    assert said(page.sent[-1]) == ["Hello", "Hi", "In vain"]
+
+    button(page, "New chat").click()
+    exchange(page, "Afresh", "Yes")
+    button(page, "New chat").click()
+    undo.click()
+    expect(page.locator(".text")).to_have_text(["Afresh", "Yes"])

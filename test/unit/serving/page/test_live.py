@@ -2,75 +2,15 @@
 
 import base64
 import io
-import json
 import re
 
 import pytest
-from openai.types.realtime import RealtimeClientEvent
 from PIL import Image
 from playwright.sync_api import expect
-from pydantic import TypeAdapter
 
-from support.page import MODELS, answer_once, events, reply, say
-
-CLIENT_EVENT = TypeAdapter(RealtimeClientEvent)
-RELEASED = "() => tracks.length && tracks.every((track) => track.readyState === 'ended')"
-TRANSCRIPTION = "conversation.item.input_audio_transcription"
-
-
-class Script:
-    """The server's end of the page's socket."""
-
-    def __init__(self, page):
-        self.page, self.received, self.refusing = page, [], False
-        page.route_web_socket("**/v1/realtime", self._accept)
-
-    def _accept(self, socket):
-        self.socket = socket
-        if self.refusing:
-            return socket.close()
-        socket.on_message(lambda text: self.received.append(json.loads(text)))
-        self.send("session.created")
-
-    def start(self):
-        self.page.get_by_role("button", name="Live").press("Enter")
-        expect(self.page.get_by_role("status")).to_have_text("Listening")
-
-    def send(self, kind, **fields):
-        self.socket.send(json.dumps({"type": kind, **fields}))
-
-    def got(self, kind, count=1):
-        """Waits for `count` events of a kind, and returns all of them, checked against OpenAI's types."""
-        for _ in range(3000):
-            if len(found := [event for event in self.received if event["type"] == kind]) >= count:
-                return [CLIENT_EVENT.validate_python(event) for event in found]
-            self.page.wait_for_timeout(20)
-        pytest.fail(f"The page sent fewer than {count} of {kind}.")
-
-    def user_speaks(self, item, end_ms=100):
-        self.send("input_audio_buffer.speech_started", item_id=item)
-        self.send("input_audio_buffer.speech_stopped", item_id=item, audio_end_ms=end_ms)
-
-    def answer(self, name, text, seconds):
-        self.send("response.created", response={"id": name})
-        self.go_on(name, text, seconds)
-
-    def go_on(self, name, text, seconds):
-        sound = base64.b64encode(bytes(2 * round(24000 * seconds))).decode()
-        ids = {"response_id": name, "item_id": f"item_{name}"}
-        self.send("response.output_audio_transcript.delta", delta=text, **ids)
-        self.send("response.output_audio.delta", delta=sound, **ids)
-
-    def finish(self, name, status="completed", **fields):
-        self.send("response.done", response={"id": name, "status": status, **fields})
-
-
-@pytest.fixture
-def script(tab, server):
-    script = Script(tab)
-    tab.goto(server.url)
-    tab.get_by_label("Voice").select_option("Ethan")
-    return script
+from support.media import write_picture, write_wav
+from support.page import ENDLESS_REPLY, MODELS, answer_once, attach, button, events, exchange, reply, say
+from support.page_socket import RELEASED, TRANSCRIPTION
 
 
 def test_turns_keep_their_order_and_their_text_passes_to_and_from_the_typed_chat(tab, script):
@@ -214,3 +154,97 @@ def test_a_blocked_device_and_an_insecure_page_are_explained(tab, script):
     tab.evaluate("delete Navigator.prototype.mediaDevices")  # as on a plain HTTP page
     live.click()
     expect(alert).to_contain_text("only to localhost or HTTPS")
+
+
+def test_limits_and_endings_are_told_in_plain_words(tab, script):
+    alert, jargon = tab.get_by_role("alert"), "Compile with a larger max_model_len."
+    script.start()
+    for code in ("context_length_exceeded", "limit_exceeded"):
+        script.send("input_audio_buffer.speech_started", item_id=code)
+        expect(alert).to_be_hidden()
+        script.send("error", error={"code": code, "message": jargon})
+        expect(alert).to_have_text("That was too long for the model. Say it in shorter parts.")
+    for code, words in [
+        ("session_idle", "nobody spoke"),
+        ("session_expired", "the longest that this server allows"),
+        ("server_stopping", "the server is stopping"),
+        ("too_many_sessions", "no room for another call"),
+    ]:
+        script.send("error", error={"code": code, "message": jargon})
+        script.socket.close()
+        expect(button(tab, "Live")).to_be_visible()
+        expect(alert).to_contain_text(words)
+        expect(tab.locator("[aria-busy=true]")).to_have_count(0)
+        script.start()
+
+
+def test_each_warning_shows_once_under_its_turn_in_plain_words(tab, script, tmp_path):
+    scaled = (
+        "The image at item.content[0] was scaled down to 28x28 pixels, not 56x56, to fit the largest vision "
+        "bucket of 1,024 patches. Compile a larger one to keep the detail."
+    )
+    cut = (
+        "Words may be missing: the speech reached max_speech_tokens, which is 100, or 2 s. Give a higher one."
+    )
+    attach(tab, write_picture(tmp_path / "a_b.png"))
+    exchange(tab, "", "Seen")
+    script.start()
+    picture = {"id": script.got("conversation.item.create")[0].item.id}
+    for change in ("added", "done"):
+        script.send(f"conversation.item.{change}", item=picture, warnings=[scaled])
+    script.user_speaks("a")
+    script.transcribe("a", "Look", warnings=["It was very quiet."])
+    script.answer("a", "Seen", 0.01)
+    script.send("response.done", response={"id": "a", "status": "completed"}, warnings=[scaled, cut])
+    script.send("session.updated", warnings=["Something else."])
+    expect(tab.locator("#notices")).to_have_text("Something else.")
+    expect(tab.locator(".user .warning")).to_have_text(
+        [
+            "The image “a_b.png” was scaled down to 28x28 pixels, the most that this server takes.",
+            "It was very quiet.",
+        ]
+    )
+    expect(tab.locator(".reply .warning")).to_have_text(
+        "Words may be missing: the speech reached its limit of 2 s."
+    )
+
+
+def test_a_sound_that_is_playing_stops_when_live_starts(tab, script, tmp_path):
+    attach(tab, write_wav(tmp_path / "a.wav"))
+    exchange(tab, "Listen", "Heard")
+    sound = tab.locator(".user audio")
+    sound.evaluate("(sound) => { sound.loop = true; return sound.play(); }")
+    script.start()
+    assert sound.evaluate("(sound) => sound.paused")
+
+
+def test_no_button_takes_anothers_place(tab, script):
+    def places():
+        boxes = "(all) => all.map((each) => [each.id, each.getBoundingClientRect().toJSON()])"
+        return dict(tab.locator("footer button:visible").evaluate_all(boxes))
+
+    def overlap(one, other):
+        sides = [("left", "right"), ("top", "bottom")]
+        return all(one[low] < other[high] and other[low] < one[high] for low, high in sides)
+
+    for width in (320, 390, 1280):
+        tab.set_viewport_size({"width": width, "height": 700})
+        idle = places()
+        tab.evaluate(ENDLESS_REPLY, "")
+        say(tab, "Draft")
+        expect(button(tab, "Stop")).to_be_visible()
+        replying = places()
+        assert replying == idle | {"stop": replying["stop"]}
+        script.start()
+        call = places()
+        assert set(call) == {"camera", "end"}
+        assert not any(overlap(one, other) for one in call.values() for other in replying.values())
+        button(tab, "End").dblclick()
+        expect(tab.get_by_label("Message")).to_have_value("Draft")
+
+    tab.set_viewport_size({"width": 390, "height": 700})
+    live = button(tab, "Live").bounding_box()
+    for _ in range(2):  # as two taps, which the browser does not count as a double click
+        tab.mouse.click(live["x"] + live["width"] / 2, live["y"] + live["height"] / 2)
+        expect(tab.get_by_role("status")).to_have_text("Listening")
+    assert set(tab.evaluate("tracks.map((track) => track.kind)")) == {"audio"}

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 from playwright.sync_api import expect
 
-from support.page import reply, say
+from support.page import reply, say, texts
 from support.realtime import RATE, SHORT, of_type, silence, spoken, text_of
 
 pytestmark = pytest.mark.slow
@@ -99,6 +99,18 @@ def test_speaking_over_a_reply_cuts_it_where_it_was_heard(tab, server):
     received(tab, "response.created", 2)
     tab.get_by_role("button", name="End").click()
     tab.wait_for_function("() => socket.readyState === WebSocket.CLOSED")
+
+
+def test_the_question_is_transcribed_after_end_is_pressed_during_its_reply(tab, server):
+    open_page(tab, server, max_speech_tokens=3000, speech_quality="live")
+    tab.get_by_role("button", name="Live").click()
+    received(tab, "response.output_audio.delta")
+    tab.get_by_role("button", name="End").click()
+    tab.get_by_label("Voice").select_option("Text only")
+    say(tab, "More")
+    reply(tab, 2)
+    [heard] = of_type(tab.evaluate("received"), "conversation.item.input_audio_transcription.completed")
+    assert texts(tab.sent[-1]) == [heard["transcript"].strip(), "More"]
 
 
 def test_a_typed_chat_goes_on_live_with_written_replies_and_then_typed_again(tab, server):

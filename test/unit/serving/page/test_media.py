@@ -1,6 +1,7 @@
 """Pictures, sound, video and recordings at the page."""
 
 import base64
+import re
 import runpy
 import sys
 from dataclasses import replace
@@ -48,7 +49,7 @@ def test_each_load_of_the_page_has_a_scope_of_its_own_in_the_cache(page):
         reply(page, number)
     page.reload()
     say(page, "Hi")
-    reply(page)
+    reply(page, 3)
     first, second, reloaded = (request["prompt_cache_key"] for request in page.sent)
     assert first == second != reloaded
 
@@ -66,7 +67,7 @@ def test_sent_media_is_shown_and_the_sample_video_plays(page, tmp_path, monkeypa
     ]:
         expect(page.locator(f".user {tag}")).to_be_visible()
         expect(page.locator(f".user {tag}")).to_have_js_property(name, value)
-    page.locator(".user video").evaluate("(video) => video.play()")
+    page.locator(".user video").evaluate("(video) => { video.playbackRate = 8; video.play(); }")
     expect(page.locator(".user video")).to_have_js_property("ended", True)
 
 
@@ -126,6 +127,7 @@ def test_a_bad_file_is_named_until_it_is_removed(page, tmp_path):
     expect(alert).to_contain_text("image “bad.png”")
     expect(alert).not_to_contain_text("messages[")
     expect(page.get_by_label("Message")).to_have_value("Keep me")
+    expect(page.locator("#attachments .problem")).to_have_text(["", "Cannot be used", ""])
     page.get_by_label("Remove c.png").click()
     expect(alert).to_be_visible()
     page.get_by_label("Remove bad.png").click()
@@ -133,6 +135,26 @@ def test_a_bad_file_is_named_until_it_is_removed(page, tmp_path):
     page.keyboard.press("Enter")
     reply(page, 2)
     assert [part["type"] for part in page.sent[-1]["messages"][-1]["content"]] == ["image_url", "text"]
+
+
+def test_attachments_have_thumbnails_and_a_double_click_removes_only_one(page, tmp_path):
+    (tmp_path / "bad.png").write_bytes(b"no")
+    pictures = [write_picture(tmp_path / name) for name in ("a.png", "b.png", "scan.tiff")]
+    attach(page, *pictures, tmp_path / "bad.png", write_wav(tmp_path / "c.wav"))
+    chips = page.get_by_label("Attachments").get_by_role("listitem")
+    expect(chips.first.locator("img")).to_have_js_property("naturalWidth", 112)
+    expect(chips.locator(".thumbnail")).to_have_text(["", "", "▣", "▣", "♪"])
+    expect(chips.locator(".problem")).to_have_text(["", "", "", "May be damaged", ""])
+    page.get_by_label("Remove a.png").dblclick()  # the next one slides under the pointer
+    expect(chips).to_contain_text(["b.png", "scan.tiff", "bad.png", "c.wav"])
+
+
+def test_a_large_photo_is_scaled_down_in_plain_words(page, tmp_path):
+    attach(page, write_picture(tmp_path / "photo.jpg", 1600, 1200))
+    say(page, "Look")
+    reply(page)
+    plain = r"The image “photo.jpg” was scaled down to \d+x\d+ pixels, the most that this server takes\."
+    expect(page.locator(".warning", has_text="photo.jpg")).to_have_text(re.compile(f"^{plain}$"))
 
 
 def test_a_warning_names_its_file_and_no_option(page, tmp_path):

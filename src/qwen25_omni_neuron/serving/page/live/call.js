@@ -1,64 +1,110 @@
 // One hands-free conversation: it sends the microphone, and plays and draws what the server sends back.
 
+import { bytesOf } from "../files.js";
 import { Player } from "../player.js";
-import { ReplyTurn, SpokenTurn, removeTurns } from "../view.js";
+import { ReplyTurn, SpokenTurn } from "../turns.js";
+import { plainLiveError } from "../wording.js";
 import { Capture } from "./capture.js";
+import { Items } from "./items.js";
 import { openSocket } from "./socket.js";
+import { Transcripts } from "./transcripts.js";
 
 const LEAD_SECONDS = 0.05; // shorter than a chat's, since it adds to every wait
 const SPEECH_PAD_MS = 100; // the server puts the end of speech this long after the last word
+const LAST_COMMIT = "last_commit";
 
 export class Call {
-  turns = []; // each has `role`, and a `view` with its `text`
-  #control = new AbortController();
+  #talking = new AbortController(); // aborted when the call ends
+  #connected = new AbortController(); // and this once its last transcripts have come
   #player = new Player(LEAD_SECONDS);
-  #spoken = new Map(); // the user's turns that await a transcript, by item
-  #reply; // the one that is arriving or playing: its response's `id`, `view`, `itemId` and `seconds` of sound
+  #transcripts = new Transcripts();
+  #uncommitted; // the id of the user's turn, from its first word until the server takes it
+  #reply; // the one that is arriving or playing: its response's `id`, `turn`, `itemId` and `seconds` of sound
   #speechEnd; // of the user's last turn, on the player's clock
   #capture;
+  #items;
   #send;
   #page;
 
-  /** `page` has the `log`, the `camera`, `onState(name)`, `onError(error)` and `onLost(error)`, which ends the call. */
+  /** `page` has the `history`, the `camera`, `onState(name)`, `onError(error)`, and `onLost(error)` to end the call. */
   constructor(page) {
     this.#page = page;
+    this.#items = new Items(page.history, (type, fields) => this.#ended || this.#send(type, fields));
   }
 
-  /** Call it from a click or a key press. `history` is the earlier turns, each with `role` and `text`. */
-  async start(voice, history) {
-    const { signal } = this.#control;
-    const onLost = (error) => signal.aborted || this.#page.onLost(error);
-    const onEvent = (event) => (event.type === "session.created" ? this.#begin(voice, history) : this.#handle(event));
+  get #ended() {
+    return this.#talking.signal.aborted;
+  }
+
+  /** Call it from a click or a key press. */
+  async start(voice) {
+    const { signal } = this.#talking;
+    const onLost = (error) => this.#ended || this.#page.onLost(error);
+    const onClosed = (error) => {
+      this.#transcripts.giveUp();
+      onLost(error);
+    };
     this.#page.onState("connecting");
     try {
       this.#player.wake();
       this.#capture = await Capture.open(this.#player.context, signal, onLost);
-      this.#send = openSocket(signal, onEvent, onLost);
+      const turns = await this.#page.history.remembered();
+      signal.throwIfAborted();
+      const onEvent = (event) => (event.type === "session.created" ? this.#begin(voice, turns) : this.#handle(event));
+      this.#send = openSocket(this.#connected.signal, onEvent, onClosed);
     } catch (error) {
       onLost(error);
     }
   }
 
+  /** Releases the microphone and stops the reply at once. The socket stays open for the last transcripts. */
   end() {
-    this.#control.abort();
+    this.#talking.abort();
+    if (this.#reply?.turn.unfinished) this.#send("response.cancel");
     this.#cutReply("Stopped");
     this.#player.context?.close();
-    for (const view of this.#spoken.values()) view.finish("");
+    if (this.#uncommitted) this.#send("input_audio_buffer.commit", { event_id: LAST_COMMIT });
+    this.#transcripts.awaitLast(() => this.#connected.abort());
   }
 
-  #begin(voice, history) {
+  async #begin(voice, turns) {
+    await this.#items.carryOver(turns); // before transcripts are on, since earlier recordings need none
+    if (this.#ended) return;
     const audio = { input: { transcription: {}, turn_detection: { type: "server_vad" } } };
     if (voice) audio.output = { voice };
     const session = { type: "realtime", output_modalities: [voice ? "audio" : "text"], audio };
     this.#send("session.update", { session });
-    for (const { role, text } of history) {
-      this.#addItem(role, { type: role === "user" ? "input_text" : "output_text", text });
-    }
-    this.#capture.listen((piece) => this.#send("input_audio_buffer.append", { audio: piece }));
+    this.#capture.listen((piece) => this.#ended || this.#send("input_audio_buffer.append", { audio: piece }));
     this.#page.onState("listening");
   }
 
   #handle(event) {
+    const isOfReply = this.#reply?.turn.text.trim() && this.#reply.id === (event.response_id ?? event.response?.id);
+    this.#items.showWarnings(event, isOfReply ? this.#reply.turn : null);
+    this.#record(event);
+    if (!this.#ended) this.#converse(event);
+    else if (event.type === "response.created") this.#send("response.cancel"); // nobody would hear it
+  }
+
+  /** Takes in what changes the earlier turns, which goes on after the call has ended. */
+  #record(event) {
+    switch (event.type) {
+      case "input_audio_buffer.committed":
+        this.#uncommitted = null;
+        return;
+      case "conversation.item.input_audio_transcription.completed":
+      case "conversation.item.input_audio_transcription.failed":
+        return this.#transcripts.finish(event.item_id, event.transcript ?? "");
+      case "conversation.item.added":
+        return this.#items.onAdded(event.item.id);
+      case "conversation.item.deleted":
+        return this.#items.onDeleted(event.item_id);
+      case "error":
+        if (event.error.event_id === LAST_COMMIT) this.#transcripts.finish(this.#uncommitted, "");
+    }
+  }
+
+  #converse(event) {
     // What is still on its way of an interrupted reply is dropped.
     if (event.response_id && event.response_id !== this.#reply?.id) return;
     switch (event.type) {
@@ -67,46 +113,48 @@ export class Call {
       case "input_audio_buffer.speech_stopped":
         this.#speechEnd = this.#capture.timeOf(event.audio_end_ms - SPEECH_PAD_MS);
         return this.#page.onState("thinking");
-      case "conversation.item.input_audio_transcription.completed":
-      case "conversation.item.input_audio_transcription.failed":
-        this.#spoken.get(event.item_id)?.finish(event.transcript ?? "");
-        return this.#spoken.delete(event.item_id);
       case "response.created":
-        this.#reply = { id: event.response.id, view: this.#addTurn("assistant", new ReplyTurn()), seconds: 0 };
+        this.#reply = { id: event.response.id, turn: this.#page.history.add(new ReplyTurn()), seconds: 0 };
         return;
       case "response.output_text.delta":
+        this.#items.track(event.item_id, this.#reply.turn);
         this.#page.onState("writing");
-        return this.#reply.view.write(event.delta);
+        return this.#reply.turn.write(event.delta);
       case "response.output_audio_transcript.delta":
-        this.#reply.itemId = event.item_id;
-        return this.#reply.view.write(event.delta);
+        this.#items.track((this.#reply.itemId = event.item_id), this.#reply.turn);
+        return this.#reply.turn.write(event.delta);
       case "response.output_audio.delta":
-        this.#reply.itemId = event.item_id;
+        this.#items.track((this.#reply.itemId = event.item_id), this.#reply.turn);
         return this.#play(event.delta);
       case "response.done":
         return this.#onDone(event.response);
       case "error":
-        return this.#page.onError(new Error(event.error.message));
+        if (!this.#items.onError(event.error)) this.#page.onError(new Error(plainLiveError(event.error)));
     }
   }
 
   #onSpeech(itemId) {
     this.#cutReply("Interrupted");
-    const view = this.#addTurn("user", new SpokenTurn());
-    this.#spoken.set(itemId, view);
+    this.#transcripts.finish(this.#uncommitted, ""); // the server refused that turn
+    const turn = this.#page.history.add(new SpokenTurn());
+    this.#page.history.dropPrevious();
+    this.#uncommitted = itemId;
+    this.#transcripts.expect(itemId, turn);
+    this.#items.track(itemId, turn);
     this.#page.onState("hearing");
     // A frame sent at the end of the turn would discard the reply that the server starts early.
-    const frame = this.#page.camera.frame();
-    if (!frame) return;
-    this.#addItem("user", { type: "input_image", image_url: frame.toDataURL("image/jpeg", 0.8) });
-    view.showFrame(frame);
+    const url = this.#page.camera.frame()?.toDataURL("image/jpeg", 0.8);
+    if (!url) return;
+    const file = new File([bytesOf(url.split(",")[1])], "Camera", { type: "image/jpeg" });
+    turn.addFile(file);
+    this.#items.create(turn, { type: "input_image", image_url: url }, file);
   }
 
   #play(base64) {
     const { start, seconds } = this.#player.play(base64);
     if (!this.#reply.seconds) {
       const wait = start + (this.#player.context.outputLatency ?? 0) - this.#speechEnd;
-      this.#reply.view.remark("note", `First sound ${wait.toFixed(2)} s after you finished`);
+      this.#reply.turn.remark("note", `First sound ${wait.toFixed(2)} s after you finished`);
       this.#page.onState("speaking");
     }
     this.#reply.seconds += seconds;
@@ -115,9 +163,11 @@ export class Call {
   async #onDone({ id, status, status_details }) {
     const reply = this.#reply;
     if (id !== reply?.id || status === "cancelled") return; // only the user's speech cancels, and that ends the reply
-    reply.view.finish();
-    if (status === "incomplete") reply.view.remark("note", "Cut short at a length limit");
-    if (status === "failed") this.#page.onError(new Error(`The reply failed. ${status_details?.error?.message ?? ""}`));
+    reply.turn.finish();
+    if (status === "incomplete") reply.turn.remark("note", "Cut short at a length limit");
+    if (status === "failed") {
+      this.#page.onError(new Error(`The reply failed. ${plainLiveError({ message: "", ...status_details?.error })}`));
+    }
     await this.#player.ended;
     if (reply !== this.#reply) return;
     this.#closeReply();
@@ -127,27 +177,17 @@ export class Call {
   /** Silences the running reply, and tells the server how much of it was heard. */
   #cutReply(remark) {
     if (!this.#reply) return;
-    const { itemId, seconds, view } = this.#reply;
+    const { itemId, seconds, turn } = this.#reply;
     const heardMs = Math.max(0, Math.floor((seconds - this.#player.stop()) * 1000));
     if (itemId) this.#send("conversation.item.truncate", { item_id: itemId, content_index: 0, audio_end_ms: heardMs });
-    view.remark("note", heardMs ? `${remark} after ${(heardMs / 1000).toFixed(1)} s` : remark);
+    turn.remark("note", heardMs ? `${remark} after ${(heardMs / 1000).toFixed(1)} s` : remark);
     this.#closeReply();
   }
 
   #closeReply() {
-    const { view, seconds } = this.#reply;
+    const { turn, seconds } = this.#reply;
     this.#reply = null;
-    view.finish();
-    if (!seconds && !view.text.trim()) removeTurns(view.node);
-  }
-
-  #addTurn(role, view) {
-    this.turns.push({ role, view });
-    this.#page.log.append(view.node);
-    return view;
-  }
-
-  #addItem(role, part) {
-    this.#send("conversation.item.create", { item: { type: "message", role, content: [part] } });
+    turn.finish();
+    if (!seconds && !turn.text.trim()) this.#page.history.remove(turn);
   }
 }

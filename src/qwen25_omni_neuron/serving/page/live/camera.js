@@ -5,6 +5,17 @@ import { element } from "../dom.js";
 
 const LONG_SIDE = 336; // a token covers 28 by 28 pixels, so a 4:3 frame takes 108
 
+/** Draws a picture or a video's frame of the given size on a canvas whose longer side is `longSide`. */
+export function scaledCopy(source, fullWidth, fullHeight, longSide) {
+  const scale = longSide / Math.max(fullWidth, fullHeight);
+  const [width, height] = [fullWidth, fullHeight].map((side) => Math.round(side * scale));
+  const canvas = element("canvas", { width, height });
+  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  context.fillRect(0, 0, width, height); // JPEG would make what is transparent black
+  context.drawImage(source, 0, 0, width, height);
+  return canvas;
+}
+
 export class Camera {
   #button;
   #preview;
@@ -26,11 +37,7 @@ export class Camera {
   frame() {
     const { videoWidth, videoHeight, readyState } = this.#preview;
     if (!this.#control || readyState < HTMLMediaElement.HAVE_CURRENT_DATA) return null;
-    const scale = LONG_SIDE / Math.max(videoWidth, videoHeight);
-    const [width, height] = [videoWidth, videoHeight].map((side) => Math.round(side * scale));
-    const canvas = element("canvas", { width, height });
-    canvas.getContext("2d").drawImage(this.#preview, 0, 0, width, height);
-    return canvas;
+    return scaledCopy(this.#preview, videoWidth, videoHeight, LONG_SIDE);
   }
 
   async #start(onError) {

@@ -1,6 +1,7 @@
 // The controls that stand in for the message box during a live conversation.
 
 import { $ } from "../dom.js";
+import { clearNews } from "../notices.js";
 import { Call } from "./call.js";
 import { Camera } from "./camera.js";
 
@@ -11,16 +12,19 @@ const STATES = {
   thinking: "Thinking…",
   speaking: "The model is speaking",
   writing: "The model is writing",
+  unanswered: "Waiting for the server…",
 };
 
 export class LivePanel {
   #call;
   #camera;
-  #conversation;
+  #history;
   #showError;
+  #state;
+  #serverAnswers = true;
 
-  constructor(conversation, showError) {
-    this.#conversation = conversation;
+  constructor(history, showError) {
+    this.#history = history;
     this.#showError = showError;
     this.#camera = new Camera($("camera"), $("preview"), showError);
     $("end").onclick = () => this.end();
@@ -32,11 +36,11 @@ export class LivePanel {
 
   start(voice) {
     this.#call = new Call({
-      log: $("log"),
+      history: this.#history,
       camera: this.#camera,
       onState: (state) => this.#showState(state),
       onError: (error) => {
-        if ($("state").className === "thinking") this.#showState("listening"); // the turn may have been refused
+        if (this.#state === "thinking") this.#showState("listening"); // the turn may have been refused
         this.#showError(error);
       },
       onLost: (error) => {
@@ -45,16 +49,21 @@ export class LivePanel {
       },
     });
     this.#show();
-    this.#call.start(voice, this.#conversation.transcript);
+    this.#call.start(voice);
   }
 
   end() {
     if (!this.#call) return;
     this.#call.end();
     this.#camera.stop();
-    this.#conversation.adopt(this.#call.turns);
     this.#call = null;
+    clearNews();
     this.#show();
+  }
+
+  showWhetherServerAnswers(answers) {
+    this.#serverAnswers = answers;
+    this.#drawState();
   }
 
   #show() {
@@ -64,8 +73,14 @@ export class LivePanel {
   }
 
   #showState(state) {
-    if (state === $("state").className) return;
     if (state === "hearing") this.#showError(null); // it was about an earlier turn
+    this.#state = state;
+    this.#drawState();
+  }
+
+  #drawState() {
+    const state = this.#serverAnswers ? this.#state : "unanswered";
+    if (!state || state === $("state").className) return;
     $("state").className = state;
     $("state").textContent = STATES[state];
   }
