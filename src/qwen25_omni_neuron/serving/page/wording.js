@@ -9,7 +9,6 @@ const TOO_LONG = "That was too long for the model. Say it in shorter parts.";
 const LIVE_ERRORS = {
   context_length_exceeded: TOO_LONG,
   limit_exceeded: TOO_LONG,
-  input_audio_buffer_full: TOO_LONG,
   session_idle: "The call ended because nobody spoke for a while. Press Live to go on.",
   session_expired: "The call reached the longest that this server allows. Press Live to go on.",
   server_stopping: "The call ended because the server is stopping. Press Live once it is back.",
@@ -22,8 +21,8 @@ const REWORDINGS = [
   [/It does not fit the context/, "It does not fit the model's memory"],
   [/reached max_speech_tokens, which is [\d,]+, or ([\d.]+ s)\. Give a higher one/, "reached its limit of $1"],
 ];
-// A sentence about what the page's user cannot change: an option, which has an underscore, or the build.
-const ADVICE = /[a-z]_[a-z]|\bcompile\b|\bseed\b/i;
+// A sentence about what the page's user cannot change: an option, which has an underscore, a flag, or the build.
+const ADVICE = /[a-z]_[a-z]| --[a-z]|\bcompile\b|\bseed\b/i;
 
 /** The `fileAt` for a chat request of these turns. */
 export function filesOf(turns) {

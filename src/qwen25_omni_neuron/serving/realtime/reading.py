@@ -90,8 +90,8 @@ async def _read_image(service: Service, new: NewPart, place: str, warnings: list
     is_asked_for = new.detail == "low" or service.config.max_pixels
     if media.original and math.prod(media.original) > pixels and not is_asked_for:
         warnings.append(
-            f"The image of {media.original} pixels was scaled down to {media.extent.tokens:,} tokens, to "
-            "leave room for the conversation. Give the server --max-pixels to choose for yourself."
+            f"The image of {media.original} pixels was scaled down, to leave room for the conversation. "
+            f"It has {media.extent.tokens:,} tokens, which the server's --max-pixels would change."
         )
     return Part("input_image", media=media)
 

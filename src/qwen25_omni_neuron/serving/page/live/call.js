@@ -98,7 +98,7 @@ export class Call {
       case "conversation.item.added":
         return this.#items.onAdded(event.item.id);
       case "conversation.item.deleted":
-        return this.#items.onDeleted(event.item_id);
+        return this.#ended || this.#items.onDeleted(event.item_id); // room for the last commit costs the chat nothing
       case "error":
         if (event.error.event_id === LAST_COMMIT) this.#transcripts.finish(this.#uncommitted, "");
     }
