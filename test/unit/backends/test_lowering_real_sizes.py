@@ -14,8 +14,10 @@ from qwen25_omni_neuron.diagnostics.lower.projection import voices
 from support.hlo_sizes import real_config, write_real_config
 from support.shared import real_checkpoint
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module", params=["7b", pytest.param("3b", marks=pytest.mark.slow)])
+
+@pytest.fixture(scope="module", params=["7b", "3b"])
 def size(request):
     return request.param
 

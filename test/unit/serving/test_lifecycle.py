@@ -315,10 +315,12 @@ def serve_until_it_exits(compiled, step, **settings):
     service, listener = Service(config), socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     service.load(preload=False)
-    released, clients = threading.Event(), ThreadPoolExecutor()
+    arrived, released, clients = threading.Event(), threading.Event(), ThreadPoolExecutor()
 
     def before(*_):
-        wait_until(lambda: service.demand == 2)
+        # A call that was queued behind the first can come after both requests have failed.
+        wait_until(lambda: arrived.is_set() or service.demand == 2)
+        arrived.set()
         step(released)
 
     with (

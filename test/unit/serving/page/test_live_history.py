@@ -157,6 +157,7 @@ def test_end_in_mid_sentence_keeps_the_words_and_the_next_call_gets_them(tab, sc
     button(tab, "End").click()
     script.got("input_audio_buffer.commit")
     script.send("input_audio_buffer.committed", item_id="a")
+    script.send("conversation.item.deleted", item_id="a")  # the call is over, so the chat forgets nothing
     script.send("response.created", response={"id": "a"})  # as if the turn had just ended by itself
     script.got("response.cancel")
     button(tab, "Live").click()
