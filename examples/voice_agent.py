@@ -1,6 +1,7 @@
 """A pipecat voice agent on a running `qwen25-omni serve`. Wear headphones, or it interrupts itself.
 
 qwen25-omni serve compiled --served-model-name gpt-realtime-2.1    # the name that pipecat asks for
+# A random stand-in never stops, so for one add --max-new-tokens 60 --max-speech-tokens 100
 pip install "pipecat-ai[local]"    # in an environment of its own; it needs PortAudio
 ORT_DISABLE_TELEMETRY=1 python examples/voice_agent.py [URL]
 """
@@ -23,7 +24,7 @@ from pipecat.workers.runner import WorkerRunner
 
 async def converse(transport: BaseTransport, url: str = "ws://127.0.0.1:8000/v1/realtime") -> None:
     """Greets the user with the shop's hours, and then answers them. Any of pipecat's transports will do."""
-    # The model may not call a tool by itself, so its first response is made to.
+    # The model may not call a tool by itself, so force one. pipecat sets that only for the whole session.
     session = events.SessionProperties(
         tool_choice="required",
         audio=events.AudioConfiguration(
@@ -48,6 +49,12 @@ async def converse(transport: BaseTransport, url: str = "ws://127.0.0.1:8000/v1/
     history = LLMContextAggregatorPair(LLMContext([greeting], tools=[hours]))
     steps = [transport.input(), history.user(), model, transport.output(), history.assistant()]
     worker, runner = PipelineWorker(Pipeline(steps)), WorkerRunner()
+
+    @worker.event_handler("on_pipeline_error")
+    async def hang_up(*_: object) -> None:
+        """pipecat does not reconnect, so a call that the server has ended would go on in silence."""
+        await worker.cancel()
+
     await worker.queue_frame(LLMRunFrame())
     await runner.add_workers(worker)
     await runner.run()

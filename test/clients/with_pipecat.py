@@ -102,6 +102,11 @@ async def conversation(caller, address):
     await agent
 
 
+async def ending(caller, address):
+    note_events(caller)
+    await runpy.run_path(str(EXAMPLE))["converse"](Line(caller), f"ws://{address}/v1/realtime")
+
+
 async def function_call(caller, address):
     async def tide(params):
         """Gives the time of high water."""
@@ -162,4 +167,10 @@ async def speech(caller, address):
 
 
 if __name__ == "__main__":
-    main(conversation=conversation, function_call=function_call, speech=speech, transcription=transcription)
+    main(
+        conversation=conversation,
+        ending=ending,
+        function_call=function_call,
+        speech=speech,
+        transcription=transcription,
+    )

@@ -16,6 +16,7 @@ const LIVE_ERRORS = {
 };
 // A warning has no code, so these go by its words.
 const REWORDINGS = [
+  [/^The transcript is cut in .*/, "The transcript may be incomplete."],
   [/, not \d+x\d+, to fit the largest vision bucket of [\d,]+ patches/, ", the most that this server takes"],
   [/^To fit the context/, "To fit the model's memory"],
   [/It does not fit the context/, "It does not fit the model's memory"],

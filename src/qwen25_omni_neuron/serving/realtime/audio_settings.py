@@ -33,7 +33,14 @@ class _FormatChoice(Fields):
 class TurnDetection(Fields):
     """When the user's turn begins and ends. `semantic_vad` only chooses the silence by `eagerness`."""
 
-    NULLABLE: ClassVar = {"idle_timeout_ms"}
+    NULLABLE: ClassVar = {"eagerness", "idle_timeout_ms"}
+    RESETTABLE: ClassVar = {
+        "threshold",
+        "prefix_padding_ms",
+        "silence_duration_ms",
+        "create_response",
+        "interrupt_response",
+    }
 
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     threshold: float = Field(default=0.5, ge=0, le=1)
@@ -44,17 +51,19 @@ class TurnDetection(Fields):
     interrupt_response: bool = True
     idle_timeout_ms: int | None = Field(default=None, ge=1000, le=600_000)
 
-    @model_validator(mode="after")
-    def _follows_eagerness(self) -> Self:
-        if self.eagerness and "silence_duration_ms" not in self.model_fields_set:
-            self.silence_duration_ms = SILENCE_MS[self.eagerness]
-        return self
+    @property
+    def silence_ms(self) -> int:
+        """The silence that ends a turn."""
+        if self.type == "semantic_vad" and self.eagerness:
+            return SILENCE_MS[self.eagerness]
+        return self.silence_duration_ms
 
 
 class Transcription(Fields):
     """How the user's words are transcribed. Whatever `model` names, this server's model does it."""
 
     NEUTRAL: ClassVar = {"keywords": [[]], "languages": [[]]}
+    RESETTABLE: ClassVar = {"model", "language", "prompt"}
 
     model: Name | None = None
     delay: Unused = False
@@ -85,6 +94,8 @@ class _Input(_Sound):
 
 
 class _Output(_Sound):
+    RESETTABLE: ClassVar = {"speed"}
+
     voice: Name = DEFAULT_VOICE
     speed: float = Field(default=1.0, ge=SLOWEST, le=FASTEST)
 

@@ -15,13 +15,14 @@ Unused = Annotated[bool, BeforeValidator(bool), Field(exclude=True)]  # whether 
 
 
 class Fields(BaseModel):
-    """An object in an event. A null field counts as left out, and an unknown one is refused."""
+    """An object in an event. An unknown field is refused, and most that are null count as left out."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     IGNORED: ClassVar[set[str]] = set()  # labels, which ask for nothing
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, and the values that ask for nothing
     NULLABLE: ClassVar[set[str]] = set()  # null turns these off
+    RESETTABLE: ClassVar[set[str]] = set()  # null gives these their default again
     MOVED: ClassVar[dict[str, str]] = {}  # what to write for the beta protocol's fields
     FORM: ClassVar[str] = "an object"
     IS_ONE_VALUE: ClassVar[bool] = False  # its fields depend on each other, so an update replaces them all
@@ -34,6 +35,7 @@ class Fields(BaseModel):
         for name in raw.keys() & cls.MOVED.keys():
             raise unsupported(name, f"That is the beta protocol's name. Use {cls.MOVED[name]}")
         given = {name: value for name, value in raw.items() if value is not None or name in cls.NULLABLE}
+        given |= {name: cls.model_fields[name].default for name in cls.RESETTABLE & raw.keys() - given.keys()}
         for name in given.keys() & cls.NEUTRAL.keys():
             if given[name] not in cls.NEUTRAL[name]:
                 raise unsupported(name)

@@ -35,6 +35,10 @@ class Format:
         frames = self._context("r").decode(av.Packet(data))
         return np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
+    def silence(self, milliseconds: int) -> bytes:
+        """Returns the bytes of so much silence."""
+        return self.encode(np.zeros(self.rate * milliseconds // 1000, np.int16))
+
     def as_part(self, data: bytes) -> dict[str, Any]:
         """Returns the sound as a part of a message."""
         return {"type": "audio", "audio": self.decode(data), "sample_rate": self.rate}

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from contextlib import suppress
 from typing import NoReturn
 
 from qwen25_omni_neuron.serving.http.errors import HttpError
@@ -13,7 +14,8 @@ from qwen25_omni_neuron.serving.service import Service
 TICK_SECONDS = 0.2
 # For this long before its deadline, or for a third of the time if that is less, a call ends at any pause.
 CLOSING_SECONDS = 30
-PAUSE_SECONDS = 0.5  # a client's next step, such as asking for the reply to a result, comes within this time
+LAST_WORDS_SECONDS = 5  # or a sixth. Speech is cut this long before the deadline, to be transcribed in time.
+PAUSE_SECONDS = 0.5  # since the last speech or event, for it to count as a pause
 AWAY_SECONDS = 5  # a client that sends nothing for this long, not even silence, is not in a call
 
 
@@ -38,11 +40,10 @@ class Lifetime:
             # A reply that asks a silent user whether they are there must not keep the session for ever.
             if session.is_busy and not session.state.is_user_silent:
                 self._busy_at = now
-            is_away = now - max(self.heard_at, self._busy_at) > AWAY_SECONDS
 
             if (draining := now - self._stopping_since) >= 0:
-                is_closing = is_away or _is_closing(draining, config.drain_seconds)
-                if is_closing and await self._is_between_turns():
+                is_away = now - max(self.heard_at, self._busy_at) > AWAY_SECONDS
+                if await self._ends_between_turns(draining, config.drain_seconds, is_away):
                     if record := current.get():
                         record.fail(101, "server_stopping")  # it loses nothing, so it must raise no alert
                     self._service.check_ready()
@@ -50,7 +51,7 @@ class Lifetime:
                     self._service.check_ready()
 
             age, longest = now - self._began, config.max_session_seconds
-            if age > longest or (_is_closing(age, longest) and await self._is_between_turns()):
+            if age > longest or await self._ends_between_turns(age, longest):
                 message = f"A call can last {longest:g} s on this server. Connect again."
                 raise HttpError(408, "session_expired", message)
 
@@ -61,8 +62,16 @@ class Lifetime:
     def _quiet_seconds(self) -> float:
         return time.monotonic() - max(self._session.state.active_at, self._busy_at, self._spoke_at)
 
-    async def _is_between_turns(self) -> bool:
-        return not self._session.replies.awaits_result and await self._is_silent()
+    async def _ends_between_turns(self, passed: float, allowed: float, is_away: bool = False) -> bool:
+        """Whether to end now, `passed` seconds into the time that is `allowed`."""
+        turns, replies = self._session.turns, self._session.replies
+        if not (is_away or _is_closing(passed, allowed)):
+            return False
+        if turns.is_listening and _is_last_moment(passed, allowed):
+            with suppress(TimeoutError):  # an event that is being handled can take longer
+                await asyncio.wait_for(turns.stop_listening(), max(0, allowed - passed))
+        may_ask = turns.is_listening and replies.awaits_request and self._quiet_seconds() < AWAY_SECONDS
+        return not (may_ask or replies.awaits_result) and await self._is_silent()
 
     async def _is_silent(self) -> bool:
         """Whether neither side is speaking, or about to."""
@@ -81,3 +90,7 @@ class Lifetime:
 
 def _is_closing(passed: float, allowed: float) -> bool:
     return passed > allowed - min(CLOSING_SECONDS, allowed / 3)
+
+
+def _is_last_moment(passed: float, allowed: float) -> bool:
+    return passed > allowed - min(LAST_WORDS_SECONDS, allowed / 6)

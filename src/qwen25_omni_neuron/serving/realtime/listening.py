@@ -130,11 +130,11 @@ class InputBuffer:
             if chance >= HYSTERESIS * detection.threshold:
                 return None
             self._silent_from = self._heard_ms - WINDOW_MS
-        silence, tail = self._heard_ms - self._silent_from, min(TAIL_MS, detection.silence_duration_ms)
+        silence, tail = self._heard_ms - self._silent_from, min(TAIL_MS, detection.silence_ms)
         pauses = self.pause_ms is None and silence >= tail
         if pauses:
             self.pause_ms = self._silent_from + tail
-        return Turn.ENDED if silence >= detection.silence_duration_ms else Turn.PAUSED if pauses else None
+        return Turn.ENDED if silence >= detection.silence_ms else Turn.PAUSED if pauses else None
 
     def _between(self, start_ms: int, end_ms: int) -> bytes:
         start, end = ((each - self.start_ms) * self.format.bytes_a_ms for each in (start_ms, end_ms))

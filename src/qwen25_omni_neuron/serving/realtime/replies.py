@@ -58,6 +58,12 @@ class Replies:
         return any(call.status == "completed" and call.call_id not in answered for call in calls)
 
     @property
+    def awaits_request(self) -> bool:
+        """Whether the history ends in a turn or a result, to which the client may yet ask for a reply."""
+        items = self._state.conversation.items
+        return self._state.settings.type == "realtime" and bool(items) and items[-1].role in ("user", "tool")
+
+    @property
     def _active(self) -> Response | None:
         return self.latest if self.latest and self.latest.is_active else None
 
@@ -146,8 +152,8 @@ class Replies:
             if sum(each.is_active for each in self._out_of_band) >= MAX_OUT_OF_BAND:
                 message = f"{MAX_OUT_OF_BAND} out-of-band responses are in progress. Wait for one to end."
                 raise HttpError(400, "limit_exceeded", message)
-        # A function can be run, and answered, while the words before its call are still being spoken.
-        elif (self._next and self._next.is_asked_for) or (self._active and not self._active.has_called):
+        # A function does not wait for the model to stop speaking, so the reply to its result must.
+        elif (self._next and self._next.is_asked_for) or (self._active and not self._active.needs_sequel):
             message = "A response is already in progress. Wait for response.done, or cancel it."
             raise HttpError(400, "conversation_already_has_active_response", message)
 

@@ -16,7 +16,7 @@ from qwen25_omni_neuron.serving.http.recorder import report
 from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT, current, part_of_session
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part
+from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
 from qwen25_omni_neuron.serving.realtime.messages import Messages
 from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings
 from qwen25_omni_neuron.serving.realtime.state import SessionState
@@ -51,9 +51,11 @@ class Response:
         self.take_settings()
 
     @property
-    def has_called(self) -> bool:
-        """Whether it has given the client a function to run."""
-        return any(call.status == "completed" for call in self._calls.values())
+    def needs_sequel(self) -> bool:
+        """Whether a function's result has come that it has not read, or will come for a call of its own."""
+        has_called = any(call.status == "completed" for call in self._calls.values())
+        results = (item for item in self._conversation.items if isinstance(item, ResultItem))
+        return has_called or any(result.id not in self._earlier for result in results)
 
     def take_settings(self) -> None:
         """Takes the session's settings as they are now. It keeps them from its start."""

@@ -82,6 +82,8 @@ class Session:
     async def close(self, error: Exception | None = None) -> None:
         """Stops all its work. With an `error`, the client is told of each part that is cut short."""
         tasks = [*self.turns.discard_early_start(), *self.replies.stop(error), *self.transcriber.stop(error)]
+        if error:
+            self.turns.abandon(error)
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _announce(self, kind: str, **fields: Any) -> None:

@@ -142,6 +142,8 @@ class Settings(_ReplySettings):
         """Returns the settings of one response."""
         settings = self.updated(changes)
         settings._instructs_last = "instructions" in changes.model_fields_set
+        if changes.is_out_of_band:  # it drops nothing for good, so it reads all that fits
+            settings.truncation = Retention(retention_ratio=1.0)
         return settings
 
     @property
@@ -161,6 +163,10 @@ class Settings(_ReplySettings):
             "audio.input.transcription.model": transcription.model not in models and transcription.model,
             "audio.input.transcription.delay": transcription.delay,
             "audio.input.turn_detection.type": detection and detection.type == "semantic_vad",
+            "audio.input.turn_detection.eagerness": detection
+            and "type" in detection.model_fields_set
+            and detection.type == "server_vad"
+            and detection.eagerness,
         }
         if not has_replies:
             asks |= dict.fromkeys(sorted(self.model_fields_set & _ReplySettings.model_fields.keys()), True)

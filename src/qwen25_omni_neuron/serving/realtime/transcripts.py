@@ -92,6 +92,11 @@ class Transcriber:
         self._send()
         return tasks
 
+    def fail(self, item_id: str, error: Exception) -> None:
+        """Tells the client that a turn which was never added gets no transcript. Call `stop` first."""
+        if self._state.settings.transcription:
+            self._state.outbox.add(f"{EVENT}.failed", item_id=item_id, content_index=0, **_failure(error)[1])
+
     async def _run(self, job: _Job, settings: Transcription) -> None:
         def on_text(text: str) -> None:
             job.unsent += text

@@ -42,6 +42,7 @@ class TurnTaker:
         self._state, self._replies, self._transcriber = state, replies, replies.transcriber
         self._buffer = self._new_buffer(0)
         self.item_id = new_id("item")  # of the item that the buffer will become
+        self.is_listening = True
         self._follows_detection = False  # the buffer begins where a detected turn ended
         self._early: _EarlyStart | None = None
         self._timed: Response | None = None  # the reply from whose end the user's silence is counted
@@ -57,6 +58,8 @@ class TurnTaker:
 
     async def append(self, data: bytes) -> None:
         """Adds sound, and acts on the turns in it."""
+        if not self.is_listening:
+            return None
         if not (detection := self._state.settings.detection):
             return self._buffer.append(data)
         self._time_silence()
@@ -77,8 +80,10 @@ class TurnTaker:
         """Makes a turn of all the sound since the last one."""
         buffer = self._buffer
         clip, lost_ms = buffer.whole_clip()
-        if len(clip) < LEAST_COMMIT_MS * buffer.format.bytes_a_ms:
-            raise _empty(f"has less than {LEAST_COMMIT_MS} ms. Append more before you commit")
+        if (lacking_ms := LEAST_COMMIT_MS - len(clip) // buffer.format.bytes_a_ms) > 0:
+            if self._state.settings.detection or not clip:
+                raise _empty(f"has less than {LEAST_COMMIT_MS} ms. Append more before you commit")
+            clip += buffer.format.silence(lacking_ms)  # a tap on a talk button must not end pipecat's call
         is_leftover = self._follows_detection and not self._is_in_a_turn
         if is_leftover and await asyncio.to_thread(_is_silent, clip, buffer.format):
             raise _empty("has only silence, since turn detection has committed the speech")
@@ -94,6 +99,20 @@ class TurnTaker:
         self._add(turn, fit)
         buffer.take_all()
         self.item_id, self._follows_detection = new_id("item"), False
+
+    async def stop_listening(self) -> None:
+        """Takes no more sound. Speech that is under way becomes a last turn, so that it is transcribed."""
+        async with self._state.lock:
+            self.is_listening = False
+            self.discard_early_start()
+            if await self.hears_speech():
+                with suppress(OmniError):  # `abandon` then tells the client
+                    await self.commit()
+
+    def abandon(self, error: Exception) -> None:
+        """Fails the transcript of a turn whose start the client has heard of, and that will never end."""
+        if self._is_in_a_turn:
+            self._transcriber.fail(self.item_id, error)
 
     def clear(self) -> None:
         """Empties the buffer, and takes up the session's format."""

@@ -167,7 +167,31 @@ def test_a_function_that_is_running_holds_a_call(server, close):
         (asked,) = call.respond(tool_choice="required", max_output_tokens=80)[-1]["response"]["output"]
         close("server_stopping")
         call.add({"type": "function_call_output", "call_id": asked["call_id"], "output": "Done"})
+        time.sleep(20 * TICK)  # and so does a result that has no reply yet
+        assert call.respond(tool_choice="none")[-1]["response"]["status"] == "incomplete"
         assert ending(socket_of(call)) == ("server_stopping", 1013)
+
+
+@pytest.mark.parametrize("detection", [{"type": "server_vad"}, None])
+def test_speech_that_would_outlast_the_deadline_is_cut_and_transcribed(server, close, monkeypatch, detection):
+    with realtime_call(server, audio={"input": {"transcription": {}, "turn_detection": detection}}) as call:
+        call.play(spoken("Tell me about ducks."))
+        call.sync()
+        close("server_stopping")
+        monkeypatch.setattr(lifetime, "_is_last_moment", lambda *_: True)
+        *events, transcript, last = last_events(call)
+    assert (transcript["type"], last["error"]["code"]) == (TRANSCRIBED, "server_stopping")
+    assert transcript["transcript"] and not of_type(events, "response.created")
+
+
+def test_an_abort_fails_the_transcript_of_the_turn_that_it_cuts(server, monkeypatch):
+    monkeypatch.setattr(server.service, "_aborted", None)
+    with realtime_call(server, audio=TRANSCRIBING) as call:
+        call.play(spoken("Tell me about ducks."))
+        (started,) = call.sync()
+        server.loop.call_soon_threadsafe(server.service.abort, HttpError(503, "server_stopping", "Now."))
+        *_, transcript, _ = last_events(call)
+    assert (transcript["item_id"], transcript["error"]["code"]) == (started["item_id"], "server_stopping")
 
 
 def test_a_call_goes_on_through_most_of_the_drain(server, monkeypatch, configure):

@@ -68,9 +68,9 @@ def test_only_a_few_run_at_once(server):
 
 def test_it_drops_no_turn_and_says_what_it_did_not_read(server, seen):
     with realtime_call(server, **TEXT) as call:
-        call.write("~" * 400)
-        call.write("Hello")
+        for text in ("~" * 400, "#" * 200, "Hello"):
+            call.write(text)
         (warning,) = call.respond(instructions="^" * 400, **ASIDE)[-1]["warnings"]
         call.respond()
     assert "oldest 1 item" in warning
-    assert list(map(texts, seen)) == [["Hello", "^" * 400], ["~" * 400, "Hello"]]
+    assert list(map(texts, seen)) == [["#" * 200, "Hello", "^" * 400], ["~" * 400, "#" * 200, "Hello"]]

@@ -123,6 +123,10 @@ def test_an_update_changes_only_what_it_names_at_every_depth(server):
         assert call.update(audio={"input": changes}, truncation={"token_limits": limits}) == expected
         del expected["audio"]["input"]["turn_detection"]["idle_timeout_ms"]
         assert call.update(audio={"input": {"turn_detection": {"idle_timeout_ms": None}}}) == expected
+        expected["audio"]["input"]["turn_detection"]["threshold"] = 0.5
+        expected["audio"]["input"]["transcription"]["language"] = ""
+        nulls = {"turn_detection": {"threshold": None}, "transcription": {"language": None}}
+        assert call.update(audio={"input": nulls}) == expected
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from qwen25_omni_neuron.serving.realtime.settings import Settings
 from support.realtime import (
     PUSH_TO_TALK,
     TEXT,
+    held_reply,
     of_type,
     realtime_call,
     roles,
@@ -303,6 +304,18 @@ def test_a_call_that_is_answered_at_once_gets_its_reply_after_the_speech(server,
         answer = call.until("response.done")
     assert answer[0]["response"]["metadata"] == {"mine": "1"} and sound_of(answer)
     assert roles(seen[-1]) == ["assistant", "tool"]
+
+
+def test_a_result_that_comes_during_another_reply_is_answered_after_it(server, seen):
+    with realtime_call(server, **TEXT) as call:
+        call.add({"type": "function_call", "call_id": "a", "name": "tide", "arguments": "{}"})
+        with held_reply(server, call):
+            call.add({"type": "function_call_output", "call_id": "a", "output": "6:15"})
+            call.send("response.create")
+            call.sync()
+        for _ in range(2):
+            call.until("response.done")
+    assert list(map(roles, seen)) == [["assistant", "user"], ["user", "assistant", "tool"]]
 
 
 def test_speech_also_cancels_the_reply_that_waits(server, seen):

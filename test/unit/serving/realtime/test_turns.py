@@ -199,6 +199,7 @@ def test_the_settings_move_the_turns_edges(server):
     usual = turns(silence_duration_ms=400)
     assert len(usual) == 2
     assert turns(silence_duration_ms=900, prefix_padding_ms=600) == [(usual[0][0] - 300, usual[1][1])]
+    assert turns(type="semantic_vad", eagerness="low") == [(usual[0][0], usual[1][1])]
     assert turns(threshold=1.0) == []
 
 
@@ -250,6 +251,12 @@ def test_an_open_microphone_keeps_its_newest_sound_and_the_turn_says_so(server):
         assert clip_of(call, call.log) == bytes(sound[-20480 * 24 :])
         assert "warnings" not in call.commit(silence(1))
     assert "oldest 4.52 s" in warning
+
+
+def test_a_tap_on_the_talk_button_is_a_turn(server):
+    with realtime_call(server, **TEXT) as call:
+        call.commit(tap := silence(0.04) + 9)
+        assert clip_of(call, call.log) == bytes(tap) + bytes(silence(0.06))
 
 
 def test_of_a_turn_too_long_beside_the_instructions_the_model_hears_the_end(server, seen):
