@@ -78,13 +78,13 @@ class TurnTaker:
 
     async def commit(self) -> None:
         """Makes a turn of all the sound since the last one."""
-        buffer = self._buffer
+        buffer, detection = self._buffer, self._state.settings.detection
         clip, lost_ms = buffer.whole_clip()
         if (lacking_ms := LEAST_COMMIT_MS - len(clip) // buffer.format.bytes_a_ms) > 0:
-            if self._state.settings.detection or not clip:
+            if detection or not clip:
                 raise _empty(f"has less than {LEAST_COMMIT_MS} ms. Append more before you commit")
             clip += buffer.format.silence(lacking_ms)  # a tap on a talk button must not end pipecat's call
-        is_leftover = self._follows_detection and not self._is_in_a_turn
+        is_leftover = detection and self._follows_detection and not self._is_in_a_turn
         if is_leftover and await asyncio.to_thread(_is_silent, clip, buffer.format):
             raise _empty("has only silence, since turn detection has committed the speech")
         turn = await self._read(clip)

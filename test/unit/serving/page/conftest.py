@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
+from qwen25_omni_neuron.serving.realtime import voice_activity
 from support.chromium import chromium
 from support.page import CAPS, CHAT
 from support.page_socket import Script
@@ -37,6 +38,13 @@ if (open) navigator.mediaDevices.getUserMedia = async (constraints) => {
 @pytest.fixture(scope="module")
 def browser_flags():
     return []
+
+
+@pytest.fixture(autouse=True)
+def deaf_server(browser_flags, monkeypatch):
+    """Without a file the fake microphone beeps, which the detector now and then takes for speech."""
+    if not any("fake-audio-capture" in flag for flag in browser_flags):
+        monkeypatch.setattr(voice_activity, "_silero", lambda: lambda *_: 0.0)
 
 
 @pytest.fixture(scope="module")

@@ -289,6 +289,9 @@ def test_a_commit_under_detection_takes_all_that_was_appended_or_finds_nothing(s
         call.until("conversation.item.done")
         assert call.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_commit_empty"
         assert committed(melody).endswith(bytes(melody))
+        call.play(silence(0.5), spoken(SECOND), silence(1))
+        call.update(audio=PUSH_TO_TALK)
+        assert committed(silence(0.2))  # with the detector off, that is the client's choice
 
 
 def test_a_quiet_voice_over_rumble_is_one_turn(server):
