@@ -107,8 +107,8 @@ def test_a_stream_waits_for_its_reader_across_passages_and_holds_no_slot(omni, m
     text = " ".join(SENTENCES * 6)
     with omni.stream_speech(text, **SHORT) as stream:
         request = stream._request
-        wait_until(lambda: request.slot_freed and request.waits_for_reader and request.audio)
-        assert sum(map(len, request.audio)) <= 3 * 12 * 480  # three chunks
+        wait_until(lambda: request.slot_freed and request.waits_for_reader and request.chunks_sent >= 2)
+        assert sum(map(len, request.audio)) == 2 * 12 * 480  # two chunks of 0.24 s
         first, *chunks, reply = stream
     assert first == TextDelta(text) and all(isinstance(each, AudioChunk) for each in chunks)
     assert np.array_equal(np.concatenate([each.audio for each in chunks]), reply.audio)
