@@ -5,7 +5,6 @@ import io
 import json
 import shutil
 import subprocess
-import threading
 from contextlib import contextmanager
 from functools import cache
 
@@ -17,7 +16,7 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 from support.serving import MODEL
-from support.spying import graph_calls, is_idle, wait_until
+from support.spying import held_engine, wait_until
 
 RATE = 24000
 # A random stand-in never stops by itself. Its speech is short enough for one block and a bit.
@@ -148,18 +147,11 @@ def realtime_call(server, api_key="none", **session):
 @contextmanager
 def held_reply(server, call):
     """Starts a reply that cannot end before the block does."""
-    reached, released = threading.Event(), threading.Event()
-    with graph_calls(
-        server.service.omni, "thinker", before=lambda *_: (reached.set(), released.wait())
-    ) as calls:
-        try:
-            call.write("Hello")
-            call.send("response.create", response={"output_modalities": ["text"]})
-            wait_until(reached.is_set)
-            yield calls
-        finally:
-            released.set()
-            wait_until(lambda: is_idle(server.service.omni))
+    with held_engine(server.service) as (calls, reached):
+        call.write("Hello")
+        call.send("response.create", response={"output_modalities": ["text"]})
+        wait_until(reached.is_set)
+        yield calls
 
 
 def roles(messages):

@@ -49,7 +49,7 @@ def samples_of(piece: Piece, descriptor: int) -> np.ndarray:
 
 def request_for(task: Task, piece: Piece, descriptor: int) -> tuple[list[dict[str, Any]], Options]:
     """Returns the messages and the options that transcribe a piece of that file."""
-    return task.messages(samples_of(piece, descriptor)), task.options(piece.max_tokens)
+    return task.request(piece, samples_of(piece, descriptor))
 
 
 @contextmanager

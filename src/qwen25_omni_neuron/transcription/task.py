@@ -9,6 +9,7 @@ from qwen25_omni_neuron.engine.options import Options, UncachedOptions
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.transcription.languages import language_name
+from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.validation import brief, check_choice, check_whole
 
 MAX_PROMPT_CHARACTERS = 100_000
@@ -57,6 +58,10 @@ class Task:
             logprobs=self.logprobs,
             max_new_tokens=max_new_tokens,
         )
+
+    def request(self, piece: Piece, samples: np.ndarray) -> tuple[list[dict[str, Any]], Options]:
+        """Returns the messages and the options that transcribe a piece, given its own samples."""
+        return self.messages(samples), self.options(piece.max_tokens)
 
     def _instruction(self) -> str:
         # The wording is that of Qwen's cookbook, universal_audio_understanding.ipynb. That has no prompt for

@@ -33,13 +33,14 @@ class _FormatChoice(Fields):
 class TurnDetection(Fields):
     """When the user's turn begins and ends. `semantic_vad` only chooses the silence by `eagerness`."""
 
-    NULLABLE: ClassVar = {"eagerness", "idle_timeout_ms"}
     RESETTABLE: ClassVar = {
         "threshold",
         "prefix_padding_ms",
         "silence_duration_ms",
+        "eagerness",
         "create_response",
         "interrupt_response",
+        "idle_timeout_ms",
     }
 
     type: Literal["server_vad", "semantic_vad"] = "server_vad"

@@ -53,9 +53,13 @@ class Replies:
     def awaits_result(self) -> bool:
         """Whether a call of the latest response has no result yet."""
         items, output = self._state.conversation.items, self.latest.output if self.latest else []
-        answered = {each.call_id for each in items if isinstance(each, ResultItem)}
-        calls = (each for each in output if isinstance(each, CallItem) and each in items)
-        return any(call.status == "completed" and call.call_id not in answered for call in calls)
+        # Every append asks, so the history is searched only if there is a call.
+        return any(
+            call in items
+            and not any(isinstance(each, ResultItem) and each.call_id == call.call_id for each in items)
+            for call in output
+            if isinstance(call, CallItem) and call.status == "completed"
+        )
 
     @property
     def awaits_request(self) -> bool:

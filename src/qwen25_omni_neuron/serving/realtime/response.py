@@ -36,9 +36,7 @@ class Response:
         self.warnings = ignored_warnings(changes.ignored())
         self.is_active = False  # the client has been told of its start, and not yet of its end
         self.has_failed = False
-        self.has_begun = (
-            asyncio.Event()
-        )  # its first sound or its first written word has gone, or it has ended
+        self.has_begun = asyncio.Event()  # its first sound or written word has gone, or it has ended
         self.plays_until = -math.inf  # on the clock, if the client plays its sound as it comes
         self.task: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # `start` replaces it
         self._state, self._outbox, self._conversation = state, state.outbox, state.conversation
@@ -60,12 +58,9 @@ class Response:
     def take_settings(self) -> None:
         """Takes the session's settings as they are now. It keeps them from its start."""
         settings = self._state.settings.for_response(self._changes)
-        self._options, self.settings, output = (
-            settings.options(self._state.service),
-            settings,
-            settings.audio.output,
-        )
-        self._part = Part("output_audio" if settings.speaks else "output_text", "", speed=output.speed)
+        self._options, self.settings = settings.options(self._state.service), settings
+        speed = settings.audio.output.speed
+        self._part = Part("output_audio" if settings.speaks else "output_text", "", speed=speed)
         self._text_event = "response.output_audio_transcript" if settings.speaks else "response.output_text"
         self._text_field = "transcript" if settings.speaks else "text"
 

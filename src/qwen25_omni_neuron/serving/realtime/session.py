@@ -132,9 +132,8 @@ class Session:
             conversation.check_call(item, conversation.items[: with_item().index(item)])
             await self._shorten_results(item, with_item())
         else:
-            await state.fit(
-                [*self._system_items(), item]
-            )  # or one that is too long would push out the others
+            # One that is too long by itself must not push out the others.
+            await state.fit([*self._system_items(), item])
         fit = await state.fit(with_item())
         conversation.insert(item, self._place_after(event.previous_item_id))
         conversation.drop(fit.dropped)

@@ -1,6 +1,6 @@
 """What a client can set for its session, or for one response."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -54,7 +54,7 @@ class _Tool(_Function):
 
 
 class _TokenLimits(Fields):
-    NULLABLE: ClassVar = {"post_instructions"}
+    RESETTABLE: ClassVar = {"post_instructions"}
 
     post_instructions: int | None = Field(default=None, ge=0)
 
@@ -79,7 +79,7 @@ class _ReplySettings(Fields, _OptionFields):
         "input_audio_transcription": "audio.input.transcription",
         "turn_detection": "audio.input.turn_detection",
     }
-    NULLABLE: ClassVar = set(_OPTIONS)
+    RESETTABLE: ClassVar = set(_OPTIONS)
 
     instructions: Text = ""
     output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1, max_length=2)
@@ -93,11 +93,7 @@ class _ReplySettings(Fields, _OptionFields):
     @field_validator("tool_choice", mode="wrap")
     @classmethod
     def _mode_or_function(cls, raw: Any, _: Any) -> Any:
-        # A union would put the names of its members into the path that an error names.
-        if isinstance(raw, str):
-            check_choice("tool_choice", raw, MODES)
-            return raw
-        return _Function.model_validate(raw)
+        return _mode_or_object("tool_choice", raw, MODES, _Function)
 
 
 class ResponseSettings(_ReplySettings):
@@ -133,10 +129,7 @@ class Settings(_ReplySettings):
     @field_validator("truncation", mode="wrap")
     @classmethod
     def _mode_or_retention(cls, raw: Any, _: Any) -> Any:
-        if isinstance(raw, str):
-            check_choice("truncation", raw, ("auto", "disabled"))
-            return raw
-        return Retention.model_validate(raw)
+        return _mode_or_object("truncation", raw, ("auto", "disabled"), Retention)
 
     def for_response(self, changes: ResponseSettings) -> Self:
         """Returns the settings of one response."""
@@ -234,3 +227,11 @@ class Settings(_ReplySettings):
             heard["transcription"] = heard["transcription"] or {}
             return {"object": "realtime.transcription_session", "type": self.type, "audio": {"input": heard}}
         return fields | {"object": "realtime.session", "audio": fields["audio"] | {"input": heard}}
+
+
+def _mode_or_object(name: str, raw: Any, modes: Collection[str], model: type[Fields]) -> str | Fields:
+    """Checks a field that takes either. A union would put its members' names into an error's path."""
+    if isinstance(raw, str):
+        check_choice(name, raw, modes)
+        return raw
+    return model.model_validate(raw)

@@ -5,13 +5,12 @@ import io
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
+from qwen25_omni_neuron.inputs.messages.parsing import parse_part
 from qwen25_omni_neuron.serving.chat.ignored import warnings_field
 from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.recorder import report
@@ -133,9 +132,12 @@ class Transcriber:
         self, part: Part, settings: Transcription, on_text: Callable[[str], None]
     ) -> Transcript:
         recording, samples = await asyncio.to_thread(self._cut, part, settings)
-        request_for = partial(_request_for, recording, samples)
+
+        def request_of(piece: Piece) -> tuple[Any, Options]:
+            return recording.task.request(piece, samples[piece.first : piece.first + piece.count])
+
         replies = await transcribe_pieces(
-            self._state.service, recording.pieces, request_for, on_text, waits=True
+            self._state.service, recording.pieces, request_of, on_text, waits=True
         )
         return Transcript(recording, replies)
 
@@ -143,16 +145,10 @@ class Transcriber:
         """Finds the clip's pieces as the transcription route does."""
         assert part.sound_format is not None
         task = checked_task(language=settings.language, prompt=settings.prompt, punctuation=True)
-        (item,) = items_of(
-            parse_messages([{"role": "user", "content": [part.sound_format.as_part(part.sound)]}])
-        )
+        item = parse_part(part.sound_format.as_part(part.sound), "item")
+        assert not isinstance(item, str)
         recording = decode(item, task, self._state.service.omni.engine.model.prompts, file := io.BytesIO())
         return recording, np.frombuffer(file.getvalue(), np.float32)
-
-
-def _request_for(recording: Recording, samples: np.ndarray, piece: Piece) -> tuple[Any, Options]:
-    task = recording.task
-    return task.messages(samples[piece.first : piece.first + piece.count]), task.options(piece.max_tokens)
 
 
 def _failure(error: Exception) -> tuple[str, dict[str, Any]]:

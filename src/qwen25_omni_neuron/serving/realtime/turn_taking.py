@@ -206,9 +206,8 @@ class TurnTaker:
             if not state.settings.retention or not LEAST_COMMIT_MS <= heard_ms < part.sound_ms:
                 raise
         form = self._buffer.format
-        part.media = (
-            await read_sound(state.service, part.sound[-int(heard_ms) * form.bytes_a_ms :], form)
-        ).media
+        heard = await read_sound(state.service, part.sound[-int(heard_ms) * form.bytes_a_ms :], form)
+        part.media = heard.media
         turn.warnings.append(
             f"The model hears only the last {heard_ms / 1000:g} s of this turn. No more fits beside the "
             "instructions, the tools and the system items."

@@ -18,9 +18,8 @@ from qwen25_omni_neuron.serving.realtime.formats import Format
 
 WINDOW_MS = 32  # the only length that the model takes
 HIGHEST_RATE = 16000
-LAG_MS = (
-    2  # more than FFmpeg's resampler holds back. soxr's holds back whole windows, which would delay a turn.
-)
+# More than FFmpeg's resampler holds back. soxr's holds back whole windows, which would delay a turn.
+LAG_MS = 2
 
 _THREAD = ThreadPoolExecutor(1, "voice-activity")
 

@@ -35,10 +35,9 @@ def build(args: dict[str, Any]) -> serve.Application:
     for name in ("allowed_folders", "allowed_hosts"):
         if isinstance(settings.get(name), str):
             settings[name] = (settings[name],)
+    scalars = (int, int | None, float, float | None, bool, bool | None)
     for field in fields(ServerConfig):  # `serve run` passes every value as text
-        if field.type in (int, int | None, float, float | None, bool, bool | None) and isinstance(
-            settings.get(field.name), str
-        ):
+        if field.type in scalars and isinstance(settings.get(field.name), str):
             settings[field.name] = _from_text(field.name, field.type, settings[field.name])
     return application(ServerConfig(**settings), replicas, None if threads is None else int(threads))
 
