@@ -92,8 +92,9 @@ def compiled(build, standin):
     return build(standin)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def omni(compiled):
+    """One for each file, so that no file finds another's prompts in the cache."""
     with Omni.load(compiled, progress=False) as loaded:
         yield loaded
 

@@ -4,8 +4,9 @@ import pytest
 from support.serving import running_server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(compiled):
+    """One for each file, since the files that a worker has run before differ from run to run."""
     with running_server(compiled) as running:
         yield running
 
