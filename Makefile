@@ -7,6 +7,7 @@ CONDA_PYTHON := build/python/bin/python$(NEWEST)
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(CONDA_PYTHON))
 TOO_NEW := The tests need Python 3.11 to 3.13, as torch-xla does. Remove .venv, and give make PYTHON=python3.13 or the like.
 CLIENTS := build/clients
+PIPECAT := build/pipecat
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # These four need Qwen's utilities, librosa or mypy, which only .venv has.
 MAIN_ONLY := $(patsubst %,test/unit/inputs/test_%.py,against_reference audio message_types options)
@@ -67,7 +68,12 @@ $(BIN)/python:
 	$(INSTALL) .
 	@touch $@
 
-.venv/installed-for-tests: .venv/installed
+# The tests take Smart Turn from its makers' wheel, and use nothing else of it.
+$(PIPECAT)/installed: test/clients/requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-compile --target $(PIPECAT) $$(grep ^pipecat-ai $<)
+	@touch $@
+
+.venv/installed-for-tests: .venv/installed | $(PIPECAT)/installed
 	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 14) and "$(TOO_NEW)")'
 	$(INSTALL) '.[test]'
 	@touch $@

@@ -1,6 +1,7 @@
 """Stand-ins, builds and references, each made once for the whole run."""
 
 import logging
+import os
 from functools import cache
 
 import pytest
@@ -12,10 +13,11 @@ from qwen25_omni_neuron.backends.catalog import BACKENDS
 from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.standin import write_standin
 from support.builds import SMALL
-from support.hub import CHAT_MODEL, require_chat_model
+from support.hub import CHAT_MODEL, TURN_MODEL, require_chat_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["QWEN25_OMNI_TURN_MODEL"] = TURN_MODEL
 
 # These need the newest environment, which `make test-install` makes.
 collect_ignore = ["install", "native"] if torch.__version__ < "2.13" else []

@@ -18,6 +18,7 @@ from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.server import listen, uvicorn_config
 from qwen25_omni_neuron.serving.service import Service
+from support.hub import TURN_MODEL
 from support.spying import wait_until
 
 MODEL = "omni"
@@ -98,6 +99,7 @@ def check_message_limit(server):
 @contextmanager
 def running_server(compiled, **settings):
     settings = {"served_model_name": MODEL, "load_options": {"progress": False}, **settings}
+    settings.setdefault("turn_model", TURN_MODEL)
     service = Service(ServerConfig(compiled=str(compiled), **settings))
     in_background(service.load).result()  # Playwright keeps an event loop running on this thread
     http = uvicorn.Server(uvicorn_config(service))

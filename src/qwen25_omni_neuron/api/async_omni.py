@@ -102,6 +102,17 @@ class AsyncOmni(Client):
             self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
         )
 
+    async def prefill_prompt(self, prompt: Prompt, options: Options, session: str) -> None:
+        """Computes a prompt in the device's idle time, so that a later one of the `session` can reuse it."""
+        events = AsyncQueue()
+        request = Request(events.put, session=session)
+
+        async def prepare() -> None:
+            await _wait(self._load_for_chat(request, prompt, options))
+            await asyncio.to_thread(pipelines.prefill, request, self.engine.model, prompt, options)
+
+        await anext(AsyncStream(self, request, events, prepare), None)
+
     async def transcribe(self, audio: Any, **options: Unpack[TranscriptionOptions]) -> Transcript:
         """Transcribes or translates a recording of any length, as `Omni.transcribe` does."""
         self.engine.check_open()  # before a thread is used, since a forked child has none

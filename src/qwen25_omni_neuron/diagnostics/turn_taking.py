@@ -1,9 +1,11 @@
 """The spoken turn that `bench` times and `lower` projects, and when the server lets its reply be heard."""
 
-CLIP_SECONDS = 3
+CLIP_SECONDS, VIDEO_SECONDS = 3, 20
+FRAME = (392, 280)  # what a 4:3 camera's are scaled to
 # The server starts a reply after 100 ms of silence, and by default confirms the turn after 500 ms.
 # It detects speech in windows of 32 ms, so each is rounded up to whole windows.
 START_SECONDS, CONFIRM_SECONDS = 0.128, 0.512
+FINISHED_SECONDS = 0.256  # `semantic_vad` confirms a finished sentence after this much
 
 
 def ready_seconds(first_audio: float) -> float:
@@ -11,6 +13,6 @@ def ready_seconds(first_audio: float) -> float:
     return START_SECONDS + first_audio
 
 
-def voice_to_voice_seconds(first_audio: float) -> float:
+def voice_to_voice_seconds(first_audio: float, confirm: float = CONFIRM_SECONDS) -> float:
     """From the end of the user's speech until that sound is sent, which waits for the turn's confirmation."""
-    return max(CONFIRM_SECONDS, ready_seconds(first_audio))
+    return max(confirm, ready_seconds(first_audio))

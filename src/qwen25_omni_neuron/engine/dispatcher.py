@@ -16,7 +16,7 @@ from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT
 from qwen25_omni_neuron.components.calls import Call, Until
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
-from qwen25_omni_neuron.engine.cache.leases import Caches
+from qwen25_omni_neuron.engine.cache.leases import Caches, Lease
 from qwen25_omni_neuron.engine.executor import Device, Outcome
 from qwen25_omni_neuron.engine.host_pool import Host
 from qwen25_omni_neuron.engine.outputs import AudioChunk
@@ -105,13 +105,13 @@ class Dispatcher:
 
         One that waits for blocks lets none take them, or else small requests could keep it out for good.
         """
-        running, refused, is_full = len(self.running), set(), False
-        for request in list(self.waiting):
+        has_admitted, refused, is_full = False, set(), False
+        for request in sorted(self.waiting, key=lambda each: each.in_background):
             kind = bool(request.claims), request.speaks, request.listener is None
             if kind in refused or (is_full and request.claims) or not self._has_room_for(request):
                 refused.add(kind)
                 continue
-            if (leases := self.caches.lease(request.claims)) is None:
+            if (leases := self._lease(request)) is None:
                 is_full = True
                 continue
             self.running.append(request)
@@ -120,10 +120,19 @@ class Dispatcher:
             request.timings |= {stage.name: 0.0 for stage in request.stages}
             request.leases, request.cached_rows = leases, leases["thinker"].cached if leases else 0
             request.sink(ADMITTED)
-        return len(self.running) > running
+            has_admitted = True
+        return has_admitted
+
+    def _lease(self, request: Request) -> dict[str, Lease] | None:
+        """Grants a request's claims. If they lack room, work in the background ends first."""
+        if (leases := self.caches.lease(request.claims)) is not None or request.in_background:
+            return leases
+        for other in [each for each in self.running if each.in_background]:
+            self._end(other)
+        return self.caches.lease(request.claims)
 
     def _has_room_for(self, request: Request) -> bool:
-        if request.claims and sum(bool(each.leases) for each in self.running) >= self._slots:
+        if request.claims and sum(bool(each.leases) for each in in_front(self.running)) >= self._slots:
             return False
         if not request.speaks:
             return True
@@ -164,7 +173,8 @@ class Dispatcher:
         for request in self.running:
             for stage in request.stages:
                 if isinstance(call := stage.waits_for, Call):
-                    ready = ReadyCall(call, stage.since, stage.since, "text", (request, stage))
+                    purpose: Any = "background" if request.in_background else "text"
+                    ready = ReadyCall(call, stage.since, stage.since, purpose, (request, stage))
                     (on_host if call.runner.on_host else on_device).append(ready)
         return on_host, on_device
 
@@ -233,7 +243,8 @@ class Dispatcher:
             if not all(isinstance(stage.waits_for, Until) for stage in request.stages):  # more can be made
                 if now < request.held_until:
                     return
-                if hold := self.pacer.hold(listener, self._listeners(), now, len(self.running) == 1):
+                is_alone = len(in_front(self.running)) == 1
+                if hold := self.pacer.hold(listener, self._listeners(), now, is_alone):
                     request.held_until, listener.is_held = now + min(hold / 2, RECHECK_SECONDS), True
                     return
             listener.receive(now)
@@ -271,6 +282,11 @@ class Dispatcher:
         traceback.clear_frames(error.__traceback__)  # a client may keep the error, but not the runners
         if isinstance(error, EngineError) and error.code in FATAL_CODES:
             self._on_fatal(error)
+
+
+def in_front(requests: list[Request]) -> list[Request]:
+    """The requests that someone waits for, which leaves out those in the background."""
+    return [each for each in list(requests) if not each.in_background]
 
 
 def _seconds(chunks: list[Tensor]) -> float:

@@ -24,6 +24,7 @@ from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.stages.dictation import dictate, read_through
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
 from qwen25_omni_neuron.engine.stages.passages import Passage, Passages, ReplyCutter
+from qwen25_omni_neuron.engine.stages.prefill import fill_caches
 from qwen25_omni_neuron.engine.stages.talker import speech_rows, talk_through
 from qwen25_omni_neuron.engine.stages.thinker import text_limit, think
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform, plan_pieces
@@ -66,6 +67,20 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
     warnings = [*options.warnings, *prompt.warnings]
     request.result = partial(_reply, request, options, [prompt], passages.items, codes.items, warnings)
     request.lap("loading")
+
+
+def prefill(request: Request, model: Model, prompt: Prompt, options: Options) -> None:
+    """Leaves in the caches what `chat` would compute of a prompt. It runs behind all other work."""
+    scope, speaks = options.scope(request.session), options.voice is not None
+    encodings = [Encoding(model, span.modality, span.media, scope) for span in prompt.spans]
+    embeddings, row_ids = Channel[Tensor](), row_ids_of(prompt, encodings)
+    claim = Claim(ids_of(row_ids), len(prompt), scope, len(prompt) - 1, prompt.system_rows, speaks)
+    request.claims = {"thinker": claim} | ({"talker": replace(claim, needs_states=False)} if speaks else {})
+    request.stages = [
+        Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
+        Stage("prefill", fill_caches(request, model, prompt, row_ids, embeddings), needs_slot=True),
+    ]
+    request.in_background, request.result = True, lambda: None
 
 
 def speak(request: Request, model: Model, script: Script, options: Options, exact_speech: bool) -> None:

@@ -42,6 +42,7 @@ class Request:
     stages: list[Stage] = field(default_factory=list)  # those that have not ended, from first to last
     result: Callable[[], Any] | None = None  # makes the last event, once every stage has ended
     session: str | None = None  # the live conversation that it is a turn of
+    in_background: bool = False  # it takes no slot, and gives up the device and its blocks to any other
     claims: dict[str, Claim] = field(default_factory=dict)  # on each decoder's cache
     leases: dict[str, Lease] = field(default_factory=dict)  # what those got, while it has a slot
     slot_freed: bool = False

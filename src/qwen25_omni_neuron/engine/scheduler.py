@@ -25,7 +25,7 @@ class ReadyCall:
     since: float  # when it became ready
     due: float = 0.0  # when its sound is needed. For a voice that is held, that is as if it had never waited.
     # Speech that is returned whole counts as text.
-    purpose: Literal["playing", "held", "text"] = "text"
+    purpose: Literal["playing", "held", "text", "background"] = "text"
     owner: Any = None  # the caller's own reference
 
 
@@ -43,6 +43,11 @@ def pick(
     playing could go without work, and `seconds` how long a batch takes.
     """
     is_anyone_playing = any(each.purpose == "playing" for each in chain(ready, *running))
+    if all(each.purpose == "background" for each in ready):
+        # A voice that is playing may be on the host just now, and need the device next.
+        oldest = sorted(ready, key=lambda each: each.since)[:1]
+        return oldest if oldest and not running and slack() - RESERVE_SECONDS >= seconds(oldest) else []
+    ready = [each for each in ready if each.purpose != "background"]
     # A call that can share a running batch waits to join that batch's next step. Or else the two would take
     # turns for good, each in a call of its own.
     ready = [each for each in ready if not any(_should_share(batch, each) for batch in running)]

@@ -13,6 +13,7 @@ from qwen25_omni_neuron.validation import check_choice, check_whole
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
+TURN_MODEL, NO_TURN_MODEL = "pipecat-ai/smart-turn-v3", "none"
 SPEECH_DEFAULTS = ("speech_quality", "max_speech_tokens", "exact_prompt")
 _FILTERS = ("top_k", "top_p", "min_p")
 SAMPLING_DEFAULTS = ("temperature", *_FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -55,6 +56,7 @@ class ServerConfig:
     max_sessions: int = 64
     idle_seconds: float = 600  # for a session in which nobody speaks or writes
     max_session_seconds: float = 3600
+    turn_model: str = TURN_MODEL  # for `semantic_vad`
     decode_workers: int = 3
     decode_seconds: float = 120  # of CPU time
     decode_mib: int = 8192

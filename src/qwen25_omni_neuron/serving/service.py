@@ -27,6 +27,7 @@ from qwen25_omni_neuron.serving.http.records import Record, current
 from qwen25_omni_neuron.serving.media_workers.backlog import Backlog
 from qwen25_omni_neuron.serving.media_workers.downloads import Downloads
 from qwen25_omni_neuron.serving.media_workers.pool import MediaWorkers, NotBriefError
+from qwen25_omni_neuron.serving.smart_turn import SmartTurn, load_smart_turn
 from qwen25_omni_neuron.serving.turns import SpokenTurns
 from qwen25_omni_neuron.serving.voices import voice_named
 
@@ -48,6 +49,7 @@ class Service:
             speaks: Backlog(config.decode_workers, config.long_decodes) for speaks in (False, True)
         }
         self.loaded = False
+        self.smart_turn: SmartTurn | None = None
         self.created = int(time.time())
         self._preparing = 0
         self._streams: set[AsyncStream] = set()
@@ -58,6 +60,8 @@ class Service:
 
         It blocks, so call it outside any event loop.
         """
+        if preload:  # first, so that a wrong folder is refused at once
+            self.smart_turn = load_smart_turn(self.config.turn_model)
         self.omni = asyncio.run(
             AsyncOmni.load(self.config.compiled, preload=preload, **self.config.load_options)
         )
@@ -194,6 +198,12 @@ class Service:
         async with self.stream(messages, options, exact_speech=True) as events:
             *_, reply = [event async for event in events]
         return cast(Reply, reply)
+
+    async def prefill(self, messages: Any, options: Options, session: str) -> None:
+        """Computes the prompt of a turn that is still being spoken. Its media must have been read."""
+        prompt_options = self.omni.prompt_options(options) | {"max_new_tokens": None}
+        build = partial(_build_prompt, messages, prompt_options, self.access, self.omni.engine.model.prompts)
+        await self.omni.prefill_prompt(await asyncio.to_thread(build), options, session)
 
     async def count(self, messages: Any, options: Options) -> TokenCount:
         """Counts the tokens of the prompt that `stream` would run, even if they do not fit."""

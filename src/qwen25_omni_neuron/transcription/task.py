@@ -7,7 +7,6 @@ import numpy as np
 
 from qwen25_omni_neuron.engine.options import Options, UncachedOptions
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.transcription.languages import language_name
 from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.validation import brief, check_choice, check_whole
@@ -43,7 +42,7 @@ class Task:
     audio_track: int | None
     logprobs: bool = False
 
-    def messages(self, sound: np.ndarray | Prepared) -> list[dict[str, Any]]:
+    def messages(self, sound: np.ndarray) -> list[dict[str, Any]]:
         """Makes the conversation that asks for the text of `sound`."""
         system = f"You are a speech {'translation' if self.translate else 'recognition'} model."
         context = f"Context, for names and spelling only: {self.prompt}\n" if self.prompt else ""

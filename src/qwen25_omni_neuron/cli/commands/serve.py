@@ -71,6 +71,7 @@ def _with_variables(command: click.Command) -> click.Command:
 @_setting("--max-sessions", POSITIVE, "The most realtime sessions at once.")
 @_setting("--idle-seconds", SECONDS, "End a realtime session in which nobody speaks or writes for this long.")
 @_setting("--max-session-seconds", SECONDS, "End a realtime session that has lasted this long.")
+@_setting("--turn-model", str, "Smart Turn, for semantic_vad: a name on the hub, a folder, or none.")
 @_setting("--decode-workers", POSITIVE, "Decode the media of this many requests at once.")
 @_setting("--decode-seconds", SECONDS, "The CPU time allowed for reading one request's media.")
 @_setting("--decode-mib", POSITIVE, "The memory allowed for decoding one request's media.")

@@ -119,5 +119,9 @@ class TalkerRunner(DecoderRunner):
         positions = torch.cat([prompt_positions, prompt_positions[:, -1:] + torch.tensor([1, 2])], dim=1)
         return (codes, states), positions
 
+    def prompt_inputs(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs to prefill for a prompt's rows alone."""
+        return torch.full((len(states),), NO_CODE, dtype=torch.int32), states
+
     def _buckets_for(self, run: Run) -> Sequence[DecoderBucket]:
         return self.steps_buckets if isinstance(run, StepsRun) else self.buckets

@@ -65,9 +65,9 @@ class Lease:
         """
         self.cache.pool.confirm(self.table, ids)
 
-    def confirm_prompt(self) -> None:
-        """Does the same for all of the prompt's rows that were not cached."""
-        self.confirm(self.table.claim.prompt[self.cached * ID_BYTES :])
+    def confirm_prompt(self, end: int) -> None:
+        """Does the same for the prompt's rows up to `end`."""
+        self.confirm(self.table.claim.prompt[self.table.confirmed * ID_BYTES : end * ID_BYTES])
 
     def write_states(self, start: int, states: Tensor) -> None:
         """Keeps the states of the rows from `start` on."""

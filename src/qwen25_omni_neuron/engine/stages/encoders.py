@@ -1,8 +1,10 @@
 """The first stage: the encoders, whose output fills the prompt's placeholders."""
 
 import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,43 +20,65 @@ from qwen25_omni_neuron.inputs.embeddings.file import refused
 from qwen25_omni_neuron.inputs.types import Encoded, Modality, Pictures, Prompt, Sound, encoder_of
 
 # A live conversation brings the same objects to every turn, and hashing them all again would delay it.
-_DIGESTS = WeakKeyDictionary[Pictures | Sound | Encoded, bytes]()
+_DIGESTS = WeakKeyDictionary[Pictures | Sound | Encoded, list[bytes]]()
 
 
 class Encoding:
-    """One encoder input, on its way to becoming rows of the prompt."""
+    """One encoder input, on its way to becoming rows of the prompt.
+
+    The audio encoder's chunks never see each other, so each is a piece with a digest of its own. A clip
+    that has grown then reuses the chunks that have not changed. Any other input is one piece.
+    """
 
     def __init__(
         self, model: Model, modality: Modality, media: Pictures | Sound | Encoded, scope: Scope | None
     ) -> None:
-        self.key = _DIGESTS.get(media) or _DIGESTS.setdefault(media, _digest(media))
-        self._model, self._modality, self._media = model, modality, media
-        self._cached_as = (scope.owner, self.key) if scope else None  # a hit would show in the time taken
+        self._model, self._modality, self._media, self._scope = model, modality, media, scope
+        self._pieces, self._piece_rows = [media], sys.maxsize
+        if isinstance(media, Sound):
+            frames = model.config.audio.chunk_frames
+            self._pieces, self._piece_rows = list(map(Sound, media.features.split(frames))), frames // 4
+        self._digests = _DIGESTS.get(media) or _DIGESTS.setdefault(media, list(map(_digest, self._pieces)))
         encoder = encoder_of(modality)
         if isinstance(media, Encoded) and media.fingerprint != model.weights.fingerprint(encoder):
             raise refused(media.name, f"was made by another model's {encoder} encoder, or with another LoRA")
 
-    def run(self) -> Steps[Tensor]:
-        """Returns the rows: as they were given, from the media cache, or from the encoder."""
+    def identities(self, rows: int) -> Tensor:
+        """A number for each of its rows. They are negative, as no token is."""
+        starts = torch.tensor([int.from_bytes(digest[:7]) for digest in self._digests])
+        return -1 - starts[torch.arange(rows) // self._piece_rows] - torch.arange(rows) % self._piece_rows
+
+    def run(self, start: int = 0) -> Steps[Tensor]:
+        """Returns the rows from `start` on: as they were given, from the media cache, or from the encoder."""
         if isinstance(self._media, Encoded):
-            return self._media.values
-        encoded = self._model.media_cache.get(self._cached_as) if self._cached_as else None
-        if encoded is None:
-            encoded = yield from self._model.runner(encoder_of(self._modality)).encode(self._media)
-            if not encoded.isfinite().all():
-                message = f"One {self._modality} item encodes to NaN or infinity. Check its values."
-                raise InputError(message, code="invalid_media")
-            if self._cached_as:
+            return self._media.values[start:]
+        first, skipped = divmod(start, self._piece_rows)
+        # A hit would show in the time taken, so each owner has its own.
+        keys = [(self._scope.owner if self._scope else b"", digest) for digest in self._digests]
+        cache = self._model.media_cache if self._scope else {}
+        rows: dict[int, Any] = {index: cache.get(keys[index]) for index in range(first, len(keys))}
+        if missing := [index for index, found in rows.items() if found is None]:
+            encoded = yield from self._encode([self._pieces[index] for index in missing])
+            for at, index in enumerate(missing):
+                rows[index] = encoded[at * self._piece_rows :][: self._piece_rows].clone()
                 with suppress(ValueError):  # it is larger than the whole cache
-                    self._model.media_cache[self._cached_as] = encoded
+                    cache[keys[index]] = rows[index]
+        return torch.cat(list(rows.values()))[skipped:]
+
+    def _encode(self, pieces: list[Any]) -> Steps[Tensor]:
+        media = Sound(torch.cat([each.features for each in pieces])) if len(pieces) > 1 else pieces[0]
+        encoded = yield from self._model.runner(encoder_of(self._modality)).encode(media)
+        if not encoded.isfinite().all():
+            message = f"One {self._modality} item encodes to NaN or infinity. Check its values."
+            raise InputError(message, code="invalid_media")
         return encoded
 
 
 def row_ids_of(prompt: Prompt, encodings: Sequence[Encoding]) -> Tensor:
-    """What the cache remembers of each row of a prompt. Media get negative numbers, which no token has."""
+    """What the cache remembers of each row of a prompt: its token or piece of media, and its positions."""
     identities = prompt.token_ids.clone()
     for span, encoding in zip(prompt.spans, encodings, strict=True):
-        identities[span.rows] = -1 - int.from_bytes(encoding.key[:7]) - torch.arange(len(span.rows))
+        identities[span.rows] = encoding.identities(len(span.rows))
     return torch.cat([identities[None], prompt.positions])
 
 
@@ -66,7 +90,7 @@ def embed_prompt(
     rows = model.runner("thinker").embed(prompt.token_ids[cached:])
     for span, encoding in zip(prompt.spans, encodings, strict=True):
         if (held := int((span.rows < cached).sum())) < len(span.rows):
-            rows[span.rows[held:] - cached] = (yield from encoding.run())[held:].to(rows.dtype)
+            rows[span.rows[held:] - cached] = (yield from encoding.run(held)).to(rows.dtype)
     embeddings.items.append(rows)
     embeddings.closed = True
 

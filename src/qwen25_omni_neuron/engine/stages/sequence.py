@@ -20,11 +20,15 @@ class Sequence:
         *,
         wants_hidden: bool = False,
         held: int | None = None,
+        checks_chunks: bool = False,
     ) -> None:
-        """`positions` are the whole prompt's, of which the lease has its cached rows, or else `held`."""
+        """`positions` are the whole prompt's, of which the lease has its cached rows, or else `held`.
+
+        With `checks_chunks`, every chunk of the prompt returns logits, and not only the last.
+        """
         self._runner, self.lease, self._positions = runner, lease, positions
         self.length = self._held = lease.cached if held is None else held
-        self.wants_hidden = wants_hidden
+        self.wants_hidden, self._checks_chunks = wants_hidden, checks_chunks
         # Generated tokens count on from the prompt's highest position, which need not be its last.
         self._position_offset = int(positions.max()) + 1 - positions.shape[1]
 
@@ -40,7 +44,8 @@ class Sequence:
         if self._held == self.lease.cached:
             self.lease.note_chunk(start)
         chunk, positions = tuple(each[rows] for each in inputs), self._positions[:, start : start + count]
-        return rows, (yield from self._run(chunk, positions, wants_logits=count == self.prompt_left))
+        wants_logits = self._checks_chunks or count == self.prompt_left
+        return rows, (yield from self._run(chunk, positions, wants_logits))
 
     def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
         """Runs one more token, and says which position it had."""

@@ -136,7 +136,7 @@ def talk(
 
     drawn = [sample(output.logits)]
     if held < len(prompt):
-        lease.confirm_prompt()  # a follow-up has no use for the voice and the codes after it
+        lease.confirm_prompt(len(prompt))  # a follow-up has no use for the voice and the codes after it
     ending, padding = torch.stack([text_end, *[text_pad] * (STEPS - 1)]), text_pad.repeat(STEPS, 1)
     # A limit that one passage can reach is the caller's own word on how long it may be.
     is_known = options.max_speech_tokens is not None and options.max_speech_tokens <= MAX_SPEECH_TOKENS

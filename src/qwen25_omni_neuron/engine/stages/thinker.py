@@ -20,16 +20,21 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 
 def prefill(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Steps[RunOutput]:
-    """Runs the rows that the cache lacks, and returns the last chunk's output. The arguments are those rows'.
-
-    For speech it keeps their states. A state is a row's last hidden state, plus its embedding where it is a
-    real token.
-    """
+    """Runs the rows that the cache lacks, given their embeddings. Returns the last chunk's output."""
     while sequence.prompt_left:
-        start = sequence.length
-        rows, output = yield from sequence.prefill_chunk(embeddings)
-        if sequence.wants_hidden:
-            sequence.lease.write_states(start, output.hidden + embeddings[rows] * is_token[rows, None])
+        output = yield from prefill_chunk(sequence, embeddings, is_token)
+    return output
+
+
+def prefill_chunk(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Steps[RunOutput]:
+    """Runs the next chunk of those rows, and for speech keeps their states.
+
+    A state is a row's last hidden state, plus its embedding where it is a real token.
+    """
+    start = sequence.length
+    rows, output = yield from sequence.prefill_chunk(embeddings)
+    if sequence.wants_hidden:
+        sequence.lease.write_states(start, output.hidden + embeddings[rows] * is_token[rows, None])
     return output
 
 

@@ -57,6 +57,10 @@ class Sizer:
         """Pixels along one side of a token."""
         return self.vision.patch_size * self.vision.spatial_merge_size
 
+    def grid(self, size: Size) -> tuple[int, int]:
+        """The rows and columns of tokens in a scaled picture."""
+        return size.height // self.token_side, size.width // self.token_side
+
     def image(self, item: Item, size: Size, processor: Area) -> Scaling:
         """Sizes an image. `processor` holds the checkpoint's own pixel limits."""
         self._check_options(item)

@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +21,13 @@ from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
 from qwen25_omni_neuron.inputs.prompt.features import Features
 from qwen25_omni_neuron.inputs.prompt.layout import Layout
+from qwen25_omni_neuron.inputs.prompt.live import Still, read_still
 from qwen25_omni_neuron.inputs.prompt.media import Measured, MediaReader, Prepared, measure_embedding
 from qwen25_omni_neuron.inputs.prompt.speech import own_parts
 from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
 from qwen25_omni_neuron.inputs.prompt.tools import Tools, in_call_order, pairing_warnings
 from qwen25_omni_neuron.inputs.refusals import malformed
-from qwen25_omni_neuron.inputs.types import Prompt, Span
+from qwen25_omni_neuron.inputs.types import Modality, Prompt, Span
 
 REPLY_TOKENS = 1024  # what shrunk media leave free, unless max_new_tokens is given
 _CURES = {
@@ -158,10 +161,15 @@ class PromptBuilder:
     def prepare(self, part: ContentPart, access: Access) -> Prepared:
         """Reads one media item for good, so that later prompts with it cost no decoding."""
         measured = self.measure(part, access=access)
-        media = {kind: make() for kind, make in measured.makers.items()}
-        return Prepared(
-            measured.extent, media, (*measured.warnings, *measured.late_warnings), measured.original
-        )
+        made = {kind: make() for kind, make in measured.makers.items()}
+        makers: Any = {kind: partial(made.__getitem__, kind) for kind in made}
+        return Prepared(Measured(measured.extent, makers, (*measured.warnings, *measured.late_warnings)))
+
+    def read_still(self, part: ContentPart, frame_pixels: int, access: Access) -> Still:
+        """Reads an image that may turn out to be a frame of a live video, of at most `frame_pixels`."""
+        item = parse_part(part, "item", access)
+        assert isinstance(item, Item)
+        return read_still(item, frame_pixels, self._media.features, self._media.sizer)
 
     def _draft(
         self,
@@ -198,8 +206,10 @@ class PromptBuilder:
         """Makes each encoder input, and gives it the next free placeholders of its kind."""
         free = {kind: torch.where(token_ids == index)[0] for kind, index in self._layout.placeholders.items()}
         for each in media:
-            for modality, make in each.makers.items():
-                count = each.extent.sound_tokens if modality == "audio" else each.extent.picture_tokens
+            pairs: list[tuple[Modality, Any]] = [("video", make) for make in each.pairs]
+            pictures = each.extent.picture_tokens // max(1, len(pairs))
+            for modality, make in (*pairs, *each.makers.items()):
+                count = each.extent.sound_tokens if modality == "audio" else pictures
                 rows, free[modality] = free[modality][:count], free[modality][count:]
                 yield Span(modality, make(), rows.clone())  # a view would pickle all that it is cut from
 

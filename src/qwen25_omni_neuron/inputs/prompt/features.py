@@ -16,7 +16,7 @@ from qwen25_omni_neuron.checkpoint.config import ModelConfig
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.inputs.image.patches import Patcher, resize
 from qwen25_omni_neuron.inputs.image.reading import scaled_pixels
-from qwen25_omni_neuron.inputs.image.sizes import Area, Scaling
+from qwen25_omni_neuron.inputs.image.sizes import Area, Scaling, Size
 from qwen25_omni_neuron.inputs.prompt.tokenizer import read_json, wrong_checkpoint
 from qwen25_omni_neuron.inputs.types import Pictures, Sound
 
@@ -37,19 +37,18 @@ class Features:
             saved["image_processor"] = read_json(path)
         self.image_area = _saved_area(saved["image_processor"], path)
         images, videos = saved["image_processor"], saved.get("video_processor", saved["image_processor"])
-        self._images = Patcher(config.vision, *_normalization(images))
-        self._videos = Patcher(config.vision, *_normalization(videos))
+        self.image_patcher = Patcher(config.vision, *_normalization(images))
+        self.video_patcher = Patcher(config.vision, *_normalization(videos))
         self._mels = WhisperFeatureExtractor(config.audio.num_mel_bins, SAMPLE_RATE, HOP)
 
     def image(self, image: Image.Image, scaling: Scaling) -> Pictures:
         """Scales an image and cuts it into patches."""
-        return self._images(resize(scaled_pixels(image, scaling.first)[None], scaling.final))
+        return self.image_patcher(scaled_image(image, scaling))
 
     def video(self, frames: Iterable[Tensor], scaling: Scaling) -> Pictures:
         """Scales a video's frames and cuts them into patches."""
-        # Qwen's utilities scale in float32, and round to bytes.
-        scaled = [resize(frame[None].float(), scaling.first).clamp(0, 255).round().byte() for frame in frames]
-        return self._videos(resize(torch.cat(scaled).float(), scaling.final))
+        scaled = [scaled_frame(frame, scaling.first) for frame in frames]
+        return self.video_patcher(resize(torch.cat(scaled).float(), scaling.final))
 
     def sound(self, samples: np.ndarray) -> Sound:
         """Computes the log-mel features of 16 kHz samples."""
@@ -61,6 +60,16 @@ class Features:
             return_tensors="pt",
         )
         return Sound(made["input_features"][0, :, : math.ceil(len(samples) / HOP)].T.contiguous())
+
+
+def scaled_image(image: Image.Image, scaling: Scaling) -> Tensor:
+    """An image at its final size, as [1, 3, height, width] uint8."""
+    return resize(scaled_pixels(image, scaling.first)[None], scaling.final)
+
+
+def scaled_frame(frame: Tensor, size: Size) -> Tensor:
+    """A video's frame in the same form. Qwen's utilities scale in float32, and round to bytes."""
+    return resize(frame[None].float(), size).clamp(0, 255).round().byte()
 
 
 def _saved_area(saved: Any, path: Path) -> Area:

@@ -20,6 +20,7 @@ class Extent:
     grid: tuple[int, int, int] = (0, 0, 0)  # frame pairs, and the rows and columns of tokens in each
     seconds_per_pair: float = 0.0
     sound_tokens: int = 0
+    pair_seconds: tuple[float, ...] = ()  # each pair's own time, for a live video, which has no steady rate
 
     @property
     def interleaved(self) -> bool:
@@ -35,6 +36,12 @@ class Extent:
     def tokens(self) -> int:
         """How many tokens replace its placeholder. A sound track adds its own two markers."""
         return self.picture_tokens + self.sound_tokens + 2 * self.interleaved
+
+    def pair_times(self, dtype: torch.dtype) -> Tensor:
+        """The second at which each pair of frames begins."""
+        if self.pair_seconds:
+            return torch.tensor(self.pair_seconds, dtype=dtype)
+        return torch.arange(self.grid[0]) * torch.tensor(self.seconds_per_pair, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -79,16 +86,15 @@ class Layout:
         chunk_steps = int(steps * self.config.seconds_per_chunk)
         video = self._on_grid(extent)
         both = torch.cat([video, _in_line(extent.sound_tokens)], dim=1)
-        chunks = _interleave(video[0], extent.sound_tokens, chunk_steps)
+        chunks = _interleave(video[0], extent, chunk_steps)
         # What follows starts after the last chunk, though an earlier one may reach further.
         end = int(both[:, chunks[-1]].max()) + 1
 
         # The reference orders the ids by float64 times and the positions by float32 ones. For a frame on
         # a chunk's edge the two can disagree, and we follow each.
-        pairs, rows, columns = extent.grid
-        times = torch.arange(pairs, dtype=torch.float64) * extent.seconds_per_pair * steps
-        times = times.repeat_interleave(rows * columns)
-        order = torch.cat(_interleave(times, extent.sound_tokens, chunk_steps))
+        _, rows, columns = extent.grid
+        times = (extent.pair_times(torch.float64) * steps).repeat_interleave(rows * columns)
+        order = torch.cat(_interleave(times, extent, chunk_steps))
         ids = torch.where(order < video.shape[1], self.placeholders["video"], self.placeholders["audio"])
 
         # Each audio marker shares its position with the vision marker beside it.
@@ -98,10 +104,9 @@ class Layout:
 
     def _on_grid(self, extent: Extent) -> Tensor:
         """The positions of a picture's or a video's tokens: their time, row and column."""
-        pairs, rows, columns = extent.grid
+        _, rows, columns = extent.grid
         # The reference truncates a float32 product, taken in this order.
-        seconds = torch.arange(pairs) * torch.tensor(extent.seconds_per_pair, dtype=torch.float32)
-        times = (seconds * self.config.position_id_per_seconds).long()
+        times = (extent.pair_times(torch.float32) * self.config.position_id_per_seconds).long()
         axes = torch.meshgrid(times, torch.arange(rows), torch.arange(columns), indexing="ij")
         return torch.stack(axes).flatten(1)
 
@@ -115,10 +120,15 @@ def _in_line(tokens: int) -> Tensor:
     return torch.arange(tokens).expand(3, -1)
 
 
-def _interleave(video_times: Tensor, sound_tokens: int, chunk_steps: int) -> list[Tensor]:
+def _interleave(video_times: Tensor, extent: Extent, chunk_steps: int) -> list[Tensor]:
     """Alternating chunks of video and sound, as indices into the video's tokens and then the sound's."""
-    video = torch.arange(len(video_times)).tensor_split(_chunk_starts(video_times, chunk_steps))
-    sound = (len(video_times) + torch.arange(sound_tokens)).split(chunk_steps)
+    if extent.pair_seconds:  # where nothing moved, a chunk has no frame
+        edges = torch.arange(0, int(video_times[-1]) + 1, chunk_steps)[1:]
+        starts = torch.searchsorted(video_times.contiguous(), edges).tolist()
+    else:
+        starts = _chunk_starts(video_times, chunk_steps)
+    video = torch.arange(len(video_times)).tensor_split(starts)
+    sound = (len(video_times) + torch.arange(extent.sound_tokens)).split(chunk_steps)
     return [chunk for pair in zip_longest(video, sound) for chunk in pair if chunk is not None]
 
 

@@ -15,7 +15,7 @@ from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND
 from qwen25_omni_neuron.inputs.audio.tracks import check_track
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
-from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Scaling, Size, Sizer
+from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Size, Sizer
 from qwen25_omni_neuron.inputs.messages.parsing import Item
 from qwen25_omni_neuron.inputs.prompt.features import HOP, Features
 from qwen25_omni_neuron.inputs.prompt.layout import Extent
@@ -40,21 +40,22 @@ class Measured:
     makers: dict[Modality, Callable[[], Pictures | Sound | Encoded]]  # one for each encoder input
     warnings: tuple[str, ...] = ()
     late_warnings: Sequence[str] = ()  # filled by the makers, which may come upon damage
-    original: Size | None = None  # of an image
+    pairs: Sequence[Callable[[], Pictures]] = ()  # of a live video, in which each is an input of its own
 
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """An item whose encoder inputs are made. It can be the source of an item in any number of prompts."""
+    """An item that has been read. It can be the source of an item in any number of prompts.
 
-    extent: Extent
-    media: dict[Modality, Pictures | Sound | Encoded]
-    warnings: tuple[str, ...]  # for whoever read it. The prompts do not repeat them.
-    original: Size | None  # of an image
+    Its makers return the same objects each time, so the engine hashes them only once.
+    """
 
-    def measured(self) -> Measured:
-        """Its size, and makers that have nothing left to do."""
-        return Measured(self.extent, {kind: partial(self.media.__getitem__, kind) for kind in self.media})
+    measured: Measured
+
+    @property
+    def extent(self) -> Extent:
+        """Its size in tokens."""
+        return self.measured.extent
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class MediaReader:
     def _open(self, item: Item, use_sound: bool | None, room: int) -> _Opened:
         """Reads an item once. Sound has only one size, so it is measured at once."""
         if isinstance(item.source, Prepared):
-            return item.source.measured()
+            return replace(item.source.measured, warnings=())  # those were for whoever read it
         if item.modality == "image":
             image = read_image(item)
             return _Still(item, size_of(image), image_warnings(item, image))
@@ -188,11 +189,10 @@ class MediaReader:
         """Measures an image at the size that the options of `sized` give."""
         scaling = self.sizer.image(sized, still.size, self.features.image_area)
         return Measured(
-            Extent("image", self._grid(1, scaling)),
+            Extent("image", (1, *self.sizer.grid(scaling.final))),
             # Decoded again, so that many photos are never held at full size together.
             {"image": lambda: self.features.image(read_image(still.item), scaling)},
             still.warnings + scaling.warnings,
-            original=still.size,
         )
 
     def _shrunk_image(self, still: _Still, tokens: int, usual: Measured) -> Measured:
@@ -256,7 +256,7 @@ class MediaReader:
         frames, fps = sampling.sample(tracks.item, pictures)
         scaling = self.sizer.video(tracks.item, pictures.size, len(frames))
         pair = self.sizer.vision.temporal_patch_size
-        grid = self._grid(len(frames) // pair, scaling)
+        grid = (len(frames) // pair, *self.sizer.grid(scaling.final))
         return Measured(
             Extent("video", grid, pair / fps, sound.extent.sound_tokens),
             {"video": lambda: self.features.video(pictures.read(frames), scaling), **sound.makers},
@@ -284,10 +284,6 @@ class MediaReader:
         pair, side = self.sizer.vision.temporal_patch_size, self.sizer.token_side
         fps = pair / extent.seconds_per_pair
         return f"{pairs * pair} frames of {columns * side}x{rows * side} at {fps:.2g} a second"
-
-    def _grid(self, pairs: int, scaling: Scaling) -> tuple[int, int, int]:
-        side = self.sizer.token_side
-        return pairs, scaling.final.height // side, scaling.final.width // side
 
 
 def measure_embedding(item: Item, width: int, use_audio_in_video: bool | None) -> Measured:

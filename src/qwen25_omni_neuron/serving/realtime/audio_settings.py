@@ -12,7 +12,10 @@ from qwen25_omni_neuron.serving.speech.tempo import FASTEST, SLOWEST
 from qwen25_omni_neuron.transcription.languages import language_name
 
 MAX_WAIT_MS = 10_000
-SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}  # by eagerness
+# By eagerness: the silence that ends the most unfinished sentence, and that ends any without Smart Turn.
+LONGEST_SILENCE_MS = {"high": 2000, "auto": 4000, "medium": 4000, "low": 8000}
+SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}
+FINISHED_SILENCE_MS = 256  # ends a finished sentence. No reply is ready sooner.
 
 
 class _FormatChoice(Fields):
@@ -31,7 +34,7 @@ class _FormatChoice(Fields):
 
 
 class TurnDetection(Fields):
-    """When the user's turn begins and ends. `semantic_vad` only chooses the silence by `eagerness`."""
+    """When the user's turn begins and ends."""
 
     RESETTABLE: ClassVar = {
         "threshold",
@@ -54,10 +57,15 @@ class TurnDetection(Fields):
 
     @property
     def silence_ms(self) -> int:
-        """The silence that ends a turn."""
+        """The silence that ends a turn, unless Smart Turn judges it."""
         if self.type == "semantic_vad" and self.eagerness:
             return SILENCE_MS[self.eagerness]
         return self.silence_duration_ms
+
+    def silence_after(self, chance: float) -> float:
+        """The silence that ends a sentence which has this chance of being finished."""
+        doubt, longest = max(0, 1 - 2 * chance), LONGEST_SILENCE_MS[self.eagerness or "auto"]
+        return FINISHED_SILENCE_MS + doubt * (longest - FINISHED_SILENCE_MS)
 
 
 class Transcription(Fields):

@@ -7,7 +7,7 @@ from cachetools import FIFOCache
 from qwen25_omni_neuron.serving.chat.ignored import warnings_field
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, ResultItem, TurnItem
 from qwen25_omni_neuron.serving.realtime.outbox import Outbox
 from qwen25_omni_neuron.serving.realtime.settings import MAX_ITEMS
 from qwen25_omni_neuron.validation import brief
@@ -69,7 +69,11 @@ class Conversation:
         self._announce("done", item)
 
     def delete(self, item_id: str) -> None:
-        """Forgets an item for good."""
+        """Forgets an item for good. A turn's frames go with it."""
+        for turn in [each for each in self.items if isinstance(each, TurnItem) and each.frames]:
+            if turn.id == item_id:
+                self.drop(turn.frames)
+            turn.frames = [frame for frame in turn.frames if frame.id != item_id]
         self.items = [item for item in self.items if item.id != item_id]
         self._dropped.pop(item_id, None)
         self._outbox.add("conversation.item.deleted", item_id=item_id)

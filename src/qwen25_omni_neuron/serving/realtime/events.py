@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from qwen25_omni_neuron.serving.realtime.fields import Fields, Name
-from qwen25_omni_neuron.serving.realtime.new_items import CreatedItem
+from qwen25_omni_neuron.serving.realtime.new_items import CreatedItem, NewMessage
 from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, Settings
 
 
@@ -43,6 +43,17 @@ class CreateItem(ClientEvent):
 
     item: CreatedItem
     previous_item_id: Name | None = None
+
+    @property
+    def may_be_a_frame(self) -> bool:
+        """Whether it adds one picture and nothing else to the end, as a camera does."""
+        item = self.item
+        is_alone = isinstance(item, NewMessage) and [each.type for each in item.content] == ["input_image"]
+        return is_alone and self.previous_item_id is None
+
+    @property
+    def changes_the_reply(self) -> bool:
+        return not self.may_be_a_frame  # that is known only once it has been read
 
 
 class RetrieveItem(_Harmless):

@@ -35,6 +35,10 @@ class Format:
         frames = self._context("r").decode(av.Packet(data))
         return np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
+    def as_floats(self, data: bytes) -> Samples:
+        """Returns the samples from -1 to 1."""
+        return (self.decode(data) / 2**15).astype(np.float32)
+
     def silence(self, milliseconds: int) -> bytes:
         """Returns the bytes of so much silence."""
         return self.encode(np.zeros(self.rate * milliseconds // 1000, np.int16))

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+from qwen25_omni_neuron.inputs.prompt.live import Frame, live_video
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.inputs.script.sentences import SYLLABLES, words_of
 from qwen25_omni_neuron.serving.http.websockets import new_id
@@ -24,6 +25,7 @@ class Part:
     type: str
     text: str | None = None  # for sound, its transcript
     media: Prepared | None = None
+    frame: Frame | None = None  # for a picture that can be one
     sound: bytes = b""  # the user's, as it was sent
     sound_format: Format | None = None
     sound_ms: int = 0  # for a reply, how much has been sent
@@ -69,9 +71,46 @@ class Item:
         """The item as the protocol has it."""
         return {"object": "realtime.item", "id": self.id, "status": self.status, **self._fields(with_sound)}
 
+    def content(self) -> list[dict[str, Any]]:
+        """Its parts as the prompt builder takes them."""
+        return [part.for_model() for part in self.parts if part.media or part.text]
+
     def _fields(self, with_sound: bool) -> dict[str, Any]:
         content = [part.as_json(with_sound) for part in self.parts]
         return {"type": "message", "role": self.role, "content": content}
+
+
+@dataclass(eq=False, kw_only=True)
+class FrameItem(Item):
+    """A picture that came by itself, and so may be a camera's."""
+
+    frame: Frame
+    at_ms: int  # when it came, in the session's sound
+    is_from_camera: bool = False
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the model sees it as a picture. Otherwise it sees it only in a turn's video, if at all."""
+        return self.parts[0].media is not None
+
+    def hide(self) -> None:
+        """Makes it a camera's frame that is no picture any more."""
+        self.parts[0].media, self.is_from_camera = None, True
+
+
+@dataclass(eq=False, kw_only=True)
+class TurnItem(Item):
+    """A spoken turn. With frames, it is a video that has that sound."""
+
+    role: str = "user"
+    start_ms: int  # of the sound that the model hears
+    frames: list[FrameItem] = field(default_factory=list)
+
+    def content(self) -> list[dict[str, Any]]:
+        if not self.frames or not (sound := self.parts[0].media):
+            return super().content()
+        times = [each.at_ms - self.start_ms for each in self.frames]
+        return [{"video": live_video([each.frame for each in self.frames], times, sound)}]
 
 
 @dataclass(eq=False, kw_only=True)

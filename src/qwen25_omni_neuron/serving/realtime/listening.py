@@ -3,15 +3,19 @@
 Times are milliseconds of sound since the session began, so nothing here depends on the clock.
 """
 
+import asyncio
+import math
 from collections.abc import AsyncIterator
 from enum import Enum, auto
 
-from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
+from qwen25_omni_neuron.serving.realtime.audio_settings import FINISHED_SILENCE_MS, TurnDetection
 from qwen25_omni_neuron.serving.realtime.formats import Format
 from qwen25_omni_neuron.serving.realtime.voice_activity import WINDOW_MS, VoiceActivity
+from qwen25_omni_neuron.serving.smart_turn import HEARD_SECONDS, SmartTurn
 
 ONSET_MS = 2 * WINDOW_MS  # less is a click
 TAIL_MS = 100  # of silence in a turn's clip. The clip is known from then on, so its reply can start.
+ASK_MS = 192  # of silence before Smart Turn is asked. Its answer is needed only at FINISHED_SILENCE_MS.
 HYSTERESIS = 0.7  # speech goes on until its chance falls to this share of the threshold
 WINDOWS_AT_ONCE = 32  # a long append takes turns with other sessions' sound
 
@@ -29,7 +33,9 @@ class Turn(Enum):
 class InputBuffer:
     """The newest sound that has not been committed, in the client's own format."""
 
-    def __init__(self, form: Format, most_ms: int, start_ms: int = 0) -> None:
+    def __init__(self, form: Format, most_ms: int, smart_turn: SmartTurn | None, start_ms: int = 0) -> None:
+        self._smart_turn = smart_turn
+        self._verdict: asyncio.Future[float] | None = None  # Smart Turn's, on the present pause
         self.format, self.start_ms, self._most_ms = form, start_ms, most_ms
         self._data, self._activity = bytearray(), VoiceActivity(form)
         self._taken_ms = start_ms  # where the last turn ended
@@ -58,8 +64,11 @@ class InputBuffer:
             sound = self._between(self._heard_ms, self._heard_ms + windows * WINDOW_MS)
             for chance in await self._activity.chances(sound):
                 self._heard_ms += WINDOW_MS
-                step = self._between_turns if self.turn_ms is None else self._in_a_turn
-                if change := step(chance, detection):
+                if self.turn_ms is None:
+                    change = self._between_turns(chance, detection)
+                else:
+                    change = await self._in_a_turn(chance, detection)
+                if change:
                     yield change
 
     async def ends_in_speech(self) -> bool:
@@ -74,9 +83,30 @@ class InputBuffer:
         assert self.turn_ms is not None and self.pause_ms is not None
         return self._between(self.turn_ms, self.pause_ms)
 
+    def turn_start(self, detection: TurnDetection | None) -> int:
+        """Where the turn that is being spoken starts. Between detected turns, the earliest that one could."""
+        if not detection:
+            return self.whole_start_ms
+        earliest = self._heard_ms - ONSET_MS - detection.prefix_padding_ms
+        return max(self.start_ms, earliest) if self.turn_ms is None else self.turn_ms
+
+    def clip_so_far(self, detection: TurnDetection | None) -> bytes:
+        """The turn that is being spoken."""
+        return self._between(self.turn_start(detection), self.end_ms)
+
+    @property
+    def whole_start_ms(self) -> int:
+        """Where `whole_clip` starts."""
+        return max(self.start_ms, self.end_ms - self._most_ms)
+
+    @property
+    def is_overflowing(self) -> bool:
+        """Whether the start of `whole_clip` has been lost."""
+        return self.whole_start_ms > self._taken_ms
+
     def whole_clip(self) -> tuple[bytes, int]:
         """All that was appended since the last turn and fits one, and the milliseconds that do not."""
-        start = max(self.start_ms, self.end_ms - self._most_ms)
+        start = self.whole_start_ms
         first = (start - self.start_ms) * self.format.bytes_a_ms
         return bytes(self._data[first : self._whole_bytes]), start - self._taken_ms
 
@@ -103,7 +133,13 @@ class InputBuffer:
             self.start_ms, self._heard_ms = time_ms, max(self._heard_ms, time_ms)
 
     def _forget_turn(self) -> None:
-        self.turn_ms, self._speech_ms, self._silent_from, self.pause_ms = None, 0, None, None
+        self.turn_ms, self._speech_ms = None, 0
+        self._forget_pause()
+
+    def _forget_pause(self) -> None:
+        if self._verdict:
+            self._verdict.cancel()
+        self._silent_from = self.pause_ms = self._verdict = None
 
     def _between_turns(self, chance: float, detection: TurnDetection) -> Turn | None:
         self._drop_before(self._heard_ms - self._most_ms)
@@ -118,13 +154,14 @@ class InputBuffer:
             return Turn.TIMED_OUT
         return None
 
-    def _in_a_turn(self, chance: float, detection: TurnDetection) -> Turn | None:
+    async def _in_a_turn(self, chance: float, detection: TurnDetection) -> Turn | None:
         assert self.turn_ms is not None
         if self._heard_ms - self.turn_ms + WINDOW_MS > self._most_ms:
             self.pause_ms = self.pause_ms or self._heard_ms
             return Turn.ENDED
         if chance >= detection.threshold:
-            paused, self._silent_from, self.pause_ms = self.pause_ms is not None, None, None
+            paused = self.pause_ms is not None
+            self._forget_pause()
             return Turn.RESUMED if paused else None
         if self._silent_from is None:
             if chance >= HYSTERESIS * detection.threshold:
@@ -134,7 +171,22 @@ class InputBuffer:
         pauses = self.pause_ms is None and silence >= tail
         if pauses:
             self.pause_ms = self._silent_from + tail
-        return Turn.ENDED if silence >= detection.silence_ms else Turn.PAUSED if pauses else None
+        if silence >= await self._silence_to_end(silence, detection):
+            return Turn.ENDED
+        return Turn.PAUSED if pauses else None
+
+    async def _silence_to_end(self, silence: int, detection: TurnDetection) -> float:
+        """How long the present pause must last to end the turn, as far as is known after so much of it."""
+        if detection.type != "semantic_vad" or not self._smart_turn:
+            return detection.silence_ms
+        if not self._verdict and silence >= ASK_MS:
+            assert self.turn_ms is not None
+            sound = self._between(max(self.turn_ms, self._heard_ms - 1000 * HEARD_SECONDS), self._heard_ms)
+            samples = self.format.as_floats(sound)
+            self._verdict = self._smart_turn.chance(samples, self.format.rate)
+        if self._verdict and silence >= FINISHED_SILENCE_MS:
+            return detection.silence_after(await self._verdict)
+        return math.inf
 
     def _between(self, start_ms: int, end_ms: int) -> bytes:
         start, end = ((each - self.start_ms) * self.format.bytes_a_ms for each in (start_ms, end_ms))

@@ -37,7 +37,7 @@ def as_messages(
         for item in run:
             if isinstance(item, CallItem) and item.status == "completed" and item.call_id not in answered:
                 _add_calls(messages, [item], are_answered=False)
-            elif content := [part.for_model() for part in item.parts if part.media or part.text]:
+            elif content := item.content():
                 messages.append({"role": item.role, "content": content})
     return messages or [{"role": "user", "content": ""}]
 

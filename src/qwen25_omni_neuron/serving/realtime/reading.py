@@ -9,6 +9,7 @@ from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.audio.reading import TOKENS_A_SECOND
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.live import Still
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.serving.chat.ignored import ignored_warnings
 from qwen25_omni_neuron.serving.http.errors import HttpError
@@ -21,6 +22,8 @@ from qwen25_omni_neuron.serving.service import Service
 
 MAX_CLIP_MS, AUDIO_TOKEN_MS = 300_000, 1000 // TOKENS_A_SECOND
 MAX_IMAGE_TOKENS, TOKEN_PIXELS, LOW_DETAIL_PIXELS = 1024, 28 * 28, 512 * 512
+# The most for a pair of frames: just above the least that Qwen gives one, and the most that it gives.
+FRAME_TOKENS, DETAILED_FRAME_TOKENS = 160, 768
 PART_TYPES = {
     "system": ("input_text",),
     "user": ("input_text", "input_audio", "input_image"),
@@ -60,7 +63,7 @@ async def read_item(
         else:
             read = Part(kind, part.transcript or part.text)
         item.parts.append(read)
-        item.warnings += read.media.warnings if read.media else ()
+        item.warnings += read.media.measured.warnings if read.media else ()
     item.warnings += ignored_warnings(ignored)
     return item
 
@@ -72,7 +75,8 @@ async def read_sound(service: Service, sound: bytes, form: Format) -> Part:
         raise HttpError(400, "limit_exceeded", message)
 
     def prepare() -> Prepared:
-        return _prepare(form.as_part(sound), service.access, service.omni.engine.model.prompts)
+        part: Any = form.as_part(sound)
+        return service.omni.engine.model.prompts.prepare(part, service.access)
 
     return Part(
         "input_audio", media=await asyncio.to_thread(prepare), sound=sound, sound_format=form, sound_ms=length
@@ -86,15 +90,19 @@ async def _read_image(service: Service, new: NewPart, place: str, warnings: list
     pixels = min(usual, LOW_DETAIL_PIXELS) if new.detail == "low" else usual
     part = {"type": "image", "image": new.image_url, "max_pixels": pixels}
     items = items_of(parse_messages([{"role": "user", "content": [part]}], service.access))
-    media = await service.decode(items, partial(_prepare, part))
+    frame_pixels = min(
+        pixels, (DETAILED_FRAME_TOKENS if new.detail == "high" else FRAME_TOKENS) * TOKEN_PIXELS
+    )
+    still = await service.decode(items, partial(_read_still, part, frame_pixels))
+    media = still.as_image()
     is_asked_for = new.detail == "low" or service.config.max_pixels
-    if media.original and math.prod(media.original) > pixels and not is_asked_for:
+    if math.prod(still.original) > pixels and not is_asked_for:
         warnings.append(
-            f"The image of {media.original} pixels was scaled down, to leave room for the conversation. "
+            f"The image of {still.original} pixels was scaled down, to leave room for the conversation. "
             f"It has {media.extent.tokens:,} tokens, which the server's --max-pixels would change."
         )
-    return Part("input_image", media=media)
+    return Part("input_image", media=media, frame=still.frame)
 
 
-def _prepare(part: Any, access: Access, builder: PromptBuilder) -> Prepared:
-    return builder.prepare(part, access)
+def _read_still(part: Any, frame_pixels: int, access: Access, builder: PromptBuilder) -> Still:
+    return builder.read_still(part, frame_pixels, access)

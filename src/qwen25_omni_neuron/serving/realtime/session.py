@@ -23,6 +23,7 @@ from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import check_choice
 
 ROUNDING_MS = 100  # by which a client's count of what it played may pass the sound's end
+_UNATTENDED = object()  # a handler's word that its event does not show that anyone is there
 
 
 class Session:
@@ -40,7 +41,7 @@ class Session:
         self.replies = Replies(self.state)
         self.transcriber = self.replies.transcriber
         self.turns = TurnTaker(self.state, self.replies)
-        self._handlers: dict[str, tuple[type[events.ClientEvent], Callable[[Any], Awaitable[None]]]] = {
+        self._handlers: dict[str, tuple[type[events.ClientEvent], Callable[[Any], Awaitable[Any]]]] = {
             "session.update": (events.UpdateSession, self._update),
             "input_audio_buffer.append": (events.AppendAudio, self._append),
             "input_audio_buffer.commit": (events.ClientEvent, self._commit),
@@ -61,7 +62,7 @@ class Session:
 
     async def handle(self, message: str) -> None:
         """Acts on one event. A bad one gets an `error` event, and changes nothing."""
-        event_id = None
+        event_id, active_at = None, self.state.active_at
         try:
             raw = await _parsed(message)
             event_id = raw["event_id"][:512] if isinstance(raw.get("event_id"), str) else None
@@ -73,7 +74,8 @@ class Session:
             async with self.state.lock:
                 if event.changes_the_reply:
                     self.turns.discard_early_start()
-                await handler(event)
+                if await handler(event) is _UNATTENDED:
+                    self.state.active_at = active_at
         except Exception as error:
             self._outbox.add_error(error, event_id)
         if self.state.active_at == math.inf:
@@ -81,7 +83,8 @@ class Session:
 
     async def close(self, error: Exception | None = None) -> None:
         """Stops all its work. With an `error`, the client is told of each part that is cut short."""
-        tasks = [*self.turns.discard_early_start(), *self.replies.stop(error), *self.transcriber.stop(error)]
+        tasks = [*self.turns.discard_early_start(), *self.turns.prefiller.stop()]
+        tasks += [*self.replies.stop(error), *self.transcriber.stop(error)]
         if error:
             self.turns.abandon(error)
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -100,8 +103,11 @@ class Session:
         await state.fit(self._system_items(), settings)
         state.settings = settings
         self.turns.take_settings()
-        ignored = event.session.ignored(service.model_names, has_replies=settings.type == "realtime")
-        self._announce("session.updated", **warnings_field(ignored_warnings(ignored)))
+        warnings = ignored_warnings(event.session.ignored(service, has_replies=settings.type == "realtime"))
+        detection = event.session.audio.input.turn_detection
+        if detection and detection.type == "semantic_vad" and not service.smart_turn:
+            warnings.append("This server has no Smart Turn model, so semantic_vad goes by silence alone.")
+        self._announce("session.updated", **warnings_field(warnings))
 
     # The user's turn
 
@@ -117,12 +123,17 @@ class Session:
 
     # Items
 
-    async def _create_item(self, event: events.CreateItem) -> None:
+    async def _create_item(self, event: events.CreateItem) -> object:
         state, conversation = self.state, self.state.conversation
         if event.item.id in (self.turns.item_id, *(each.id for each in conversation.items)):
             message = "The conversation already has an item with this id. Choose another."
             raise HttpError(400, "item_create_duplicate_item_id", message, "item.id")
         item = await read_item(state.service, event.item, state.settings.audio.input.wire_format)
+        if event.may_be_a_frame:
+            if not (picture := self.turns.add_picture(item)):
+                return _UNATTENDED
+            item = picture
+            self.turns.discard_early_start()
 
         def with_item() -> list[Item]:  # a response can add items meanwhile
             index = self._place_after(event.previous_item_id)
@@ -138,6 +149,7 @@ class Session:
         conversation.insert(item, self._place_after(event.previous_item_id))
         conversation.drop(fit.dropped)
         self.transcriber.add(item)
+        return None
 
     def _place_after(self, item_id: str | None) -> int:
         conversation = self.state.conversation

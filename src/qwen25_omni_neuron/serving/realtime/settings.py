@@ -1,6 +1,6 @@
 """What a client can set for its session, or for one response."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -144,9 +144,9 @@ class Settings(_ReplySettings):
         """Whether the instructions are for one response. Those come last, where the model heeds them."""
         return self._instructs_last
 
-    def ignored(self, models: Container[str], has_replies: bool) -> list[str]:
-        """The paths of the fields that were set and have no effect. `models` are the served names."""
-        heard = self.audio.input
+    def ignored(self, service: Service, has_replies: bool) -> list[str]:
+        """The paths of the fields that were set and have no effect."""
+        heard, models = self.audio.input, service.model_names
         transcription, detection = heard.transcription or Transcription(), heard.turn_detection
         asks: dict[str, Any] = {
             "model": self.model not in models and self.model,
@@ -155,7 +155,10 @@ class Settings(_ReplySettings):
             "audio.input.noise_reduction": heard.noise_reduction,
             "audio.input.transcription.model": transcription.model not in models and transcription.model,
             "audio.input.transcription.delay": transcription.delay,
-            "audio.input.turn_detection.type": detection and detection.type == "semantic_vad",
+            "audio.input.turn_detection.silence_duration_ms": detection
+            and detection.type == "semantic_vad"
+            and "silence_duration_ms" in detection.model_fields_set
+            and service.smart_turn,
             "audio.input.turn_detection.eagerness": detection
             and "type" in detection.model_fields_set
             and detection.type == "server_vad"

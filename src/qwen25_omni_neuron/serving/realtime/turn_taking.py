@@ -13,9 +13,11 @@ from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
+from qwen25_omni_neuron.serving.realtime.camera import Camera
 from qwen25_omni_neuron.serving.realtime.formats import Format
-from qwen25_omni_neuron.serving.realtime.items import Item
+from qwen25_omni_neuron.serving.realtime.items import FrameItem, Item, TurnItem
 from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
+from qwen25_omni_neuron.serving.realtime.prefill import Prefiller
 from qwen25_omni_neuron.serving.realtime.reading import AUDIO_TOKEN_MS, longest_clip_ms, read_sound
 from qwen25_omni_neuron.serving.realtime.replies import Replies
 from qwen25_omni_neuron.serving.realtime.response import Response
@@ -30,7 +32,7 @@ EVENT = "input_audio_buffer"
 class _EarlyStart(NamedTuple):
     """A turn that may be over, and the reply to it, of which the client knows nothing yet."""
 
-    turn: Item
+    turn: TurnItem
     fit: Fit
     response: Response
 
@@ -40,7 +42,8 @@ class TurnTaker:
 
     def __init__(self, state: SessionState, replies: Replies) -> None:
         self._state, self._replies, self._transcriber = state, replies, replies.transcriber
-        self._buffer = self._new_buffer(0)
+        self._buffer, self._camera = self._new_buffer(0), Camera(state)
+        self.prefiller = Prefiller(state, self._fit_so_far)
         self.item_id = new_id("item")  # of the item that the buffer will become
         self.is_listening = True
         self._follows_detection = False  # the buffer begins where a detected turn ended
@@ -61,7 +64,8 @@ class TurnTaker:
         if not self.is_listening:
             return None
         if not (detection := self._state.settings.detection):
-            return self._buffer.append(data)
+            self._buffer.append(data)
+            return self._prefill()
         self._time_silence()
         async for change in self._buffer.detect(data, detection):
             if change is Turn.STARTED:
@@ -75,6 +79,17 @@ class TurnTaker:
                 self._time_silence()
         if self._is_in_a_turn:
             self._state.note_activity()
+        self._prefill()
+
+    def add_picture(self, item: Item) -> Item | None:
+        """Takes a picture that came by itself. Returns its item, unless it is a camera's, and so is added."""
+        if not (frame := item.parts[0].frame):
+            return item
+        buffer, item.parts[0].frame = self._buffer, None
+        picture = FrameItem(**vars(item), frame=frame, at_ms=buffer.end_ms)
+        start_ms = buffer.turn_start(self._state.settings.detection)
+        is_added = self._camera.add(picture, start_ms, buffer.pause_ms)
+        return None if is_added else picture
 
     async def commit(self) -> None:
         """Makes a turn of all the sound since the last one."""
@@ -87,7 +102,7 @@ class TurnTaker:
         is_leftover = detection and self._follows_detection and not self._is_in_a_turn
         if is_leftover and await asyncio.to_thread(_is_silent, clip, buffer.format):
             raise _empty("has only silence, since turn detection has committed the speech")
-        turn = await self._read(clip)
+        turn = await self._read(clip, buffer.whole_start_ms)
         if lost_ms:
             turn.warnings.append(
                 f"The oldest {lost_ms / 1000:g} s of this turn were dropped, as the audio buffer holds "
@@ -104,6 +119,7 @@ class TurnTaker:
         """Takes no more sound. Speech that is under way becomes a last turn, so that it is transcribed."""
         async with self._state.lock:
             self.is_listening = False
+            self.prefiller.stop()
             self.discard_early_start()
             if await self.hears_speech():
                 with suppress(OmniError):  # `abandon` then tells the client
@@ -118,6 +134,7 @@ class TurnTaker:
         """Empties the buffer, and takes up the session's format."""
         self._buffer, self.item_id = self._new_buffer(self._buffer.end_ms), new_id("item")
         self._follows_detection = False
+        self.prefiller.stop()
 
     def take_settings(self) -> None:
         """Follows a change of the session's settings. The user's silence counts from now."""
@@ -134,8 +151,22 @@ class TurnTaker:
         return [early.response.task]
 
     def _new_buffer(self, start_ms: int) -> InputBuffer:
-        form = self._state.settings.audio.input.wire_format
-        return InputBuffer(form, longest_clip_ms(self._state.service), start_ms)
+        form, service = self._state.settings.audio.input.wire_format, self._state.service
+        return InputBuffer(form, longest_clip_ms(service), service.smart_turn, start_ms)
+
+    def _prefill(self) -> None:
+        buffer, settings = self._buffer, self._state.settings
+        # Once the buffer is full, its start moves on with each append, and nothing could be reused.
+        is_growing = self._is_in_a_turn if settings.detection else not buffer.is_overflowing
+        if settings.type == "realtime" and is_growing and not (buffer.pause_ms or self._replies.is_replying):
+            start_ms = buffer.turn_start(settings.detection)
+            self.prefiller.follow(start_ms, buffer.end_ms, self._camera.whole_pairs(start_ms))
+
+    async def _fit_so_far(self) -> Fit:
+        buffer, detection = self._buffer, self._state.settings.detection
+        turn = await self._read(buffer.clip_so_far(detection), buffer.turn_start(detection))
+        async with self._state.lock:
+            return await self._fit_frames(turn)
 
     def _time_silence(self) -> None:
         """The user's silence counts from the moment when the last reply has been played."""
@@ -155,7 +186,7 @@ class TurnTaker:
     async def _start_early(self, detection: TurnDetection) -> None:
         if detection.create_response and not self._replies.is_replying:
             with suppress(OmniError):  # it comes again, and is reported, if the turn is confirmed
-                fit = await self._fit(turn := await self._read(self._buffer.detected_clip()))
+                fit = await self._fit(turn := await self._read_detected())
                 self._early = _EarlyStart(turn, fit, self._replies.prepare(fit))
 
     async def _turn_ended(self, detection: TurnDetection, timed_out: bool) -> None:
@@ -181,7 +212,7 @@ class TurnTaker:
             self._add(early.turn, early.fit)
             return self._replies.release(early.response)
         self.discard_early_start()
-        turn = await self._read(self._buffer.detected_clip())
+        turn = await self._read_detected()
         try:
             fit = await self._fit(turn)
         except OmniError:
@@ -191,15 +222,32 @@ class TurnTaker:
         if detection.create_response:
             self._replies.answer(fit)
 
-    async def _read(self, clip: bytes) -> Item:
-        return Item("user", [await read_sound(self._state.service, clip, self._buffer.format)], self.item_id)
+    async def _read_detected(self) -> TurnItem:
+        assert self._buffer.turn_ms is not None
+        return await self._read(self._buffer.detected_clip(), self._buffer.turn_ms)
 
-    async def _fit(self, turn: Item) -> Fit:
+    async def _read(self, clip: bytes, start_ms: int) -> TurnItem:
+        item_id, sound = self.item_id, await read_sound(self._state.service, clip, self._buffer.format)
+        return TurnItem(parts=[sound], id=item_id, start_ms=start_ms)
+
+    async def _fit_frames(self, turn: TurnItem) -> Fit:
+        """Makes room for a turn with as many of its frames as fit."""
+        budget, end_ms = self._camera.budget, turn.start_ms + turn.parts[0].sound_ms
+        while True:
+            try:
+                return await self._state.fit(self._camera.film(turn, end_ms, budget))
+            except HttpError:
+                if not (turn.frames and self._state.settings.retention):
+                    raise
+                budget //= 2
+
+    async def _fit(self, turn: TurnItem) -> Fit:
         """Makes room for a turn. Of one that is too long beside the instructions, the model hears the end."""
+        self.prefiller.stop()
         state, (part,) = self._state, turn.parts
         items = [*state.conversation.items, turn]
         try:
-            return await state.fit(items)
+            return await self._fit_frames(turn)
         except HttpError:
             excess = await asyncio.to_thread(state.window(items).excess)
             heard_ms = part.sound_ms - (excess + 1) * AUDIO_TOKEN_MS
@@ -214,8 +262,9 @@ class TurnTaker:
         )
         return await state.fit(items)
 
-    def _add(self, turn: Item, fit: Fit) -> None:
+    def _add(self, turn: TurnItem, fit: Fit) -> None:
         conversation = self._state.conversation
+        self._camera.give(turn)
         conversation.drop(fit.dropped)
         previous = conversation.id_before(len(conversation.items))
         self._state.outbox.add(f"{EVENT}.committed", item_id=turn.id, previous_item_id=previous)
@@ -228,4 +277,4 @@ def _empty(cause: str) -> HttpError:
 
 
 def _is_silent(clip: bytes, form: Format) -> bool:
-    return not sounding_frames(soxr.resample(form.decode(clip) / 2**15, form.rate, SAMPLE_RATE)).any()
+    return not sounding_frames(soxr.resample(form.as_floats(clip), form.rate, SAMPLE_RATE)).any()

@@ -57,7 +57,7 @@ class VoiceActivity:
     @torch.no_grad()
     def _chances(self, data: bytes) -> list[float]:
         self._model = self._model or copy.deepcopy(_silero())  # it keeps the stream's state
-        windows = self._resampler.push((self._format.decode(data) / 2**15).astype(np.float32))
+        windows = self._resampler.push(self._format.as_floats(data))
         with (share := CoreShare()).applied():
             share.set(1)  # more threads would only spin, on the vocoder's cores
             follow_share()

@@ -3,13 +3,13 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import REPLY_TOKENS
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, FrameItem, Item, ResultItem, TurnItem
 from qwen25_omni_neuron.serving.realtime.messages import Messages, as_messages
 from qwen25_omni_neuron.serving.realtime.settings import MAX_ITEMS, Retention, Settings
 from qwen25_omni_neuron.serving.service import Service
@@ -30,30 +30,41 @@ class Fit:
 class Window:
     """Some items under some settings. A `start` is the place of the first turn that is kept.
 
-    System items and a reply that is being made always stay. All other items are the turns.
+    System items and a reply that is being made always stay. A camera's old frames go first, all at once,
+    since each cut costs a prefill. All other items are the turns.
     """
 
     def __init__(
         self, service: Service, settings: Settings, items: Sequence[Item], calls: Mapping[str, CallItem]
     ) -> None:
         """`calls` has every call that a result may belong to, by its id."""
-        self._service, self._settings, self._items, self._calls = service, settings, list(items), calls
-        self._turns = [item for item in items if item.role != "system" and item.status != "in_progress"]
+        self._service, self._settings, self._calls = service, settings, calls
+        self._whole = [item for item in items if not isinstance(item, FrameItem) or item.is_shown]
+        self._old_frames = _old_frames(self._whole) if settings.retention else []
+        self._items = [item for item in self._whole if item not in self._old_frames]
+        said = [item for item in self._items if not _is_camera_still(item)]
+        self._turns = [item for item in said if item.role != "system" and item.status != "in_progress"]
+        self._ends_in_a_turn = bool(self._turns) and self._turns[-1] is said[-1]
         context = service.info.max_model_len
         self._room = context - min(REPLY_TOKENS, context // 4)
 
     def fit(self) -> Fit:
         """Works out which of the oldest turns must go. Refuses a history whose newest item cannot stay."""
+        retention = self._settings.retention
+        limit = self._limit(retention) if retention else self._room
+        if (
+            self._old_frames
+            and len(self._whole) <= MAX_ITEMS
+            and (tokens := self._count(self._whole)) <= limit
+        ):
+            return Fit([], as_messages(self._whole, self._calls, self._settings), int(tokens))
         start, tokens = 0, self._tokens(0)
-        if retention := self._settings.retention:
-            limit = self._limit(retention)
-            if tokens > limit or len(self._items) > MAX_ITEMS:
-                start = self._cut_back(limit, retention.retention_ratio)
-                tokens = self._tokens(start)
+        if retention and (tokens > limit or len(self._items) > MAX_ITEMS):
+            start = self._cut_back(limit, retention.retention_ratio)
+            tokens = self._tokens(start)
         self._check(start, tokens)
-        return Fit(
-            self._turns[:start], as_messages(self._kept(start), self._calls, self._settings), int(tokens)
-        )
+        messages = as_messages(self._kept(start), self._calls, self._settings)
+        return Fit([*self._old_frames, *self._turns[:start]], messages, int(tokens))
 
     def excess(self) -> float:
         """By how many tokens the newest turn is too long, once all older ones have gone."""
@@ -92,7 +103,7 @@ class Window:
         target = limit - (1 - ratio) * (limit - self._tokens(everything))
         # The newest exchange stays even beyond the target. A turn gives way only to a newer system item.
         starts = [*self._exchange(self._unanswered()), max(0, everything - 1)]
-        starts += [everything] * (not turns or turns[-1] is not self._items[-1])
+        starts += [everything] * (not self._ends_in_a_turn)
         last = next((each for each in starts if self._fits(each, self._tokens(each))), starts[-1])
 
         def is_enough(start: int) -> bool:
@@ -127,7 +138,11 @@ class Window:
 
     def _kept(self, start: int) -> list[Item]:
         dropped = set(self._turns[:start])
-        return [item for item in self._items if item not in dropped]
+        kept = (item for item in self._items if item not in dropped)
+        return [replace(item, frames=[]) if self._loses_its_frames(item) else item for item in kept]
+
+    def _loses_its_frames(self, item: Item) -> TypeGuard[TurnItem]:
+        return isinstance(item, TurnItem) and bool(item.frames) and item.frames[0] in self._old_frames
 
     def _fits(self, start: int, tokens: float) -> bool:
         return tokens <= self._room and len(self._items) - start <= MAX_ITEMS
@@ -146,8 +161,11 @@ class Window:
         raise HttpError(400, "context_length_exceeded", message)
 
     def _tokens(self, start: int, output_of: Callable[[ResultItem], str] = ResultItem.output) -> float:
+        return self._count(self._kept(start), output_of)
+
+    def _count(self, items: list[Item], output_of: Callable[[ResultItem], str] = ResultItem.output) -> float:
         settings, prompts = self._settings, self._service.omni.engine.model.prompts
-        messages: Any = as_messages(self._kept(start), self._calls, settings, output_of)
+        messages: Any = as_messages(items, self._calls, settings, output_of)
         options = self._service.options(exact_prompt=settings.exact_prompt)
         speaking = settings.speaks and not options.exact_prompt
         try:
@@ -156,6 +174,19 @@ class Window:
             if error.code != "limit_exceeded":
                 raise
             return math.inf
+
+
+def _is_camera_still(item: Item) -> bool:
+    return isinstance(item, FrameItem) and item.is_from_camera
+
+
+def _old_frames(items: list[Item]) -> list[Item]:
+    """A camera's frames, but for those of the newest question, and the still that shows the scene now."""
+    frames = {item: [item] if _is_camera_still(item) else getattr(item, "frames", []) for item in items}
+    filmed = [item for item in items if frames[item]]
+    questions = [item for item in items if item.role == "user" and not _is_camera_still(item)]
+    current = [*questions[-1:], *filter(_is_camera_still, filmed[-1:])]
+    return [frame for item in filmed if item not in current for frame in frames[item]]
 
 
 def _shortened(results: list[ResultItem], most: int) -> Callable[[ResultItem], str]:

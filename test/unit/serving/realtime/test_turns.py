@@ -268,7 +268,9 @@ def test_of_a_turn_too_long_beside_the_instructions_the_model_hears_the_end(serv
         assert "warnings" not in call.commit(sound[-heard_ms * 24 :])
         call.respond()
     assert 760 < usage["input_tokens"] <= 768
-    cut, short = (messages[-1]["content"][0]["audio"].media["audio"].features for messages in seen)
+    cut, short = (
+        messages[-1]["content"][0]["audio"].measured.makers["audio"]().features for messages in seen
+    )
     assert cut.equal(short)
 
 

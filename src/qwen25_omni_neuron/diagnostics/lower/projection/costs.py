@@ -36,6 +36,7 @@ VOCODER_CORE_SECONDS = {"float32": Range(1.05, 1.24), "bfloat16": Range(0.35, 0.
 VOCODER_SERIAL_SHARE = Range(0.0, 0.1)
 # For the host to make a spoken turn's log-mel features and its prompt.
 TURN_INPUT_SECONDS = Range(5e-3, 20e-3)
+VIDEO_TURN_INPUT_SECONDS = Range(0.020, 0.060)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Runs the engine's own stages for one reply, and records what each of them does."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,7 +11,7 @@ from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.components.calls import Call, Until
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankModel
-from qwen25_omni_neuron.diagnostics.turn_taking import CLIP_SECONDS
+from qwen25_omni_neuron.diagnostics.turn_taking import CLIP_SECONDS, FRAME, VIDEO_SECONDS
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.model import Model
@@ -22,6 +22,7 @@ from qwen25_omni_neuron.inputs.types import Pictures, Prompt, Sound, Span
 
 PROMPT_TOKENS, SPEECH_SECONDS = 100, 9
 FRAMES_A_SECOND = 100  # of log-mel features. Four make a token.
+CHUNK_SECONDS = 2  # the audio encoder's
 TEMPLATE_TOKENS = 12  # that the chat template puts around a follow-up's clip
 
 
@@ -73,12 +74,28 @@ def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = 
     return _record(model, _prompt(PROMPT_TOKENS), _spoken(quality, reply_tokens), streamed=streamed)
 
 
-def record_turn(model: BlankModel, reply_tokens: int) -> Recording:
-    """Records the `live` reply to a spoken follow-up, with the rows that one earlier reply has left."""
-    caches = Caches(model.settings)
-    _record(model, _prompt(PROMPT_TOKENS), _spoken("fast", reply_tokens), caches)
-    prompt = _prompt(PROMPT_TOKENS + reply_tokens, sound(model, CLIP_SECONDS), TEMPLATE_TOKENS)
-    return _record(model, prompt, _spoken("live", reply_tokens), caches, streamed=True)
+def record_turn(model: BlankModel, reply_tokens: int, with_camera: bool = False) -> Recording | None:
+    """Records the `live` reply to a spoken follow-up, or returns None if the build cannot give one.
+
+    The cache has an earlier exchange, and what the server prefills while the user speaks. That is all but
+    the last chunk of sound, and the last pair of frames.
+    """
+    seconds, pair = (VIDEO_SECONDS, picture(model, *FRAME)) if with_camera else (CLIP_SECONDS, None)
+    media: list[Span | None] = []
+    for start in range(0, seconds, CHUNK_SECONDS):
+        length = min(CHUNK_SECONDS, seconds - start)
+        media += [*[pair] * (length * with_camera), sound(model, length)]
+    before = PROMPT_TOKENS + reply_tokens
+    prompt = _prompt(before, *media, after=TEMPLATE_TOKENS)
+    if None in media or len(prompt) + reply_tokens >= model.settings.max_model_len:
+        return None
+    caches, options = Caches(model.settings), _spoken("live", reply_tokens)
+    pipelines.prefill(
+        early := _turn(), cast(Model, model), _prompt(before, *media[: -1 - with_camera]), options
+    )
+    _run_stages(early, caches)
+    pipelines.chat(request := _turn(), cast(Model, model), prompt, options, exact_speech=False)
+    return _recording(request, options, caches)
 
 
 def record_text(
@@ -110,11 +127,18 @@ def picture(model: BlankModel, width: int, height: int) -> Span | None:
     return Span("image", Pictures(patches, (1, rows, columns)), torch.arange(len(patches) // merge**2))
 
 
-def _prompt(before: int, media: Span | None = None, after: int = 0) -> Prompt:
+def _prompt(before: int, *media: Span | None, after: int = 0) -> Prompt:
     """So many tokens, then the media's, then so many more."""
-    spans = (Span(media.modality, media.media, before + media.rows),) if media else ()
-    tokens = before + sum(len(span.rows) for span in spans) + after
-    return Prompt(torch.zeros(tokens, dtype=torch.int64), torch.arange(tokens).expand(3, -1), spans, ())
+    spans, tokens = [], before
+    for span in filter(None, media):
+        spans.append(replace(span, rows=tokens + span.rows))
+        tokens += len(span.rows)
+    positions = torch.arange(tokens + after).expand(3, -1)
+    return Prompt(torch.zeros(tokens + after, dtype=torch.int64), positions, tuple(spans), ())
+
+
+def _turn() -> Request:
+    return Request(lambda _: None, session="call")
 
 
 def _spoken(quality: str, reply_tokens: int) -> Options:
@@ -127,11 +151,18 @@ def _spoken(quality: str, reply_tokens: int) -> Options:
     )
 
 
-def _record(
-    model: BlankModel, prompt: Prompt, options: Options, caches: Caches | None = None, streamed: bool = False
-) -> Recording:
-    request, caches = Request(lambda _: None), caches or Caches(model.settings)
+def _record(model: BlankModel, prompt: Prompt, options: Options, streamed: bool = False) -> Recording:
+    request = Request(lambda _: None)
     pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
+    return _recording(request, options, Caches(model.settings))
+
+
+def _recording(request: Request, options: Options, caches: Caches) -> Recording:
+    scripts, plan = _run_stages(request, caches), request.listener.plan if request.listener else None
+    return Recording(scripts, options.speech_quality, request.progress.opening_tokens, plan)
+
+
+def _run_stages(request: Request, caches: Caches) -> dict[str, Script]:
     request.leases = caches.lease(request.claims) or {}
     request.cached_rows = request.leases["thinker"].cached
     scripts = {stage.name: Script(stage.needs_slot) for stage in request.stages}
@@ -163,8 +194,7 @@ def _record(
             latest = Wait(stage.name, len(scripts[stage.name].calls))
             resume(stage, result)
     caches.give_back(request.leases)
-    plan = request.listener.plan if request.listener else None
-    return Recording(scripts, options.speech_quality, request.progress.opening_tokens, plan)
+    return scripts
 
 
 def _run(call: Call) -> tuple[Call, Any]:

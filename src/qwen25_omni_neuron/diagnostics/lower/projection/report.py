@@ -25,12 +25,12 @@ from qwen25_omni_neuron.diagnostics.lower.projection.speech import (
     project_speech,
     project_turn,
     speech_rows,
+    turn_rows,
 )
 from qwen25_omni_neuron.diagnostics.lower.projection.throughput import Throughput, project_throughput
 from qwen25_omni_neuron.diagnostics.table import table
 
 CONTEXT = PROMPT_TOKENS + max(REPLY_TOKENS) + 1
-TURN_CONTEXT = 256  # holds an earlier exchange, a spoken follow-up and its reply
 NOTHING = (
     f"No projection. It needs TP={CORES}, the Thinker on the device, and a context of at least {CONTEXT}."
 )
@@ -48,6 +48,7 @@ class Projection:
     throughput: Throughput | None = None
     speech: list[SpeechProjection] = field(default_factory=list)
     turn: TurnProjection | None = None
+    video_turn: TurnProjection | None = None
 
     def as_json(self) -> dict[str, Any]:
         """The `projection` object of `lower --json`."""
@@ -64,6 +65,8 @@ class Projection:
                 "extra_wait_seconds": voices.EXTRA_WAIT_SECONDS,
                 "turn_seconds": turn_taking.CLIP_SECONDS,
                 "turn_input_seconds": costs.TURN_INPUT_SECONDS,
+                "video_turn_seconds": turn_taking.VIDEO_SECONDS,
+                "video_turn_input_seconds": costs.VIDEO_TURN_INPUT_SECONDS,
                 "text_tokens": throughput.TEXT_TOKENS,
                 "picture": throughput.PICTURE,
                 "piece_seconds": throughput.PIECE_SECONDS,
@@ -83,6 +86,7 @@ class Projection:
             "throughput": asdict(self.throughput) if self.throughput else None,
             "speech": [asdict(each) for each in self.speech],
             "turn": asdict(self.turn) if self.turn else None,
+            "video_turn": asdict(self.video_turn) if self.video_turn else None,
         }
 
     def __str__(self) -> str:
@@ -95,7 +99,7 @@ class Projection:
             f"{settings.max_num_seqs} slots. Ranges run from best to worst.",
             table(list(self.throughput.rows()), str.rjust),
             speech + table(list(speech_rows(self.speech)), str.rjust) if self.speech else NO_SPEECH,
-            *([table(self.turn.rows(), str.rjust)] if self.turn else []),
+            *([table(turn_rows(self.turn, self.video_turn), str.rjust)] if self.turn else []),
             *(["An indented row is one stage's own time."] if self.speech else []),
         ]
         return "\n\n".join(parts)
@@ -111,9 +115,13 @@ def project(graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, setti
     text = project_throughput(model, ends)
     if not model.has(*SPEAKING):
         return Projection(settings, calls, text)
-    hears = model.has("audio") and settings.max_model_len >= TURN_CONTEXT
-    turn = project_turn(record_turn(model, REPLY_TOKENS[0]), ends) if hears else None
-    return Projection(settings, calls, text, project_speech(model, graphs, ends), turn)
+
+    def turn(with_camera: bool, inputs: costs.Range) -> TurnProjection | None:
+        recording = record_turn(model, REPLY_TOKENS[0], with_camera)
+        return project_turn(recording, ends, inputs) if recording else None
+
+    turns = turn(False, costs.TURN_INPUT_SECONDS), turn(True, costs.VIDEO_TURN_INPUT_SECONDS)
+    return Projection(settings, calls, text, project_speech(model, graphs, ends), *turns)
 
 
 def call_times(graphs: Mapping[GraphName, GraphSummary], settings: Settings) -> Calls:

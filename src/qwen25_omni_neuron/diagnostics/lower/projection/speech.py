@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qwen25_omni_neuron.diagnostics import turn_taking
-from qwen25_omni_neuron.diagnostics.lower.projection import costs, voices
+from qwen25_omni_neuron.diagnostics.lower.projection import voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary
@@ -55,16 +55,26 @@ class TurnProjection:
     """The `live` reply to a spoken follow-up. Its times count from the end of the user's speech."""
 
     ready_seconds: Figure  # when its first audio is made
-    voice_to_voice_seconds: Range  # when that is sent, with the default silence_duration_ms
+    voice_to_voice_seconds: Range  # when that is sent, with server_vad at its defaults
+    semantic_vad_seconds: Range  # the same with semantic_vad, after a finished sentence
 
-    def rows(self) -> list[list[str]]:
-        """The rows of its table."""
-        return [
-            [f"A spoken turn of {turn_taking.CLIP_SECONDS} s", "live"],
-            ["voice to voice, ms", self.voice_to_voice_seconds.shown(1e3)],
-            ["reply ready, ms", self.ready_seconds.total.shown(1e3)],
-            *([f"  {name}", each.shown(1e3)] for name, each in self.ready_seconds.stages.items()),
-        ]
+    def cells(self) -> dict[str, str]:
+        """Its column of the table, by each row's label."""
+        return {
+            "voice to voice with semantic_vad, ms": self.semantic_vad_seconds.shown(1e3),
+            "with server_vad": self.voice_to_voice_seconds.shown(1e3),
+            "reply ready, ms": self.ready_seconds.total.shown(1e3),
+            **{f"  {name}": each.shown(1e3) for name, each in self.ready_seconds.stages.items()},
+        }
+
+
+def turn_rows(turn: TurnProjection, video_turn: TurnProjection | None) -> list[list[str]]:
+    """The table of spoken turns."""
+    columns = {f"{turn_taking.CLIP_SECONDS} s": turn.cells()}
+    if video_turn:
+        columns[f"{turn_taking.VIDEO_SECONDS} s, camera on"] = video_turn.cells()
+    rows = ([label, *(cells[label] for cells in columns.values())] for label in turn.cells())
+    return [["A spoken turn, answered live", *columns], *rows]
 
 
 def project_speech(
@@ -118,10 +128,12 @@ def project_alone(
     )
 
 
-def project_turn(recording: Recording, ends: Sequence[Machine]) -> TurnProjection:
-    """Projects the reply to a spoken turn, on a chip that has nothing else to do."""
+def project_turn(recording: Recording, ends: Sequence[Machine], inputs: Range) -> TurnProjection:
+    """Projects the reply to a spoken turn, on a chip that has nothing else to do.
+
+    `inputs` is the host's time for its prompt.
+    """
     playbacks = [Simulation(machine).play([(0, recording)])[0] for machine in ends]
-    inputs = costs.TURN_INPUT_SECONDS
     first_audio = [before + each.first_audio for before, each in zip(inputs, playbacks, strict=True)]
     stages = {
         "silence": Range(turn_taking.START_SECONDS, turn_taking.START_SECONDS),
@@ -131,6 +143,9 @@ def project_turn(recording: Recording, ends: Sequence[Machine]) -> TurnProjectio
     return TurnProjection(
         Figure(Range(*map(turn_taking.ready_seconds, first_audio)), stages),
         Range(*map(turn_taking.voice_to_voice_seconds, first_audio)),
+        Range(
+            *(turn_taking.voice_to_voice_seconds(each, turn_taking.FINISHED_SECONDS) for each in first_audio)
+        ),
     )
 
 

@@ -1,0 +1,65 @@
+"""Smart Turn, the model that hears whether a speaker has finished."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import soxr
+from transformers import WhisperFeatureExtractor
+
+from qwen25_omni_neuron.components.vocoder.threads import use_one_thread
+from qwen25_omni_neuron.engine.outputs import Samples
+from qwen25_omni_neuron.errors import InputError
+from qwen25_omni_neuron.progress import log
+from qwen25_omni_neuron.serving.config import NO_TURN_MODEL, TURN_MODEL
+
+FILE = "smart-turn-v3.2-cpu.onnx"
+HEARD_SECONDS, RATE = 8, 16000
+
+# Several threads, so that sessions which pause together do not wait in one line.
+_THREADS = ThreadPoolExecutor(8, "smart-turn", initializer=use_one_thread)
+
+
+class SmartTurn:
+    """One copy of the model, which all sessions share."""
+
+    def __init__(self, source: str) -> None:
+        """`source` is a folder or a name on the hub."""
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
+        import onnxruntime
+        from huggingface_hub import hf_hub_download
+
+        path = Path(source, FILE) if Path(source).exists() else Path(hf_hub_download(source, FILE))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # more would spin on the vocoder's cores
+        self._model = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+        self._mels = WhisperFeatureExtractor(chunk_length=HEARD_SECONDS)
+        self._chance(np.zeros(RATE, np.float32), RATE)  # a wrong file fails now, and not in a call
+
+    def chance(self, samples: Samples, rate: int) -> asyncio.Future[float]:
+        """Starts to work out the chance that the turn which ends in these samples is over."""
+        return asyncio.wrap_future(_THREADS.submit(self._chance, samples, rate))
+
+    def _chance(self, samples: Samples, rate: int) -> float:
+        heard = soxr.resample(samples, rate, RATE)[-HEARD_SECONDS * RATE :]
+        padded = np.pad(heard, (HEARD_SECONDS * RATE - len(heard), 0))
+        features = self._mels(padded, sampling_rate=RATE, do_normalize=True, return_tensors="np")
+        return float(self._model.run(None, {"input_features": features["input_features"]})[0].item())
+
+
+def load_smart_turn(source: str) -> SmartTurn | None:
+    """Loads `--turn-model`. A server can start without the default, but not without one that was named."""
+    if source == NO_TURN_MODEL:
+        return None
+    try:
+        return SmartTurn(source)
+    except Exception as error:  # the hub's client and ONNX Runtime each have errors of their own
+        reason = str(error).strip().split("\n")[0]
+        problem = f"Cannot load Smart Turn from {source} ({reason})"
+        cure = f"Give --turn-model a folder that has {FILE}, or {NO_TURN_MODEL} to go without"
+        if source != TURN_MODEL:
+            raise InputError(f"{problem}. {cure}.", code="invalid_option", option="turn_model") from error
+        log.warning("%s, so semantic_vad goes by silence alone. %s.", problem, cure)
+        return None
