@@ -28,7 +28,11 @@ async def converse(transport: BaseTransport, url: str = "ws://127.0.0.1:8000/v1/
     session = events.SessionProperties(
         tool_choice="required",
         audio=events.AudioConfiguration(
-            input=events.AudioInput(transcription=events.InputAudioTranscription())
+            input=events.AudioInput(
+                transcription=events.InputAudioTranscription(),
+                # It answers a finished sentence sooner than the default, and waits for the rest of any other.
+                turn_detection=events.SemanticTurnDetection(),
+            )
         ),
     )
     model = OpenAIRealtimeLLMService(

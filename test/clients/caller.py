@@ -12,7 +12,7 @@ import soxr
 
 RATE = 24000
 FRAME_BYTES = 2 * RATE // 50
-SILENCE = bytes(2 * RATE)  # a second of it, which ends a turn
+SILENCE = bytes(9 * RATE)  # 4.5 s, which ends even a turn that sounds unfinished
 KEY = os.environ["QWEN25_OMNI_API_KEY"]
 GREETING, INTERRUPTED, LAST = range(3)  # the replies of a call
 SECONDS_BEFORE_INTERRUPTING = 0.2

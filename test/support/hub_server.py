@@ -40,6 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(hub.gate_status, {"X-Error-Code": "GatedRepo"})
         else:
             commit, _, name = path.partition("/resolve/")[2].partition("/")
+            commit = hub.commits[-1] if commit == "main" else commit
             body = (hub.folder / name).read_bytes()
             hub.fetched.add(name)
             self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)

@@ -105,7 +105,8 @@ COMMANDS = {
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
         --max-sessions=2 --idle-seconds=1.5 --log-level=debug --log-level=info --log-level=warning
         --log-level=error --log-format=text --log-format=json
-        --replicas=2 --replicas=auto --ray-address=auto --allow-anonymous --max-session-seconds=1.5""",
+        --replicas=2 --replicas=auto --ray-address=auto --allow-anonymous --max-session-seconds=1.5
+        --turn-model=none""",
     "speak": f"""DIR Hi {LOAD} -o FILE --output-file=FILE --format=mp3 --voice=Ethan --max-speech-tokens=5
         --speech-temperature=0.5 --speech-quality=live --seed=0""",
     "standin": "DIR --like=DIR --layers=1 --thinker=DIR --seed=1",

@@ -2,9 +2,9 @@
 
 CLIP_SECONDS, VIDEO_SECONDS = 3, 20
 FRAME = (392, 280)  # what a 4:3 camera's are scaled to
-# The server starts a reply after 100 ms of silence, and by default confirms the turn after 500 ms.
-# It detects speech in windows of 32 ms, so each is rounded up to whole windows.
-START_SECONDS, CONFIRM_SECONDS = 0.128, 0.512
+# The server starts a reply after 96 ms of silence, and by default confirms the turn after 500 ms.
+# It detects speech in windows of 32 ms, so that is rounded up to whole windows.
+START_SECONDS, CONFIRM_SECONDS = 0.096, 0.512
 FINISHED_SECONDS = 0.256  # `semantic_vad` confirms a finished sentence after this much
 
 

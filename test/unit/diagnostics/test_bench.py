@@ -108,7 +108,7 @@ def test_the_request_is_spoken(report):
 def test_the_turn_is_a_follow_up_that_computes_only_what_is_new(report):
     timed = report["turn"]
     assert min(timed["new_tokens"], timed["cached_tokens"]) > 3 * 25 > timed["new_tokens"] / 2
-    assert timed["ready"] == 0.128 + timed["first_audio"]
+    assert timed["ready"] == 0.096 + timed["first_audio"]
     assert timed["voice_to_voice"] == max(0.512, timed["ready"])
 
 

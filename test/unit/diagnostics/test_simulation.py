@@ -1,6 +1,7 @@
 """The projection's recordings, and the engine's dispatcher on a simulated clock."""
 
 import json
+import queue
 import re
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection import recording as recording_module
 from qwen25_omni_neuron.diagnostics.lower.projection import report, throughput, voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range, Work
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphSummary
 from qwen25_omni_neuron.diagnostics.lower.projection.overheads import CallTime
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
@@ -25,10 +26,14 @@ from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
 )
 from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
 from qwen25_omni_neuron.diagnostics.player import gaps_between
-from qwen25_omni_neuron.engine.outputs import AudioChunk
+from qwen25_omni_neuron.engine import pipelines
+from qwen25_omni_neuron.engine.options import Options
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply
 from qwen25_omni_neuron.engine.pacing.forecast import HORIZON_SECONDS
 from qwen25_omni_neuron.engine.pacing.pacer import Pacer
+from qwen25_omni_neuron.engine.request import Request
 from support.builds import user
+from support.media import sound
 from support.spying import graph_calls
 
 pytestmark = pytest.mark.paced
@@ -138,30 +143,54 @@ def test_a_recording_has_the_calls_and_chunks_of_the_real_engine(omni, config, m
 
 
 def test_a_turn_encodes_and_prefills_what_the_real_engine_does(omni, config, monkeypatch):
-    options = {"voice": "Ethan", "max_new_tokens": 2, "max_speech_tokens": 2, "speech_quality": "live"}
-    opening, settings = user("A turn that no other test takes"), omni.engine.model.settings
-    first = omni.generate(opening, **options)
-    clip = np.random.default_rng(15).uniform(-0.1, 0.1, 3 * 16000).astype(np.float32)
-    messages = [*opening, {"role": "assistant", "content": ""}, *user({"type": "audio", "audio": clip})]
+    options = Options(voice="Ethan", max_new_tokens=2, max_speech_tokens=2, speech_quality="live")
+    model, clip = omni.engine.model, sound(3)
+    clip[:800] *= 2  # so that its end does not change the floor of its features
+
+    def prompt_with(samples):
+        return omni._prompt(
+            [*user("Hi"), {"role": "assistant", "content": ""}, *user({"audio": samples})], options
+        )
+
+    def run(pipeline, samples, *arguments):
+        events = queue.SimpleQueue()
+        pipeline(
+            request := Request(events.put, session="call"), model, prompt_with(samples), options, *arguments
+        )
+        omni.engine.submit(request)
+        while not isinstance(events.get(timeout=120), Reply | None):
+            pass
+
+    omni.generate(user({"audio": sound(1)}), voice="Ethan", max_new_tokens=2, max_speech_tokens=2)  # it loads
+    run(pipelines.prefill, clip[:35_200])
     with graph_calls(omni, "audio", "thinker", "talker") as calls:
-        usage = omni.generate(messages, **options).usage
-    monkeypatch.setattr(recording_module, "PROMPT_TOKENS", first.usage.prompt_tokens)
-    template = usage.prompt_tokens - first.usage.prompt_tokens - 75  # a stand-in's tokens are shorter
-    monkeypatch.setattr(recording_module, "TEMPLATE_TOKENS", template)
+        run(pipelines.chat, clip, True)
+    prompt = prompt_with(clip)
+    before = int(prompt.spans[0].rows[0])
+    monkeypatch.setattr(recording_module, "PROMPT_TOKENS", before - 1)
+    monkeypatch.setattr(recording_module, "TEMPLATE_TOKENS", len(prompt) - before - 75)
     monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 1)
-    scripts = record_turn(BlankModel(blank_graphs(config, settings), config, settings), 1).scripts
+    scripts = record_turn(BlankModel(blank_graphs(config, model.settings), config, model.settings), 1).scripts
     for stage, name in (("encoders", "audio"), ("thinker", "thinker"), ("talker", "talker")):
         real = [bucket for component, bucket in calls if component == name and "decode" not in bucket]
         assert [bucket for bucket in scripts[stage].buckets if "decode" not in bucket] == real
 
 
+def test_a_turn_with_the_camera_on_leaves_one_pair_and_one_chunk_for_its_reply(model):
+    scripts = record_turn(model, 30, with_camera=True).scripts
+    assert [call.runner.component for call in scripts["encoders"].calls] == ["vision", "audio"]
+    rows = sum(len(call.item) for call in scripts["thinker"].calls if len(call.item) > 1)
+    assert rows == 140 + 50 + recording_module.TEMPLATE_TOKENS
+
+
 def test_a_reply_that_is_ready_early_waits_for_the_end_of_the_turn(model, machine):
     quick, slow = timed(machine, lambda *_: 1e-3), timed(machine, lambda *_: 0.1)
-    turn = report.project_turn(record_turn(model, 30), [quick, slow])
+    turn = report.project_turn(record_turn(model, 30), [quick, slow], Range(0, 0))
     ready = turn.ready_seconds
     assert ready.stages["encoders"] == pytest.approx((1e-3, 0.1))
-    assert 0.128 < ready.total.best < 0.512 < ready.total.worst
+    assert 0.096 < ready.total.best < 0.256 and ready.total.worst > 0.512
     assert turn.voice_to_voice_seconds == (0.512, ready.total.worst)
+    assert turn.semantic_vad_seconds == (0.256, ready.total.worst)
 
 
 def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live, machine, unheld):

@@ -93,7 +93,7 @@ def test_each_passage_is_spoken_after_the_prompt_alone_though_the_last_ran_away(
 
     reply = omni.generate(user("Hi"), **SPEECH, cache_salt="one")
     monkeypatch.setattr(talker, "talk", again_from_the_start)
-    monkeypatch.setattr(talker.Lease, "confirm_prompt", lambda _: None)
+    monkeypatch.setattr(talker.Lease, "confirm_prompt", lambda *_: None)
     assert omni.generate(user("Hi"), **SPEECH, cache_salt="other").codes == reply.codes
     assert len(runs) > 1 and len(reply.codes) == 29 * len(runs) and len(reply.audio) == 480 * len(reply.codes)
     assert sum(len(each.states.items) for each in runs) == 19

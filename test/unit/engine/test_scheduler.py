@@ -54,6 +54,18 @@ def picked(waiting, running=(), slack=math.inf, text_waited=0):
     return pick(waiting, running, text_waited, lambda: slack, lambda batch: CALL_SECONDS * len(batch))
 
 
+@given(calls(), calls("background"), SLACKS)
+def test_work_in_the_background_changes_no_choice(waiting, background, slack):
+    assert picked([*background, *waiting], slack=slack) == picked(waiting, slack=slack)
+
+
+def test_work_in_the_background_takes_only_a_device_that_is_idle_and_can_be_spared():
+    newer, older = ready("background"), ready("background", since=NOW - 1)
+    assert picked([newer, older]) == [older]
+    assert picked([older], running=[[ready()]]) == picked([older], running=[[newer]]) == []
+    assert picked([older], slack=RESERVE_SECONDS) == []
+
+
 @given(calls())
 def test_a_batch_is_one_runners_fits_its_bucket_and_leaves_out_nothing_that_would_fit(waiting):
     before = list(waiting)

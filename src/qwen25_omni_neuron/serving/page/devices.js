@@ -6,10 +6,12 @@ const PROBLEMS = {
   NotReadableError: (name) => `The ${name} cannot be started. Close other programs that use it, then try again.`,
 };
 
-/** Returns the device's stream, which is released when `signal` aborts. `onLost` gets an error if it is unplugged. */
+/** Returns the stream of a device or a "screen", until `signal` aborts. `onLost` gets an error if it is unplugged. */
 export async function openDevice(name, constraints, signal, onLost) {
   if (!navigator.mediaDevices) throw new Error(`Browsers give the ${name} only to localhost or HTTPS pages.`);
-  const stream = await navigator.mediaDevices.getUserMedia(constraints).catch((error) => {
+  const request = name === "screen" ? "getDisplayMedia" : "getUserMedia";
+  const stream = await navigator.mediaDevices[request](constraints).catch((error) => {
+    if (name === "screen" && error.name === "NotAllowedError") throw new Error("The screen was not shared.");
     throw new Error(PROBLEMS[error.name]?.(name) ?? error.message);
   });
   const [track] = stream.getTracks();

@@ -7,6 +7,8 @@ import { preview } from "./previews.js";
 
 const FORGOTTEN = "Forgotten: the model no longer sees this";
 const NO_TRANSCRIPT = "Spoken, with no transcript, so the model will not have it after this call";
+const VIDEO = "Seen as a video. After this call, the model has only its last frame.";
+const FRAMES_FORGOTTEN = "The model has forgotten what it saw here";
 
 class Turn {
   forgotten = false;
@@ -74,6 +76,8 @@ export class SpokenTurn extends UserTurn {
   spoken = true;
   unfinished = true;
   #body = element("p", { className: "text", dir: "auto" });
+  #frames = element("div", { className: "media frames" });
+  #previews = new Map(); // by each frame's file
   #onFinish;
   finished = new Promise((resolve) => (this.#onFinish = resolve));
 
@@ -81,6 +85,26 @@ export class SpokenTurn extends UserTurn {
     super({ text: "", files });
     this.node.append(this.#body);
     this.node.ariaBusy = "true";
+  }
+
+  /** Shows the frames that the model saw. The last counts as the turn's file, which a typed chat sends. */
+  addFrames(files) {
+    if (!files.length) return;
+    for (const file of files) this.#previews.set(file, this.#frames.appendChild(preview(file)));
+    this.node.prepend(this.#frames);
+    this.files.push(files.at(-1));
+    if (files.length > 1) this.remark("note", VIDEO);
+  }
+
+  forgetFrame(file) {
+    const node = this.#previews.get(file);
+    this.#previews.delete(file);
+    URL.revokeObjectURL(node.src);
+    node.remove();
+    this.files = this.files.filter((each) => each !== file);
+    if (this.#previews.size) return;
+    this.unremark(VIDEO);
+    this.remark("note", FRAMES_FORGOTTEN);
   }
 
   finish(text) {

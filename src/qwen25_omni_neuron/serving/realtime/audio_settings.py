@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from qwen25_omni_neuron.engine.options import DEFAULT_VOICE
@@ -15,7 +16,8 @@ MAX_WAIT_MS = 10_000
 # By eagerness: the silence that ends the most unfinished sentence, and that ends any without Smart Turn.
 LONGEST_SILENCE_MS = {"high": 2000, "auto": 4000, "medium": 4000, "low": 8000}
 SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}
-FINISHED_SILENCE_MS = 256  # ends a finished sentence. No reply is ready sooner.
+# Most pauses within a turn are short, so the shortest wait needs a high chance that the sentence is over.
+FINISHED_CHANCE, FINISHED_SILENCE_MS, UNSURE_SILENCE_MS = 0.9, 256, 768
 
 
 class _FormatChoice(Fields):
@@ -64,8 +66,8 @@ class TurnDetection(Fields):
 
     def silence_after(self, chance: float) -> float:
         """The silence that ends a sentence which has this chance of being finished."""
-        doubt, longest = max(0, 1 - 2 * chance), LONGEST_SILENCE_MS[self.eagerness or "auto"]
-        return FINISHED_SILENCE_MS + doubt * (longest - FINISHED_SILENCE_MS)
+        silences = LONGEST_SILENCE_MS[self.eagerness or "auto"], UNSURE_SILENCE_MS, FINISHED_SILENCE_MS
+        return float(np.interp(chance, (0, 0.5, FINISHED_CHANCE), silences))
 
 
 class Transcription(Fields):

@@ -14,7 +14,8 @@ from qwen25_omni_neuron.serving.realtime.voice_activity import WINDOW_MS, VoiceA
 from qwen25_omni_neuron.serving.smart_turn import HEARD_SECONDS, SmartTurn
 
 ONSET_MS = 2 * WINDOW_MS  # less is a click
-TAIL_MS = 100  # of silence in a turn's clip. The clip is known from then on, so its reply can start.
+# The silence at the end of a turn's clip. The clip is known from then on, so its reply can start.
+TAIL_MS = 3 * WINDOW_MS
 ASK_MS = 192  # of silence before Smart Turn is asked. Its answer is needed only at FINISHED_SILENCE_MS.
 HYSTERESIS = 0.7  # speech goes on until its chance falls to this share of the threshold
 WINDOWS_AT_ONCE = 32  # a long append takes turns with other sessions' sound

@@ -267,11 +267,12 @@ def _is_whole(arguments: str) -> bool:
 
 
 def _usage_as_json(usage: Usage) -> dict[str, Any]:
-    read = usage.prompt_tokens_details
+    details = dict(vars(usage.prompt_tokens_details))
+    details["image_tokens"] += details.pop("video_tokens")  # the protocol has no video
     return {
         "total_tokens": usage.total_tokens,
         "input_tokens": usage.prompt_tokens,
         "output_tokens": usage.completion_tokens,
-        "input_token_details": {name: count for name, count in vars(read).items() if name != "video_tokens"},
+        "input_token_details": details,
         "output_token_details": vars(usage.completion_tokens_details),
     }

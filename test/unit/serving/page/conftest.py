@@ -26,12 +26,14 @@ node.stop = function () { stopped++; stop.call(this); };
 """
 WATCH_DEVICES = """
 window.tracks = [];
-const open = navigator.mediaDevices?.getUserMedia.bind(navigator.mediaDevices);
-if (open) navigator.mediaDevices.getUserMedia = async (constraints) => {
-  const stream = await open(constraints);
-  tracks.push(...stream.getTracks());
-  return stream;
-};
+for (const name of navigator.mediaDevices ? ["getUserMedia", "getDisplayMedia"] : []) {
+  const open = navigator.mediaDevices[name].bind(navigator.mediaDevices);
+  navigator.mediaDevices[name] = async (constraints) => {
+    const stream = await open(constraints);
+    tracks.push(...stream.getTracks());
+    return stream;
+  };
+}
 """
 
 

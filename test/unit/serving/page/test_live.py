@@ -1,11 +1,8 @@
 """The Live button against a scripted socket, which lets a test set the order of events."""
 
-import base64
-import io
 import re
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from support.media import write_picture, write_wav
@@ -80,30 +77,6 @@ def test_speech_silences_a_reply_and_truncates_it_to_what_was_played(tab, script
 
 
 @pytest.mark.slow
-def test_the_camera_gives_one_small_frame_as_speech_starts_and_all_fits_a_phone(tab, script):
-    tab.set_viewport_size({"width": 320, "height": 640})
-    script.start()
-    camera = tab.get_by_role("button", name="Camera")
-    camera.press("Space")
-    expect(tab.get_by_label("Your camera")).to_have_js_property("readyState", 4)
-    script.send("input_audio_buffer.speech_started", item_id="a")
-    url = script.got("conversation.item.create")[0].item.content[0].image_url
-    assert Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).size == (336, 252)
-    expect(tab.locator(".user img")).to_have_js_property("naturalWidth", 336)
-    for control in (camera, tab.locator("#end"), tab.get_by_role("status")):
-        expect(control).to_be_in_viewport(ratio=1)
-
-    camera.press("Space")
-    assert tab.evaluate("tracks.map((track) => track.readyState)") == ["live", "ended"]
-    script.user_speaks("b")
-    expect(tab.get_by_role("status")).to_have_text("Thinking…")
-    camera.press("Space")
-    expect(camera).to_have_attribute("aria-pressed", "true")
-    tab.get_by_role("button", name="End").click()
-    assert tab.evaluate(RELEASED)
-    assert len(script.got("conversation.item.create")) == 1
-
-
 def test_an_error_is_shown_and_a_lost_or_refused_socket_ends_the_call(tab, script):
     alert, live = tab.get_by_role("alert"), tab.get_by_role("button", name="Live")
     script.start()
@@ -237,7 +210,7 @@ def test_no_button_takes_anothers_place(tab, script):
         assert replying == idle | {"stop": replying["stop"]}
         script.start()
         call = places()
-        assert set(call) == {"camera", "end"}
+        assert set(call) == {"camera", "screen", "end"}
         assert not any(overlap(one, other) for one in call.values() for other in replying.values())
         button(tab, "End").dblclick()
         expect(tab.get_by_label("Message")).to_have_value("Draft")

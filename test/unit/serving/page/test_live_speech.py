@@ -74,7 +74,9 @@ def test_two_spoken_turns_get_spoken_replies_and_the_second_sees_the_camera(tab,
 
     assert second["audio"]["output"]["voice"] == "Ethan"
     assert first["usage"]["input_token_details"]["image_tokens"] == 0
-    assert 0 < second["usage"]["input_token_details"]["image_tokens"] <= 144
+    pairs, rest = divmod(second["usage"]["input_token_details"]["image_tokens"], 140)
+    assert pairs and not rest
+    assert pairs <= tab.locator(".user img").count() <= 2 * pairs
     assert (
         tab.locator(".turn").evaluate_all("(all) => all.map((turn) => turn.ariaLabel)")
         == ["You", "Reply"] * 2

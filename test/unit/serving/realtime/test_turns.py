@@ -159,7 +159,7 @@ def test_speaking_over_a_reply_stops_it(server):
 
 
 def test_a_turn_that_may_not_interrupt_is_answered_afterwards(server):
-    patient = {"input": {"turn_detection": {"type": "semantic_vad", "interrupt_response": False}}}
+    patient = {"input": {"turn_detection": {"type": "server_vad", "interrupt_response": False}}}
     with realtime_call(server, audio=patient) as call:
         call.send("response.create", response={"max_speech_tokens": 4000})
         call.play(spoken(FIRST), silence(0.8))
@@ -199,7 +199,6 @@ def test_the_settings_move_the_turns_edges(server):
     usual = turns(silence_duration_ms=400)
     assert len(usual) == 2
     assert turns(silence_duration_ms=900, prefix_padding_ms=600) == [(usual[0][0] - 300, usual[1][1])]
-    assert turns(type="semantic_vad", eagerness="low") == [(usual[0][0], usual[1][1])]
     assert turns(threshold=1.0) == []
 
 

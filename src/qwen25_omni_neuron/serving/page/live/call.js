@@ -1,16 +1,16 @@
 // One hands-free conversation: it sends the microphone, and plays and draws what the server sends back.
 
-import { bytesOf } from "../files.js";
 import { Player } from "../player.js";
 import { ReplyTurn, SpokenTurn } from "../turns.js";
 import { plainLiveError } from "../wording.js";
 import { Capture } from "./capture.js";
+import { Frames } from "./frames.js";
 import { Items } from "./items.js";
 import { openSocket } from "./socket.js";
 import { Transcripts } from "./transcripts.js";
 
 const LEAD_SECONDS = 0.05; // shorter than a chat's, since it adds to every wait
-const SPEECH_PAD_MS = 100; // the server puts the end of speech this long after the last word
+const SPEECH_PAD_MS = 96; // the server puts the end of speech this long after the last word
 const LAST_COMMIT = "last_commit";
 
 export class Call {
@@ -23,13 +23,16 @@ export class Call {
   #speechEnd; // of the user's last turn, on the player's clock
   #capture;
   #items;
+  #frames;
   #send;
   #page;
 
   /** `page` has the `history`, the `camera`, `onState(name)`, `onError(error)`, and `onLost(error)` to end the call. */
   constructor(page) {
     this.#page = page;
-    this.#items = new Items(page.history, (type, fields) => this.#ended || this.#send(type, fields));
+    const send = (type, fields) => this.#ended || this.#send(type, fields);
+    this.#items = new Items(page.history, send);
+    this.#frames = new Frames(page.camera, send);
   }
 
   get #ended() {
@@ -70,17 +73,21 @@ export class Call {
   async #begin(voice, turns) {
     await this.#items.carryOver(turns); // before transcripts are on, since earlier recordings need none
     if (this.#ended) return;
-    const audio = { input: { transcription: {}, turn_detection: { type: "server_vad" } } };
+    const audio = { input: { transcription: {}, turn_detection: { type: "semantic_vad" } } };
     if (voice) audio.output = { voice };
     const session = { type: "realtime", output_modalities: [voice ? "audio" : "text"], audio };
     this.#send("session.update", { session });
-    this.#capture.listen((piece) => this.#ended || this.#send("input_audio_buffer.append", { audio: piece }));
+    this.#capture.listen((piece, seconds) => {
+      if (this.#ended) return;
+      this.#send("input_audio_buffer.append", { audio: piece });
+      this.#frames.onSound(seconds);
+    });
     this.#page.onState("listening");
   }
 
   #handle(event) {
     const isOfReply = this.#reply?.turn.text.trim() && this.#reply.id === (event.response_id ?? event.response?.id);
-    this.#items.showWarnings(event, isOfReply ? this.#reply.turn : null);
+    if (!this.#frames.has(event.item?.id)) this.#items.showWarnings(event, isOfReply ? this.#reply.turn : null);
     this.#record(event);
     if (!this.#ended) this.#converse(event);
     else if (event.type === "response.created") this.#send("response.cancel"); // nobody would hear it
@@ -91,15 +98,18 @@ export class Call {
     switch (event.type) {
       case "input_audio_buffer.committed":
         this.#uncommitted = null;
-        return;
+        return this.#frames.onCommitted(this.#items.turnOf(event.item_id));
       case "conversation.item.input_audio_transcription.completed":
       case "conversation.item.input_audio_transcription.failed":
         return this.#transcripts.finish(event.item_id, event.transcript ?? "");
       case "conversation.item.added":
+        this.#frames.onAdded(event.item.id);
         return this.#items.onAdded(event.item.id);
-      case "conversation.item.deleted":
-        return this.#ended || this.#items.onDeleted(event.item_id); // room for the last commit costs the chat nothing
+      case "conversation.item.deleted": // room for the last commit costs the chat nothing
+        if (this.#frames.has(event.item_id)) return this.#frames.onDeleted(event.item_id, !this.#ended);
+        return this.#ended || this.#items.onDeleted(event.item_id);
       case "error":
+        this.#frames.onDeleted(event.error.event_id);
         if (event.error.event_id === LAST_COMMIT) this.#transcripts.finish(this.#uncommitted, "");
     }
   }
@@ -142,12 +152,6 @@ export class Call {
     this.#transcripts.expect(itemId, turn);
     this.#items.track(itemId, turn);
     this.#page.onState("hearing");
-    // A frame sent at the end of the turn would discard the reply that the server starts early.
-    const url = this.#page.camera.frame()?.toDataURL("image/jpeg", 0.8);
-    if (!url) return;
-    const file = new File([bytesOf(url.split(",")[1])], "Camera", { type: "image/jpeg" });
-    turn.addFile(file);
-    this.#items.create(turn, { type: "input_image", image_url: url }, file);
   }
 
   #play(base64) {

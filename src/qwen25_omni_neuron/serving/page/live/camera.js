@@ -1,9 +1,10 @@
-// The shared camera: its preview, and small frames of it.
+// The shared camera or screen: its preview, and frames of it.
 
 import { openDevice } from "../devices.js";
 import { element } from "../dom.js";
 
-const LONG_SIDE = 336; // a token covers 28 by 28 pixels, so a 4:3 frame takes 108
+// A camera's frames are small, so that replies come soon. A screen's text needs more.
+const SOURCES = { camera: { longSide: 392, detail: "auto" }, screen: { longSide: 1024, detail: "high" } };
 
 /** Draws a picture or a video's frame of the given size on a canvas whose longer side is `longSide`. */
 export function scaledCopy(source, fullWidth, fullHeight, longSide) {
@@ -17,42 +18,51 @@ export function scaledCopy(source, fullWidth, fullHeight, longSide) {
 }
 
 export class Camera {
-  #button;
+  #buttons;
   #preview;
-  #control; // set while the camera is on, or is being opened
+  #source; // the name of the one that is on, or is being opened
+  #control;
 
-  constructor(button, preview, onError) {
-    this.#button = button;
+  /** `buttons` has one for each source. */
+  constructor(buttons, preview, onError) {
+    this.#buttons = buttons;
     this.#preview = preview;
-    button.onclick = () => (this.#control ? this.stop() : this.#start(onError));
+    buttons.screen.hidden = !navigator.mediaDevices?.getDisplayMedia; // as on a phone
+    for (const [name, button] of Object.entries(buttons)) {
+      button.onclick = () => (this.#source === name ? this.stop() : this.#start(name, onError));
+    }
   }
 
   stop() {
     this.#control?.abort();
-    this.#control = null;
+    this.#source = null;
     this.#show(null);
   }
 
-  /** A canvas with what the camera sees now, or null if it is off. */
+  /** What it sees now as a part of an item, or null if it is off. */
   frame() {
     const { videoWidth, videoHeight, readyState } = this.#preview;
-    if (!this.#control || readyState < HTMLMediaElement.HAVE_CURRENT_DATA) return null;
-    return scaledCopy(this.#preview, videoWidth, videoHeight, LONG_SIDE);
+    if (!this.#source || readyState < HTMLMediaElement.HAVE_CURRENT_DATA) return null;
+    const { longSide, detail } = SOURCES[this.#source];
+    const image_url = scaledCopy(this.#preview, videoWidth, videoHeight, longSide).toDataURL("image/jpeg", 0.8);
+    return { type: "input_image", image_url, detail };
   }
 
-  async #start(onError) {
+  async #start(name, onError) {
+    this.stop();
+    this.#source = name;
     const { signal } = (this.#control = new AbortController());
     const fail = (error) => {
       if (signal.aborted) return;
       this.stop();
       onError(error);
     };
-    await openDevice("camera", { video: true }, signal, fail).then((stream) => this.#show(stream), fail);
+    const onLost = name === "screen" ? () => this.stop() : fail; // the browser has its own button for that
+    await openDevice(name, { video: true }, signal, onLost).then((stream) => this.#show(stream), fail);
   }
 
   #show(stream) {
-    this.#preview.srcObject = stream;
-    this.#preview.hidden = !stream;
-    this.#button.ariaPressed = String(Boolean(stream));
+    Object.assign(this.#preview, { srcObject: stream, hidden: !stream, ariaLabel: `Your ${this.#source ?? "camera"}` });
+    for (const [name, button] of Object.entries(this.#buttons)) button.ariaPressed = String(name === this.#source);
   }
 }

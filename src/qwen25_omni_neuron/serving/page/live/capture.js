@@ -26,11 +26,12 @@ export class Capture {
     this.#source.connect(this.#node);
   }
 
-  /** Passes on each piece of sound, as base64. */
+  /** Passes on each piece of sound, as base64, and its length in seconds. */
   listen(onPiece) {
     this.#node.port.onmessage = ({ data: { piece, endTime } }) => {
-      this.#start ??= endTime - piece.length / this.#context.sampleRate;
-      onPiece(btoa(String.fromCharCode(...new Uint8Array(piece.buffer))));
+      const seconds = piece.length / this.#context.sampleRate;
+      this.#start ??= endTime - seconds;
+      onPiece(btoa(String.fromCharCode(...new Uint8Array(piece.buffer))), seconds);
     };
   }
 

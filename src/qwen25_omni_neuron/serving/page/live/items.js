@@ -25,24 +25,28 @@ export class Items {
     this.#held.set(id, { turn });
   }
 
+  turnOf(id) {
+    return this.#held.get(id)?.turn;
+  }
+
   /** Sends earlier turns, and settles when the server has them. Each file is an item, so that it fails alone. */
   async carryOver(turns) {
     const sent = [];
     for (const turn of turns) {
       for (const file of turn.files) {
         await partOf(file).then(
-          (part) => this.create(turn, part, file),
+          (part) => this.#create(turn, part, file),
           ({ reason }) => leaveOut(turn, file, reason),
         );
       }
       const type = turn.role === "user" ? "input_text" : "output_text";
-      if (turn.text.trim()) sent.push(this.create(turn, { type, text: turn.text }));
+      if (turn.text.trim()) sent.push(this.#create(turn, { type, text: turn.text }));
     }
     await Promise.all(sent);
   }
 
   /** Adds a part of a turn as an item. It settles when the server has taken or refused it. */
-  create(turn, part, file) {
+  #create(turn, part, file) {
     const id = `page_${++this.#count}`;
     const item = { id, type: "message", role: turn.role, content: [part] };
     this.#send("conversation.item.create", { event_id: id, item });

@@ -26,7 +26,7 @@ export class LivePanel {
   constructor(history, showError) {
     this.#history = history;
     this.#showError = showError;
-    this.#camera = new Camera($("camera"), $("preview"), showError);
+    this.#camera = new Camera({ camera: $("camera"), screen: $("screen") }, $("preview"), showError);
     $("end").onclick = () => this.end();
   }
 
