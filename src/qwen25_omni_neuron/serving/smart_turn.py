@@ -1,12 +1,12 @@
 """Smart Turn, the model that hears whether a speaker has finished."""
 
 import asyncio
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import soxr
+from huggingface_hub import hf_hub_download
 from transformers import WhisperFeatureExtractor
 
 from qwen25_omni_neuron.components.vocoder.threads import use_one_thread
@@ -14,6 +14,7 @@ from qwen25_omni_neuron.engine.outputs import Samples
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.serving.config import NO_TURN_MODEL, TURN_MODEL
+from qwen25_omni_neuron.serving.onnx import open_onnx
 
 FILE = "smart-turn-v3.2-cpu.onnx"
 HEARD_SECONDS, RATE = 8, 16000
@@ -27,14 +28,9 @@ class SmartTurn:
 
     def __init__(self, source: str) -> None:
         """`source` is a folder or a name on the hub."""
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
-        import onnxruntime
-        from huggingface_hub import hf_hub_download
-
-        path = Path(source, FILE) if Path(source).exists() else Path(hf_hub_download(source, FILE))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # more would spin on the vocoder's cores
-        self._model = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+        self._model = open_onnx(
+            Path(source, FILE) if Path(source).exists() else Path(hf_hub_download(source, FILE))
+        )
         self._mels = WhisperFeatureExtractor(chunk_length=HEARD_SECONDS)
         self._chance(np.zeros(RATE, np.float32), RATE)  # a wrong file fails now, and not in a call
 

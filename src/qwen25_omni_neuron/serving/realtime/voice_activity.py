@@ -1,22 +1,21 @@
 """Silero's voice activity detector, on a thread of its own."""
 
 import asyncio
-import copy
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
-import torch
 
-from qwen25_omni_neuron.components.vocoder.threads import CoreShare, follow_share
 from qwen25_omni_neuron.engine.outputs import Samples
+from qwen25_omni_neuron.serving.onnx import open_onnx
 from qwen25_omni_neuron.serving.realtime.formats import Format
 
 WINDOW_MS = 32  # the only length that the model takes
+CONTEXT_MS = 4  # of the window before, with which it takes each
 HIGHEST_RATE = 16000
 # More than FFmpeg's resampler holds back. soxr's holds back whole windows, which would delay a turn.
 LAG_MS = 2
@@ -48,26 +47,24 @@ class VoiceActivity:
     def __init__(self, form: Format) -> None:
         self._format, self._rate = form, min(form.rate, HIGHEST_RATE)
         self._resampler = WindowResampler(form.rate, self._rate)
-        self._model: Any = None
+        self._state = np.zeros((2, 1, 128), np.float32)
+        self._heard = np.zeros((1, self._rate * (CONTEXT_MS + WINDOW_MS) // 1000), np.float32)
 
     async def chances(self, data: bytes) -> list[float]:
         """The chance that someone speaks, in each of the next whole windows."""
         return await asyncio.wrap_future(_THREAD.submit(self._chances, data))
 
-    @torch.no_grad()
     def _chances(self, data: bytes) -> list[float]:
-        self._model = self._model or copy.deepcopy(_silero())  # it keeps the stream's state
-        windows = self._resampler.push(self._format.as_floats(data))
-        with (share := CoreShare()).applied():
-            share.set(1)  # more threads would only spin, on the vocoder's cores
-            follow_share()
-            return [float(self._model(torch.from_numpy(each), self._rate)) for each in windows]
+        return list(map(self._chance, self._resampler.push(self._format.as_floats(data))))
+
+    def _chance(self, window: Samples) -> float:
+        self._heard = np.concatenate([self._heard[:, len(window) :], window[None]], axis=1)
+        inputs = {"input": self._heard, "state": self._state, "sr": np.array(self._rate)}
+        chance, self._state = _silero().run(None, inputs)
+        return float(chance.item())
 
 
 @cache
 def _silero() -> Any:
-    warnings.filterwarnings("ignore", r"`torch\.jit\.load` is")  # deprecated, which no user can cure
     # Importing the package would limit the whole process to one PyTorch thread.
-    return torch.jit.load(
-        str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))
-    ).eval()
+    return open_onnx(Path(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"))))

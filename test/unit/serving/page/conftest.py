@@ -46,7 +46,7 @@ def browser_flags():
 def deaf_server(browser_flags, monkeypatch):
     """Without a file the fake microphone beeps, which the detector now and then takes for speech."""
     if not any("fake-audio-capture" in flag for flag in browser_flags):
-        monkeypatch.setattr(voice_activity, "_silero", lambda: lambda *_: 0.0)
+        monkeypatch.setattr(voice_activity.VoiceActivity, "_chance", lambda *_: 0.0)
 
 
 @pytest.fixture(scope="module")

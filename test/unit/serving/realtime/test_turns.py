@@ -5,16 +5,19 @@ import io
 import re
 import sys
 import time
+from importlib.metadata import distribution
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import soundfile
 import soxr
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.serving.realtime.voice_activity import WindowResampler
+from qwen25_omni_neuron.serving.realtime.formats import FORMATS
+from qwen25_omni_neuron.serving.realtime.voice_activity import VoiceActivity, WindowResampler
 from support.measures import snr_db
 from support.realtime import (
     COMMITTED,
@@ -318,6 +321,17 @@ def test_the_detector_hears_one_stream_however_it_is_cut(rates, counts):
     windows = [resampler.push(piece) for piece in pieces]
     assert list(map(len, windows)) == counts
     assert snr_db(np.concatenate(windows).ravel()[64:], hum(rates[1], lag=0.002)[64:]) > 60
+
+
+@pytest.mark.parametrize("name, rate", [("audio/pcm", 16000), ("audio/pcmu", 8000)])
+def test_the_detector_gives_the_chances_of_its_makers_own_wrapper(name, rate):
+    theirs = torch.jit.load(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))
+    form = FORMATS[name]
+    data = form.encode(np.pad(spoken(FIRST, form.rate), form.rate))[: 96 * 32 * form.bytes_a_ms]
+    windows = WindowResampler(form.rate, rate).push(form.as_floats(data))
+    expected = [theirs(torch.from_numpy(each), rate).item() for each in windows]
+    assert min(expected) < 0.1 < 0.9 < max(expected)
+    assert VoiceActivity(form)._chances(data) == pytest.approx(expected, abs=1e-4)
 
 
 def test_silence_is_a_turn_once_the_last_reply_has_been_played(server):
