@@ -9,6 +9,7 @@ import sys
 
 import soundfile
 import soxr
+from PIL import Image
 
 RATE = 24000
 FRAME_BYTES = 2 * RATE // 50
@@ -56,6 +57,16 @@ class Caller:
             lambda: sum(each["type"].endswith("transcription.completed") for each in self.events) > 1
         )
 
+    async def film(self, send_frame):
+        """Speaks with a frame before each second, which is as often as these clients send one."""
+        sound = self._speech("What am I holding in my hand and what colour is it now as I turn it round?")
+        for second, start in enumerate(range(0, len(sound), 2 * RATE)):
+            self._send(sound[start : start + 2 * RATE])
+            await asyncio.sleep(1.1)
+            await send_frame(Image.new("RGB", (112, 84), (40 * second, 0, 0)))
+        self._send(SILENCE)
+        await self.until(lambda: self.heard[0] and len(self.heard) > 1)
+
     async def dictate(self):
         for count, text in enumerate((SENTENCE, "Geese do not."), 1):
             self._say(text)
@@ -69,12 +80,15 @@ class Caller:
         print(json.dumps({"heard": heard[:-1], **lists}))
 
     def _say(self, text):
+        self._send(self._speech(text))
+
+    def _speech(self, text):
         wav = subprocess.run(["espeak-ng", "--stdout", text], capture_output=True, check=True).stdout
         samples, rate = soundfile.read(io.BytesIO(wav), dtype="int16")
-        self._send(soxr.resample(samples, rate, RATE).tobytes())
+        return soxr.resample(samples, rate, RATE).tobytes()
 
     def _send(self, sound):
-        for start in range(0, len(sound) - FRAME_BYTES, FRAME_BYTES):
+        for start in range(0, len(sound) - FRAME_BYTES + 1, FRAME_BYTES):
             self.microphone.put_nowait(sound[start : start + FRAME_BYTES])
 
     async def until(self, condition):

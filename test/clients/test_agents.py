@@ -75,6 +75,13 @@ def test_a_forced_call_is_run_and_its_long_result_is_answered(run):
     assert (items[-1]["role"], len(report["heard"])) == ("assistant", 1)
 
 
+def test_a_cameras_frames_become_the_turns_video(run):
+    events = run("video")["events"]
+    *_, done = (event["response"] for event in events if event["type"] == "response.done")
+    # A pair of frames takes 140 tokens. As pictures, all of them would take at most 60.
+    assert done["usage"]["input_token_details"]["image_tokens"] >= 140
+
+
 def test_speech_is_transcribed_as_it_comes(run):
     first, second = run("transcription")["transcripts"]
     assert first and second and first != second

@@ -92,6 +92,15 @@ async def function_call(caller, address):
         await caller.until(lambda: len(caller.heard) > 1)
 
 
+async def video(caller, address):
+    async def send(image):
+        frame = rtc.VideoFrame(*image.size, rtc.VideoBufferType.RGBA, image.convert("RGBA").tobytes())
+        agent.realtime_llm_session.push_video(frame)
+
+    async with started(agent := Agent(instructions="Be brief."), caller, address):
+        await caller.film(send)
+
+
 async def transcription(caller, address):
     async def send():
         async for frame in Microphone(caller):
@@ -119,4 +128,10 @@ async def speech(caller, address):
 
 
 if __name__ == "__main__":
-    main(conversation=conversation, function_call=function_call, speech=speech, transcription=transcription)
+    main(
+        conversation=conversation,
+        function_call=function_call,
+        speech=speech,
+        transcription=transcription,
+        video=video,
+    )

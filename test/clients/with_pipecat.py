@@ -136,6 +136,22 @@ async def function_call(caller, address):
     await agent
 
 
+async def video(caller, address):
+    async def send(image):
+        await worker.queue_frame(frames.InputImageRawFrame(image.tobytes(), image.size, "RGB"))
+
+    note_errors(caller)
+    note_events(caller)
+    line, model = Line(caller), OpenAIRealtimeLLMService(base_url=f"ws://{address}/v1/realtime", api_key=KEY)
+    worker = PipelineWorker(Pipeline([line.input(), model, line.output()]))
+    await (runner := WorkerRunner()).add_workers(worker)
+    agent = asyncio.create_task(runner.run())
+    await caller.until(lambda: any(each["type"] == "session.updated" for each in caller.events))
+    await caller.film(send)
+    await worker.cancel()
+    await agent
+
+
 async def transcription(caller, address):
     class Scribe(FrameProcessor):
         async def process_frame(self, frame, direction):
@@ -173,4 +189,5 @@ if __name__ == "__main__":
         function_call=function_call,
         speech=speech,
         transcription=transcription,
+        video=video,
     )

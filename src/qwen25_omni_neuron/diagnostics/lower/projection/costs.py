@@ -34,9 +34,9 @@ HOST_CORES = Range(11, 5)
 VOCODER_CORE_SECONDS = {"float32": Range(1.05, 1.24), "bfloat16": Range(0.35, 0.75)}
 # The part of a vocoder call that more threads do not speed up.
 VOCODER_SERIAL_SHARE = Range(0.0, 0.1)
-# For the host to make a spoken turn's log-mel features and its prompt.
-TURN_INPUT_SECONDS = Range(5e-3, 20e-3)
-VIDEO_TURN_INPUT_SECONDS = Range(0.020, 0.060)
+# For the host to make a spoken turn's log-mel features and its prompt. The best are an AMD EPYC's (Zen 5).
+TURN_INPUT_SECONDS = Range(12e-3, 20e-3)
+VIDEO_TURN_INPUT_SECONDS = Range(24e-3, 60e-3)
 
 
 @dataclass(frozen=True)
