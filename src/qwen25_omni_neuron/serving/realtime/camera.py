@@ -41,7 +41,7 @@ class Camera:
         is_paused = pause_ms is not None
         self._count(item)
         self._settle()
-        is_repeat = self._streak > 1 and self._repeats_the_scene(item)
+        is_repeat = self._streak > 1 and self._repeats_the_scene(item, is_paused)
         if self._streak < CAMERA_STREAK and not is_repeat:
             self._loose.append(item)
             self._shown = item
@@ -107,7 +107,9 @@ class Camera:
         present, newer = set(items), set(items[said + 1 :])
         self._loose = [each for each in self._loose if each in (newer if each.is_shown else present)]
 
-    def _repeats_the_scene(self, item: FrameItem) -> bool:
+    def _repeats_the_scene(self, item: FrameItem, is_paused: bool) -> bool:
+        if is_paused and self._loose:
+            return item.frame.looks_like(self._loose[-1].frame)
         shown = self._shown
         if not (shown and shown.is_shown and shown in self._conversation.items):
             return False

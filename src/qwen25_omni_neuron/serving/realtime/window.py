@@ -62,9 +62,18 @@ class Window:
         if retention and (tokens > limit or len(self._items) > MAX_ITEMS):
             start = self._cut_back(limit, retention.retention_ratio)
             tokens = self._tokens(start)
+        if retention and not self._fits(start, tokens) and any(map(_is_camera_still, self._items)):
+            return self._fit_without_stills()
         self._check(start, tokens)
         messages = as_messages(self._kept(start), self._calls, self._settings)
         return Fit([*self._old_frames, *self._turns[:start]], messages, int(tokens))
+
+    def _fit_without_stills(self) -> Fit:
+        """Even the newest still gives way, where it leaves no room for the newest item."""
+        stills = list(filter(_is_camera_still, self._whole))
+        others = [item for item in self._whole if item not in stills]
+        fit = Window(self._service, self._settings, others, self._calls).fit()
+        return replace(fit, dropped=[*stills, *fit.dropped])
 
     def excess(self) -> float:
         """By how many tokens the newest turn is too long, once all older ones have gone."""

@@ -91,7 +91,8 @@ def test_frames_are_encoded_and_prefilled_as_they_come(server, prefills, configu
 
         def has_caught_up():
             call.send("input_audio_buffer.append", audio="")
-            return prefills and prefills[-1][-1]["content"][0]["video"].extent.grid[0] == 4
+            last = prefills[-1][-1]["content"][0] if prefills else {}
+            return "video" in last and last["video"].extent.sound_tokens == 100
 
         wait_until(has_caught_up)
         show(call, images[8], "last")

@@ -8,6 +8,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 from websockets.exceptions import ConnectionClosed
 
@@ -16,6 +18,8 @@ from support.builds import user
 from support.filming import as_file, film, held_ids, image_part, scene, show, steady_sound
 from support.media import picture
 from support.realtime import (
+    DETECT_ONLY,
+    PUSH_TO_TALK,
     RATE,
     TEXT,
     b64,
@@ -207,6 +211,53 @@ def test_a_client_can_delete_a_frame_and_a_turn_takes_its_frames_with_it(server,
         call.send("conversation.item.delete", item_id=turn)
         assert held_ids(call) == [reply]
     assert video_of(seen[0]).pair_seconds == (0,)
+
+
+def test_the_newest_still_gives_way_to_a_question_that_needs_its_room(server, seen):
+    with realtime_call(server, output_modalities=["text"]) as call:
+        film(call, silence(2), SCENES[:4])
+        call.write("~" * 680)
+        call.respond()
+        assert not [each for each in held_ids(call) if each.startswith("f")]
+    assert kinds(seen[0]) == ["text"]
+
+
+STEPS = st.lists(
+    st.sampled_from(
+        ["frame"] * 6 + ["repeat", "photo", "silence", "speech", "text", "commit", "clear", "delete"]
+    ),
+    max_size=30,
+)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from([PUSH_TO_TALK, DETECT_ONLY]), STEPS)
+def test_the_model_sees_exactly_the_pictures_that_the_client_is_left_with(
+    server, seen, configure, audio, steps
+):
+    configure(max_pixels=96 * 28 * 28)
+    with realtime_call(server, output_modalities=["text"], audio=audio, max_output_tokens=1) as call:
+        for index, step in enumerate(steps):
+            if step in ("frame", "repeat", "photo"):
+                image = {"frame": scene(1 + index), "repeat": scene(0), "photo": picture(56, 84, index)}[step]
+                show(call, image, f"f{index}")
+            elif step == "text":
+                call.write("Hi")
+            elif step == "commit":
+                call.commit(steady_sound(0.2))
+            elif step == "clear":
+                call.send("input_audio_buffer.clear")
+            elif step == "delete" and (held := held_ids(call)):
+                call.send("conversation.item.delete", item_id=held[index % len(held)])
+            call.play(spoken(QUESTION) if step == "speech" else silence(0.3), piece=10**6)
+            call.sync()
+        call.commit(steady_sound(0.2))
+        call.respond()
+        held = [each for each in held_ids(call) if each.startswith("f")]
+    parts = [part for message in seen[-1] for part in message["content"]]
+    pairs = [pair for part in parts if "video" in part for pair in part["video"].measured.pairs]
+    frames = {frame for pair in pairs for frame in (pair.func.__self__, *pair.args)}
+    assert len(frames) + sum("image" in part for part in parts) == len(held)
 
 
 def test_high_detail_gives_a_frame_its_size_in_a_file(server, seen, configure):
