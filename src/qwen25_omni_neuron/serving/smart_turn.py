@@ -27,10 +27,9 @@ class SmartTurn:
     """One copy of the model, which all sessions share."""
 
     def __init__(self, source: str) -> None:
-        """`source` is a folder or a name on the hub."""
-        self._model = open_onnx(
-            Path(source, FILE) if Path(source).exists() else Path(hf_hub_download(source, FILE))
-        )
+        """`source` is the model's file, its folder, or a name on the hub."""
+        path = Path(source, FILE) if Path(source).is_dir() else Path(source)
+        self._model = open_onnx(path if Path(source).exists() else Path(hf_hub_download(source, FILE)))
         self._mels = WhisperFeatureExtractor(chunk_length=HEARD_SECONDS)
         self._chance(np.zeros(RATE, np.float32), RATE)  # a wrong file fails now, and not in a call
 
@@ -53,7 +52,12 @@ def load_smart_turn(source: str) -> SmartTurn | None:
         return SmartTurn(source)
     except Exception as error:  # the hub's client and ONNX Runtime each have errors of their own
         reason = str(error).strip().split("\n")[0]
-        problem = f"Cannot load Smart Turn from {source} ({reason})"
+        place = (
+            source
+            if Path(source).exists()
+            else f"{source}, which is no folder here and did not come from the hub"
+        )
+        problem = f"Cannot load Smart Turn from {place} ({reason})"
         cure = f"Give --turn-model a folder that has {FILE}, or {NO_TURN_MODEL} to go without"
         if source != TURN_MODEL:
             raise InputError(f"{problem}. {cure}.", code="invalid_option", option="turn_model") from error

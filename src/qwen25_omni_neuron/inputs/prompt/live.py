@@ -24,9 +24,9 @@ from qwen25_omni_neuron.inputs.types import Pictures
 from qwen25_omni_neuron.inputs.video.pairing import TICK_MS, pair_up
 
 MAX_FRAME_PIXELS = 3840 * 2160  # a larger picture is a photo
-# Frames are compared by the mean colours of squares. These are large enough to even out a camera's noise,
-# and small enough that one changed digit on a screen moves one by more than NOISE_LEVELS, of 255.
-SQUARE, NOISE_LEVELS = 8, 12
+# Frames are compared by the mean colours of squares, which even out a camera's noise. Up to so many levels
+# of 255, a change is noise. That is the fewest where nothing else has changed, as on a screen.
+SQUARE, FEWEST_LEVELS, MOST_LEVELS = 8, 2, 12
 
 
 @dataclass(eq=False)
@@ -43,7 +43,9 @@ class Frame:
         """Whether the two differ only by noise."""
         if self.original != other.original:
             return False
-        return bool(np.abs(self.squares.astype(np.int16) - other.squares).max() <= NOISE_LEVELS)
+        changes = np.abs(self.squares.astype(np.int16) - other.squares)
+        noise = 4 * np.percentile(changes, 90)  # beyond the largest of as many normal draws
+        return bool(changes.max() <= min(FEWEST_LEVELS + noise, MOST_LEVELS))
 
     def paired_with(self, second: "Frame") -> Pictures:
         """The patches of a pair. They are made once."""

@@ -10,8 +10,9 @@ from qwen25_omni_neuron.inputs.video.pairing import Pair, pair_up, thinned
 from qwen25_omni_neuron.serving.realtime.items import FrameItem, Item, TurnItem
 from qwen25_omni_neuron.serving.realtime.state import SessionState
 
-# Pictures of one size are a camera's from the third in a row, with this much sound between each two.
-LEAST_GAP_MS, MOST_GAP_MS, CAMERA_STREAK = 250, 5000, 3
+# Pictures of one size are a camera's once they have come at three moments, with no other item between them.
+# Each moment is at least LEAST_GAP_MS of sound after the one before.
+LEAST_GAP_MS, MOST_GAP_MS, CAMERA_MOMENTS = 250, 5000, 3
 VIDEO_SHARE = 3 / 8  # of the context, for one turn's frames
 
 _TAKEN_FOR_A_CAMERA = (
@@ -19,6 +20,32 @@ _TAKEN_FOR_A_CAMERA = (
     "newest is kept. To keep a picture, give its item a text part too."
 )
 _THINNED = "To fit the context, this turn's video has fewer frames a second than were sent."
+_RESIZED = "The frames changed their size, so this turn's video has only those that came after that."
+
+
+class _Cadence:
+    """Judges by their sizes and times whether pictures come from a camera."""
+
+    def __init__(self) -> None:
+        self._last: FrameItem | None = None
+        self._after: str | None = None  # the id of the other item that came before it
+        self.moments = self._moment_ms = 0
+
+    @property
+    def is_camera(self) -> bool:
+        return self.moments >= CAMERA_MOMENTS
+
+    def note(self, item: FrameItem, after: str | None) -> FrameItem | None:
+        """Returns the picture before this one, if the two may be one camera's."""
+        last, is_next = self._last, self.is_camera or after == self._after
+        self._last, self._after = item, after
+        is_alike = last and last.frame.original == item.frame.original
+        if not (last and is_next and is_alike and item.at_ms - last.at_ms <= MOST_GAP_MS):
+            self.moments, self._moment_ms = 1, item.at_ms
+            return None
+        if item.at_ms - self._moment_ms >= LEAST_GAP_MS:
+            self.moments, self._moment_ms = self.moments + 1, item.at_ms
+        return last
 
 
 class Camera:
@@ -28,9 +55,9 @@ class Camera:
         self._conversation = state.conversation
         self.budget = int(state.service.info.max_model_len * VIDEO_SHARE)  # tokens, for one turn's frames
         self._loose: list[FrameItem] = []  # no turn has taken them, and no reply has followed them
-        self._last: FrameItem | None = None  # the last that came
         self._shown: FrameItem | None = None  # the last that was added as a picture
-        self._streak, self._thinned_at = 0, -1
+        self._cadence = _Cadence()
+        self._losses: dict[str, int] = {}  # each warning of frames that were dropped, and when that last was
 
     def add(self, item: FrameItem, start_ms: int, pause_ms: int | None) -> bool:
         """Adds a camera's frame to the conversation. For any other picture, it only returns False.
@@ -38,16 +65,22 @@ class Camera:
         `start_ms` is the earliest at which the present turn starts. If it may have ended at `pause_ms`, its
         reply is under way, so what the model sees of it must not change.
         """
-        is_paused = pause_ms is not None
-        self._count(item)
+        is_paused, cadence, items = pause_ms is not None, self._cadence, self._conversation.items
+        was_camera = cadence.is_camera
+        before = cadence.note(
+            item, next((each.id for each in items[::-1] if not isinstance(each, FrameItem)), None)
+        )
         self._settle()
-        is_repeat = self._streak > 1 and self._repeats_the_scene(item, is_paused)
-        if self._streak < CAMERA_STREAK and not is_repeat:
-            self._loose.append(item)
+        is_repeat = cadence.moments > 1 and self._repeats_the_scene(item, is_paused)
+        if not cadence.is_camera and not is_repeat:
+            if before and before.at_ms == item.at_ms:  # photos that were sent together
+                self._loose = [each for each in self._loose if each is not before]
+            else:
+                self._loose.append(item)
             self._shown = item
             return False
         item.is_from_camera = True
-        item.warnings = [_TAKEN_FOR_A_CAMERA] if self._streak == CAMERA_STREAK else []
+        item.warnings = [_TAKEN_FOR_A_CAMERA] if cadence.is_camera and not was_camera else []
         self._conversation.insert(item)
         if is_repeat:
             self._keep_the_scene(item, start_ms, is_paused)
@@ -62,8 +95,8 @@ class Camera:
             self._shown = item
         frames, pairs = self._pairs(start_ms, math.inf)
         kept = self._within(self.budget, frames, pairs)
-        if len(kept) < len(pairs) and not is_paused:
-            self._thinned_at = item.at_ms
+        if not is_paused:
+            self._note_losses(item, start_ms, is_thinned=len(kept) < len(pairs))
         seen = [each for each in frames if pause_ms is not None and each.at_ms <= pause_ms]
         self._drop_hidden(but=[*seen, *_frames_of(kept, frames)])
         return True
@@ -80,8 +113,10 @@ class Camera:
         kept = self._within(budget, frames, pairs)
         chosen = _frames_of(kept, frames)
         turn.frames = chosen if len(chosen) > 1 else []
-        if (self._thinned_at > turn.start_ms or len(kept) < len(pairs)) and _THINNED not in turn.warnings:
-            turn.warnings.append(_THINNED)
+        warnings = [text for text, at_ms in self._losses.items() if at_ms > turn.start_ms]
+        warnings += [_THINNED] * (len(kept) < len(pairs))
+        warnings += [_TAKEN_FOR_A_CAMERA] * any(not each.is_from_camera for each in turn.frames)
+        turn.warnings = list(dict.fromkeys([*turn.warnings, *warnings]))
         replaced = self._replaced_by(turn)
         return [*(item for item in self._conversation.items if item not in replaced), turn]
 
@@ -92,13 +127,12 @@ class Camera:
         self._drop_hidden(but=turn.frames)
         self._loose = []
 
-    def _count(self, item: FrameItem) -> None:
-        last, self._last = self._last, item
-        # A camera that is known may go on while no sound comes, as between the turns of push-to-talk.
-        least = 0 if self._streak >= CAMERA_STREAK else LEAST_GAP_MS
-        is_alike = last is not None and last.frame.original == item.frame.original
-        follows = last is not None and is_alike and least <= item.at_ms - last.at_ms <= MOST_GAP_MS
-        self._streak = self._streak + 1 if follows else 1
+    def _note_losses(self, item: FrameItem, start_ms: int, is_thinned: bool) -> None:
+        hidden = (each for each in self._loose if not each.is_shown and each.at_ms >= start_ms)
+        if any(each.frame.original != item.frame.original for each in hidden):
+            self._losses[_RESIZED] = item.at_ms
+        if is_thinned:
+            self._losses[_THINNED] = item.at_ms
 
     def _settle(self) -> None:
         """Lets go of frames that were deleted, and of pictures that a reply may have been about."""
@@ -119,7 +153,7 @@ class Camera:
         """Drops a repeat. The frame that it repeats takes its time, if that brings it into the turn."""
         assert self._shown
         self._conversation.drop([repeat])
-        self._shown.is_from_camera |= self._streak >= CAMERA_STREAK
+        self._shown.is_from_camera |= self._cadence.is_camera
         if self._loose[-1:] == [self._shown] and self._shown.at_ms < start_ms and not is_paused:
             self._shown.at_ms = repeat.at_ms
 
@@ -128,7 +162,9 @@ class Camera:
         frames = [each for each in self._loose if start_ms <= each.at_ms <= end_ms]
         newest = ([each for each in frames if each.is_from_camera] or frames)[-1:]
         sizes = [(each.frame.original, each.frame.grid) for each in newest]
-        frames = [each for each in frames if (each.frame.original, each.frame.grid) in sizes]
+        # While no sound comes, as between the turns of push-to-talk, each frame outdates the one before.
+        by_time = {each.at_ms: each for each in frames if (each.frame.original, each.frame.grid) in sizes}
+        frames = list(by_time.values())
         return frames, pair_up([each.at_ms - start_ms for each in frames])
 
     def _within(self, budget: int, frames: list[FrameItem], pairs: list[Pair]) -> list[Pair]:

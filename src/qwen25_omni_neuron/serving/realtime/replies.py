@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, FrameItem, Item, ResultItem
 from qwen25_omni_neuron.serving.realtime.new_items import InputItem, ItemReference
 from qwen25_omni_neuron.serving.realtime.reading import read_item
 from qwen25_omni_neuron.serving.realtime.response import Response
@@ -166,7 +166,12 @@ class Replies:
         for index, new in enumerate(given):
             place = f"response.input[{index}]"
             if isinstance(new, ItemReference):
-                items.append(state.conversation.find(new.id, "reference", f"{place}.id"))
+                items.append(found := state.conversation.find(new.id, "reference", f"{place}.id"))
+                if isinstance(found, FrameItem) and not found.is_shown:
+                    message = (
+                        "This item is a frame of a turn's video. Name that turn's item, once it is committed."
+                    )
+                    raise HttpError(400, "item_reference_invalid_item_id", message, f"{place}.id")
                 continue
             item = await read_item(state.service, new, state.settings.audio.input.wire_format, place)
             if isinstance(item, ResultItem):

@@ -36,6 +36,7 @@ def test_the_camera_gives_two_frames_a_second_and_all_fits_a_phone(tab, script):
     assert moments == pytest.approx(sorted({round(each) for each in moments}), abs=0.25)
     for control in (camera, tab.locator("#screen"), tab.locator("#end"), tab.get_by_role("status")):
         expect(control).to_be_in_viewport(ratio=1)
+    assert camera.bounding_box()["y"] == tab.locator("#end").bounding_box()["y"]
 
     camera.press("Space")
     assert tab.evaluate("tracks.map((track) => track.readyState)") == ["live", "ended"]

@@ -145,6 +145,12 @@ def test_a_folder_without_the_model_stops_the_start(tmp_path, content):
         load_smart_turn(str(tmp_path))
 
 
+def test_the_file_itself_will_do_and_a_missing_folder_is_named(tmp_path):
+    assert load_smart_turn(str(SMART_TURN / FILE))
+    with pytest.raises(InputError, match="nope, which is no folder here"):
+        load_smart_turn(str(tmp_path / "nope"))
+
+
 def test_none_asks_no_hub():
     with patch.object(smart_turn, "SmartTurn", side_effect=AssertionError):
         assert load_smart_turn("none") is None

@@ -4,6 +4,7 @@ import gc
 import io
 import time
 from contextlib import suppress
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -107,7 +108,7 @@ def test_a_still_scene_costs_one_picture_however_many_turns_it_lasts(server, see
             film(call, steady_sound(3), images, prefix)
             call.commit()
             call.respond()
-        assert [each for each in held_ids(call) if not each.startswith("item")] == ["a0"]
+        assert frames_held(call) == ["a0"]
     assert kinds(seen[1]) == ["image", "audio", "text", "audio"]
 
 
@@ -134,8 +135,11 @@ def test_one_changed_digit_on_a_screen_is_a_new_frame(server):
         part = {"type": "image", "image": file.getvalue(), "max_pixels": SMALL_PIXELS}
         return server.service.omni.engine.model.prompts.read_still(part, SMALL_PIXELS, None).frame
 
-    assert screen("Total: 13").looks_like(screen("Total: 13"))
-    assert not screen("Total: 13").looks_like(screen("Total: 18"))
+    screens = [screen(f"Total: 1{digit}0") for digit in (*range(10), 0)]
+    alike = [
+        (one, other) for one, other in combinations(range(11), 2) if screens[one].looks_like(screens[other])
+    ]
+    assert alike == [(0, 10)]
 
 
 def test_between_turns_only_the_newest_frame_is_kept_and_the_client_is_told(server, seen):
@@ -148,7 +152,7 @@ def test_between_turns_only_the_newest_frame_is_kept_and_the_client_is_told(serv
         call.write("What is this?")
         call.respond()
         film(call, silence(2), SCENES[10:14], "g")
-        assert [each for each in held_ids(call) if not each.startswith("item")] == ["f9", "g3"]
+        assert frames_held(call) == ["f9", "g3"]
     assert "only the newest is kept" in warning and kinds(seen[0]) == ["image", "text"]
 
 
@@ -258,6 +262,61 @@ def test_the_model_sees_exactly_the_pictures_that_the_client_is_left_with(
     pairs = [pair for part in parts if "video" in part for pair in part["video"].measured.pairs]
     frames = {frame for pair in pairs for frame in (pair.func.__self__, *pair.args)}
     assert len(frames) + sum("image" in part for part in parts) == len(held)
+
+
+def frames_held(call):
+    return [each for each in held_ids(call) if not each.startswith("item")]
+
+
+def test_a_fast_camera_is_thinned_and_pushes_out_no_words(server):
+    with realtime_call(server, output_modalities=["text"]) as call:
+        words = call.write("Remember this")["id"]
+        film(call, silence(2.4), SCENES, fps=10)
+        assert held_ids(call) == [words, "f21", "f23"]  # a turn that began now would begin with f21
+
+
+def test_a_push_to_talk_video_begins_with_the_frame_at_the_press(server):
+    with realtime_call(server, **TEXT) as call:
+        film(call, steady_sound(2), SCENES[:4])
+        call.send("conversation.item.delete", item_id=call.commit()["item"]["id"])
+        for index in range(4, 8):
+            show(call, SCENES[index], f"idle{index}")
+        assert frames_held(call) == ["idle7"]
+        film(call, steady_sound(1), SCENES[8:10], "g")
+        call.commit()
+        assert frames_held(call) == ["g0", "g1"]
+
+
+def test_screenshots_of_one_size_are_no_camera_turn_by_turn_or_together(server, configure):
+    configure(max_pixels=SMALL_PIXELS)
+    with realtime_call(server, **TEXT) as call:
+        for number, count in enumerate((1, 1, 1, 3)):
+            for index in range(count):
+                show(call, SCENES[3 * number + index], f"shot{number}_{index}")
+            call.sync()
+            assert "warnings" not in call.commit(steady_sound(1))
+        for index in range(2):
+            show(call, SCENES[14 + index], f"together{index}")
+        call.play(silence(0.5))
+        film(call, steady_sound(2), SCENES[20:])  # and then a camera of the same size
+        call.commit()
+        assert len(frames_held(call)) == 6 + 2 + 4
+
+
+def test_a_turn_tells_of_two_pictures_that_became_a_video_and_of_a_change_of_size(server):
+    with realtime_call(server, **TEXT) as call:
+        film(call, steady_sound(1), SCENES[:2])
+        assert "become its video" in call.commit()["warnings"][0]
+        reference = {"conversation": "none", "input": [{"type": "item_reference", "id": "f0"}]}
+        assert "frame of a turn's video" in call.refusal("response.create", response=reference)["message"]
+        film(
+            call,
+            steady_sound(4),
+            [*SCENES[2:6], *(each.rotate(90, expand=True) for each in SCENES[6:10])],
+            "g",
+        )
+        (warning,) = call.commit()["warnings"]
+        assert frames_held(call)[-5:] == ["f1", "g4", "g5", "g6", "g7"] and "changed their size" in warning
 
 
 def test_high_detail_gives_a_frame_its_size_in_a_file(server, seen, configure):
