@@ -83,7 +83,8 @@ class Caller:
         self._send(self._speech(text))
 
     def _speech(self, text):
-        wav = subprocess.run(["espeak-ng", "--stdout", text], capture_output=True, check=True).stdout
+        # -z leaves out the final pause, which is long enough to end a turn before the caller means to.
+        wav = subprocess.run(["espeak-ng", "-z", "--stdout", text], capture_output=True, check=True).stdout
         samples, rate = soundfile.read(io.BytesIO(wav), dtype="int16")
         return soxr.resample(samples, rate, RATE).tobytes()
 

@@ -294,7 +294,9 @@ def test_a_replica_dies_under_load(command, http, omni, calls):
         else:
             assert text == expected[question]
     assert {fate(call) for call in calls} - {None} == {"replica_died"}
-    eventually(lambda: len(by_replica(url).keys() - {victim}) == 2)
+    eventually(
+        lambda: len(by_replica(url).keys() - {victim}) == 2, progressing=lambda: wants_the_cpu(process)
+    )
     assert outcome(http, questions[0], False) == (expected[questions[0]], None)
 
 
