@@ -1,5 +1,6 @@
 """Watches the graph calls of a loaded Omni."""
 
+import gc
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -46,6 +47,12 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def live_instances(kind):
+    gc.collect()
+    # Not gc.get_objects(): holding a tuple that another thread is building raises SystemError there.
+    return sum(type(each) is kind for each in gc.get_referrers(kind))
 
 
 def is_idle(omni):

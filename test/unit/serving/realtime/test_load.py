@@ -1,6 +1,5 @@
 """Many sessions at once, some of which are cut at random."""
 
-import gc
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import pytest
 from qwen25_omni_neuron.serving.realtime.session import Session
 from support.realtime import PUSH_TO_TALK, RATE, realtime_call, sound_of, text_of
 from support.serving import drop, open_sessions, socket_of
-from support.spying import is_idle, wait_until
+from support.spying import is_idle, live_instances, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -41,11 +40,6 @@ def converse(server, number, cut_after=None, together=None):
     return text_of(events), np.frombuffer(sound_of(events), "<i2").astype(int)
 
 
-def live_sessions():
-    gc.collect()
-    return sum(type(each) is Session for each in gc.get_objects())
-
-
 def test_32_sessions_stay_apart_and_leave_nothing_behind(server):
     service, chance, resident = server.service, random.Random(0), []
     alone = [converse(server, number) for number in range(SESSIONS)]
@@ -62,7 +56,7 @@ def test_32_sessions_stay_apart_and_leave_nothing_behind(server):
                 # A batch adds in another order, which can round a sample the other way.
                 np.testing.assert_allclose(result[1], alone[number][1], rtol=0, atol=1)
         wait_until(lambda: not open_sessions(service) and not service.demand and is_idle(service.omni))
-        wait_until(lambda: not live_sessions())
+        wait_until(lambda: not live_instances(Session))
         resident.append(psutil.Process().memory_info().rss >> 20)
     print("MiB after each round:", resident)
     assert resident[-1] - resident[1] < 32, resident

@@ -1,6 +1,5 @@
 """A camera's frames: what the model sees of them, and what the client is told."""
 
-import gc
 import io
 import time
 from contextlib import suppress
@@ -30,7 +29,7 @@ from support.realtime import (
     spoken,
     text_of,
 )
-from support.spying import wait_until
+from support.spying import live_instances, wait_until
 
 SCENES = [scene(seed) for seed in range(24)]
 QUESTION = "And what about tomorrow?"
@@ -347,10 +346,6 @@ def test_a_camera_in_an_empty_room_does_not_keep_the_call(server, configure):
 
 @pytest.mark.slow
 def test_a_call_of_ten_minutes_keeps_its_newest_words_in_flat_memory(server):
-    def frames_alive():
-        gc.collect()
-        return sum(type(each) is Frame for each in gc.get_objects())
-
     exchange = np.concatenate([silence(8), spoken(QUESTION), silence(20)])[: 20 * RATE]
     alive = []
     with realtime_call(server, output_modalities=["text"]) as call:
@@ -358,8 +353,8 @@ def test_a_call_of_ten_minutes_keeps_its_newest_words_in_flat_memory(server):
             film(call, exchange, [SCENES[index % 23] for index in range(40)], f"turn{number}_")
             while len(of_type(call.log, "response.done")) <= number:
                 call.receive()
-            alive += [frames_alive()] if number % 5 == 4 else []
+            alive += [live_instances(Frame)] if number % 5 == 4 else []
             assert len(held_ids(call)) < 40
         done = of_type(call.log, "response.done")
     assert [each["response"]["status"] for each in done] == ["incomplete"] * 30
-    assert max(alive) < 16
+    assert 0 < max(alive) < 16
