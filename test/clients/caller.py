@@ -58,7 +58,7 @@ class Caller:
         )
 
     async def film(self, send_frame):
-        """Speaks with a frame before each second, which is as often as these clients send one."""
+        """Speaks with a frame after each second, which is as often as these clients send one."""
         sound = self._speech("What am I holding in my hand and what colour is it now as I turn it round?")
         for second, start in enumerate(range(0, len(sound), 2 * RATE)):
             self._send(sound[start : start + 2 * RATE])

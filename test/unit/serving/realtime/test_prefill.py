@@ -92,7 +92,8 @@ def test_frames_are_encoded_and_prefilled_as_they_come(server, prefills, configu
         def has_caught_up():
             call.send("input_audio_buffer.append", audio="")
             last = prefills[-1][-1]["content"][0] if prefills else {}
-            return "video" in last and last["video"].extent.sound_tokens == 100
+            extent = last["video"].extent if "video" in last else None
+            return extent and (extent.grid[0], extent.sound_tokens) == (4, 100)
 
         wait_until(has_caught_up)
         show(call, images[8], "last")

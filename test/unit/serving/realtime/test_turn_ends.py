@@ -43,7 +43,7 @@ def wait_after(call, sound):
 def test_a_finished_sentence_ends_soon_and_an_unfinished_one_gets_its_rest(server):
     with realtime_call(server, audio=semantic()) as call:
         assert "warnings" not in call.log[-1]
-        assert wait_after(call, spoken(FINISHED)) <= 300
+        assert wait_after(call, spoken(FINISHED)) == 256
         call.play(silence(0.5), spoken(UNFINISHED), silence(3), spoken(FINISHED), silence(4.2))
         assert len(times(call.sync())) == 1
 
