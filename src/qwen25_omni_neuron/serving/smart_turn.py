@@ -28,8 +28,8 @@ class SmartTurn:
 
     def __init__(self, source: str) -> None:
         """`source` is the model's file, its folder, or a name on the hub."""
-        path = Path(source, FILE) if Path(source).is_dir() else Path(source)
-        self._model = open_onnx(path if Path(source).exists() else Path(hf_hub_download(source, FILE)))
+        path = Path(source if Path(source).exists() else hf_hub_download(source, FILE))
+        self._model = open_onnx(path / FILE if path.is_dir() else path)
         self._mels = WhisperFeatureExtractor(chunk_length=HEARD_SECONDS)
         self._chance(np.zeros(RATE, np.float32), RATE)  # a wrong file fails now, and not in a call
 
