@@ -3,6 +3,7 @@
 import logging
 import os
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 from qwen25_omni_neuron import Omni, compile_model
 from qwen25_omni_neuron.backends.catalog import BACKENDS
+from qwen25_omni_neuron.engine.pacing.timings import Timings
 from qwen25_omni_neuron.progress import log
 from qwen25_omni_neuron.standin import write_standin
 from support.builds import SMALL
@@ -109,8 +111,18 @@ def trained_standin(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def instant_machine():
+    """The engine keeps no timing, so it holds no sound back, however slow or busy this machine is.
+
+    This lasts the whole run, since an engine can finish a call between two tests. It yields the real method.
+    """
+    note = Timings.note
+    with patch.object(Timings, "note", lambda *_: None):
+        yield note
+
+
 @pytest.fixture(autouse=True)
-def instant_machine(request, monkeypatch):
-    """The engine keeps no timing, so it holds no sound back, however slow or busy this machine is."""
-    if not request.node.get_closest_marker("paced"):
-        monkeypatch.setattr("qwen25_omni_neuron.engine.pacing.timings.Timings.note", lambda *_: None)
+def timings_if_paced(request, monkeypatch, instant_machine):
+    if request.node.get_closest_marker("paced"):
+        monkeypatch.setattr(Timings, "note", instant_machine)
