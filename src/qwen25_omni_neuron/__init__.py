@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.api.async_omni import AsyncOmni
     from qwen25_omni_neuron.api.omni import Omni
     from qwen25_omni_neuron.compilation.compiling import compile_model
-    from qwen25_omni_neuron.engine.outputs import AudioChunk, Reply, TextDelta, ToolCall, ToolCallDelta
+    from qwen25_omni_neuron.engine.outputs import (
+        AudioChunk,
+        Reply,
+        Score,
+        Scores,
+        TextDelta,
+        ToolCall,
+        ToolCallDelta,
+    )
     from qwen25_omni_neuron.inputs.embeddings.file import Embedding
     from qwen25_omni_neuron.inputs.messages.types import Messages
     from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
@@ -28,6 +36,8 @@ __all__ = [
     "Omni",
     "OmniError",
     "Reply",
+    "Score",
+    "Scores",
     "TextDelta",
     "TokenCount",
     "ToolCall",
@@ -53,6 +63,8 @@ _HOMES = {
     "ToolCall": "engine.outputs",
     "ToolCallDelta": "engine.outputs",
     "AudioChunk": "engine.outputs",
+    "Score": "engine.outputs",
+    "Scores": "engine.outputs",
     "Embedding": "inputs.embeddings.file",
     "Messages": "inputs.messages.types",
     "TokenCount": "inputs.prompt.counts",

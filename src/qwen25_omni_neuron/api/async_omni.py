@@ -2,25 +2,35 @@
 
 import asyncio
 import os
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from copy import copy
 from functools import partial
 from typing import Any, Self, Unpack, cast
 
 from qwen25_omni_neuron.api.client import Client
+from qwen25_omni_neuron.api.lanes import run_in_lanes
 from qwen25_omni_neuron.api.stream import AsyncQueue, AsyncStream
 from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.options import Options, RequestOptions, SpeechOptions, speech_options
-from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.engine.options import (
+    Options,
+    RequestOptions,
+    ScoreOptions,
+    SpeechOptions,
+    score_options,
+    speech_options,
+)
+from qwen25_omni_neuron.engine.outputs import Reply, Scores
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
+from qwen25_omni_neuron.inputs.prompt.choices import Choices
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.types import Prompt
 from qwen25_omni_neuron.progress import Progress
-from qwen25_omni_neuron.transcription.lanes import run_in_lanes
 from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import request_for, sample_file
 from qwen25_omni_neuron.transcription.task import TranscriptionOptions, checked_task
@@ -101,6 +111,28 @@ class AsyncOmni(Client):
         return AsyncStream(
             self, request, events, partial(self._wire_chat, request, prompt, options, exact_speech)
         )
+
+    async def score(
+        self, messages: Messages, choices: Sequence[str], **options: Unpack[ScoreOptions]
+    ) -> Scores:
+        """Returns, in order, how likely each choice is as the start of the reply."""
+        self.engine.check_open()  # before a thread is used, since a forked child has none
+        began, checked = time.perf_counter(), score_options(options)
+        prompt, read = await asyncio.to_thread(self._prompt_and_choices, messages, choices, checked)
+        return cast(Scores, await anext(self.score_prompt(prompt, read, checked, began=began)))
+
+    def score_prompt(
+        self, prompt: Prompt, choices: Choices, options: Options, *, began: float
+    ) -> AsyncStream:
+        """The same as `stream_prompt`, for `score`. The one event is the `Scores`."""
+        events = AsyncQueue()
+        request = Request(events.put, began)
+
+        async def prepare() -> None:
+            await _wait(self._load_for_chat(request, prompt, options))
+            await asyncio.to_thread(pipelines.score, request, self.engine.model, prompt, choices, options)
+
+        return AsyncStream(self, request, events, prepare)
 
     async def prefill_prompt(self, prompt: Prompt, options: Options, session: str) -> None:
         """Computes a prompt in the device's idle time, so that a later one of the `session` can reuse it."""

@@ -14,6 +14,7 @@ from qwen25_omni_neuron.engine.stages.talker import passage_limit
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
+from qwen25_omni_neuron.inputs.prompt.choices import Choices, read_choices
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.script.passages import Script, build_script
@@ -48,6 +49,7 @@ class Client:
             "speaking": options.voice is not None and not options.exact_prompt,
             "max_new_tokens": options.max_new_tokens,
             "tools": options.tools,
+            "continuing": options.continue_final_message,
         }
 
     def _preload(self, preload: bool | None) -> list[Future[Any]]:
@@ -57,6 +59,12 @@ class Client:
 
     def _prompt(self, messages: Messages, options: Options) -> Prompt:
         return self.engine.model.prompts.build(messages, **self.prompt_options(options))
+
+    def _prompt_and_choices(self, messages: Messages, given: Any, options: Options) -> tuple[Prompt, Choices]:
+        choices = read_choices(given, self.engine.model.prompts.tokenize)
+        options.max_new_tokens = choices.longest
+        with choices.needing_room():
+            return self._prompt(messages, options), choices
 
     def _count(self, messages: Messages, options: Options) -> TokenCount:
         return self.engine.model.prompts.count(messages, **self.prompt_options(options))

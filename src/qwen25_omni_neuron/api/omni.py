@@ -2,7 +2,7 @@
 
 import os
 import queue
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, Unpack, cast
@@ -12,8 +12,15 @@ from qwen25_omni_neuron.api.stream import Stream
 from qwen25_omni_neuron.backends.protocol import Chips
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.options import Options, RequestOptions, SpeechOptions, speech_options
-from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.engine.options import (
+    Options,
+    RequestOptions,
+    ScoreOptions,
+    SpeechOptions,
+    score_options,
+    speech_options,
+)
+from qwen25_omni_neuron.engine.outputs import Reply, Scores
 from qwen25_omni_neuron.engine.request import Request, Sink
 from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
@@ -102,6 +109,15 @@ class Omni(Client):
             lambda index: (todo[index], checked), results.__setitem__, len(todo), "Answering", "conversations"
         )
         return [results[index] for index in range(len(todo))]
+
+    def score(self, messages: Messages, choices: Sequence[str], **options: Unpack[ScoreOptions]) -> Scores:
+        """Returns, in order, how likely each choice is as the start of the reply."""
+        events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        request, checked = Request(events.put), score_options(options)
+        prompt, read = self._prompt_and_choices(messages, choices, checked)
+        _wait(self._load_for_chat(request, prompt, checked))
+        pipelines.score(request, self.engine.model, prompt, read, checked)
+        return cast(Scores, next(self._submitted(request, events)))
 
     def transcribe(self, audio: Any, **options: Unpack[TranscriptionOptions]) -> Transcript:
         """Transcribes or translates a recording of any length, and keeps every slot busy.

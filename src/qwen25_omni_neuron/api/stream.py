@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from qwen25_omni_neuron.api.client import Client
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, TextDelta, ToolCallDelta
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, PromptLogprobs, TextDelta, ToolCallDelta
 from qwen25_omni_neuron.engine.request import ADMITTED, Request
 from qwen25_omni_neuron.errors import OmniError
 
@@ -22,7 +22,7 @@ class _Reader:
         if isinstance(event, AudioChunk):
             self._request.samples_read += len(event.audio)
             self._client.engine.wake()
-        elif not isinstance(event, TextDelta | ToolCallDelta):
+        elif not isinstance(event, TextDelta | ToolCallDelta | PromptLogprobs):
             self.close()
         if isinstance(event, OmniError):
             raise event

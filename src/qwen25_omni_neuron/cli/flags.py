@@ -130,7 +130,8 @@ service_flags = combined(
 
 request_flags = combined(
     click.option("--speak", metavar="OUT.wav", help="Speak into this file, or with - stream to a player."),
-    *(request_flag(name) for name in OPTIONS if name not in SCOPE_OPTIONS),  # a command has one user
+    # A command has one user. Only `run` can be given a last message to continue.
+    *(request_flag(name) for name in OPTIONS if name not in (*SCOPE_OPTIONS, "continue_final_message")),
 )
 
 max_model_len_flag = partial(

@@ -12,6 +12,7 @@ from qwen25_omni_neuron.errors import InputError
 MAX_SPEECH_TOKENS = 4096
 CODES_A_SECOND = 50
 STEPS = 4  # in a Talker call that draws its own codes. It divides the 12 codes of a DiT block.
+MAX_ALTERNATIVES = 20  # the likeliest tokens that a request may ask for, beside each of its own
 SHORT_CACHE = 2048  # a decoder also has graphs that read only this much of its cache
 
 Pairs = tuple[tuple[int, int], ...]
@@ -30,6 +31,7 @@ class Buckets:
     audio: tuple[int, ...]  # chunks of 2 s
     dit: tuple[int, ...]  # blocks of 24 mel frames
     # These kinds are optional. Their graphs only save calls, so a build may have none.
+    thinker_scores: Pairs = ()  # (chunk length, cache length), for the log probabilities of given tokens
     talker_steps: Pairs = ()  # (batch, cache length), for several codes a call
     dit_steps: Pairs = ()  # (blocks, evaluations a call)
 

@@ -25,6 +25,7 @@ from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.components.vocoder import graph as vocoder_graph
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.components.vocoder.windowed import WindowedVocoder
+from qwen25_omni_neuron.engine.cache.scores import ScoreCache
 from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
 from qwen25_omni_neuron.engine.weights import Weights
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
@@ -84,6 +85,7 @@ class Model:
         self.media_cache = LRUCache[tuple[bytes, bytes], Any](
             MEDIA_CACHE_BYTES, getsizeof=lambda rows: rows.nbytes
         )
+        self.score_cache = ScoreCache()
         self._loads: dict[str, Future[Any]] = {}
         self._starting, self._loading = threading.Lock(), threading.Lock()
         self._closed = False

@@ -7,6 +7,7 @@ from numbers import Integral
 from types import SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
+from qwen25_omni_neuron.components.buckets import MAX_ALTERNATIVES
 from qwen25_omni_neuron.engine.cache.scope import Scope
 from qwen25_omni_neuron.engine.json_options import (
     callable_functions,
@@ -112,7 +113,9 @@ class RequestOptions(TypedDict, total=False):
     logprobs: Annotated[bool | None, Option("Give the log probability of each token.", bool, False)]
     top_logprobs: Annotated[
         int | None,
-        Option("With logprobs, also give this many likeliest tokens at each step.", int, 0, most=20),
+        Option(
+            "With logprobs, also give this many likeliest tokens at each step.", int, 0, most=MAX_ALTERNATIVES
+        ),
     ]
     ignore_eos: Annotated[bool | None, Option("Go on past the end token, to the token limit.", bool, False)]
     response_format: Annotated[
@@ -148,6 +151,9 @@ class RequestOptions(TypedDict, total=False):
         bool | None,
         Option("With a voice, keep the messages as given, without Qwen's system prompt.", bool, False),
     ]
+    continue_final_message: Annotated[
+        bool | None, Option("Go on with the text of the last message, in place of a new turn.", bool, False)
+    ]
     use_audio_in_video: Annotated[
         bool | None, Option("Listen to each video's sound. By default, wherever it can be heard.", bool)
     ]
@@ -170,7 +176,19 @@ class SpeechOptions(TypedDict, total=False):
     seed: int | None
 
 
-SPEECH_OPTIONS = tuple(SpeechOptions.__annotations__)
+class ScoreOptions(TypedDict, total=False):
+    """Those of `RequestOptions` that shape a prompt or say whose cache it uses. `score` takes them."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    continue_final_message: bool | None
+    use_audio_in_video: bool | None
+    user: str | None
+    safety_identifier: str | None
+    prompt_cache_key: str | None
+    cache_salt: str | None
+
+
+SPEECH_OPTIONS, SCORE_OPTIONS = tuple(SpeechOptions.__annotations__), tuple(ScoreOptions.__annotations__)
 OPTIONS: dict[str, Option] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(RequestOptions, include_extras=True).items()
 }
@@ -196,6 +214,9 @@ def our_name_for(name: str) -> str | None:
 class Options(SimpleNamespace):
     """The checked value of each of `RequestOptions`, as attributes."""
 
+    # With `logprobs`, a text completion also scores its end token and, if it is echoed, its prompt.
+    scores_end_token = scores_prompt = False
+
     def __init__(self, **given: Any) -> None:
         for name in given.keys() - OPTIONS.keys():
             if ours := our_name_for(name):
@@ -212,6 +233,10 @@ class Options(SimpleNamespace):
         """Whom the request shares cached rows with. `session` names a live conversation."""
         names = (getattr(self, name) for name in SCOPE_OPTIONS)
         return Scope.of(*names, session, is_one_conversation=session is not None)
+
+    def text_limit(self, room: int) -> int:
+        """The most tokens that the reply may have, after a prompt that leaves `room` for so many."""
+        return self.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, room)
 
     @property
     def warnings(self) -> list[str]:
@@ -241,6 +266,13 @@ def speech_options(given: Mapping[str, Any]) -> Options:
     for name in given:
         check_choice("option", name, SPEECH_OPTIONS)
     return Options(**{**given, "voice": DEFAULT_VOICE} if given.get("voice") is None else given)
+
+
+def score_options(given: Mapping[str, Any]) -> Options:
+    """Checks the options of `score`."""
+    for name in given:
+        check_choice("option", name, SCORE_OPTIONS)
+    return Options(**given)
 
 
 def _checked_strings(name: str, value: Any) -> tuple[str, ...]:

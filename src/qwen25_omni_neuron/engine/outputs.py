@@ -109,7 +109,43 @@ class AudioChunk:
     sample_rate: int
 
 
+@dataclass(frozen=True, eq=False)
+class PromptLogprobs:
+    """The first event of a request that scores its prompt."""
+
+    scores: np.ndarray  # for each token but the first, as in the Thinker's `empty_scores`
+
+
 Event = TextDelta | ToolCallDelta | AudioChunk | Reply
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely one choice is."""
+
+    choice: str
+    logprob: float  # the natural log of the probability that the reply starts with it
+    probability: float  # among the choices, so those of a request add up to 1
+
+
+class Scores(list[Score]):
+    """A `Score` for each choice, in the order in which they were given."""
+
+    def __init__(
+        self, scores: Sequence[Score], usage: Usage, warnings: list[str], timings: dict[str, float]
+    ) -> None:
+        super().__init__(scores)
+        self.usage, self.warnings, self.timings = usage, warnings, timings
+
+    @property
+    def best(self) -> Score:
+        """The most probable choice."""
+        return max(self, key=lambda each: each.probability)
+
+    def as_json(self) -> dict[str, Any]:
+        """The scores, the best choice, the usage and the warnings."""
+        scores, usage = list(map(asdict, self)), asdict(self.usage)
+        return {"scores": scores, "best": self.best.choice, "usage": usage, "warnings": self.warnings}
 
 
 def count_usage(prompts: Sequence[Prompt], cached: int, text: int, codes: int) -> Usage:

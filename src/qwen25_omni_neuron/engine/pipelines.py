@@ -17,18 +17,21 @@ from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.outputs import NO_SOUND, FinishReason, Reply, count_usage
+from qwen25_omni_neuron.engine.outputs import NO_SOUND, FinishReason, Reply, Score, Scores, count_usage
 from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.request import Request, Stage
+from qwen25_omni_neuron.engine.sampling.logprobs import probabilities
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.stages.dictation import dictate, read_through
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt, encode_all, row_ids_of
 from qwen25_omni_neuron.engine.stages.passages import Passage, Passages, ReplyCutter
 from qwen25_omni_neuron.engine.stages.prefill import fill_caches
+from qwen25_omni_neuron.engine.stages.scoring import score_choices, score_prompt
 from qwen25_omni_neuron.engine.stages.talker import speech_rows, talk_through
 from qwen25_omni_neuron.engine.stages.thinker import text_limit, think
 from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform, plan_pieces
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
+from qwen25_omni_neuron.inputs.prompt.choices import Choices
 from qwen25_omni_neuron.inputs.prompt.media import Measured
 from qwen25_omni_neuron.inputs.script.passages import Script
 from qwen25_omni_neuron.inputs.types import Encoded, Prompt, encoder_of
@@ -50,12 +53,18 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
     row_ids, most_rows = row_ids_of(prompt, encodings), len(prompt) + text_limit(model, prompt, options)
     # The prompt's last row must run, for its logits.
     claim = Claim(ids_of(row_ids), most_rows, scope, len(prompt) - 1, prompt.system_rows, needs_states=speaks)
-    request.claims["thinker"] = claim
     cutter = ReplyCutter(passages, model.prompts.tokenizer.backend_tokenizer.decode) if speaks else None
-    thinking = think(request, model, prompt, row_ids, options, parser, generators.text, embeddings, cutter)
+    thinking = partial(
+        think, request, model, prompt, row_ids, options, parser, generators.text, embeddings, cutter
+    )
+    if options.scores_prompt:
+        known = model.score_cache.find(prompt.token_ids, options.top_logprobs, scope)
+        claim = replace(claim, reusable=len(known))
+        thinking = partial(thinking, partial(score_prompt, request, model, prompt, options, known))
+    request.claims["thinker"] = claim
     request.stages = [
         Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
-        Stage("thinker", thinking, needs_slot=True),
+        Stage("thinker", thinking(), needs_slot=True),
     ]
     if speaks:
         most_rows = len(prompt) + speech_rows(options)
@@ -66,6 +75,22 @@ def chat(request: Request, model: Model, prompt: Prompt, options: Options, exact
         _add_speech(request, model, options, generators.noise, talking, codes, exact_speech)
     warnings = [*options.warnings, *prompt.warnings]
     request.result = partial(_reply, request, options, [prompt], passages.items, codes.items, warnings)
+    request.lap("loading")
+
+
+def score(request: Request, model: Model, prompt: Prompt, choices: Choices, options: Options) -> None:
+    """Encoders, then the Thinker over the prompt and over each choice. The result is a `Scores`."""
+    scope = options.scope()
+    encodings = [Encoding(model, span.modality, span.media, scope) for span in prompt.spans]
+    embeddings, row_ids, logprobs = Channel[Tensor](), row_ids_of(prompt, encodings), list[float]()
+    most_rows = len(prompt) + choices.longest
+    request.claims["thinker"] = Claim(ids_of(row_ids), most_rows, scope, len(prompt) - 1, prompt.system_rows)
+    scoring = score_choices(request, model, prompt, row_ids, choices.token_ids, embeddings, logprobs)
+    request.stages = [
+        Stage("encoders", embed_prompt(request, model, prompt, encodings, embeddings), needs_slot=True),
+        Stage("thinker", scoring, needs_slot=True),
+    ]
+    request.result = partial(_scores, request, prompt, choices, logprobs)
     request.lap("loading")
 
 
@@ -140,6 +165,13 @@ def encode(request: Request, model: Model, item: Measured) -> None:
         seconds_per_pair=item.extent.seconds_per_pair,
         warnings=(*item.warnings, *item.late_warnings),
     )
+
+
+def _scores(request: Request, prompt: Prompt, choices: Choices, logprobs: list[float]) -> Scores:
+    request.mark("total")
+    scores = list(map(Score, choices.texts, logprobs, probabilities(choices.token_ids, logprobs)))
+    usage = count_usage([prompt], request.cached_rows, sum(map(len, choices.token_ids)), 0)
+    return Scores(scores, usage, list(prompt.warnings), request.timings)
 
 
 def _speech_warnings(passages: list[Passage], options: Options) -> list[str]:

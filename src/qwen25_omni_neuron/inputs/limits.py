@@ -13,6 +13,7 @@ MAX_FRAMES = 10_000  # in a list, or sampled from a file
 MAX_ITEMS = 1000  # images, clips and videos in a conversation
 MAX_MESSAGES = 10_000
 MAX_TOOL_CALLS = 10_000  # in a conversation
+MAX_CHOICES, MAX_CHOICE_CHARACTERS = 1024, 2**17  # that `score` is given; the characters are of all together
 MAX_SPOKEN_CHARACTERS = 50_000  # a text to read aloud: about an hour of English
 MAX_NESTING = 32  # levels of JSON
 MAX_REDIRECTS = 10

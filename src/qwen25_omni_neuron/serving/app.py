@@ -17,7 +17,10 @@ from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import ChatBody, parse_chat
+from qwen25_omni_neuron.serving.chat.score import ScoreBody, score
 from qwen25_omni_neuron.serving.chat.tokenize import TokenizeBody, tokenize
+from qwen25_omni_neuron.serving.completions.request import CompletionsBody, parse_completions
+from qwen25_omni_neuron.serving.completions.response import TextCompletion
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.guard import Guard
@@ -31,6 +34,7 @@ from qwen25_omni_neuron.serving.http.responses import (
     cancel_on_disconnect,
     error_response,
     json_response,
+    long_json_response,
 )
 from qwen25_omni_neuron.serving.page.routes import add_page
 from qwen25_omni_neuron.serving.realtime.route import RealtimeRoute
@@ -85,6 +89,23 @@ def create_app(service: Service) -> FastAPI:
         events = response.events()
         first = await cancel_on_disconnect(http.receive, anext(events))
         return NamedEventStream(first, events, service.config.stall_seconds)
+
+    @app.post("/v1/completions", openapi_extra=_body_schema(CompletionsBody))
+    async def completions(http: Request) -> Response:
+        service.check_ready()
+        request = await parse_completions(await _json_body(http), service)
+        completion = TextCompletion(service, request)
+        if not request.stream:
+            return await long_json_response(await cancel_on_disconnect(http.receive, completion.whole()))
+        chunks = completion.chunks()
+        first = await cancel_on_disconnect(http.receive, anext(chunks))
+        return EventStream(first, chunks, service.config.stall_seconds)
+
+    @app.post("/v1/score", openapi_extra=_body_schema(ScoreBody))
+    async def score_choices(http: Request) -> Response:
+        service.check_ready()
+        body = await _json_body(http)
+        return json_response(await cancel_on_disconnect(http.receive, score(body, service)))
 
     @app.post("/tokenize", openapi_extra=_body_schema(TokenizeBody))
     async def count_tokens(http: Request) -> Response:

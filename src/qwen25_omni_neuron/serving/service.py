@@ -10,12 +10,13 @@ from typing import Any, TypeVar, cast
 from qwen25_omni_neuron.api.async_omni import AsyncOmni
 from qwen25_omni_neuron.api.stream import AsyncStream
 from qwen25_omni_neuron.engine.options import SPEECH_OPTIONS, Options
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, Scores
 from qwen25_omni_neuron.errors import EngineError
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.defaults import with_defaults
 from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
+from qwen25_omni_neuron.inputs.prompt.choices import read_choices
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
 from qwen25_omni_neuron.inputs.prompt.media import Prepared
 from qwen25_omni_neuron.inputs.types import Prompt
@@ -183,6 +184,32 @@ class Service:
                 yield events
 
     @asynccontextmanager
+    async def stream_prompt(self, prompt: Prompt, options: Options) -> AsyncIterator[AsyncIterator[Event]]:
+        """The same as `stream`, for a prompt of text that has been built."""
+        with self.preparing():
+            stream = self.omni.stream_prompt(prompt, options, exact_speech=True, began=time.perf_counter())
+            await self._submit(stream)
+        async with self._admitted(stream, plays=False) as events:
+            yield events
+
+    async def score(self, messages: Any, given: Any, options: Options) -> Scores:
+        """Returns how likely each of the `given` choices is as the start of the reply."""
+        began = time.perf_counter()
+        with ExitStack() as queued:
+            with self.preparing():
+                choices = await asyncio.to_thread(
+                    read_choices, given, self.omni.engine.model.prompts.tokenize
+                )
+                options.max_new_tokens = choices.longest
+                with choices.needing_room():
+                    prompt, waited = await self.unless_aborted(self._build(messages, options, queued))
+                await self._submit(stream := self.omni.score_prompt(prompt, choices, options, began=began))
+            async with self._admitted(stream, waited, plays=False) as events:
+                queued.close()
+                (scores,) = [event async for event in events]
+        return cast(Scores, scores)
+
+    @asynccontextmanager
     async def speak(self, text: str, options: Options, speed: float) -> AsyncIterator[AsyncIterator[Event]]:
         """The same as `stream`, for a text that is read aloud."""
         with self.preparing():
@@ -289,7 +316,7 @@ class Service:
         asked = time.perf_counter()
         while event := await self.unless_aborted(anext(stream, None)):
             record.note(event)
-            if isinstance(event, Reply):
+            if isinstance(event, Reply | Scores):
                 self.metrics.observe(event)
             elif isinstance(event, AudioChunk) and plays:
                 seconds = len(event.audio) / event.sample_rate / stream.speed

@@ -27,6 +27,7 @@ from support.hlo_replicas import RANKS, HloGraph, replicas
 from support.measures import relative_error
 from support.poisoning import assert_nan_stays_with_its_request
 from support.runners import blocks_of, load_runner, small_settings
+from support.scoring import assert_scores_equal_single_calls
 from support.talker_steps import assert_steps_equal_single_calls
 
 TOLERANCE = 2e-5
@@ -110,6 +111,10 @@ def test_a_decoder_carries_its_cache_from_prefill_to_decode(runners_of, standin_
 
 def test_no_nan_passes_from_one_request_to_another(runners_of):
     assert_nan_stays_with_its_request(runners_of("thinker")[0])
+
+
+def test_a_chunk_scores_as_single_calls_do(runners_of):
+    assert_scores_equal_single_calls(*runners_of("thinker"))
 
 
 @pytest.mark.parametrize("layout", ["7b", "3b"])

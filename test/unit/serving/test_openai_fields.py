@@ -10,6 +10,7 @@ from openai import APIStatusError
 from openai.types.audio import SpeechCreateParams, TranslationCreateParams
 from openai.types.audio.transcription_create_params import TranscriptionCreateParamsStreaming
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextCompletionParams
 from openai.types.realtime import RealtimeClientEventParam
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
@@ -114,6 +115,16 @@ def test_chat(http, runs, samples):
         "audio.voice.id",
     } <= walk.effective
     assert {"store", "response_format.json_schema.description"} <= walk.warned and "user" in walk.effective
+
+
+def test_text_completions(http, runs, samples):
+    def send(body):
+        return outcome_of(http.post("/v1/completions", json=body), runs)
+
+    walk = Walk(send, samples | {"prompt": ["Hi", "Ho"]})
+    walk.run(TextCompletionParams, prompt="Hi", model=MODEL, stream=False, max_tokens=1, seed=1)
+    assert walk.silent == {"stream_options.include_usage"}  # a whole reply always has it
+    assert {"echo", "logprobs", "stop"} <= walk.effective and {"suffix", "best_of"} <= walk.refused
 
 
 def test_responses(http, runs, samples):

@@ -16,7 +16,12 @@ from qwen25_omni_neuron.engine.options import Options
 @click.argument("model")
 @conversation_flags
 @weights_flag
-@combined(*map(request_flag, ("voice", "exact_prompt", "max_new_tokens", "use_audio_in_video", "tools")))
+@combined(
+    *map(
+        request_flag,
+        ("voice", "exact_prompt", "max_new_tokens", "use_audio_in_video", "tools", "continue_final_message"),
+    )
+)
 @json_flag
 def count(model: str, weights: str | None, voice: str | None, as_json: bool, **options: Any) -> None:
     """Count a prompt's tokens, without loading weights.
@@ -26,6 +31,7 @@ def count(model: str, weights: str | None, voice: str | None, as_json: bool, **o
     """
     messages, speaking = take_messages(options), not options.pop("exact_prompt") and voice is not None
     options["tools"] = Options(**options).tools  # this also refuses a value out of range
+    options["continuing"] = options.pop("continue_final_message")
 
     from qwen25_omni_neuron.engine.counting import open_prompts
 

@@ -8,13 +8,21 @@ from typing import Any
 import click
 
 from qwen25_omni_neuron.cli.conversation import conversation_flags, take_messages
-from qwen25_omni_neuron.cli.flags import json_flag, load_flags, request_flags, take_load_options, voice_for
+from qwen25_omni_neuron.cli.flags import (
+    json_flag,
+    load_flags,
+    request_flag,
+    request_flags,
+    take_load_options,
+    voice_for,
+)
 
 
 @click.command()
 @click.argument("compiled")
 @conversation_flags
 @request_flags
+@request_flag("continue_final_message")
 @load_flags
 @json_flag
 def run(compiled: str, speak: str | None, as_json: bool, **options: Any) -> None:

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.components.buckets import SHORT_CACHE, STEPS
+from qwen25_omni_neuron.components.buckets import MAX_ALTERNATIVES, SHORT_CACHE, STEPS
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.talker.runner import StepsBucket, StepsOutput, StepsRun, steps_buckets
+from qwen25_omni_neuron.components.thinker.runner import ScoresBucket, ScoresRun, scores_buckets
 from qwen25_omni_neuron.diagnostics.reference import decoder_of, seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
 from qwen25_omni_neuron.engine.model import Model
@@ -129,7 +130,50 @@ class Speech(Sequence):
 def thinker_cases(model: Model, _earlier: Outputs) -> list[Case]:
     """Makes a case for each of the Thinker's buckets."""
     sentences = model.prompts.tokenizer(list(SENTENCES)).input_ids
-    return _cases(decoder_buckets("thinker", model.settings), partial(Text, sentences=sentences))
+    text = cache(partial(Text, sentences=sentences))
+    plain = _cases(decoder_buckets("thinker", model.settings), text)
+    whole = text(0, min(LONGEST, model.settings.max_model_len))
+    return [*plain, *(_scores_case(bucket, whole) for bucket in scores_buckets(model.settings))]
+
+
+def _scores_case(bucket: ScoresBucket, text: Text) -> Case:
+    """A full chunk and two short ones. Each row scores the text's next token, and the likeliest ones."""
+    cuts, next_ids = _cuts(bucket, text), text.ids.roll(-1)
+    rows = slice(cuts[0], cuts[-1])
+
+    def expected(module: Any) -> Outputs:
+        logits = module.lm_head(text.hidden(module)[rows])
+        logprobs = logits.float().log_softmax(-1)
+        return {
+            "logits": logits[[end - 1 - rows.start for end in cuts[1:]]],
+            "logprobs": torch.cat(
+                [logprobs.gather(1, next_ids[rows, None]), logprobs.topk(MAX_ALTERNATIVES).values], 1
+            ),
+        }
+
+    def run_of(runner: Any, start: int, end: int) -> ScoresRun:
+        run = _run(runner, text, start, end)
+        return ScoresRun(**vars(run), next_ids=next_ids[start:end], alternatives=MAX_ALTERNATIVES)
+
+    def ours(runner: Any) -> Outputs:
+        _prefill(runner, text, 0, rows.start)
+        _prefill(runner, text, rows.start, rows.stop, blank=True)
+        own = pinned(runner, scores_buckets=[bucket])
+        outputs = [own.run([run_of(runner, start, end)])[0] for start, end in pairwise(cuts)]
+        scores = np.concatenate([each.scores for each in outputs])
+        return {
+            "logits": torch.stack([each.logits for each in outputs]),
+            "logprobs": torch.from_numpy(np.column_stack([scores["logprob"], scores["top_logprobs"]])),
+        }
+
+    def repeatable(runner: Any) -> GraphCall:
+        run = run_of(runner, SHARED_ROWS, min(SHARED_ROWS + bucket.tokens, rows.stop))
+        return pinned(runner, scores_buckets=[bucket]).pack([run])
+
+    caveat = (
+        f"cache rows past {text.length} were not exercised" if bucket.cache_length > text.length else None
+    )
+    return Case(bucket.name, expected, ours, caveat, repeatable if rows.stop > SHARED_ROWS else None)
 
 
 def talker_cases(model: Model, earlier: Outputs) -> list[Case]:

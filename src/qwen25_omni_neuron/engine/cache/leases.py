@@ -33,7 +33,7 @@ class DecoderCache:
     def limited(self, claim: Claim) -> Claim:
         """A prompt that was seen before makes its last calls again, so that it rounds as it did then."""
         restart = self.restarts.get(claim.digest)
-        return claim if restart is None else replace(claim, reusable=restart)
+        return claim if restart is None else replace(claim, reusable=min(restart, claim.reusable))
 
 
 @dataclass(frozen=True)

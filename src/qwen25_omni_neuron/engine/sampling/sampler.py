@@ -33,6 +33,15 @@ class Generators:
         return cls(*(torch.Generator().manual_seed(each) for each in (text, codes, seed)))
 
 
+def check_finite(logits: np.ndarray) -> None:
+    """Refuses logits, or figures made from them, that hold NaN or infinity."""
+    if not np.isfinite(logits).all():
+        raise EngineError(
+            "The model's logits are not finite. Check the weights, or compile with --dtype float32.",
+            code="not_finite",
+        )
+
+
 class Sampler:
     """Called with logits, it returns the next token, and remembers it for the penalties."""
 
@@ -115,11 +124,7 @@ class Sampler:
         return self._draws.popleft()
 
     def _scores(self, logits: np.ndarray) -> np.ndarray:
-        if not np.isfinite(logits).all():
-            raise EngineError(
-                "The model's logits are not finite. Check the weights, or compile with --dtype float32.",
-                code="not_finite",
-            )
+        check_finite(logits)
         scores = self._after_repetition(logits if self._biases is None else logits + self._biases)
         return scores if self._costs is None else scores - self._costs
 

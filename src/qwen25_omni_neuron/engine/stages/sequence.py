@@ -1,5 +1,8 @@
 """Feeds one request's rows to a decoder: the Thinker or the Talker."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -39,13 +42,28 @@ class Sequence:
 
     def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
         """Runs the next chunk of `inputs`, the prompt's rows after the held ones. Says which those were."""
-        start, count = self.length, self._runner.chunk_length(self.length, self.prompt_left)
-        rows = slice(start - self._held, start - self._held + count)
+        first, count = self.length - self._held, self._runner.chunk_length(self.length, self.prompt_left)
+        wants_logits = self._checks_chunks or count == self.prompt_left
+        return slice(first, first + count), (yield from self.feed(count, inputs, wants_logits))
+
+    def feed(
+        self,
+        count: int,
+        inputs: tuple[Tensor, ...],
+        wants_logits: bool = True,
+        kind: Callable[..., Run] = Run,
+    ) -> Steps[Any]:
+        """Runs the next `count` of those rows, as this kind of run, and returns the runner's output."""
+        start = self.length
         if self._held == self.lease.cached:
             self.lease.note_chunk(start)
-        chunk, positions = tuple(each[rows] for each in inputs), self._positions[:, start : start + count]
-        wants_logits = self._checks_chunks or count == self.prompt_left
-        return rows, (yield from self._run(chunk, positions, wants_logits))
+        chunk = tuple(each[start - self._held :][:count] for each in inputs)
+        return (yield from self._run(chunk, self._positions[:, start : start + count], wants_logits, kind))
+
+    def branch(self, tokens: int) -> "Sequence":
+        """A sequence whose prompt is this one's, which has run, and then so many tokens of a reply."""
+        positions = torch.cat([self._positions, self._next_positions(tokens)], dim=1)
+        return Sequence(self._runner, self.lease, positions, held=self.length)
 
     def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
         """Runs one more token, and says which position it had."""
@@ -54,14 +72,18 @@ class Sequence:
 
     def _next_positions(self, count: int) -> Tensor:
         first = self.length + self._position_offset
-        return torch.from_numpy(np.array([range(first, first + count)] * 3))
+        return torch.from_numpy(np.array([range(first, first + count)] * 3, np.int64))
 
     def _run(
-        self, inputs: tuple[Tensor, ...], positions: Tensor, wants_logits: bool = True
+        self,
+        inputs: tuple[Tensor, ...],
+        positions: Tensor,
+        wants_logits: bool = True,
+        kind: Callable[..., Run] = Run,
     ) -> Steps[RunOutput]:
         end = self.length + positions.shape[1]
         place = self.lease.blocks(end), self.length, inputs, positions
-        run = Run(*place, wants_logits=wants_logits, wants_hidden=self.wants_hidden)
+        run = kind(*place, wants_logits=wants_logits, wants_hidden=self.wants_hidden)
         output = yield Call(self._runner, run)
         self.length = end
         return output

@@ -1,5 +1,7 @@
 """The stage that writes the reply's text."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from qwen25_omni_neuron.engine.cache.leases import ids_of
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.grammar.parser import ReplyParser
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.options import DEFAULT_MAX_NEW_TOKENS, Options
+from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import TextDelta, TokenLogprob
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.logprobs import logprob_of
@@ -40,7 +42,7 @@ def prefill_chunk(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> S
 
 def text_limit(model: Model, prompt: Prompt, options: Options) -> int:
     """The most tokens that the reply may have."""
-    return options.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, model.settings.max_model_len - len(prompt))
+    return options.text_limit(model.settings.max_model_len - len(prompt))
 
 
 def think(
@@ -53,6 +55,7 @@ def think(
     generator: torch.Generator,
     embeddings: Channel[Tensor],
     cutter: ReplyCutter | None,
+    read_prompt: Callable[[Sequence, Tensor, Tensor], Steps[RunOutput]] = prefill,
 ) -> Steps[None]:
     """Sends the reply's text and tool calls, and gives `cutter` a state for each token that is to be spoken.
 
@@ -62,7 +65,7 @@ def think(
     sequence = Sequence(thinker, lease, prompt.positions, wants_hidden=request.speaks)
     yield from embeddings.wait_for(1)
     new_ids = row_ids[:, lease.cached :]
-    output = yield from prefill(sequence, embeddings.items.pop(), new_ids[0] >= 0)
+    output = yield from read_prompt(sequence, embeddings.items.pop(), new_ids[0] >= 0)
 
     sample = Sampler(
         generator,
@@ -85,7 +88,7 @@ def think(
     while True:
         request.token_ids.append(token := sample(output.logits, parser.allowed()))
         lease.confirm(ids_of(new_ids))  # the sampler has refused logits that are not finite
-        if options.logprobs and not parser.is_end(token):
+        if options.logprobs and (options.scores_end_token or not parser.is_end(token)):
             logprobs.append(
                 logprob_of(token, output.logits.numpy(), options.top_logprobs, tokenizer.backend_tokenizer)
             )

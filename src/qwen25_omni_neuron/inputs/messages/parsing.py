@@ -92,12 +92,12 @@ def parse_part(part: Any, place: str, access: Access | None = None) -> str | Ite
     if not isinstance(part, Mapping):
         raise malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
     if part.keys() == {"type", "text"} and isinstance(part["text"], str) and part["type"] == "text":
-        return _text(part["text"], place)  # the usual form, of which there may be MAX_PARTS
+        return check_text(part["text"], place)  # the usual form, of which there may be MAX_PARTS
     kind, source, options = unpack(part, place)
     for key, value in options.items():
         _check_option(kind, key, value, place)
     if kind == "text":
-        return _text(source, place)
+        return check_text(source, place)
     modality: Any = kind.removesuffix("_embeds")
     return Item(modality, source, options, place, access or Access(), embedded=modality != kind)
 
@@ -113,11 +113,11 @@ def _message(message: Any, place: str, access: Access | None) -> Message:
             raise malformed(f"{place} has {key!r}, which the model would not see. Move it into 'content'.")
     calls = _calls(message, place)
     call_id = parse_call_id(message.get("tool_call_id"), f"{place}.tool_call_id") if role == "tool" else None
-    refusal = (_text(message["refusal"], f"{place}.refusal"),) if _has(message, "refusal") else ()
+    refusal = (check_text(message["refusal"], f"{place}.refusal"),) if _has(message, "refusal") else ()
     if content is None and (calls or refusal or role == "tool"):
         content = ""
     # A result's name is its function's, which its call already gives.
-    speaker = _text(message["name"], f"{place}.name") if _has(message, "name") and role != "tool" else ""
+    speaker = check_text(message["name"], f"{place}.name") if _has(message, "name") and role != "tool" else ""
     return Message(ROLES[role], _parts(content, place, access) + refusal, calls, call_id, speaker)
 
 
@@ -135,13 +135,13 @@ def _calls(message: Mapping[Any, Any], place: str) -> tuple[PastCall, ...]:
         raise malformed(f"{place} has 'tool_calls'. Move them to a message with the role assistant.")
     calls = parse_tool_calls(message["tool_calls"], f"{place}.tool_calls")
     for index, call in enumerate(calls):
-        _text(call.arguments, f"{place}.tool_calls[{index}]")
+        check_text(call.arguments, f"{place}.tool_calls[{index}]")
     return calls
 
 
 def _parts(content: Any, place: str, access: Access | None) -> tuple[str | Item, ...]:
     if isinstance(content, str):
-        return (_text(content, place),)
+        return (check_text(content, place),)
     if not isinstance(content, list | tuple):
         raise malformed(f"{place} needs a 'content' that is a string or a list of items.")
     return tuple(parse_part(part, f"{place}.content[{index}]", access) for index, part in enumerate(content))
@@ -169,7 +169,8 @@ def _check_limit(count: int, limit: int, what: str) -> None:
         raise InputError(f"{cause}. Split it.", code="limit_exceeded")
 
 
-def _text(text: Any, place: str) -> str:
+def check_text(text: Any, place: str) -> str:
+    """Returns a string of valid Unicode, and refuses anything else."""
     if not isinstance(text, str):
         raise malformed(f"The text at {place} must be a string, not {type(text).__name__}.")
     try:

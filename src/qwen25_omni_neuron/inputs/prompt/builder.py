@@ -28,6 +28,7 @@ from qwen25_omni_neuron.inputs.prompt.template import ChatTemplate
 from qwen25_omni_neuron.inputs.prompt.tools import Tools, in_call_order, pairing_warnings
 from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality, Prompt, Span
+from qwen25_omni_neuron.validation import brief
 
 REPLY_TOKENS = 1024  # what shrunk media leave free, unless max_new_tokens is given
 _CURES = {
@@ -99,11 +100,12 @@ class PromptBuilder:
         speaking: bool = False,
         max_new_tokens: int | None = None,
         tools: Tools | None = None,
+        continuing: bool = False,
         access: Access | None = None,
     ) -> Prompt:
         """Returns the prompt, or refuses it if it leaves no room for the reply."""
         conversation = parse_messages(messages, access)
-        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, tools)
+        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, tools, continuing)
         if overflow := self._overflow(draft, max_new_tokens):
             raise overflow
         token_ids, positions = self._layout.expand(draft.template_ids, [each.extent for each in draft.media])
@@ -116,6 +118,21 @@ class PromptBuilder:
         system_rows = self._template.system_length(token_ids.tolist(), turns=1 + instructs)
         return Prompt(token_ids, positions, spans, (*draft.warnings, *late_warnings), system_rows)
 
+    def build_plain(self, given: str | list[int], max_new_tokens: int | None) -> Prompt:
+        """Returns the prompt for a text or token ids, with no template. A marker in the text is its token."""
+        ids = self._template.encode_plain(given, self._max_model_len) if isinstance(given, str) else given
+        if not ids:
+            raise malformed("The prompt is empty. Give it at least one token.")
+        if overflow := self._overflow(_Draft(ids, [], [], []), max_new_tokens):
+            raise overflow
+        vocabulary = self.recipe.config.thinker.vocab_size
+        for token in ids:
+            if type(token) is not int or not 0 <= token < vocabulary:
+                raise malformed(
+                    f"The prompt has {brief(token)}, but token ids go from 0 to {vocabulary - 1}."
+                )
+        return Prompt(torch.tensor(ids), torch.arange(len(ids)).repeat(3, 1), (), ())
+
     def count(
         self,
         messages: Messages,
@@ -124,11 +141,14 @@ class PromptBuilder:
         speaking: bool = False,
         max_new_tokens: int | None = None,
         tools: Tools | None = None,
+        continuing: bool = False,
         access: Access | None = None,
     ) -> TokenCount:
         """Counts the tokens that `build` would make, even if they do not fit."""
         conversation = parse_messages(messages, access)
-        draft = self._draft(conversation, use_audio_in_video, speaking, max_new_tokens, tools, count_all=True)
+        draft = self._draft(
+            conversation, use_audio_in_video, speaking, max_new_tokens, tools, continuing, count_all=True
+        )
         items = [_count(item, each) for item, each in zip(draft.items, draft.media, strict=True)]
         total, overflow = draft.tokens().total(), self._overflow(draft, max_new_tokens)
         if not self.recipe.hears and any(each.extent.sound_tokens for each in _unencoded(draft)):
@@ -178,11 +198,12 @@ class PromptBuilder:
         speaking: bool,
         max_new_tokens: int | None,
         tools: Tools | None = None,
+        continuing: bool = False,
         count_all: bool = False,
     ) -> _Draft:
         warnings = pairing_warnings(conversation)
         conversation, limit = in_call_order(conversation), math.inf if count_all else self._max_model_len
-        template_ids = self._template.encode(conversation, limit, tools, speaking)
+        template_ids = self._template.encode(conversation, limit, tools, speaking, continuing)
         items = items_of(conversation)
         room = self._max_model_len - (len(template_ids) - len(items))
         measured: dict[Item, Measured] = {}
@@ -198,7 +219,7 @@ class PromptBuilder:
         media = [measured[item] for item in items]
         if any(item.modality != each.extent.modality for item, each in measured.items()):
             conversation = [_as_measured(each, measured) for each in conversation]
-            template_ids = self._template.encode(conversation, tools=tools, speaking=speaking)
+            template_ids = self._template.encode(conversation, math.inf, tools, speaking, continuing)
         warnings += [text for each in media for text in each.warnings]
         return _Draft(template_ids, items, media, warnings)
 
@@ -216,7 +237,7 @@ class PromptBuilder:
     def _overflow(self, draft: _Draft, max_new_tokens: int | None) -> InputError | None:
         tokens = draft.tokens()
         room = self._max_model_len - tokens.total()
-        reply = max_new_tokens or 1
+        reply = 1 if max_new_tokens is None else max_new_tokens
         if reply <= room:
             return None
         shares = ", ".join(f"{count:,} of {kind}" for kind, count in tokens.most_common())

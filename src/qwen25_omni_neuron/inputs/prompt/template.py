@@ -74,13 +74,22 @@ class ChatTemplate:
         max_model_len: float = math.inf,
         tools: Tools | None = None,
         speaking: bool = False,
+        continuing: bool = False,
     ) -> list[int]:
-        """Returns the token ids. Refuses text that is far beyond `max_model_len` without reading it all."""
+        """Returns the token ids. With `continuing`, they end inside the last message, and no turn follows."""
+        if continuing:
+            _check_continuable(messages[-1])
         try:
-            text = self._write(messages, tools or (), speaking)
-        except (TemplateError, TypeError) as error:
+            text = self._write(messages, tools or (), speaking, continuing)
+        except (TemplateError, TypeError, ValueError) as error:
             refusal = f"The checkpoint's chat template refuses these messages: {error}"
             raise malformed(self._unmask(refusal)) from error
+        ids = self.encode_plain(text, max_model_len)
+        self._check_placeholders(ids, messages)
+        return ids
+
+    def encode_plain(self, text: str, max_model_len: float) -> list[int]:
+        """Tokenises a text with markers. One far beyond `max_model_len` is refused before its end."""
         ids: list[int] = []
         for piece in self._marker_pattern.split(text):
             if piece in self._markers:
@@ -94,7 +103,6 @@ class ChatTemplate:
                     code="context_length_exceeded",
                 )
             ids += self.tokenize(piece)
-        self._check_placeholders(ids, messages)
         return ids
 
     def system_length(self, ids: list[int], turns: int) -> int:
@@ -104,7 +112,7 @@ class ChatTemplate:
         ends = list(islice((at + 1 for at, token in enumerate(ids) if token == closing), turns))
         return ends[-1] if ids[: len(opening)] == opening and ends else 0
 
-    def _write(self, messages: list[Message], tools: Tools, speaking: bool) -> str:
+    def _write(self, messages: list[Message], tools: Tools, speaking: bool, continuing: bool) -> str:
         """The prompt's text, with the caller's own markers masked."""
         clean = self._mask_with_tags if uses_tools(messages, tools) else self._mask
         messages = [_with_clean_text(message, clean) for message in _with_speakers(messages)]
@@ -116,7 +124,7 @@ class ChatTemplate:
             {"role": each.role, "content": self._content(each), **tool_fields(each, clean)}
             for each in messages
         ]
-        return self._render(turns, cleaned(tools, clean) or None)
+        return self._render(turns, cleaned(tools, clean) or None, continuing)
 
     def _exceeds(self, text: str, room: float) -> bool:
         """Whether a text is known to pass `room` tokens. A long one is counted in slices, until it does."""
@@ -198,9 +206,14 @@ class ChatTemplate:
         except (TemplateError, TypeError):
             return ""
 
-    def _render(self, messages: list[dict[str, Any]], tools: Tools | None) -> str:
+    def _render(self, messages: list[dict[str, Any]], tools: Tools | None, continuing: bool = False) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=self.source, tokenize=False, add_generation_prompt=True
+            messages,
+            tools=tools,
+            chat_template=self.source,
+            tokenize=False,
+            add_generation_prompt=not continuing,
+            continue_final_message=continuing,
         )
 
     def _check_placeholders(self, ids: list[int], messages: list[Message]) -> None:
@@ -211,6 +224,18 @@ class ChatTemplate:
                 f"The checkpoint's chat template does not place the {len(items)} media items in order. "
                 "Move them to user messages, or use Qwen2.5-Omni's own template."
             )
+
+
+def _check_continuable(last: Message) -> None:
+    """The prompt would be cut after the message's last text, and so lose whatever follows that."""
+    ends_in_text = bool(last.parts) and isinstance(last.parts[-1], str) and not last.calls
+    if last.role not in ("assistant", "user") or not ends_in_text:
+        raise InputError(
+            "With continue_final_message, the last message must be the assistant's or the user's, and end in "
+            "text. Add a message such as {'role': 'assistant', 'content': 'The answer is'}.",
+            code="invalid_message",
+            option="continue_final_message",
+        )
 
 
 def _with_speakers(messages: list[Message]) -> list[Message]:

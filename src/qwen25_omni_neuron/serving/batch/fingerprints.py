@@ -45,7 +45,7 @@ class Fingerprints:
             request.get("url"),
             json.dumps(body, sort_keys=True),
             [body.get(name) for name in _ORDERED],
-            self._defaults(body, items, speaks),
+            self._defaults(request.get("url"), body, items, speaks),
         ]
         return {
             "request": json_digest(asked),
@@ -53,14 +53,14 @@ class Fingerprints:
             "files": [_digest(item, source) for item in items for source in _local_sources(item)],
         }
 
-    def _defaults(self, body: Json, items: list[Item], speaks: bool) -> Json:
+    def _defaults(self, url: Any, body: Json, items: list[Item], speaks: bool) -> Json:
         """The default flags that are given, and that this request leaves room for."""
-        is_chat = "messages" in body or "input" in body
+        writes = url == "/v1/completions" or (url != "/v1/score" and ("messages" in body or "input" in body))
         applies = {
-            "max_new_tokens": is_chat and all(body.get(name) is None for name in _TOKEN_LIMITS),
+            "max_new_tokens": writes and all(body.get(name) is None for name in _TOKEN_LIMITS),
             "max_pixels": any(item.modality != "audio" and not item.embedded for item in items),
             **{name: speaks and body.get(name) is None for name in SPEECH_DEFAULTS},
-            **{name: is_chat and body.get(name) is None for name in SAMPLING_DEFAULTS},
+            **{name: writes and body.get(name) is None for name in SAMPLING_DEFAULTS},
         }
         flags = {name: getattr(self._config, name) for name in applies if applies[name]}
         return {name: value for name, value in flags.items() if value is not None}

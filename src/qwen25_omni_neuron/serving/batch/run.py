@@ -21,6 +21,9 @@ from qwen25_omni_neuron.serving.batch.resuming import Review
 from qwen25_omni_neuron.serving.batch.summary import Summary, cut_json_warning
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.chat.request import parse_chat
+from qwen25_omni_neuron.serving.chat.score import score
+from qwen25_omni_neuron.serving.completions.request import parse_completions
+from qwen25_omni_neuron.serving.completions.response import TextCompletion
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.http.errors import HttpError, describe
 from qwen25_omni_neuron.serving.responses.request import parse_responses
@@ -151,6 +154,10 @@ async def _response(service: Service, body: dict[str, Any]) -> Any:
     return await ModelResponse(service, await parse_responses(_unstreamed(body), service)).whole()
 
 
+async def _text_completion(service: Service, body: dict[str, Any]) -> Any:
+    return await TextCompletion(service, await parse_completions(_unstreamed(body), service)).whole()
+
+
 def _unstreamed(body: dict[str, Any]) -> dict[str, Any]:
     if body.get("stream"):
         raise HttpError(400, "unsupported_option", "A batch is not streamed. Leave stream out.", "stream")
@@ -172,6 +179,8 @@ async def _transcription(service: Service, body: dict[str, Any], translate: bool
 _ROUTES: dict[str, Route] = {
     "/v1/chat/completions": _chat,
     "/v1/responses": _response,
+    "/v1/completions": _text_completion,
+    "/v1/score": lambda service, body: score(body, service),
     "/v1/audio/transcriptions": partial(_transcription, translate=False),
     "/v1/audio/translations": partial(_transcription, translate=True),
 }

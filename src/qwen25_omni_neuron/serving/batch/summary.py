@@ -79,5 +79,6 @@ def counted(count: int, noun: str) -> str:
 def _is_cut(body: Json) -> bool:
     """Each route has its own way to say so."""
     choices: list[Any] = body.get("choices", [])
-    in_chat = any(choice.get("finish_reason") == "length" for choice in choices)
+    only_echoes = body.get("object") == "text_completion" and not body["usage"]["completion_tokens"]
+    in_chat = not only_echoes and any(choice.get("finish_reason") == "length" for choice in choices)
     return in_chat or body.get("status") == "incomplete" or bool(body.get("cut"))

@@ -32,10 +32,17 @@ class _AudioOptions(_Strict):
     format: str = "wav"
 
 
-class _StreamOptions(BaseModel):
+class StreamOptions(BaseModel):
+    """OpenAI's `stream_options`."""
+
     model_config = ConfigDict(extra="allow")
 
     include_usage: bool | None = None
+
+    @property
+    def ignored(self) -> list[str]:
+        """The paths of its other fields, which have no effect."""
+        return ignored_fields(dict(self), "stream_options", ["include_usage"])
 
 
 _Positive = Annotated[float, Field(gt=0, le=MAX_OPTION)]
@@ -64,13 +71,14 @@ class ChatBody(_OptionFields):
     messages: list[dict[str, Any]] = Field(min_length=1)
     model: str | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     modalities: list[Literal["text", "audio"]] | None = None
     audio: _AudioOptions | None = None
     max_tokens: int | None = option_field("max_new_tokens", ge=1)
     max_completion_tokens: int | None = option_field("max_new_tokens", ge=1)
     mm_processor_kwargs: ProcessorOptions | None = None
     speaker: str | None = option_field("voice")
+    add_generation_prompt: bool | None = None  # vLLM's
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,9 @@ class ChatRequest:
 async def parse_chat(raw: Any, service: Service) -> ChatRequest:
     """Checks a body, and replaces each earlier spoken turn with its transcript."""
     body = await asyncio.to_thread(checked_body, ChatBody, raw, "messages", _CURES)
+    if body.add_generation_prompt == bool(body.continue_final_message):
+        problem = "add_generation_prompt must be the opposite of continue_final_message. Leave it out."
+        raise HttpError(400, "unsupported_option", problem, "add_generation_prompt")
     audio = body.audio or _AudioOptions()
     check_choice("audio.format", audio.format, FORMATS, code="unknown_format")
     voice_field, voice = _voice(body)
@@ -123,7 +134,7 @@ def _ignored_options(raw: dict[str, Any], body: ChatBody, speaks: bool) -> list[
     if body.max_completion_tokens not in (None, body.max_tokens):
         names.add("max_tokens")
     ignored = ignored_fields({name: raw[name] for name in raw if name in names})
-    return ignored + ignored_fields(dict(body.stream_options or ()), "stream_options", ["include_usage"])
+    return ignored + (body.stream_options or StreamOptions()).ignored
 
 
 def _ignored_in_messages(given: list[dict[str, Any]], read: list[dict[str, Any]]) -> list[str]:

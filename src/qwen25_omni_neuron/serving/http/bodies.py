@@ -23,6 +23,7 @@ IGNORED = {
 # Options that we lack, with the values that ask for nothing. Any other option or value is refused.
 NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
+    "suffix": [""],
     "functions": [[]],
     "function_call": ["none", "auto"],
     "reasoning_effort": ["none"],
@@ -39,7 +40,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "skip_special_tokens": [True],
     "include_stop_str_in_output": [False],
     "add_generation_prompt": [True],
-    "continue_final_message": [False],
     "chat_template_kwargs": [{}, {"enable_thinking": False}],
     "return_token_strs": [False],
 }

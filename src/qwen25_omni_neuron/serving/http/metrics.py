@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from qwen25_omni_neuron.engine.outputs import Reply
+from qwen25_omni_neuron.engine.outputs import Reply, Scores
 from qwen25_omni_neuron.serving.http.records import tokens_of
 
 SECONDS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 10, 30, 120)
@@ -41,7 +41,7 @@ class Metrics:
         for kind in ("prompt", "text", "speech"):
             self._tokens.labels(kind)
 
-    def observe(self, reply: Reply) -> None:
+    def observe(self, reply: Reply | Scores) -> None:
         """Records a finished reply's tokens and timings."""
         for kind, count in tokens_of(reply).items():
             (self._cached if kind == "cached" else self._tokens.labels(kind)).inc(count)
@@ -49,7 +49,7 @@ class Metrics:
         self._cached_tokens += reply.usage.prompt_tokens_details.cached_tokens
         self._reused.set(self._cached_tokens / self._prompt_tokens)
         self._first_token.observe(reply.timings["first_token"])
-        if reply.audio is not None and len(reply.audio):
+        if isinstance(reply, Reply) and reply.audio is not None and len(reply.audio):
             self._first_audio.observe(reply.timings["first_audio"])
             self._factor.observe(reply.timings["total"] * reply.sample_rate / len(reply.audio))
 

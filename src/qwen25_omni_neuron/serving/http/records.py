@@ -6,7 +6,7 @@ import uuid
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, Scores
 
 CLIENT_LEFT = 499  # nginx's status for it
 SESSION_PARTS = {name: f"/v1/realtime:{name}" for name in ("response", "transcript")}  # and their routes
@@ -41,9 +41,9 @@ class Record:
         """Notes the seconds since it arrived, the first time that `name` happens."""
         self.seconds.setdefault(name, time.perf_counter() - self.began)
 
-    def note(self, event: Event) -> None:
+    def note(self, event: Event | Scores) -> None:
         """Takes an event from the engine. A recording's transcript has many replies, which add up."""
-        if not isinstance(event, Reply):
+        if not isinstance(event, Reply | Scores):
             return self.mark("first_audio" if isinstance(event, AudioChunk) else "first_token")
         for kind, count in tokens_of(event).items():
             self.tokens[kind] = self.tokens.get(kind, 0) + count
@@ -56,13 +56,13 @@ class Record:
         return gap
 
 
-def tokens_of(reply: Reply) -> dict[str, int]:
+def tokens_of(reply: Reply | Scores) -> dict[str, int]:
     """Counts a reply's tokens by kind. The cached ones are among the prompt's."""
     return {
         "prompt": reply.usage.prompt_tokens,
         "cached": reply.usage.prompt_tokens_details.cached_tokens,
-        "text": len(reply.token_ids),
-        "speech": len(reply.codes),
+        "text": reply.usage.completion_tokens_details.text_tokens,
+        "speech": reply.usage.completion_tokens_details.audio_tokens,
     }
 
 

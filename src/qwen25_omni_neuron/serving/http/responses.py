@@ -22,6 +22,12 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(json.dumps(body), status, headers, "application/json")
 
 
+async def long_json_response(body: Any) -> Response:
+    """Sends JSON of many values. `json.dumps` would stop every other thread until it had written them all."""
+    text = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(body)))
+    return Response(text, media_type="application/json")
+
+
 def error_response(error: Exception) -> Response:
     """Sends an error in OpenAI's shape, with the headers that its status calls for."""
     status, body = describe(error)

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
 
+from qwen25_omni_neuron.api.lanes import POLL_SECONDS
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.messages.parsing import Item
@@ -19,7 +20,6 @@ from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
 from qwen25_omni_neuron.serving.media_workers.worker import renew_time
 from qwen25_omni_neuron.serving.service import Service
-from qwen25_omni_neuron.transcription.lanes import POLL_SECONDS
 from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import Recording, decode
 from qwen25_omni_neuron.transcription.task import Task

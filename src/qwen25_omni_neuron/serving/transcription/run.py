@@ -7,12 +7,11 @@ from typing import Any
 
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.outputs import Reply, TextDelta
-from qwen25_omni_neuron.serving.http.errors import HttpError
+from qwen25_omni_neuron.serving.fan_out import fan_out
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.serving.transcription.decoding import decoding
 from qwen25_omni_neuron.serving.transcription.request import TranscriptionFields
 from qwen25_omni_neuron.transcription.joining import StreamJoiner
-from qwen25_omni_neuron.transcription.lanes import POLL_SECONDS, run_in_lanes
 from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import request_for
 from qwen25_omni_neuron.transcription.transcript import Transcript
@@ -44,25 +43,15 @@ async def transcribe_pieces(
     waits: bool = False,
 ) -> dict[Piece, Reply]:
     """Runs the pieces side by side. A full queue refuses only the first, and none if the caller `waits`."""
-    joiner, slots = StreamJoiner(pieces, on_text), service.info.slots
+    joiner = StreamJoiner(pieces, on_text)
 
-    async def attempt(piece: Piece) -> Reply:
-        nonlocal waits
+    async def attempt(piece: Piece, admitted: Callable[[], None]) -> Reply:
         async with service.stream(*request_of(piece), exact_speech=True) as events:
-            waits = True  # a busy spell must not cost the work so far
+            admitted()
             while isinstance(event := await anext(events), TextDelta):
                 joiner.add(piece, event.text)
         assert isinstance(event, Reply)
         joiner.end(piece)
         return event
 
-    async def answer(piece: Piece) -> Reply:
-        while True:
-            try:
-                return await attempt(piece)
-            except HttpError as error:
-                if error.status != 429 or not waits:
-                    raise
-            await asyncio.sleep(POLL_SECONDS)
-
-    return await run_in_lanes(pieces, answer, slots, lambda: service.demand < slots, more_to_come)
+    return await fan_out(service, pieces, attempt, more_to_come, waits=waits)
