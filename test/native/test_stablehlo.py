@@ -38,6 +38,7 @@ BUCKETS = {
 CALLS = [
     ("thinker", "prefill_4x64"),
     ("thinker", "decode_2x64"),
+    ("thinker", "scores_4x64"),
     ("talker", "steps_2x32"),
     ("vision", "patches_64"),
     ("audio", "chunks_1"),

@@ -18,6 +18,7 @@ RECORD = Path(__file__).with_suffix(".json")
 BUCKETS = {
     "thinker_prefill": [(8, 64)],
     "thinker_decode": [(1, 32), (2, 64)],
+    "thinker_scores": [(8, 64)],
     "talker_prefill": [(8, 4162)],
     "talker_decode": [(1, 32), (2, 4162)],
     "talker_steps": [(2, 32)],

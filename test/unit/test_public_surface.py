@@ -94,12 +94,13 @@ COMMANDS = {
     " --compiler-flags=thinker=-O1 --overwrite"
     " --weight-layout --no-weight-layout",
     "count": f"DIR {CONVERSATION} --weights=DIR --voice=Ethan --max-new-tokens=3 --tools=[] --json"
-    " --exact-prompt",
+    " --exact-prompt --continue-final-message",
     "doctor": "--json",
     "encode": f"DIR FILE {LOAD} {MEDIA} --option=max_pixels=50176 --json",
     "lower": f"DIR --backend=neuron {SETTINGS} --json",
-    "run": f"DIR {LOAD} {CONVERSATION} {REQUEST} --json",
+    "run": f"DIR {LOAD} {CONVERSATION} {REQUEST} --json --continue-final-message",
     "run-batch": f"DIR {SERVED} -i FILE --input-file=FILE -o FILE --output-file=FILE --shard=2/4",
+    "score": f"DIR {LOAD} {CONVERSATION} --choice=a --choice=b --tools=[] --continue-final-message --json",
     "serve": f"""DIR {SERVED} --host=127.0.0.1 --port=0 --api-key=key --allow-folder=DIR --max-body-mib=1
         --max-queue=0 --max-wait-seconds=1.5 --max-voices=1 --decode-workers=1 --decode-seconds=1.5
         --decode-mib=512 --stall-seconds=1.5 --drain-seconds=1.5 --hang-seconds=1.5
@@ -122,6 +123,8 @@ COMMANDS = {
 ROUTES = [
     ("POST", "/v1/chat/completions", 503),
     ("POST", "/v1/responses", 503),
+    ("POST", "/v1/completions", 503),
+    ("POST", "/v1/score", 503),
     ("POST", "/tokenize", 503),
     ("POST", "/v1/audio/transcriptions", 503),
     ("POST", "/v1/audio/translations", 503),

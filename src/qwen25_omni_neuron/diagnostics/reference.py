@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import Qwen2_5OmniThinkerConfig
+from transformers import LogitsProcessor, Qwen2_5OmniThinkerConfig
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from qwen25_omni_neuron.checkpoint.config import whole_config
@@ -123,6 +123,19 @@ def snr_db(actual: Tensor, expected: Tensor) -> float:
     powers = torch.stack([expected, actual - expected]).double().square().sum(1)
     signal, noise = powers.clamp(min=1e-30).log10()  # JSON has no infinity
     return float(10 * (signal - noise))
+
+
+class KnownCodes(LogitsProcessor):
+    """Bars the Talker's ids that the DiT lacks, on which transformers crashes. `end_codes` stay allowed."""
+
+    def __init__(self, num_codes: int, end_codes: Sequence[int] = ()) -> None:
+        self._num_codes, self._end_codes = num_codes, list(end_codes)
+
+    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
+        ends = scores[:, self._end_codes]
+        scores[:, self._num_codes :] = -torch.inf
+        scores[:, self._end_codes] = ends
+        return scores
 
 
 class _WideProducts(TorchFunctionMode):

@@ -15,6 +15,7 @@ from qwen25_omni_neuron.cli.main import main
 from qwen25_omni_neuron.diagnostics.reference import PREFIXES, load_reference
 from qwen25_omni_neuron.diagnostics.verify import comparison, decoders, listening, verify_model
 from qwen25_omni_neuron.diagnostics.verify.measures import errors
+from qwen25_omni_neuron.diagnostics.verify.speech import speakers
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 from support.builds import SMALL
@@ -187,6 +188,7 @@ def test_a_component_with_no_trusted_reference_does_not_pass(compiled, monkeypat
 def test_listen_writes_each_quality_with_its_distance(compiled, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(comparison, "CASES", {})
     monkeypatch.setitem(listening.OPTIONS, "max_speech_tokens", 50)
+    monkeypatch.setattr(speakers, "SPEECH_FACTOR", 0.02)
     folder = tmp_path / "new" / "sounds"
     assert command(compiled, tmp_path / "report.json", "--listen", str(folder)) == 0
     assert "live-streamed.wav" in capsys.readouterr().out

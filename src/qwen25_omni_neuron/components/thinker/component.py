@@ -26,11 +26,8 @@ class ThinkerComponent(DecoderComponent):
     optional_kinds = ("thinker_scores",)
 
     def optional_buckets(self, backend: type[Backend], buckets: Buckets) -> ByKind:
-        longest_chunks = {length: tokens for tokens, length in buckets.thinker_prefill}  # they are sorted
-        lengths = min(longest_chunks), max(longest_chunks)
-        return {
-            "thinker_scores": [(min(SCORED_TOKENS, longest_chunks[each], each), each) for each in lengths]
-        }
+        length, tokens = max((length, tokens) for tokens, length in buckets.thinker_prefill)
+        return {"thinker_scores": [(min(SCORED_TOKENS, tokens, length), length)]}
 
     def bucket_problem(self, config: Any, settings: Settings) -> str | None:
         if problem := super().bucket_problem(config, settings):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessorList
 
 from qwen25_omni_neuron.api.omni import Omni
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
@@ -19,7 +19,7 @@ from qwen25_omni_neuron.diagnostics.bench.requests import (
     WARM_UP_QUESTIONS,
     WARM_UP_TOKENS,
 )
-from qwen25_omni_neuron.diagnostics.reference import load_whole_reference
+from qwen25_omni_neuron.diagnostics.reference import KnownCodes, load_whole_reference
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.outputs import Reply
 
@@ -78,7 +78,7 @@ def _our_reply(model: Model, most_codes: int) -> tuple[Reply, float]:
 def _their_reply(whole: Any, model: Model, question: str, tokens: int, codes: int) -> Tensor:
     """Returns the waveform of a reply of exactly these lengths."""
     ids = model.prompts.build(_messages(question), speaking=True).token_ids[None].long().to(whole.device)
-    only_sound = _OnlySound(model.weights.config_of("dit").num_codes)
+    only_sound = KnownCodes(model.weights.config_of("dit").num_codes)
     _, waveform = whole.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
@@ -93,14 +93,3 @@ def _their_reply(whole: Any, model: Model, question: str, tokens: int, codes: in
 
 def _messages(question: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": question}]
-
-
-class _OnlySound(LogitsProcessor):
-    """Bars the Talker's ids that the DiT lacks: the end codes, and those on which transformers crashes."""
-
-    def __init__(self, num_codes: int) -> None:
-        self._num_codes = num_codes
-
-    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
-        scores[:, self._num_codes :] = -torch.inf
-        return scores

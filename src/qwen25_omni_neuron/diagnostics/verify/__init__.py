@@ -2,5 +2,6 @@
 
 from qwen25_omni_neuron.diagnostics.verify.comparison import verify_model
 from qwen25_omni_neuron.diagnostics.verify.listening import listen
+from qwen25_omni_neuron.diagnostics.verify.speech.checking import check_speech
 
-__all__ = ["listen", "verify_model"]
+__all__ = ["check_speech", "listen", "verify_model"]

@@ -14,6 +14,7 @@ from qwen25_omni_neuron.backends.neuron.sdk import FIRST_REAL_VERSIONS, devices,
 from qwen25_omni_neuron.diagnostics.table import table
 from qwen25_omni_neuron.diagnostics.verify.listening import Listening
 from qwen25_omni_neuron.diagnostics.verify.measures import Check
+from qwen25_omni_neuron.diagnostics.verify.speech.verdict import Verdict
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError, InputError
 
@@ -51,6 +52,7 @@ class Report:
     build: dict[str, Any]
     results: list[Result]
     listening: Listening | None = None
+    speech: Verdict | None = None
 
     @property
     def first_failure(self) -> str | None:
@@ -59,8 +61,9 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether every compiled component was compared, and matches."""
-        return all(each.status in ("passed", "skipped") for each in self.results)
+        """Whether every compiled component was compared and matches, and no speech was judged worse."""
+        matches = all(each.status in ("passed", "skipped") for each in self.results)
+        return matches and not (self.speech and self.speech.status == "worse")
 
     def as_json(self) -> dict[str, Any]:
         """The object that --json prints and the report file holds."""
@@ -76,7 +79,8 @@ class Report:
         }
         verdict = {"passed": self.passed, "first_failure": self.first_failure}
         listened = {"listen": self.listening.as_json()} if self.listening else {}
-        return {**verdict, **self.build, "components": components, **listened}
+        judged = {"speech": self.speech.as_json()} if self.speech else {}
+        return {**verdict, **self.build, "components": components, **listened, **judged}
 
     def save_and_check(self, path: Path) -> None:
         """Writes the report as JSON, then raises an error unless it passed."""
@@ -105,11 +109,17 @@ class Report:
                 f"The {left.component} was not compared: {left.not_compared}. The rest is in {path}.",
                 code="verification_incomplete",
             )
+        if self.speech and self.speech.status == "worse":
+            raise EngineError(
+                f"{self.speech.summary}\nThe transcripts are in {path}. Attach it to a bug ticket.",
+                code="verification_failed",
+            )
 
     def __str__(self) -> str:
         rows = [HEADINGS, *(row for result in self.results for row in _rows(result))]
         notes = [f"Note: {each.component} {caveat}." for each in self.results for caveat in each.caveats]
-        return "\n".join([table(rows), *notes, *(["", str(self.listening)] if self.listening else [])])
+        sections = ["\n".join([table(rows), *notes]), self.listening, self.speech]
+        return "\n\n".join(filter(None, (str(each) for each in sections if each)))
 
 
 def describe_build(model: Model) -> dict[str, Any]:
