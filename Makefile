@@ -7,6 +7,7 @@ CONDA_PYTHON := build/python/bin/python$(NEWEST)
 NEWEST_PYTHON ?= $(shell python$(NEWEST) -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(CONDA_PYTHON))
 TOO_NEW := The tests need Python 3.11 to 3.13, as torch-xla does. Remove .venv, and give make PYTHON=python3.13 or the like.
 CLIENTS := build/clients
+HARNESSES := build/harnesses
 PIPECAT := build/pipecat
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # These four need Qwen's utilities, librosa or mypy, which only .venv has.
@@ -34,16 +35,19 @@ test: .venv/installed-for-tests
 test-slow: .venv/installed-for-tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
-# The clients pin libraries of their own, so they get their own environment.
-test-clients: .venv/installed-for-tests $(CLIENTS)/installed
-	OMP_NUM_THREADS=1 QWEN25_OMNI_CLIENTS_ENV=$(CLIENTS) $(BIN)/pytest -m clients test/clients --numprocesses 2 --dist loadfile
+# The clients pin libraries of their own, so they get their own environment. So do the benchmark harnesses.
+test-clients: .venv/installed-for-tests $(CLIENTS)/installed $(HARNESSES)/installed
+	OMP_NUM_THREADS=1 QWEN25_OMNI_CLIENTS_ENV=$(CLIENTS) QWEN25_OMNI_HARNESSES_ENV=$(HARNESSES) \
+		$(BIN)/pytest -m clients test/clients --numprocesses 2 --dist loadfile
 
-# uv installs these in a fraction of pip's time. guidellm needs PyTorch, which it borrows from .venv through a .pth file.
-$(CLIENTS)/installed: test/clients/requirements.txt | $(BIN)/python
-	$(BIN)/python -m venv --clear $(CLIENTS)
-	$(CLIENTS)/bin/pip install --quiet uv==0.13.15
-	echo torch | $(CLIENTS)/bin/uv pip install --quiet --python $(CLIENTS) --requirements $< --excludes -
-	$(BIN)/python -c $(SITE_PACKAGES) > "$$($(CLIENTS)/bin/python -c $(SITE_PACKAGES))/borrowed.pth"
+# uv installs these in a fraction of pip's time. They borrow PyTorch from .venv through a .pth file.
+$(CLIENTS)/installed: test/clients/requirements.txt
+$(HARNESSES)/installed: test/clients/harnesses.txt
+$(CLIENTS)/installed $(HARNESSES)/installed: | $(BIN)/python
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet uv==0.13.15
+	echo torch | $(@D)/bin/uv pip install --quiet --python $(@D) --requirements $^ --excludes -
+	$(BIN)/python -c $(SITE_PACKAGES) > "$$($(@D)/bin/python -c $(SITE_PACKAGES))/borrowed.pth"
 	@touch $@
 
 # constraints.txt hides what a new release breaks, so this installs the wheel without it, and compares it with .venv.

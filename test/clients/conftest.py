@@ -27,6 +27,8 @@ TRAINED = {
 }
 OFFLINE = {
     "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
     "HF_HUB_OFFLINE": "1",
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "true",
@@ -40,16 +42,17 @@ OFFLINE = {
 
 
 @pytest.fixture(scope="module")
-def serve():
-    """Starts `qwen25-omni serve` for the rest of the module, and returns its port."""
+def start():
+    """Starts a server for the rest of the module, and returns its port.
 
-    def start(compiled, *flags):
+    `program` is given the port, and returns the command and its environment.
+    """
+
+    def started(program, folder=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [sys.executable, "-m", "qwen25_omni_neuron", "serve", compiled, "--port", str(port), *flags]
-        server = stack.enter_context(
-            subprocess.Popen(command, env={**os.environ, "QWEN25_OMNI_API_KEY": KEY})
-        )
+        command, environment = program(port)
+        server = stack.enter_context(subprocess.Popen(command, env=environment, cwd=folder))
         stack.callback(server.terminate)
         while not is_ready(port):
             assert server.poll() is None
@@ -57,7 +60,18 @@ def serve():
         return port
 
     with ExitStack() as stack:
-        yield start
+        yield started
+
+
+@pytest.fixture(scope="module")
+def serve(start):
+    """Starts `qwen25-omni serve`, and returns its port."""
+
+    def started(compiled, *flags):
+        command = [sys.executable, "-m", "qwen25_omni_neuron", "serve", compiled, *flags]
+        return start(lambda port: ([*command, f"--port={port}"], {**os.environ, "QWEN25_OMNI_API_KEY": KEY}))
+
+    return started
 
 
 def is_ready(port):
@@ -79,21 +93,37 @@ def key():
 
 
 @pytest.fixture
-def python(port, tmp_path_factory):
-    """Runs the clients' Python, which may reach only `port`. It inherits no key or proxy."""
+def home(tmp_path_factory):
+    """The clients' home, in which the guard lists the addresses that it has refused."""
+    folder = tmp_path_factory.mktemp("home")  # short enough for a socket's path
+    (folder / "refused").touch()
+    return folder
+
+
+@pytest.fixture
+def guarded(home):
+    """Makes the environment of a client that may reach only one port. It inherits no key or proxy."""
+
+    def environment(port):
+        return {
+            **OFFLINE,
+            "PATH": os.environ["PATH"],
+            "HOME": str(home),
+            "TMPDIR": str(home),
+            "PYTHONPATH": str(GUARD),
+            "SERVER_PORT": str(port),
+            "OPENAI_API_KEY": KEY,
+        }
+
+    return environment
+
+
+@pytest.fixture
+def python(port, home, guarded):
+    """Runs the clients' Python against the server on `port`."""
     program = Path(os.environ["QWEN25_OMNI_CLIENTS_ENV"], "bin", "python").absolute()
-    home = tmp_path_factory.mktemp("home")  # short enough for a socket's path
-    refused = home / "refused"
-    refused.touch()
-    environment = {
-        **OFFLINE,
-        "PATH": os.environ["PATH"],
-        "HOME": str(home),
-        "TMPDIR": str(home),
-        "PYTHONPATH": str(GUARD),
-        "SERVER_PORT": str(port),
+    environment = guarded(port) | {
         "QWEN25_OMNI_API_KEY": KEY,
-        "OPENAI_API_KEY": KEY,
         "OPENAI_BASE_URL": f"http://127.0.0.1:{port}/v1",
     }
 
@@ -102,7 +132,7 @@ def python(port, tmp_path_factory):
         result = subprocess.run(
             command, env=environment, cwd=home, stdout=subprocess.PIPE, text=True, timeout=600
         )
-        assert not refused.read_text(), "The client tried to reach other addresses."
+        assert not (home / "refused").read_text(), "The client tried to reach other addresses."
         return result
 
     return run

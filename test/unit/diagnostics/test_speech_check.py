@@ -210,4 +210,4 @@ def test_real_speech_is_judged_through_the_command(listen, compiled, monkeypatch
     damages |= {"live-streamed": speech.dropped_chunks(4), "long-reply": speech.lost_passage}
     code, output, judged = listen(compiled, "--listen")
     assert code == 1 and [each["case"] for each in judged["cases"] if each["status"] == "worse"] == [*damages]
-    assert "live-streamed in English. Set speech_quality to high." in output
+    assert "live-streamed in English. Set --speech-quality to high." in output
