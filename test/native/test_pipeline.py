@@ -17,6 +17,7 @@ from support.builds import CONTEXT, TALKER_CONTEXT, user
 from support.measures import snr_db
 from support.media import picture, sound, write_video
 from support.native_double import installed
+from support.scoring import TOLERANCE
 from support.spying import graph_calls
 
 BUILD = {
@@ -134,6 +135,11 @@ def assert_same(reply, expected):
     assert (reply.token_ids, reply.text, reply.codes) == (expected.token_ids, expected.text, expected.codes)
     if expected.audio is not None:
         assert snr_db(reply.audio, expected.audio) >= 60
+
+
+def test_a_score_equals_cpus(native, cpu):
+    (ours,), (expected,) = (each.score(user("Hi"), ["It is about a parcel."]) for each in (native.omni, cpu))
+    assert ours.logprob == pytest.approx(expected.logprob, abs=TOLERANCE)
 
 
 def test_each_kind_of_request_equals_cpu(native, requests, expected):

@@ -171,7 +171,10 @@ def _scores(request: Request, prompt: Prompt, choices: Choices, logprobs: list[f
     request.mark("total")
     scores = list(map(Score, choices.texts, logprobs, probabilities(choices.token_ids, logprobs)))
     usage = count_usage([prompt], request.cached_rows, sum(map(len, choices.token_ids)), 0)
-    return Scores(scores, usage, list(prompt.warnings), request.timings)
+    warnings, highest = [*prompt.warnings, *request.warnings], max(each.probability for each in scores)
+    if sum(each.probability == highest for each in scores) > 1:
+        warnings.append("The likeliest choices tie, so the first is called best. float32 tells more apart.")
+    return Scores(scores, usage, warnings, request.timings)
 
 
 def _speech_warnings(passages: list[Passage], options: Options) -> list[str]:

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron import AsyncOmni, EngineError, InputError, Omni
+from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.sampling.logprobs import probabilities
 from support.builds import CONTEXT, SMALL, user
 from support.media import picture, write_picture, write_video, write_wav
@@ -124,7 +125,7 @@ def test_each_reply_counts_for_the_longest_choice_that_it_starts_with(choices, s
     [
         ("yes", "list of texts"),
         ([], "list of texts"),
-        ({"yes", "no"}, "list of texts"),
+        ({"yes"}, "list of texts"),
         (["yes", ""], r"choices\[1\] must be a text"),
         (["yes", 1], r"choices\[1\] must be a text"),
         (["\ud800"], "valid Unicode"),
@@ -148,7 +149,21 @@ def test_an_option_that_would_have_no_effect_is_refused(omni):
 
 def test_what_was_done_to_the_media_is_told(omni):
     messages = user({"image": picture(1400, 1400)})
-    assert omni.score(messages, ["a"]).warnings == omni.generate(messages, max_new_tokens=1).warnings != []
+    (warning,) = omni.generate(messages, max_new_tokens=1).warnings
+    assert warning in omni.score(messages, ["a"]).warnings
+
+
+def test_choices_that_the_model_would_not_write_get_a_warning(omni):
+    scores = omni.score(user("Hi"), [chr(code) for code in range(32, 127)])
+    least = min(scores, key=lambda each: each.logprob)
+    assert scores.warnings == [] and least.logprob < math.log(0.01)
+    assert "less than a 1% chance" in omni.score(user("Hi"), [least.choice]).warnings[0]
+
+
+def test_a_tie_gets_a_warning(omni, monkeypatch):
+    monkeypatch.setattr(pipelines, "probabilities", lambda *_: [0.2, 0.4, 0.4])
+    scores = omni.score(user("Hi"), ["a", "b", "c"])
+    assert scores.best.choice == "b" and "tie" in scores.warnings[-1]
 
 
 @pytest.mark.parametrize("choice", ["ab", "It is about a parcel."])

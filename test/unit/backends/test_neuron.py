@@ -23,14 +23,20 @@ from support.commands import follow
 from support.measures import snr_db
 from support.media import picture, write_picture, write_video, write_wav
 from support.neuron_double import SDK_2_31, installed
+from support.scoring import TOLERANCE
 
 pytest_plugins = ["support.neuron_double.fixtures"]
 
-NEURON = {**SMALL, "backend": "neuron", "buckets": SMALL["buckets"] | {"talker_steps": [(1, 5122)]}}
+OPTIONAL = {"talker_steps": [(1, 5122)], "thinker_scores": [(64, 1024)]}
+NEURON = {**SMALL, "backend": "neuron", "buckets": SMALL["buckets"] | OPTIONAL}
 THINKER_ALONE = {
     **NEURON,
     "components": ["thinker"],
-    "buckets": {"thinker_prefill": [(64, 1024)], "thinker_decode": [(1, 1024), (4, 1024)]},
+    "buckets": {
+        "thinker_prefill": [(64, 1024)],
+        "thinker_decode": [(1, 1024), (4, 1024)],
+        "thinker_scores": [],
+    },
 }
 VISION = {"buckets": {**THINKER_ALONE["buckets"], "vision": [256, 1536]}}
 SPOKEN = {"voice": "Ethan", "seed": 1, "speech_temperature": 0, "max_new_tokens": 6, "max_speech_tokens": 30}
@@ -84,6 +90,8 @@ def test_the_whole_pipeline_equals_the_cpu_back_end(whole, sdk, omni, tmp_path):
             assert_same_speech(
                 neuron.generate(conversation, **options), omni.generate(conversation, **options)
             )
+        (ours,), (expected,) = (each.score(HELLO, ["It is about a parcel."]) for each in (neuron, omni))
+        assert ours.logprob == pytest.approx(expected.logprob, abs=TOLERANCE)
     assert [load["world_size"] for load in sdk.events("load")] == [4] * 5
     assert sdk.compiled() == []
 

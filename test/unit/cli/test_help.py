@@ -40,7 +40,7 @@ def test_each_summary_is_a_whole_sentence_at_80_columns(monkeypatch):
     ("command", "names"),
     [
         ("run", OPTIONS.keys() - SCOPE_OPTIONS),
-        ("chat", OPTIONS.keys() - SCOPE_OPTIONS),
+        ("chat", OPTIONS.keys() - {*SCOPE_OPTIONS, "continue_final_message"}),
         ("count", ["voice", "max_new_tokens", "use_audio_in_video", "tools"]),
         ("encode", ["use_audio_in_video"]),
     ],

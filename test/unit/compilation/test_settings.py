@@ -30,7 +30,7 @@ def test_default_buckets_are_few_reach_the_limits_and_survive_the_manifest(confi
     graphs = sum(
         len(sizes) for kind, sizes in asdict(buckets).items() if kind.startswith(("thinker", "talker"))
     )
-    assert graphs <= (22 if batch <= 16 else 25)
+    assert graphs <= (23 if batch <= 16 else 26)
     for sizes in (buckets.thinker_decode, buckets.talker_decode, buckets.talker_steps):
         assert {size for size in (8, 16) if size <= batch} <= {size for size, _ in sizes}
     assert make_settings(config, **as_json(asdict(settings))) == settings

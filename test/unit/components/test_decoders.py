@@ -164,7 +164,7 @@ def test_the_smallest_pool_holds_the_longest_request_and_a_block_for_each_other(
     for name, tokens in (("thinker", context), ("talker", context + 4098)):
         spec = CATALOG[name].spec(replace(config.of(name), num_hidden_layers=1), chosen)
         blocks, _, rows, _ = spec.build().layers[0].attention.keys.shape
-        lengths = [inputs[-1].shape[0] for inputs in spec.buckets.values()]
+        lengths = [inputs[-3 if "scores" in each else -1].shape[0] for each, inputs in spec.buckets.items()]
         assert rows == 128 and not any(length % 128 for length in lengths)
         assert tokens <= max(lengths) <= (blocks - requests) * 128
 

@@ -73,7 +73,9 @@ def seconds_like_a_chip(name, bucket):
         return (last if "evaluations" in bucket else 1) * (1.5e-3 + 0.15e-3 * size)
     step = {"thinker": 10e-3, "talker": 4e-3}[name]
     return (
-        step * {"prefill": 2, "decode": 1, "steps": 3}[bucket.partition("_")[0]] * (1 + 0.02 * min(size, 16))
+        step
+        * {"prefill": 2, "scores": 2, "decode": 1, "steps": 3}[bucket.partition("_")[0]]
+        * (1 + 0.02 * min(size, 16))
     )
 
 

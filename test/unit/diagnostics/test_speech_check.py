@@ -123,6 +123,20 @@ def test_the_limit_follows_the_references_own_errors():
 def test_one_bad_draw_is_not_a_fault():
     verdict = verdict_on(lambda _case, _language, text, seed: said(text, lost=seed == 0))
     assert verdict.status == "passed" and "100.0%, then 0.0%" in str(verdict)
+    assert "only with the second seed: high-whole" in verdict.summary
+
+
+def test_a_build_that_writes_garbage_where_the_reference_answered_is_worse():
+    assert verdict_on(lambda *_: said("!!!!", 0)).status == "worse"
+
+
+def test_an_ear_that_adds_words_does_not_hide_a_lost_passage():
+    def wordy(sound, language):
+        return "The speaker says: " + ear(sound, language)
+
+    reference, names = judge_reference(partial(said, lost=0), wordy, ENGLISH), ["long-reply"]
+    statuses = {each.name: judge_case(each, losing(0.25, *names), wordy, reference).status for each in CASES}
+    assert [name for name in statuses if statuses[name] != "passed"] == names
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_every_route_that_takes_json_has_the_limit(http):
         for path, methods in http.get("/openapi.json").json()["paths"].items()
         if "application/json" in methods.get("post", {}).get("requestBody", {}).get("content", ())
     ]
-    assert len(routes) == 5
+    assert len(routes) == 7
     for route in routes:
         response = http.post(route, content=zeros(MAX_VALUES + 1))
         assert (response.status_code, response.json()["error"]["code"]) == (400, "limit_exceeded")

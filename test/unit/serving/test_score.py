@@ -41,7 +41,7 @@ def test_the_route(http, server, image, expected):
     url = f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}"
     messages, before = user({"type": "image_url", "image_url": {"url": url}}, "Which?"), counted()
     body = http.post("/v1/score", json={"messages": messages, "choices": CHOICES, "store": True}).json()
-    assert expected | {"model": MODEL, "warnings": ["This server ignored store."]} == {
+    assert expected | {"model": MODEL, "warnings": ["This server ignored store.", *expected["warnings"]]} == {
         name: body[name] for name in (*expected, "model")
     }
     assert counted() - before == body["usage"]["prompt_tokens"]

@@ -19,7 +19,7 @@ from qwen25_omni_neuron.engine.options import SCOPE_OPTIONS, SCORE_OPTIONS
 @load_flags
 @json_flag
 def score(compiled: str, choices: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Say how likely each choice is as the start of the reply, with the model in the folder COMPILED."""
+    """Score choices of reply with the model in the folder COMPILED."""
     messages = take_messages(options)
 
     from qwen25_omni_neuron import Omni

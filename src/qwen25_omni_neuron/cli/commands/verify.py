@@ -9,7 +9,6 @@ import click
 
 from qwen25_omni_neuron.cli.flags import json_flag, load_flags, take_load_options
 from qwen25_omni_neuron.cli.output import check_writable, make_folder, print_report
-from qwen25_omni_neuron.engine.outputs import Samples
 
 JUDGED = "judged"  # the folder, inside that of --listen, for the sounds that were transcribed
 
@@ -51,8 +50,9 @@ def verify(compiled: str | None, path: Path, sounds: str | None, as_json: bool, 
     check_writable(path)
     with Omni.load(compiled, preload=False, **take_load_options(options)) as omni:
         model = omni.engine.model
-        if listens:
-            model.require("thinker", *SPEECH_COMPONENTS)
+        speaking = ("thinker", *SPEECH_COMPONENTS)
+        if listens and not set(speaking) <= set(model.settings.components):
+            model.require(*speaking, "audio")  # so that one more compile brings the ear too
         if folder:
             make_folder(folder)
         report = verify_model(model, model.progress)
@@ -77,7 +77,7 @@ def verify(compiled: str | None, path: Path, sounds: str | None, as_json: bool, 
         model.progress.say(report.speech.summary)
 
 
-def _write_sounds(folder: Path, sounds: Iterable[tuple[str, Samples]]) -> None:
+def _write_sounds(folder: Path, sounds: Iterable[tuple[str, Any]]) -> None:
     from qwen25_omni_neuron.cli.playback import WavWriter
 
     for name, sound in sounds:

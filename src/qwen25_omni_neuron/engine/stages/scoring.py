@@ -21,6 +21,12 @@ from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.engine.stages.thinker import prefill
 from qwen25_omni_neuron.inputs.types import Prompt
 
+UNLIKELY = 0.01
+UNLIKELY_WARNING = (
+    f"The reply has less than a {UNLIKELY:.0%} chance of starting as any choice does, so their shares say "
+    "little. Name the choices in the prompt, and check their case and leading spaces."
+)
+
 
 def score_choices(
     request: Request,
@@ -40,6 +46,8 @@ def score_choices(
     lease.confirm(ids_of(new_ids))
     request.mark("first_token")
     total = log_total(logits)
+    if np.exp(logits[list({ids[0] for ids in choices})] - total).sum() < UNLIKELY:
+        request.warnings.append(UNLIKELY_WARNING)
     for ids in map(torch.tensor, choices):
         # Each choice writes over the rows of the one before. They are not confirmed, so nobody reuses them.
         branch = sequence.branch(len(ids) - 1)

@@ -46,7 +46,9 @@ def read_choices(given: Any, tokenize: Callable[[str], list[int]]) -> Choices:
     texts = list(given)
     for index, text in enumerate(texts):
         if not (isinstance(text, str) and text and text.encode(errors="replace").decode() == text):
-            raise _refusal(f"choices[{index}] must be a text of valid Unicode, not {brief(text)}.")
+            raise _refusal(
+                f"choices[{index}] must be a text of valid Unicode and not empty, but it is {brief(text)}."
+            )
     if (characters := sum(map(len, texts))) > MAX_CHOICE_CHARACTERS:
         cause = f"The choices have {characters:,} characters, and the limit is {MAX_CHOICE_CHARACTERS:,}"
         raise _refusal(f"{cause}. Shorten them.", "limit_exceeded")

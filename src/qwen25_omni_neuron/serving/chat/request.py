@@ -99,7 +99,10 @@ async def parse_chat(raw: Any, service: Service) -> ChatRequest:
     """Checks a body, and replaces each earlier spoken turn with its transcript."""
     body = await asyncio.to_thread(checked_body, ChatBody, raw, "messages", _CURES)
     if body.add_generation_prompt == bool(body.continue_final_message):
-        problem = "add_generation_prompt must be the opposite of continue_final_message. Leave it out."
+        problem = (
+            "add_generation_prompt must be the opposite of continue_final_message. Leave it out, and set "
+            "continue_final_message if the reply is to go on with the last message."
+        )
         raise HttpError(400, "unsupported_option", problem, "add_generation_prompt")
     audio = body.audio or _AudioOptions()
     check_choice("audio.format", audio.format, FORMATS, code="unknown_format")

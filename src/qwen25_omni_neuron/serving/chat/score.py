@@ -13,6 +13,7 @@ from qwen25_omni_neuron.serving.chat.request import ProcessorOptions, parse_chat
 from qwen25_omni_neuron.serving.http.bodies import IGNORED, checked_body, option_fields
 from qwen25_omni_neuron.serving.service import Service
 
+_CURES = dict.fromkeys(("text_1", "text_2"), "This route is not vLLM's. Send messages and choices")
 _OptionFields: Any = option_fields(SCORE_OPTIONS)
 
 
@@ -30,7 +31,7 @@ class ScoreBody(_OptionFields):
 
 async def score(raw: Any, service: Service) -> dict[str, Any]:
     """Answers a body with a score for each of its choices, in order."""
-    body = await asyncio.to_thread(checked_body, ScoreBody, raw, "messages", {})
+    body = await asyncio.to_thread(checked_body, ScoreBody, raw, "messages", _CURES)
     shared = {*ScoreBody.model_fields, *IGNORED} - {"choices"}
     chat = await parse_chat({name: raw[name] for name in raw if name in shared}, service)
     service.check_model(chat.model)

@@ -24,7 +24,11 @@ MAX_TOKENS = 2**20  # in all of a body's prompts
 MAX_LOGPROBS = 2**21  # in the answer, which takes some 30 bytes for each
 SPELLINGS = {"max_new_tokens": "max_tokens"}
 
-_CURES = {"messages": "Use /v1/chat/completions", "top_logprobs": "Give the number as logprobs"}
+_CURES = {
+    "messages": "Use /v1/chat/completions",
+    "top_logprobs": "Give the number as logprobs",
+    "prompt_logprobs": "Use echo with logprobs",
+}
 _SAME_NAME = (
     *SAMPLING_DEFAULTS,
     *SCOPE_OPTIONS,

@@ -17,11 +17,11 @@ def normalized_words(text: str) -> list[str]:
     return [word.strip() for word in words_of(_PUNCTUATION.sub(" ", _APOSTROPHE.sub("", folded)))]
 
 
-def count_errors(text: str, transcript: str) -> int:
+def count_errors(text: str, transcript: str, insertions: bool = True) -> int:
     """Returns the edit distance in words, up to the text's length, so that one runaway has a bounded cost."""
     said, heard = normalized_words(text), normalized_words(transcript)
     edits = jiwer.process_words(" ".join(said), " ".join(heard))
-    return min(len(said), edits.substitutions + edits.deletions + edits.insertions)
+    return min(len(said), edits.substitutions + edits.deletions + insertions * edits.insertions)
 
 
 def can_be_scored(written: str, asked: str) -> bool:

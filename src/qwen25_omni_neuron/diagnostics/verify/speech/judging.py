@@ -1,7 +1,7 @@
 """Decides from transcripts which speech is clearly worse than the reference's. It runs no model itself."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qwen25_omni_neuron.diagnostics.verify.speech.cases import Case, Utterance
 from qwen25_omni_neuron.diagnostics.verify.speech.error_rate import (
@@ -73,12 +73,12 @@ def judge_reference(speak: Callable[[str], Utterance], ear: Ear, language: Langu
     for index, text in enumerate(texts):
         utterance = speak(text)
         if not can_be_scored(utterance.text, text):
-            judgement.not_judged = f"it did not reply with a sentence in {language.name}"
+            judgement.not_judged = "transformers did not reply with the sentence"
             break
         scored.append(Scored(utterance, ear(utterance.sound, language)))
         words = sum(each.words for each in scored) + len(normalized_words(" ".join(texts[index + 1 :])))
         if sum(each.errors for each in scored) > judgement.limit * words:
-            judgement.not_judged = "its speech is not understood"
+            judgement.not_judged = "the model did not understand transformers' speech"
             break
     return judgement
 
@@ -86,10 +86,15 @@ def judge_reference(speak: Callable[[str], Utterance], ear: Ear, language: Langu
 def judge_case(case: Case, speak: Speaker, ear: Ear, reference: Judgement) -> Judgement:
     """Scores a case in the language of an understood reference. Over its limit, it gets another seed."""
     language, texts = reference.language, case.texts(reference.language)
-    judgement = Judgement(language, case, limit=FACTOR * reference.rates[0] + MARGIN)
+    judgement = Judgement(language, case, limit=_limit(case, reference))
     for seed in SEEDS:
         replies = [(speak(case, language, text, seed), text) for text in texts]
-        usable = [each for each, text in replies if can_be_scored(each.text, text)]
+        if case.kind == "chat":  # the reference answered this very prompt, so another reply is a fault
+            usable = [
+                each if can_be_scored(each.text, text) else replace(each, text=text) for each, text in replies
+            ]
+        else:
+            usable = [each for each, text in replies if can_be_scored(each.text, text)]
         if reason := _why_not_covered(case, language, usable):
             judgement.not_judged = reason
             break
@@ -97,6 +102,13 @@ def judge_case(case: Case, speak: Speaker, ear: Ear, reference: Judgement) -> Ju
         if judgement.status == "passed":
             break
     return judgement
+
+
+def _limit(case: Case, reference: Judgement) -> float:
+    # An ear may add a few words to each transcript. They weigh little in a long one, so they earn it no room.
+    (scored,), insertions = reference.attempts, case.kind != "long-reply"
+    errors = sum(count_errors(each.utterance.text, each.transcript, insertions) for each in scored)
+    return FACTOR * errors / sum(each.words for each in scored) + MARGIN
 
 
 def _why_not_covered(case: Case, language: Language, usable: Sequence[Utterance]) -> str | None:

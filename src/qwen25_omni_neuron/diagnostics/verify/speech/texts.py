@@ -26,7 +26,7 @@ class Language:
 
     @property
     def long_text(self) -> str:
-        """All the sentences. About a third of them fall in a second passage."""
+        """All the sentences. They make two passages."""
         return self.separator.join(self.sentences)
 
 

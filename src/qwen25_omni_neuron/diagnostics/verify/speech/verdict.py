@@ -12,8 +12,9 @@ from qwen25_omni_neuron.diagnostics.verify.speech.judging import SEEDS, Judgemen
 from qwen25_omni_neuron.engine.outputs import Samples
 
 HEADINGS = ("speech", "language", "error rate", "reference", "limit", "result")
-NOT_UNDERSTOOD = (
-    "the model does not understand transformers' own speech. That is expected of a stand-in's random weights"
+NO_REFERENCE = (
+    "That is expected of a stand-in's random weights. With Qwen's it is a fault, so read the report's "
+    "transcripts, and attach it to a bug ticket"
 )
 
 
@@ -46,15 +47,16 @@ class Verdict:
             faults = [f"{_names(worse)}. {cure}" for cure, worse in named.items() if cure]
             return "\n  ".join(["This speech is clearly worse than transformers':", *faults])
         if self.status == "not_judged":
-            spoke = any(each.case for each in self.judgements)
-            reason = self.obstacle or ("no reply could be scored" if spoke else NOT_UNDERSTOOD)
-            return f"Cannot judge the speech: {reason}."
+            reasons = ", and ".join(dict.fromkeys(str(each.not_judged) for each in self.judgements))
+            return f"Cannot judge the speech: {self.obstacle or f'{reasons}. {NO_REFERENCE}'}."
+        retried = [each for each in self.judgements if len(each.attempts) > 1]
+        second = f" These passed only with the second seed: {_names(retried)}." if retried else ""
         if left := [each for each in self.judgements if each.not_judged]:
             return (
                 f"The speech was judged only in part, without {_names(left)}. "
-                "None of the rest is clearly worse than transformers'."
+                f"None of the rest is clearly worse than transformers'.{second}"
             )
-        return "No speech is clearly worse than transformers'."
+        return f"No speech is clearly worse than transformers'.{second}"
 
     def sounds(self) -> Iterator[tuple[str, Samples]]:
         """Yields each sound that was scored, with its name in the report."""
