@@ -3,6 +3,7 @@
 usage: python perf_test/voice_limits.py MODEL
 
 It needs what `lower` needs. The replies are `live`, with 30 tokens, in the projection's best case.
+Neither cheaper Thinker exists, so each of their rows is a bound on what such a change could gain.
 """
 
 import sys

@@ -3,7 +3,14 @@
 usage: python perf_test/timed_graphs STANDIN LOWERED.json [--against COMMIT]
 
 STANDIN is a checkpoint of the model's widths, and LOWERED.json is what `lower --json` printed for the model.
-No device is used, so this measures the host's side alone. docs/projection.md gives the commands.
+No device is used, so this measures the host's side alone. Each graph, and the vocoder, sleeps for its best
+projected time. To make the inputs for the 7B:
+
+    qwen25-omni standin standin --like Qwen/Qwen2.5-Omni-7B --layers 1
+    qwen25-omni lower Qwen/Qwen2.5-Omni-7B --json > lowered.json
+
+The projection's handover and engine costs were read from this script with 4 slots and float32 speech, so a
+run at the defaults checks them independently. Text at full load depends most on the host's CPU.
 """
 
 import argparse
