@@ -4,6 +4,10 @@ python perf_test/ingress.py [--voices 192] [--sessions 12] [--fronts 1]
 
 No model is fast enough here to load them, so the replica plays stored replies at the pace of real time.
 Each voice hears one reply. A session does too, while its microphone sends without a break.
+
+The load that fills a core is scaled from each process's CPU time. The cost goes by messages more than by
+bytes. Nearer the limit, each message costs less and comes later. The clients share the machine with Ray,
+which adds to the lateness.
 """
 
 import argparse

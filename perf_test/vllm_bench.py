@@ -2,7 +2,22 @@
 
 python perf_test/vllm_bench.py MODEL [--compiled DIR] [-- flags for vLLM's server]
 
-With --compiled, `qwen25-omni serve` gets the same requests. docs/vllm.md gives the method.
+Each row has a new server on loopback. The prompts are random, about 900 tokens in and 90 out, with greedy
+replies and two warm-ups: 16 one at a time, then 64 four at a time. vLLM is compiled for that batch size and
+4,096 tokens. A failed request ends the run with exit code 1.
+
+The table has output tokens a second, and the medians of the time to the first token (TTFT), for each later
+token (TPOT), between chunks (ITL) and for the whole request.
+
+Alone, vLLM is measured on /v1/completions with `ignore_eos`. With --compiled, it and `qwen25-omni serve` get
+the same chat requests, so compare rows only within one table:
+
+- The chat template adds tokens to each prompt.
+- `ignore_eos` is off, so a reply may end early. Where `tokens out` differs much, compare TTFT and TPOT.
+- `serve` sends a chunk with only the role before its prefill. vLLM's client takes that for the first token,
+  so the table counts from the next chunk. The client's own log and JSON flatter the TTFT of `serve`.
+- `serve` can reuse the prompt that the warm-ups repeat, which favours it in one request of each row.
+- `serve` keeps its build's TP degree, dtype and slots, even at batch size 1.
 """
 
 import argparse

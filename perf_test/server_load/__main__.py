@@ -3,7 +3,15 @@
 python perf_test/server_load COMPILED [--requests 1000] [--clients 32]
 python perf_test/server_load COMPILED --overhead [--requests 48]
 
-COMPILED must be float32, where a reply does not depend on its batch. It exits 1 if a target is missed.
+COMPILED must be float32, where a reply does not depend on its batch.
+
+The load is a shuffled mix of the requests and sessions in `KINDS`, streamed and not. A tenth are malformed
+and a tenth are abandoned. It exits 1 if a reply is wrong or lost, a malformed request is accepted, the server
+counts a 5xx or is not idle at the end, or memory grows by 5% after the first quarter of the run.
+
+--overhead times the same chat requests through the server and through the engine alone, in turn, and exits 1
+if the server adds 10%. Run it with OMP_NUM_THREADS=1. The trip to a media worker and each streamed event cost
+the same for any model, so a tiny stand-in overstates the server's share.
 """
 
 import argparse
