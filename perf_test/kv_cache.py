@@ -3,6 +3,7 @@
 python perf_test/kv_cache.py COMPILED
 
 COMPILED needs a `kv_cache_tokens` that holds 32 conversations of 2,000 tokens, such as 81920.
+A stand-in reuses a little under 100%, because its random reply is tokenised differently when it comes back.
 """
 
 import itertools

@@ -3,6 +3,10 @@
 pip install piper-tts
 python perf_test/turn_ends [--turn-model FOLDER]
 python perf_test/turn_ends --url ws://127.0.0.1:8000/v1/realtime   # the waits among many sessions
+
+Without --url, times are counted in the sound itself, so they do not depend on the CPU. The silence that
+`semantic_vad` waits for each chance was tuned on the voice ljspeech. With --url, each session says a
+sentence every 10 s in real time, and the times include the server's load.
 """
 
 import argparse
