@@ -12,13 +12,13 @@ from functools import partial
 from itertools import product
 
 from qwen25_omni_neuron.diagnostics.table import table
-from qwen25_omni_neuron.diagnostics.verify.speech.cases import BASELINE, Case
+from qwen25_omni_neuron.diagnostics.verify.speech.cases import BASELINE, SpeechCase
 from qwen25_omni_neuron.diagnostics.verify.speech.judging import judge_case, judge_reference
 from qwen25_omni_neuron.diagnostics.verify.speech.texts import ENGLISH
 from support import piper_speech as speech
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
-LONG = Case("long-reply")
+LONG = SpeechCase("long-reply")
 KINDS = {
     "clean": (BASELINE, None),
     "clean, long": (LONG, None),

@@ -19,7 +19,7 @@ from speech import FORMAT, VOICES, Utterance, sentences_of
 from qwen25_omni_neuron.diagnostics.table import table
 from qwen25_omni_neuron.serving.config import TURN_MODEL
 from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
-from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
+from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, TurnEvent
 from qwen25_omni_neuron.serving.smart_turn import SmartTurn
 
 DETECTIONS = {
@@ -40,7 +40,7 @@ async def wait_ms(sound: bytes, speech_ms: int, detection: TurnDetection, model:
     buffer = InputBuffer(FORMAT, 60_000, model)
     for start in range(0, len(sound), piece := 32 * FORMAT.bytes_a_ms):
         async for change in buffer.detect(sound[start : start + piece], detection):
-            if change is Turn.ENDED:
+            if change is TurnEvent.ENDED:
                 return buffer.end_ms - speech_ms
     raise RuntimeError("A turn never ended.")
 

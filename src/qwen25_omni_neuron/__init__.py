@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
     from qwen25_omni_neuron.transcription.transcript import Transcript
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncOmni",
     "AudioChunk",

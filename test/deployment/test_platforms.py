@@ -37,7 +37,7 @@ def settings(variables):
 
 def status(config, state, path):
     service = Service(config)
-    service.state = state
+    service.lifecycle.state = state
     return TestClient(create_app(service)).get(path).status_code
 
 

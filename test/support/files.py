@@ -14,12 +14,12 @@ import soundfile
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.access import Access
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from support.media import picture, sound
 
 
 def item(kind, source, access=None, **options):
-    return Item(kind, source, options, "messages[0].content[0]", access=access or Access())
+    return MediaItem(kind, source, options, "messages[0].content[0]", access=access or Access())
 
 
 def refusal(read, refused, code="invalid_media"):

@@ -9,10 +9,10 @@ from unittest import mock
 import torch
 
 from qwen25_omni_neuron.backends.catalog import BACKENDS
-from qwen25_omni_neuron.backends.channel import start_worker
 from qwen25_omni_neuron.backends.lowering.lowered import lower
 from qwen25_omni_neuron.backends.lowering.violations import violations
 from qwen25_omni_neuron.backends.neuron.backend import NeuronBackend
+from qwen25_omni_neuron.backends.pipe import start_worker
 from qwen25_omni_neuron.backends.protocol import checked_weights
 from qwen25_omni_neuron.checkpoint.sharding import Shard
 

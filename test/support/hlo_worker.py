@@ -11,8 +11,8 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax, xla_client
 
-from qwen25_omni_neuron.backends.channel import Channel
 from qwen25_omni_neuron.backends.lowering.lowered import NEURON_GELU
+from qwen25_omni_neuron.backends.pipe import Pipe
 
 DEVICES = jax.devices()
 SHARDING = NamedSharding(Mesh(np.array(DEVICES), ("rank",)), PartitionSpec())
@@ -79,7 +79,7 @@ class Model:
 
 
 if __name__ == "__main__":
-    channel, models = Channel(int(sys.argv[1])), {}
+    channel, models = Pipe(int(sys.argv[1])), {}
     with suppress(EOFError, ConnectionError):
         while True:
             action, key, *arguments = channel.receive()

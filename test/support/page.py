@@ -28,7 +28,7 @@ STORED_FILES = """() => new Promise((resolve) => {
   indexedDB.open("qwen25-omni").onsuccess = ({ target: { result } }) => {
     result.transaction("files").objectStore("files").getAll().onsuccess = ({ target }) => {
       result.close();
-      resolve(target.result.map(({ name }) => name).sort());
+      resolve(target.result.map((file) => JSON.stringify(file) + new TextDecoder().decode(file.bytes)));
     };
   };
 })"""
@@ -90,9 +90,10 @@ def button(page, name):
 
 
 def stored_files(page, *names):
-    """Waits until the browser holds just these files, for all of its tabs."""
+    """Waits until the browser holds one record for each name, for all its tabs. Returns them as text."""
     for _ in range(3000):
-        if (stored := page.evaluate(STORED_FILES)) == sorted(names):
+        if len(stored := page.evaluate(STORED_FILES)) == len(names):
             break
         page.wait_for_timeout(20)
-    assert stored == sorted(names)
+    assert len(stored) == len(names)
+    return stored

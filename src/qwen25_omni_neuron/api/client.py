@@ -12,7 +12,7 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.stages.talker import passage_limit
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem, parse_part
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.choices import Choices, read_choices
 from qwen25_omni_neuron.inputs.prompt.counts import TokenCount
@@ -90,5 +90,5 @@ class Client:
     def _recording(self, audio: Any, task: Task, file: IO[bytes]) -> Recording:
         self.engine.check_open()
         item = parse_part({"type": "audio", "audio": audio}, "`audio`")
-        assert isinstance(item, Item)
+        assert isinstance(item, MediaItem)
         return decode(item, task, self.engine.model.prompts, file)

@@ -158,14 +158,18 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
 
     kept = {**previous, "buckets": dict(previous["buckets"])}
     new_backend, new_cache = changed("backend"), changed("max_model_len", "max_num_seqs")
+    new_dtype = changed("dtype") and given["dtype"] != "auto"
     if new_backend:
         progress.say("The back end changes, so tp, dtype, place and compiler flags return to their defaults.")
         for name in ("tensor_parallel_size", "dtype", "place", "compiler_flags"):
             del kept[name]
+    held = [name for name in ("max_num_seqs", "speech_dtype") if name not in given]
+    if held and (new_backend or new_dtype):
+        values = " and ".join(f"--{name.replace('_', '-')} {previous[name]}" for name in held)
+        progress.say(f"The folder keeps {values}. A new folder's defaults may differ.")
     if new_cache:
         progress.say("The cache changes, so the Thinker's and the Talker's buckets return to their defaults.")
     # Each of these rebuilds the decoders anyway, and changes what a token takes or what is left for tokens.
-    new_dtype = changed("dtype") and given["dtype"] != "auto"
     new_room = new_backend or new_cache or new_dtype or changed("tensor_parallel_size")
     if new_room and "kv_cache_tokens" not in given:
         progress.say("The memory that is left changes, so kv_cache_tokens returns to its default.")

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.errors import InputError
 
 MAX_SPEECH_TOKENS = 4096
 CODES_A_SECOND = 50
-STEPS = 4  # in a Talker call that draws its own codes. It divides the 12 codes of a DiT block.
+CODES_PER_CALL = 4  # in a Talker call that draws its own codes. It divides the 12 codes of a DiT block.
 MAX_ALTERNATIVES = 20  # the likeliest tokens that a request may ask for, beside each of its own
 SHORT_CACHE = 2048  # a decoder also has graphs that read only this much of its cache
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 # A generator that yields each `Call`, is sent that call's result, and returns its own.
-Steps = Generator[Any, Any, Result]
+Work = Generator[Any, Any, Result]
 
 
 class Runner(ABC):
@@ -49,7 +49,7 @@ class Until:
     condition: Callable[[], object]
 
 
-def complete(steps: Steps[Result]) -> Result:
+def complete(steps: Work[Result]) -> Result:
     """Runs all the calls now, for a caller that has the device to itself."""
     result = None
     try:

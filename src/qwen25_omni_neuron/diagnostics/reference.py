@@ -17,7 +17,7 @@ from qwen25_omni_neuron.checkpoint.source import DIT_FREQUENCIES, Checkpoint
 from qwen25_omni_neuron.checkpoint.tensors import released_name
 from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS, TRANSFORMERS_5
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.engine.weights import Weights
+from qwen25_omni_neuron.engine.weights.sources import Weights
 
 # The Thinker is loaded without its two encoders.
 PREFIXES = {

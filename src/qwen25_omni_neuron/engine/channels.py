@@ -2,7 +2,7 @@
 
 from typing import Generic, TypeVar
 
-from qwen25_omni_neuron.components.calls import Steps, Until
+from qwen25_omni_neuron.components.calls import Until, Work
 
 Item = TypeVar("Item")
 
@@ -14,11 +14,11 @@ class Channel(Generic[Item]):
         self.items: list[Item] = []
         self.closed = False
 
-    def wait_for(self, count: float) -> Steps[bool]:
+    def wait_for(self, count: float) -> Work[bool]:
         """Pauses until there are `count` items. Returns False if the channel closes with fewer."""
         yield Until(lambda: len(self.items) >= count or self.closed)
         return len(self.items) >= count
 
-    def get(self, index: int) -> Steps[Item | None]:
+    def get(self, index: int) -> Work[Item | None]:
         """Returns item `index` once it is there, or None if it never comes."""
         return self.items[index] if (yield from self.wait_for(index + 1)) else None

@@ -27,7 +27,7 @@ from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.components.vocoder.windowed import WindowedVocoder
 from qwen25_omni_neuron.engine.cache.scores import ScoreCache
 from qwen25_omni_neuron.engine.grammar.compiler import GrammarCompiler
-from qwen25_omni_neuron.engine.weights import Weights
+from qwen25_omni_neuron.engine.weights.sources import Weights
 from qwen25_omni_neuron.errors import CompiledModelError, EngineError, InputError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.progress import Advance, Progress, ignore
@@ -198,7 +198,7 @@ class Model:
 
     def _load(self, name: str) -> Any:
         try:
-            with self._loading, self.weights.unchanged():
+            with self._loading, self.weights.files.unchanged():
                 self._check_open()
                 source = self.weights.source(name)
                 if name == "vocoder":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Work
 from qwen25_omni_neuron.components.dit.stream import MelPiece
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE
@@ -134,7 +134,7 @@ def _add_speech(
     model: Model,
     options: Options,
     noise: torch.Generator,
-    talking: Steps[None],
+    talking: Work[None],
     codes: Channel[int],
     is_exact: bool,
 ) -> None:

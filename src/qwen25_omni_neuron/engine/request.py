@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Call, Steps, Until
+from qwen25_omni_neuron.components.calls import Call, Until, Work
 from qwen25_omni_neuron.engine.cache.leases import Lease
 from qwen25_omni_neuron.engine.cache.pool import Claim
 from qwen25_omni_neuron.engine.outputs import FinishReason, TokenLogprob, ToolCall
-from qwen25_omni_neuron.engine.pacing.listener import Listener, Progress
+from qwen25_omni_neuron.engine.pacing.listener import Listener, SpeechProgress
 
 ADMITTED = object()  # the event that says a request has stopped waiting and begun to run
 
@@ -25,7 +25,7 @@ class Stage:
     """One generator of a request's pipeline, and what it waits for."""
 
     name: str
-    steps: Steps[None]
+    steps: Work[None]
     needs_slot: bool = False  # it keeps the request among the `max_num_seqs`, and keeps its blocks
     waits_for: Call | Until | None = field(default_factory=lambda: Until(lambda: True))  # None: a result
     since: float = 0.0
@@ -49,7 +49,7 @@ class Request:
     cached_rows: int = 0
 
     speaks: bool = False
-    progress: Progress = field(default_factory=Progress)
+    progress: SpeechProgress = field(default_factory=SpeechProgress)
     listener: Listener | None = None
     speed: float = 1.0  # at which the listener plays it
     held_until: float = -math.inf  # when to ask again whether its sound may be sent

@@ -70,7 +70,7 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/invocations", openapi_extra=_body_schema(ChatBody))  # SageMaker's name for it
     @app.post("/v1/chat/completions", openapi_extra=_body_schema(ChatBody))
     async def chat_completions(http: Request) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         request = await parse_chat(await _json_body(http), service)
         completion = Completion(service, request)
         if not request.stream:
@@ -81,7 +81,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/responses", openapi_extra=_body_schema(ResponsesBody))
     async def responses(http: Request) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         request = await parse_responses(await _json_body(http), service)
         response = ModelResponse(service, request)
         if not request.chat.stream:
@@ -92,7 +92,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/completions", openapi_extra=_body_schema(CompletionsBody))
     async def completions(http: Request) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         request = await parse_completions(await _json_body(http), service)
         completion = TextCompletion(service, request)
         if not request.stream:
@@ -103,18 +103,18 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/score", openapi_extra=_body_schema(ScoreBody))
     async def score_choices(http: Request) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         body = await _json_body(http)
         return json_response(await cancel_on_disconnect(http.receive, score(body, service)))
 
     @app.post("/tokenize", openapi_extra=_body_schema(TokenizeBody))
     async def count_tokens(http: Request) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         body = await _json_body(http)
         return json_response(await cancel_on_disconnect(http.receive, tokenize(body, service)))
 
     async def transcribe(http: Request, translate: bool) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         with using_tmpdir():  # a large upload passes through it
             file, fields = await read_form(http)
         return await cancel_on_disconnect(
@@ -131,7 +131,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/audio/speech", openapi_extra=_body_schema(SpeechBody))
     async def speech(http: Request) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         body = await asyncio.to_thread(parse_speech, await _json_body(http))
         return await cancel_on_disconnect(http.receive, speech_response(service, body))
 
@@ -139,13 +139,13 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         cards = [_model_card(service, name) for name in service.model_names]
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        service.check_ready()
+        service.lifecycle.check_ready()
         service.check_model(name)
         return json_response(_model_card(service, name))
 

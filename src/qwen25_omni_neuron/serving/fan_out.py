@@ -35,4 +35,4 @@ async def fan_out(
                     raise
             await asyncio.sleep(POLL_SECONDS)
 
-    return await run_in_lanes(parts, answer, slots, lambda: service.demand < slots, more_to_come)
+    return await run_in_lanes(parts, answer, slots, lambda: service.admission.demand < slots, more_to_come)

@@ -66,7 +66,7 @@ def serve(config: ServerConfig) -> None:
         if service.loaded:
             return
     if service.loaded:
-        service.media_workers.close()
+        service.media.workers.close()
     # A thread that hangs, or still loads, would spoil an orderly exit. The ranks end with this process.
     os._exit(1 if problem else 0)
 
@@ -136,7 +136,7 @@ async def _run(service: Service, listener: socket.socket) -> str | None:
 
 def _stop(service: Service, signals: list[int], number: int) -> None:
     log.info("Stopping, on %s", signal.Signals(number).name)
-    service.state = "stopping"
+    service.lifecycle.state = "stopping"
     signals.append(number)
 
 
@@ -147,7 +147,7 @@ async def _watch(service: Service, signals: list[int], requests: Collection[obje
         if signals:
             deadline = deadline or time.monotonic() + service.config.drain_seconds
             if not requests or len(signals) > 1 or time.monotonic() > deadline:
-                service.abort(
+                service.lifecycle.abort(
                     HttpError(503, "server_stopping", "The server stopped before this reply was done.")
                 )
                 return None

@@ -34,7 +34,7 @@ _KEPT_SIZES = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class StandinPlan:
     """The config, tokenizer, chat template and trained weights of a stand-in that is yet to be written."""
 
     config: Config
@@ -43,12 +43,12 @@ class Plan:
     trained: Mapping[str, Tensor] = field(default_factory=dict)  # every other tensor is random
 
 
-def tiny_plan(layout: str) -> Plan:
+def tiny_plan(layout: str) -> StandinPlan:
     """Plans a tiny stand-in with the head counts of `layout`, "7b" or "3b"."""
     return _with_small_tokenizer(tiny_config(layout))
 
 
-def plan_like(source: Path | str, progress: Progress) -> Plan:
+def plan_like(source: Path | str, progress: Progress) -> StandinPlan:
     """Takes the sizes and the tokenizer of a folder or a hub name. No weights are fetched."""
     checkpoint = open_checkpoint(source, weights=False)
     if checkpoint.config.speech is None:
@@ -58,13 +58,13 @@ def plan_like(source: Path | str, progress: Progress) -> Plan:
     if not _has_tokenizer(checkpoint.folder):
         progress.say(f"{source} has no complete tokenizer, so the stand-in gets a small one of its own.")
         return _with_small_tokenizer(checkpoint.raw_config())
-    return Plan(checkpoint.raw_config(), load_tokenizer(checkpoint.folder))
+    return StandinPlan(checkpoint.raw_config(), load_tokenizer(checkpoint.folder))
 
 
-def _with_small_tokenizer(config: Config) -> Plan:
+def _with_small_tokenizer(config: Config) -> StandinPlan:
     tokenizer = small_tokenizer()
     assign_ids(config, tokenizer)
-    return Plan(config, tokenizer)
+    return StandinPlan(config, tokenizer)
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -73,7 +73,7 @@ def _has_tokenizer(folder: Path) -> bool:
     return has_vocabulary and "tokenizer_config.json" in files
 
 
-def plan_with_thinker(source: str, layout: str) -> Plan:
+def plan_with_thinker(source: str, layout: str) -> StandinPlan:
     """Plans a tiny stand-in whose Thinker is the trained Llama or Qwen2 chat model `source`."""
     sizes = _load(AutoConfig.from_pretrained, source)
     if problem := _mismatch(sizes):
@@ -93,7 +93,7 @@ def plan_with_thinker(source: str, layout: str) -> Plan:
     thinker = config["thinker_config"]
     thinker["eos_token_id"] = model.generation_config.eos_token_id or tokenizer.eos_token_id
     tensors = _thinker_tensors(model, thinker["text_config"]["vocab_size"])
-    return Plan(config, tokenizer, original.get_chat_template(), tensors)
+    return StandinPlan(config, tokenizer, original.get_chat_template(), tensors)
 
 
 def _load(load: Callable[..., Any], source: str, **options: Any) -> Any:

@@ -14,7 +14,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.standin.config import LAYOUTS, cut_depth, processor_settings
 from qwen25_omni_neuron.standin.files import earlier_files, replacing, write_json, write_shards
-from qwen25_omni_neuron.standin.plan import Plan, plan_like, plan_with_thinker, tiny_plan
+from qwen25_omni_neuron.standin.plan import StandinPlan, plan_like, plan_with_thinker, tiny_plan
 from qwen25_omni_neuron.standin.template import with_media
 from qwen25_omni_neuron.standin.tokenizer import save_tokenizer
 from qwen25_omni_neuron.standin.weights import RandomWeights, empty_model
@@ -73,7 +73,7 @@ def _check_options(like: object, layers: object, thinker: object, layout: str, s
         raise InputError("layers would cut the trained Thinker and spoil it. Leave it out.", option="layers")
 
 
-def _write(folder: Path, plan: Plan, seed: int, progress: Progress) -> None:
+def _write(folder: Path, plan: StandinPlan, seed: int, progress: Progress) -> None:
     write_json(folder / "config.json", plan.config)
     weights = RandomWeights(empty_model(plan.config), seed, plan.tokenizer.vocab_size)
     sizes = parse_config(plan.config, "the stand-in")
@@ -89,7 +89,7 @@ def _write(folder: Path, plan: Plan, seed: int, progress: Progress) -> None:
 
 
 def _tensors(
-    plan: Plan, weights: RandomWeights, dit: DitConfig, progress: Progress
+    plan: StandinPlan, weights: RandomWeights, dit: DitConfig, progress: Progress
 ) -> Iterator[tuple[str, Tensor]]:
     wanted = weights.shapes(dit)
     with progress.task("Writing the stand-in", len(wanted), "tensors") as advance:

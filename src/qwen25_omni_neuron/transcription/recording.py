@@ -12,7 +12,7 @@ import numpy as np
 from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE, TOKENS_A_SECOND, Losses, read_blocks
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.refusals import unusable
 from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
@@ -62,7 +62,7 @@ def sample_file() -> Iterator[IO[bytes]]:
 
 
 def decode(
-    item: Item,
+    item: MediaItem,
     task: Task,
     builder: PromptBuilder,
     file: IO[bytes],

@@ -9,6 +9,11 @@ from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import Recording
 from qwen25_omni_neuron.transcription.subtitles import Segment, as_srt, as_vtt
 
+NOTHING_HEARD = (
+    "Nothing was transcribed, because the sound is all silence or faint, steady noise. If it holds a voice, "
+    "make it louder."
+)
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Transcript:
@@ -35,6 +40,8 @@ class Transcript:
     @property
     def warnings(self) -> list[str]:
         """Sentences about sound that was left out or could not be read, and text that was cut."""
+        if not self.recording.pieces:
+            return [*self.recording.losses.warnings, NOTHING_HEARD]
         cut = f"The transcript is cut in {self.cut_share}, where the model did not stop by itself."
         return self.recording.losses.warnings + ([cut] if self.cut else [])
 

@@ -43,7 +43,7 @@ COMPILER_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Launch:
+class VllmCommand:
     """One use of the `vllm` command, which either prints vLLM's command or runs it."""
 
     model: str

@@ -13,10 +13,10 @@ from qwen25_omni_neuron.vllm_plugin.plugin import ARCHITECTURE
 
 
 class OmniThinkerWorker(NeuronWorker):
-    """vllm-neuron's worker, with the Thinker registered and our `Runner` in place of its own."""
+    """vllm-neuron's worker, with the Thinker registered and our `ModelRunner` in place of its own."""
 
-    def get_neuronx_distributed_model_runner(self, vllm_config: Any, device: torch.device) -> "Runner":
-        return Runner(vllm_config=vllm_config, device=device)
+    def get_neuronx_distributed_model_runner(self, vllm_config: Any, device: torch.device) -> "ModelRunner":
+        return ModelRunner(vllm_config=vllm_config, device=device)
 
     def load_model(self) -> None:
         # vllm-neuron looks a model up by its architecture up to "For", in lower case.
@@ -24,7 +24,7 @@ class OmniThinkerWorker(NeuronWorker):
         super().load_model()
 
 
-class Runner(NeuronxDistributedModelRunner):
+class ModelRunner(NeuronxDistributedModelRunner):
     """Gives each request its own sampling settings, on the host or on the device."""
 
     requests: dict[str, Any]

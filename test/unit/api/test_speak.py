@@ -19,7 +19,7 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.sampling.sampler import Generators
 from qwen25_omni_neuron.engine.stages import token2wav
-from qwen25_omni_neuron.inputs.script.passages import INSTRUCTION, Passage, Script, build_script
+from qwen25_omni_neuron.inputs.script.passages import INSTRUCTION, Script, ScriptPassage, build_script
 from support.builds import CONTEXT, user
 from support.forcing import Forced
 from support.reference import SPEECH_SYSTEM
@@ -37,7 +37,7 @@ def test_forcing_a_reply_of_generate_gives_its_codes_and_sound(omni):
 
     def forced(token_ids):
         events = queue.SimpleQueue()
-        request, script = Request(events.put), Script("", [Passage(prompt, token_ids, "")])
+        request, script = Request(events.put), Script("", [ScriptPassage(prompt, token_ids, "")])
         pipelines.speak(request, omni.engine.model, script, Options(**options), exact_speech=True)
         omni.engine.submit(request)
         return list(Stream(omni, request, events))[-1]

@@ -53,7 +53,7 @@ def runners_of(standin_of):
     cases = [*(("7b", name) for name in COMPONENTS), ("3b", "thinker"), ("3b", "talker")]
     specs = {(layout, name): graph_spec(name, checkpoints[layout].config, settings) for layout, name in cases}
 
-    with replicas() as channel:
+    with replicas() as pipe:
         graphs = iter(list(lower(list(specs.values()))))
         lowered = {case: [next(graphs) for _ in spec.buckets] for case, spec in specs.items()}
 
@@ -61,7 +61,7 @@ def runners_of(standin_of):
             checkpoint = checkpoints[layout]
             config, tensors = checkpoint.config.of(name), checkpoint.tensors()
             weights = partial(CATALOG[name].rank_weights, config, tensors)
-            graph = HloGraph(channel, specs[layout, name], lowered[layout, name], weights)
+            graph = HloGraph(pipe, specs[layout, name], lowered[layout, name], weights)
             on_cpu = load_runner(checkpoint.folder, name, buckets=BUCKETS)
             return CATALOG[name].runner(graph, config, settings, tensors), on_cpu
 
@@ -76,9 +76,9 @@ def test_the_lowering_has_the_fault_of_neurons_tracer():
     """Without it, the other tests here would pass on graphs that are wrong on Trainium."""
     x, results = noise(2, 8), {}
     specs = [second_part(method) for method in ("split", "tensor_split")]
-    with replicas() as channel:
+    with replicas() as pipe:
         for spec, graph in zip(specs, lower(specs), strict=True):
-            (results[spec.component],) = HloGraph(channel, spec, [graph], lambda _: [])(
+            (results[spec.component],) = HloGraph(pipe, spec, [graph], lambda _: [])(
                 GraphCall("only", (x,))
             ).result()
     assert torch.equal(results["tensor_split"], x[:, 5:])

@@ -89,10 +89,8 @@ def test_a_second_call_is_queued_while_the_first_runs_and_each_keeps_its_own_ten
 
 
 def test_more_than_a_containers_dev_shm_goes_by_neither_that_nor_a_socket(ranks, monkeypatch):
-    sent, send = [], group.Channel.send_encoded
-    monkeypatch.setattr(
-        group.Channel, "send_encoded", lambda *given: (sent.append(len(given[1])), send(*given))
-    )
+    sent, send = [], group.Pipe.send_encoded
+    monkeypatch.setattr(group.Pipe, "send_encoded", lambda *given: (sent.append(len(given[1])), send(*given)))
     assert call(ranks, "echo", 7, values=20_000_000)[0].eq(7).all()
     assert len(sent) == 2 and max(sent) < 100
     for process in psutil.Process(ranks.process.pid).children():

@@ -13,7 +13,7 @@ from qwen25_omni_neuron.checkpoint.source import open_checkpoint
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.diagnostics.verify.decoders import thinker_cases
 from qwen25_omni_neuron.engine.model import Model
-from qwen25_omni_neuron.engine.weights import fingerprint
+from qwen25_omni_neuron.engine.weights.fingerprints import fingerprint
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.standin import write_standin
 from support.builds import user

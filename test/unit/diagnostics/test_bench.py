@@ -33,7 +33,7 @@ from qwen25_omni_neuron.diagnostics.bench import (
     vocoder,
     voices,
 )
-from qwen25_omni_neuron.diagnostics.bench.plan import Plan
+from qwen25_omni_neuron.diagnostics.bench.plan import BenchPlan
 from qwen25_omni_neuron.diagnostics.bench.report import Row
 from qwen25_omni_neuron.diagnostics.bench.sections import bench_model
 from qwen25_omni_neuron.diagnostics.reference import load_reference
@@ -234,7 +234,7 @@ def test_ours_is_freed_before_the_reference_is_loaded(compiled, monkeypatch):
         return load_reference(*arguments)
 
     monkeypatch.setattr(decode, "load_reference", load)
-    plan = Plan(only=("decode",), against_transformers=True)
+    plan = BenchPlan(only=("decode",), against_transformers=True)
     bench_model(lambda: Watched(compiled, QUIET), plan, QUIET)
     assert graphs
     assert alive == [0, 0]
@@ -321,7 +321,7 @@ def test_the_whole_reference_speaks_as_from_pretrained_does(model, reference_of)
 def test_the_vocoder_is_reported_in_the_precision_that_it_runs_in(build, standin, monkeypatch, amx, dtype):
     monkeypatch.setattr("qwen25_omni_neuron.components.protocol.has_amx", lambda: amx)
     compiled = build(standin, speech_dtype="bfloat16")
-    plan = Plan(only=("speech",), speech_seconds=0.3, evaluations=1)
+    plan = BenchPlan(only=("speech",), speech_seconds=0.3, evaluations=1)
     report = bench_model(lambda: Model(compiled, QUIET), plan, QUIET)
     assert f"DiT in bfloat16, vocoder in {dtype}" in str(report)
     assert ("without AMX" in str(report)) != amx
@@ -351,7 +351,7 @@ def gpu(monkeypatch):
 
 
 def bench_on_gpu(compiled, *only, **options):
-    plan = Plan(only=only, against_transformers=True, speech_seconds=0.3, **options)
+    plan = BenchPlan(only=only, against_transformers=True, speech_seconds=0.3, **options)
     with PretendGpu():
         return bench_model(lambda: Model(compiled, QUIET), plan, QUIET)
 
@@ -389,7 +389,7 @@ def test_a_component_that_is_placed_on_the_cpu_has_its_baseline_there(gpu, build
     [("cpu", True, {"vocoder"}), ("cuda", False, {"buckets"}), ("cuda", True, {"buckets", "reply"})],
 )
 def test_the_usual_sections_follow_the_device(gpu, model, backend, against, extra):
-    sections = Plan(against_transformers=against).sections(replace(model.settings, backend=backend))
+    sections = BenchPlan(against_transformers=against).sections(replace(model.settings, backend=backend))
     assert sections == {"request", "turn", "speech", "decode", "batch", "host", *extra}
 
 

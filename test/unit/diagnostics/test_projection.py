@@ -6,7 +6,7 @@ import pytest
 
 from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection import costs
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import Work, fitted_seconds
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Workload, fitted_seconds
 from qwen25_omni_neuron.diagnostics.lower.projection.overheads import Launches, call_time
 from qwen25_omni_neuron.diagnostics.lower.report import lower_graphs, projected_seconds
 from qwen25_omni_neuron.progress import Progress
@@ -29,7 +29,7 @@ SETTINGS = replace(
         dit_steps=(),
     ),
 )
-TIMINGS = costs.STEPS | costs.PREFILLS
+TIMINGS = costs.STEP_TIMINGS | costs.PREFILL_TIMINGS
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +77,14 @@ def test_each_core_gets_the_inputs_and_one_returns_the_outputs(works):
 
 
 def test_a_call_on_neuron_adds_a_slowdown_its_copies_and_a_handover_to_the_fit():
-    work = Work(1e9, 24, uploaded=128e6, downloaded=36e6)
+    work = Workload(1e9, 24, uploaded=128e6, downloaded=36e6)
     best, worst = fitted_seconds(work)
     expected = best + 10e-3 + 10e-3 + 0.1e-3, 1.2 * worst + 40e-3 + 10e-3 + 0.2e-3
     assert [call_time(work, None, end).seconds for end in (0, 1)] == pytest.approx(expected)
 
 
 def test_a_native_call_pays_for_its_own_launches_and_fences_and_not_for_nxds():
-    work = Work(1e9, 24)
+    work = Workload(1e9, 24)
     one, nine = Launches(1, 0, 0, 0, 2, frozenset()), Launches(9, 1, 2, 100, 2, frozenset())
     assert fitted_seconds(work).best - call_time(work, one, 0).work == pytest.approx(1.3e-3, rel=0.1)
     step, chunk = call_time(work, one, 1), call_time(work, nine, 1)

@@ -15,16 +15,16 @@ from qwen25_omni_neuron.components.settings import make_settings
 from qwen25_omni_neuron.diagnostics.lower.projection import recording as recording_module
 from qwen25_omni_neuron.diagnostics.lower.projection import report, throughput, voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range, Work
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range, Workload
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphSummary
 from qwen25_omni_neuron.diagnostics.lower.projection.overheads import CallTime
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
-    Recording,
+    ReplyTrace,
     record,
     record_text,
     record_turn,
 )
-from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
+from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, SimulatedPlayback, Simulation
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.options import Options
@@ -58,7 +58,7 @@ def blank_graphs(config, settings):
 
     return {
         (name, bucket): GraphSummary(
-            Work(1e9, 24), tuple(Array(*each) for each in shapes(name, bucket, inputs))
+            Workload(1e9, 24), tuple(Array(*each) for each in shapes(name, bucket, inputs))
         )
         for name in (*SPEAKING, "audio", "vision")
         for bucket, inputs in graph_spec(name, config, settings).buckets.items()
@@ -252,7 +252,7 @@ def test_a_build_for_text_alone_gets_the_figures_that_fit_its_context(graphs, co
 
 @pytest.mark.parametrize(("arrivals", "silence"), [((1, 2, 2.5), 0), ((1, 2.5, 3.75), 0.75)])
 def test_a_late_chunk_is_silence(arrivals, silence):
-    assert Playback(0, chunks=[(arrival, 1) for arrival in arrivals]).silence == silence
+    assert SimulatedPlayback(0, chunks=[(arrival, 1) for arrival in arrivals]).silence == silence
 
 
 @pytest.mark.parametrize(
@@ -336,7 +336,7 @@ def test_a_machine_slower_than_real_time_ends_each_voice_before_the_next(live, m
 
 def test_text_goes_on_under_overload(live, machine):
     scripts = {name: live.scripts[name] for name in ("encoders", "thinker")}
-    arrivals = [*((0.2 * each, live) for each in range(20)), (4, Recording(scripts, "", 30))]
+    arrivals = [*((0.2 * each, live) for each in range(20)), (4, ReplyTrace(scripts, "", 30))]
     simulation, ended = Simulation(replace(machine, settings=replace(machine.settings, max_num_seqs=32))), []
     end = simulation.dispatcher._end
     simulation.dispatcher._end = lambda request: (

@@ -14,7 +14,7 @@ from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.request import Request
 from qwen25_omni_neuron.engine.stages.encoders import Encoding, embed_prompt
-from qwen25_omni_neuron.engine.weights import fingerprint
+from qwen25_omni_neuron.engine.weights.fingerprints import fingerprint
 from support.builds import user
 from support.media import picture, sound, write_video
 from support.spying import graph_calls

@@ -9,7 +9,7 @@ import pytest
 
 from qwen25_omni_neuron import AudioChunk, Omni
 from qwen25_omni_neuron.engine.pacing import forecast
-from qwen25_omni_neuron.engine.pacing.listener import NETWORK_SECONDS, Listener, Piece, Progress
+from qwen25_omni_neuron.engine.pacing.listener import NETWORK_SECONDS, ChunkWork, Listener, SpeechProgress
 from qwen25_omni_neuron.engine.pacing.pacer import Pacer
 from qwen25_omni_neuron.engine.pacing.timings import Timings
 from qwen25_omni_neuron.engine.stages import token2wav
@@ -68,9 +68,9 @@ def test_a_listener_plays_chunks_back_to_back_and_starts_again_once_dry():
 @pytest.mark.parametrize(("speed", "hold"), [(0.5, 0), (1, 0), (2, 2.6)])
 def test_speech_that_is_played_faster_is_held_longer(speed, hold):
     def plan(_):  # a second of sound each, which takes 0.7 s
-        return (Piece(50 * (at + 1), 1, 0, 100, at, at + 1) for at in itertools.count())
+        return (ChunkWork(50 * (at + 1), 1, 0, 100, at, at + 1) for at in itertools.count())
 
-    progress = Progress(text_ended=True, codes=699, codes_ended=True, solved=1)
+    progress = SpeechProgress(text_ended=True, codes=699, codes_ended=True, solved=1)
     pacer, listener = Pacer(), Listener(0, plan, progress, speed, made=1 / speed)
     pacer.forecast.timings.note(("vocoder", "host"), 1, 100, 0.7)
     # The last of the 13 pieces to come is made after 9.1 s, and is due after 13 / speed.

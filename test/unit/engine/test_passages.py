@@ -10,7 +10,7 @@ from qwen25_omni_neuron import AudioChunk
 from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import runner as dit_runner
 from qwen25_omni_neuron.components.dit.solver import EULER
-from qwen25_omni_neuron.engine.pacing.listener import Progress
+from qwen25_omni_neuron.engine.pacing.listener import SpeechProgress
 from qwen25_omni_neuron.engine.stages import passages, talker
 from qwen25_omni_neuron.engine.stages.passages import Passage, Passages, ReplyCutter
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say
@@ -22,7 +22,7 @@ SPEECH = {"voice": "Ethan", "seed": 2, "max_new_tokens": 20, "speech_quality": "
 
 
 def cut(tokens, decode, at_once=1):
-    made = Passages(Progress())
+    made = Passages(SpeechProgress())
     cutter = ReplyCutter(made, decode)
     for end in [*range(0, len(tokens), at_once), len(tokens)]:
         cutter.update(tokens, list(range(end)), is_last=end == len(tokens))

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron import AudioChunk, InputError, Omni, Reply, TextDelta
-from qwen25_omni_neuron.components.dit.schedule import stretches
+from qwen25_omni_neuron.components.dit.schedule import chunks
 from qwen25_omni_neuron.components.dit.solver import EULER, RUNGE_KUTTA
 from qwen25_omni_neuron.components.vocoder.runner import VocoderStream
 from qwen25_omni_neuron.engine.stages import token2wav
@@ -207,7 +207,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(omni, monkeypatc
 @given(sizes=st.sets(st.integers(2, 40), min_size=1, max_size=5))
 def test_chunks_grow_and_never_outgrow_what_has_gone_before(sizes):
     last = 0
-    for each, following in pairwise(islice(stretches("high", sorted(sizes), 1, 24, None), 50)):
+    for each, following in pairwise(islice(chunks("high", sorted(sizes), 1, 24, None), 50)):
         assert each.end - each.start in sizes
         assert following.start == each.end - 1
         assert last <= following.start - each.start <= max(each.start, min(sizes) - 1)
@@ -223,7 +223,7 @@ def test_live_changes_solver_once_and_asks_only_about_text_already_spoken(text_b
         assert blocks <= (seen[-1].end if seen else 0)
         return blocks <= text_blocks
 
-    for each in islice(stretches("live", [3, 4, 8], look_ahead, 24, text_covers), 40):
+    for each in islice(chunks("live", [3, 4, 8], look_ahead, 24, text_covers), 40):
         seen.append(each)
     rough = [each for each in seen if each.solver is EULER]
     assert [each.end for each in rough] == list(range(1, text_blocks + 3))

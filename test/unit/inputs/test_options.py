@@ -11,7 +11,7 @@ from transformers import Qwen2VLImageProcessorFast, Qwen2VLVideoProcessor
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.sizes import Size
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.video.sampling import Timeline, Video, sample
 from support.media import measure, picture, write_video
 
@@ -37,7 +37,7 @@ def path(tmp_path_factory):
 
 
 def item(kind, source, options):
-    return Item(kind, source, options, "here")
+    return MediaItem(kind, source, options, "here")
 
 
 def check_video(reader, source, options):

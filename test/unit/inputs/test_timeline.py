@@ -25,15 +25,17 @@ CLIPS = [
 
 
 @cache
-def recording(format, codec, pictures=False, late=0, hole=(0, 0)):
+def recording(format, codec, pictures=False, late=0, hole=(0, 0), first_picture=0):
     if codec == "vorbis":
         return pcm_bytes(SOUND, RATE, "OGG", "VORBIS")
     with av.open(file := io.BytesIO(), "w", format, container_options={"cluster_time_limit": "500"}) as out:
         packets, audio = [], out.add_stream(codec, rate=RATE, layout="mono")
         if pictures:
             video = out.add_stream("libvpx" if format == "webm" else "mpeg4", rate=5, width=32, height=32)
-            for _ in range(5 * (6 + late)):
-                packets += video.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), "uint8")))
+            for number in range(5 * first_picture, 5 * (6 + late)):
+                picture = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), "uint8"))
+                picture.pts = number
+                packets += video.encode(picture)
             packets += video.encode()
         frame = av.AudioFrame.from_ndarray(SOUND[None].astype("f4"), "flt", "mono")
         frame.sample_rate, frame.pts = RATE, late * RATE
@@ -67,6 +69,14 @@ def test_a_whole_file_draws_no_warning(format, codec):
 @pytest.mark.parametrize(("format", "codec"), FILMS)
 def test_a_late_start_is_silence(format, codec, kind):
     assert heard(recording(format, codec, pictures=True, late=3), kind) == (near(7.7), [])
+
+
+@pytest.mark.parametrize(("format", "codec"), FILMS)
+def test_sound_before_the_first_picture_is_left_out_with_a_warning(format, codec):
+    film = recording(format, codec, pictures=True, first_picture=2)
+    time, (warning,) = heard(film, "video")
+    assert time == near(2.7) and "2.0 s of sound before its first picture" in warning
+    assert heard(film, "audio") == (near(4.7), [])
 
 
 @pytest.mark.parametrize("pictures", [False, True])

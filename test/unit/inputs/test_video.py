@@ -10,7 +10,7 @@ from PIL import Image
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.video import packets
 from qwen25_omni_neuron.inputs.video import reading as video
 from qwen25_omni_neuron.inputs.video.reading import open_video
@@ -25,7 +25,7 @@ def two_minutes(tmp_path_factory):
 
 
 def clip(source, **options):
-    return Item("video", source, options, "here")
+    return MediaItem("video", source, options, "here")
 
 
 def seen(path, **options):
@@ -169,7 +169,7 @@ def test_two_minutes_with_sound_at_the_users_sampling(reader, two_minutes):
 
 @pytest.mark.parametrize("room", [200, 1000, 7000, 16000])
 def test_the_default_sampling_fits_and_says_how(reader, two_minutes, room):
-    image = Item("image", picture(), {}, "there")
+    image = MediaItem("image", picture(), {}, "there")
     *videos, still = reader.measure_all([clip(two_minutes), clip(two_minutes), image], False, room)
     assert room / 2 < sum(each.extent.tokens for each in (*videos, still)) <= room
     pairs, rows, columns = videos[0].extent.grid

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.sources.damage import damage_warning
 from qwen25_omni_neuron.serving.batch.fingerprints import Fingerprints
 from qwen25_omni_neuron.serving.batch.summary import Summary, kind_of
@@ -144,7 +144,7 @@ def test_a_cut_transcript_counts_and_so_does_a_warning_once_for_each_line():
 @given(st.text("a 1'\"\\\né.:/") | st.just("data:,"), st.integers(0, 10**4), st.floats(0, 10**5))
 def test_a_warnings_kind_does_not_depend_on_its_file_or_its_numbers(source, index, seconds):
     def warning(source, index, seconds, stand_in="silence fills the gap"):
-        item = Item("audio", source, {}, f"messages[{index}].content[0]")
+        item = MediaItem("audio", source, {}, f"messages[{index}].content[0]")
         return kind_of(damage_warning(item, 0, 1, f"{seconds:,.1f} s", stand_in))
 
     assert (

@@ -72,7 +72,9 @@ def test_slow_downloads_occupy_no_worker_and_are_bounded(server, site, released)
     with ThreadPoolExecutor(len(parts)) as clients:
         try:
             waiting = [clients.submit(ask, server, part) for part in parts]
-            wait_until(lambda: server.service.demand == len(parts) and site.seen.count("/slow") >= PLACES)
+            wait_until(
+                lambda: server.service.admission.demand == len(parts) and site.seen.count("/slow") >= PLACES
+            )
             inline = ask(server, INLINE)
             assert inline.status_code == 200
             assert site.seen.count("/slow") == PLACES
@@ -142,4 +144,6 @@ def test_a_client_that_leaves_ends_its_download_and_leaves_no_file(server, site,
     with unread_request(server.url, {"messages": user({"image_url": f"{site.url}/endless"})}):
         wait_until(began.is_set)
         assert any(tmp_path.iterdir())
-    wait_until(lambda: ended.is_set() and server.service.demand == 0 and not any(tmp_path.iterdir()))
+    wait_until(
+        lambda: ended.is_set() and server.service.admission.demand == 0 and not any(tmp_path.iterdir())
+    )

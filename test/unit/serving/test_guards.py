@@ -178,7 +178,7 @@ def test_a_full_queue_says_when_to_come_back(strict, http):
     counts = re.findall(r"^qwen25_omni_(?:running_requests|queue_length) (\S+)", metrics, re.MULTILINE)
     assert sum(map(float, counts)) == slots
     assert {each.result().status_code for each in running} == {200}
-    wait_until(lambda: service.demand == 0)
+    wait_until(lambda: service.admission.demand == 0)
 
 
 def test_spoken_turns_expire_and_are_bounded(monkeypatch):

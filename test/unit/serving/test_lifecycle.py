@@ -20,11 +20,11 @@ import pytest
 
 from qwen25_omni_neuron.errors import EngineError, InputError
 from qwen25_omni_neuron.serving import server as serving
-from qwen25_omni_neuron.serving import service as service_module
 from qwen25_omni_neuron.serving.chat.completion import Completion
 from qwen25_omni_neuron.serving.config import ServerConfig
 from qwen25_omni_neuron.serving.media_workers import backlog, supervisor
 from qwen25_omni_neuron.serving.service import Service
+from qwen25_omni_neuron.serving.service import media as service_media
 from support.builds import user
 from support.files import image_bytes
 from support.media import picture
@@ -85,8 +85,8 @@ def test_a_client_that_leaves_frees_its_slot_and_stops_the_work(server, stream):
     with held_engine(server.service) as (calls, reached):
         with unread_request(server.url, {**LONG, "stream": stream}):
             wait_until(reached.is_set)
-            assert server.service.demand == 1
-        wait_until(lambda: server.service.demand == 0)
+            assert server.service.admission.demand == 1
+        wait_until(lambda: server.service.admission.demand == 0)
     assert len(calls) == 1
 
 
@@ -97,11 +97,11 @@ def test_a_client_that_leaves_the_queue_frees_its_place(server, stream):
         with ExitStack() as running:
             for _ in range(slots):
                 running.enter_context(unread_request(server.url, LONG))
-            wait_until(lambda: service.demand == slots)
+            wait_until(lambda: service.admission.demand == slots)
             with unread_request(server.url, {**LONG, "stream": stream}):
-                wait_until(lambda: service.demand == slots + 1)
-            wait_until(lambda: service.demand == slots)
-        wait_until(lambda: service.demand == 0)
+                wait_until(lambda: service.admission.demand == slots + 1)
+            wait_until(lambda: service.admission.demand == slots)
+        wait_until(lambda: service.admission.demand == 0)
     assert post(server.url, SHORT).status_code == 200
 
 
@@ -120,7 +120,8 @@ def large_chunks(monkeypatch):
 
 
 def configure(monkeypatch, service, **settings):
-    monkeypatch.setattr(service, "config", replace(service.config, **settings))
+    for part in (service, service.admission, service.media):
+        monkeypatch.setattr(part, "config", replace(part.config, **settings))
 
 
 def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, large_chunks):
@@ -128,7 +129,7 @@ def test_a_client_that_stops_reading_is_dropped(server, monkeypatch, large_chunk
     configure(monkeypatch, service, stall_seconds=0.2)
     with unread_request(server.url, {**LONG, "stream": True}):
         wait_until(lambda: large_chunks)
-        wait_until(lambda: not service._streams and is_idle(service.omni))
+        wait_until(lambda: not service.admission._streams and is_idle(service.omni))
     assert len(large_chunks) == 2
 
 
@@ -140,15 +141,15 @@ def test_slow_readers_hold_no_slot(server, monkeypatch, large_chunks):
             readers.enter_context(unread_request(server.url, {**SHORT, "stream": True}))
         wait_until(lambda: len(large_chunks) == 2 * slots and is_idle(service.omni))
         assert post(server.url, SHORT).status_code == 200
-        assert len(service._streams) == slots, "the slow readers are still being served"
-    wait_until(lambda: not service._streams)
+        assert len(service.admission._streams) == slots, "the slow readers are still being served"
+    wait_until(lambda: not service.admission._streams)
 
 
 @pytest.mark.parametrize("max_voices", [1, None], ids=["for a voice", "for a slot"])
 def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voices):
     spoken = {**SHORT, "voice": "Ethan", "max_speech_tokens": 27, "speech_quality": "fast"}
     with (
-        patch.object(service_module, "MediaWorkers"),
+        patch.object(service_media, "MediaWorkers"),
         running_server(compiled, max_voices=max_voices) as server,
     ):
         service, engine = server.service, server.service.omni.engine
@@ -164,7 +165,7 @@ def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voice
             try:
                 running = [clients.submit(post, server.url, spoken) for _ in range(admitted)]
                 wait_until(lambda: engine.health().running + engine.health().waiting == admitted)
-                wait_until(lambda: len(service._streams) == admitted and engine.health().running)
+                wait_until(lambda: len(service.admission._streams) == admitted and engine.health().running)
                 if max_voices:  # text passes the voices that wait
                     assert post(server.url, SHORT).status_code == 200
                 configure(monkeypatch, service, max_wait_seconds=0.2)
@@ -179,7 +180,7 @@ def test_a_request_that_waits_too_long_gets_429(compiled, monkeypatch, max_voice
 
 def test_past_the_backlog_requests_wait_undecoded(server, monkeypatch):
     service, slots, count = server.service, server.service.info.slots, 8
-    workers, engine = service.media_workers, service.omni.engine
+    workers, engine = service.media.workers, service.omni.engine
     monkeypatch.setattr(backlog, "MAX_BYTES", 1000)
     with (
         patch.object(workers, "attempt", wraps=workers.attempt) as decoded,
@@ -187,19 +188,19 @@ def test_past_the_backlog_requests_wait_undecoded(server, monkeypatch):
     ):
         with held_engine(service):
             replies = [clients.submit(post, server.url, SHORT) for _ in range(slots)]
-            wait_until(lambda: len(service._streams) == slots and engine.health().running)
+            wait_until(lambda: len(service.admission._streams) == slots and engine.health().running)
             replies += [clients.submit(post, server.url, PHOTO) for _ in range(count)]
             # Each must have begun its wait, or it would get the short limit below.
-            gate, at_gate = service._backlogs[False]._building[False], service.config.decode_workers
-            wait_until(lambda: len(service._streams) == slots + decoded.call_count > slots)
+            gate, at_gate = service.media._backlogs[False]._building[False], service.config.decode_workers
+            wait_until(lambda: len(service.admission._streams) == slots + decoded.call_count > slots)
             wait_until(lambda: len(gate._waiters or ()) == count - decoded.call_count - at_gate)
             with monkeypatch.context() as patched:
                 configure(patched, service, max_wait_seconds=0.5)
                 assert last_error(post(server.url, PHOTO))["code"] == "queue_timeout"
             assert decoded.call_count <= service.config.decode_workers
             with unread_request(server.url, {**PHOTO, "voice": "Ethan"}):  # it has a backlog of its own
-                wait_until(lambda: service._backlogs[True]._bytes)
-            wait_until(lambda: not service._backlogs[True]._bytes)
+                wait_until(lambda: service.media._backlogs[True]._bytes)
+            wait_until(lambda: not service.media._backlogs[True]._bytes)
         assert [each.result().status_code for each in replies] == [200] * (slots + count)
 
 
@@ -232,9 +233,9 @@ def test_workers_that_cannot_start_stop_a_server_but_no_batch_of_text(compiled):
 
 
 def test_the_server_answers_while_a_long_text_is_checked(server, monkeypatch):
-    reached, released, parse = threading.Event(), threading.Event(), service_module.parse_messages
+    reached, released, parse = threading.Event(), threading.Event(), service_media.parse_messages
     monkeypatch.setattr(
-        service_module, "parse_messages", lambda *given: (reached.set(), released.wait(), parse(*given))[-1]
+        service_media, "parse_messages", lambda *given: (reached.set(), released.wait(), parse(*given))[-1]
     )
     with ThreadPoolExecutor() as clients:
         try:
@@ -319,7 +320,7 @@ def serve_until_it_exits(compiled, step, **settings):
 
     def before(*_):
         # A call that was queued behind the first can come after both requests have failed.
-        wait_until(lambda: arrived.is_set() or service.demand == 2)
+        wait_until(lambda: arrived.is_set() or service.admission.demand == 2)
         arrived.set()
         step(released)
 

@@ -183,7 +183,7 @@ def test_an_idle_session_that_a_stop_ends_is_no_error(server, logged, monkeypatc
     written = logged()
     with dial(server, additional_headers={"X-Request-Id": "idle"}) as connection:
         next_event(connection)
-        monkeypatch.setattr(server.service, "state", "stopping")
+        monkeypatch.setattr(server.service.lifecycle, "state", "stopping")
         monkeypatch.setattr("qwen25_omni_neuron.serving.realtime.lifetime.AWAY_SECONDS", 0)
         ending(connection)
     entry = written.one(id="idle")

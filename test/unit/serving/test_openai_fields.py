@@ -15,7 +15,7 @@ from openai.types.realtime import RealtimeClientEventParam
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from qwen25_omni_neuron.inputs.messages.parsing import items_of, parse_messages
-from qwen25_omni_neuron.serving.responses.input import Conversation
+from qwen25_omni_neuron.serving.responses.input import InputMessages
 from support.media import write_picture, write_wav
 from support.openai_fields import REFUSED, Walk
 from support.realtime import realtime_call
@@ -246,7 +246,7 @@ def test_a_count_warns_as_its_reply_would(http):
 
 def test_a_picture_in_a_file_part_takes_its_detail(samples):
     part = {"type": "input_file", "file_data": samples["images"][0], "detail": "low"}
-    (item,) = items_of(parse_messages(Conversation(None, [{"role": "user", "content": [part]}]).messages))
+    (item,) = items_of(parse_messages(InputMessages(None, [{"role": "user", "content": [part]}]).messages))
     assert item.options == {"max_pixels": 512 * 512}
 
 

@@ -19,7 +19,7 @@ from openai.types.audio import speech_create_params
 
 from qwen25_omni_neuron import InputError
 from qwen25_omni_neuron.engine.pacing.listener import Listener
-from qwen25_omni_neuron.engine.stages import dictation
+from qwen25_omni_neuron.engine.stages import dictation, passages
 from qwen25_omni_neuron.inputs.script.passages import build_script
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say
 from qwen25_omni_neuron.serving.config import ServerConfig
@@ -160,6 +160,13 @@ def test_a_passage_without_sound_is_never_passed_over(server, silent_ducks):
         assert b"no sound for 1 of 2 passages" in answer.read()
 
 
+def test_a_passage_that_runs_on_breaks_off_a_plain_stream(server, monkeypatch):
+    monkeypatch.setattr(passages, "RUNAWAY_FACTOR", 0)
+    monkeypatch.setattr(passages, "RUNAWAY_SECONDS", 0.6)
+    with streaming(server, max_speech_tokens=None) as answer, pytest.raises(httpx.RemoteProtocolError):
+        answer.read()
+
+
 @pytest.mark.parametrize("speed", [0.25, 0.8, 1, 1.5, 4])
 def test_speed_changes_the_length_and_not_the_pitch(speed):
     tone, tempo = np.sin(2 * np.pi * 440 * np.arange(96000) / 24000).astype(np.float32) / 2, Tempo(speed)
@@ -205,7 +212,7 @@ def test_a_client_that_leaves_stops_the_work(server, stream_format):
         pieces = answer.iter_bytes()
         next(pieces)
         (request,) = server.service.omni.engine._dispatcher.running
-    wait_until(lambda: is_idle(server.service.omni) and not server.service._streams)
+    wait_until(lambda: is_idle(server.service.omni) and not server.service.admission._streams)
     assert sum(map(len, request.audio)) < 80 * 12 * 480
 
 

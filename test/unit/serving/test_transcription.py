@@ -70,7 +70,7 @@ def test_other_tracks_are_reported_and_can_be_chosen(server):
 def test_text_comes_while_the_recording_is_decoded_and_a_late_refusal_ends_it(server):
     samples = np.zeros(40 * RATE, np.float32)
     samples[: RATE // 5] = sound(0.2)
-    decode, seen = server.service.decode, threading.Event()
+    decode, seen = server.service.media.decode, threading.Event()
 
     async def never_whole(*arguments):
         await decode(*arguments)
@@ -79,14 +79,14 @@ def test_text_comes_while_the_recording_is_decoded_and_a_late_refusal_ends_it(se
 
     create = server.client().audio.transcriptions.create
     with (
-        patch.object(server.service, "decode", never_whole),
+        patch.object(server.service.media, "decode", never_whole),
         create(model=MODEL, file=("a", pcm_bytes(samples)), stream=True) as events,
     ):
         assert next(events).delta
         seen.set()
         with pytest.raises(openai.APIError, match="rest is damaged"):
             list(events)
-    wait_until(lambda: not server.service.demand)
+    wait_until(lambda: not server.service.admission.demand)
 
 
 def test_a_decoder_gets_its_time_again_for_each_stretch_of_sound(omni, tmp_path, monkeypatch):
@@ -107,7 +107,7 @@ def test_a_long_recording_fills_the_slots_needs_no_queue_and_outlasts_a_busy_spe
         calls.append(options)
         if len(calls) == 6:
             raise HttpError(429, "queue_timeout", "Busy.")
-        inside.append(service.demand + 1)
+        inside.append(service.admission.demand + 1)
         return stream(messages, options, exact_speech=exact_speech)
 
     with patch.object(service, "stream", watched):
@@ -183,7 +183,7 @@ def test_a_client_that_leaves_a_stream_stops_its_work(server, tmp_path):
     with graph_calls(server.service.omni, "thinker") as calls:
         with create(model=MODEL, file=wav(tmp_path, 15), stream=True) as events:
             next(events)
-        wait_until(lambda: is_idle(server.service.omni) and not server.service.demand)
+        wait_until(lambda: is_idle(server.service.omni) and not server.service.admission.demand)
     assert len(calls) < Piece(0, 15 * RATE).max_tokens
 
 
@@ -192,6 +192,7 @@ def test_silence_is_empty_in_every_format_and_runs_no_graph(server, tmp_path):
     create = partial(server.client().audio.transcriptions.create, model=MODEL, file=tmp_path / "room.wav")
     with graph_calls(server.service.omni, "thinker", "audio") as calls:
         assert (create().text, create().usage.total_tokens) == ("", 0)
+        assert "Nothing was transcribed" in create().model_extra["warnings"][0]
         assert [create(response_format=form) for form in ("text", "srt", "vtt")] == ["", "", "WEBVTT\n\n"]
         assert create(response_format="verbose_json").segments == []
         assert [(each.type, each.text) for each in create(stream=True)] == [("transcript.text.done", "")]
@@ -234,7 +235,7 @@ def test_bad_requests_are_refused(server, tmp_path, fields, status, code):
     with pytest.raises(openai.APIStatusError) as caught:
         server.client().audio.transcriptions.create(**{"model": MODEL, "file": wav(tmp_path, 1), **fields})
     assert (caught.value.status_code, caught.value.code) == (status, code)
-    assert server.service.demand == 0
+    assert server.service.admission.demand == 0
 
 
 @pytest.mark.parametrize(

@@ -133,10 +133,7 @@ def test_the_entry_point_imports_no_heavy_library():
     assert not {"torch", "vllm", NXDI} & set(imported)
 
 
-@pytest.mark.parametrize(
-    "package", [OURS, "qwen25_omni_neuron.serving.vllm"], ids=["now", "in saved commands"]
-)
-def test_the_worker_adds_the_thinker_before_it_loads(monkeypatch, package):
+def test_the_worker_adds_the_thinker_before_it_loads(monkeypatch):
     models, found = resolve_name(f"{NXDI}.utils.constants:MODEL_TYPES"), []
 
     class NeuronWorker:
@@ -147,5 +144,5 @@ def test_the_worker_adds_the_thinker_before_it_loads(monkeypatch, package):
     for name in ("neuron_worker", "neuronx_distributed_model_runner"):
         monkeypatch.setitem(sys.modules, f"vllm_neuron.worker.{name}", module)
     monkeypatch.setitem(sys.modules, "vllm.v1.sample.logits_processor", module)
-    resolve_name(f"{package}.worker:OmniThinkerWorker")().load_model()
+    resolve_name(f"{OURS}.worker:OmniThinkerWorker")().load_model()
     assert [each.__name__ for each in found] == ["OmniThinkerForCausalLM"]

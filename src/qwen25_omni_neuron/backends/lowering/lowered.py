@@ -12,8 +12,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from qwen25_omni_neuron.backends.channel import start_worker
 from qwen25_omni_neuron.backends.lowering.hlo import Instruction, entry_instructions
+from qwen25_omni_neuron.backends.pipe import start_worker
 from qwen25_omni_neuron.backends.protocol import GraphSpec, TensorSpec
 from qwen25_omni_neuron.errors import EngineError, InputError
 
@@ -71,13 +71,13 @@ def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
     }
     with tempfile.TemporaryFile() as log:
         worker = "qwen25_omni_neuron.backends.lowering.worker"
-        process, (channel,) = start_worker(worker, 1, environment, stdout=log, stderr=subprocess.STDOUT)
+        process, (pipe,) = start_worker(worker, 1, environment, stdout=log, stderr=subprocess.STDOUT)
         try:
             for spec in specs:
                 for bucket in spec.buckets:
                     try:
-                        channel.send((spec, bucket))
-                        graph = channel.receive()
+                        pipe.send((spec, bucket))
+                        graph = pipe.receive()
                     except (EOFError, OSError):
                         process.wait()
                         log.seek(0)
@@ -89,6 +89,6 @@ def lower(specs: Sequence[GraphSpec]) -> Generator[LoweredGraph, None, None]:
                         ) from None
                     yield graph
         finally:
-            channel.close()
+            pipe.close()
             process.kill()
             process.wait()

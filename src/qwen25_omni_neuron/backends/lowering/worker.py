@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch_xla.core.xla_builder import create_placeholder_tensor
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
-from qwen25_omni_neuron.backends.channel import Channel
 from qwen25_omni_neuron.backends.lowering.lowered import NEURON_GELU, LoweredGraph
+from qwen25_omni_neuron.backends.pipe import Pipe
 from qwen25_omni_neuron.backends.protocol import GraphSpec, TensorSpec
 from qwen25_omni_neuron.layers.collectives import Collectives
 
@@ -102,7 +102,7 @@ def _fill_with_placeholders(module: nn.Module) -> dict[str, Tensor]:
 
 
 if __name__ == "__main__":
-    channel = Channel(int(sys.argv[1]))
+    pipe = Pipe(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):
         while True:
-            channel.send(trace(*channel.receive()))
+            pipe.send(trace(*pipe.receive()))

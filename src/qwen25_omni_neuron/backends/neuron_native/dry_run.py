@@ -32,7 +32,7 @@ def ids_in(values: Any) -> list[int]:
     return found
 
 
-class Recorder(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
     """Keeps the calls in pieces. Tracing costs the same for each call, so a piece repeats none."""
 
     def __init__(self) -> None:

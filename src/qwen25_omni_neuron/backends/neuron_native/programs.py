@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from qwen25_omni_neuron.backends.neuron_native.dry_run import Operation, Recorder, blank, ids_in
+from qwen25_omni_neuron.backends.neuron_native.dry_run import Operation, OpRecorder, blank, ids_in
 from qwen25_omni_neuron.backends.neuron_native.packing import packed, unpacked
 from qwen25_omni_neuron.backends.protocol import GraphSpec
 
@@ -28,7 +28,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of a program. Tensors go by numbers, which hold within one `Plan`."""
+    """One run of a program. Tensors go by numbers, which hold within one `LaunchPlan`."""
 
     program: Program
     takes: list[int]
@@ -37,7 +37,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """What one call of a bucket launches."""
 
     given: list[int]  # the module's state, and then the `packed` arguments
@@ -46,13 +46,13 @@ class Plan:
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
-    """The weights and the caches, in the order in which a `Plan` is given them."""
+    """The weights and the caches, in the order in which a `LaunchPlan` is given them."""
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def plan_of(module: nn.Module, spec: GraphSpec, bucket: str) -> Plan:
+def plan_of(module: nn.Module, spec: GraphSpec, bucket: str) -> LaunchPlan:
     """Plans a bucket from a dry run. It needs no device, and the module needs no weights."""
-    specs, recorder = spec.buckets[bucket], Recorder()
+    specs, recorder = spec.buckets[bucket], OpRecorder()
     with torch.inference_mode(), recorder.cutting(module, spec.region_layers.get(bucket)):
         state = {name: blank(tensor) for name, tensor in state_of(module).items()}
         sent = packed(specs, [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in specs])
@@ -64,7 +64,7 @@ def plan_of(module: nn.Module, spec: GraphSpec, bucket: str) -> Plan:
         if operations := _live(list(piece.values()), needed):
             launches.insert(0, _written_out(operations, needed))
             needed.update(launches[0].takes)
-    return Plan(ids_in(given), launches, ids_in(results))
+    return LaunchPlan(ids_in(given), launches, ids_in(results))
 
 
 def _live(operations: Sequence[Operation], needed: set[int]) -> list[Operation]:

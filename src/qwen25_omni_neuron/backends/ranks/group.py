@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from qwen25_omni_neuron.backends.channel import Channel, encode, start_worker
+from qwen25_omni_neuron.backends.pipe import Pipe, encode, start_worker
 from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT, GraphCall, GraphSpec, Outputs, RankWeights
 from qwen25_omni_neuron.backends.ranks.processes import cpu_seconds, end_ranks
 from qwen25_omni_neuron.backends.ranks.shared_memory import SharedBuffer
@@ -39,11 +39,11 @@ Result = TypeVar("Result")
 
 
 class RankGroup:
-    """The rank processes. Each has two threads, and each thread has a channel.
+    """The rank processes. Each has two threads, and each thread has a pipe.
 
     Graphs hold collectives, so all ranks must run them in one order: `submit` and `warm` both queue on one
-    channel. `load` has the other, and holds up no call. A call's tensors go through a lane, which is a pair
-    of shared buffers, so the channel only names the call.
+    pipe. `load` has the other, and holds up no call. A call's tensors go through a lane, which is a pair
+    of shared buffers, so the pipe only names the call.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class RankGroup:
             self._free_lanes.put(lane)
         self.scratch = Path(tempfile.mkdtemp(prefix="qwen25-omni-ranks-"))  # it goes with the ranks
         threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}
-        self.process, channels = start_worker(
+        self.process, pipes = start_worker(
             worker,
             2 * size,
             {**environment, **threads},
@@ -67,14 +67,14 @@ class RankGroup:
             stdout=subprocess.DEVNULL,  # gloo prints there, and standard output is for results
         )
         self._end = weakref.finalize(self, end_ranks, os.getpid(), self.process, self.scratch)
-        self._graphs, self._loads = channels[:size], channels[size:]
+        self._graphs, self._loads = pipes[:size], pipes[size:]
         self._queuing, self._loading = threading.Lock(), threading.Lock()
         self._collector: WorkQueue | None = WorkQueue("qwen25-omni-ranks")
         self._awaited: set[str] = set()  # what the ranks are being waited for
         self._stopped: EngineError | None = None
         self._last_call = -math.inf  # when it ended
-        for channel in channels:
-            _limit_transfers(channel, CALL_SECONDS)
+        for pipe in pipes:
+            _limit_transfers(pipe, CALL_SECONDS)
         self._results(self._graphs, "its start", LOAD_SECONDS)
 
     def submit(self, spec: GraphSpec, call: GraphCall) -> Future[Outputs]:
@@ -139,8 +139,8 @@ class RankGroup:
             if (collector := self._collector) is None:
                 raise EOFError
             with suppress(ConnectionError):  # an earlier call may be able to say why a rank has gone
-                for channel in self._graphs:
-                    channel.send_encoded(encoded)
+                for pipe in self._graphs:
+                    pipe.send_encoded(encoded)
             return collector.submit(collect)
 
     def _request(self, doing: str, message: tuple[object, ...], advance: Advance = ignore) -> list[Any]:
@@ -148,18 +148,18 @@ class RankGroup:
         encoded = encode(message)
         with self._loading:
             with self._in_step(doing):
-                for channel in self._loads:
-                    channel.send_encoded(encoded)
+                for pipe in self._loads:
+                    pipe.send_encoded(encoded)
             return self._results(self._loads, doing, LOAD_SECONDS, advance)
 
     def _results(
-        self, channels: list[Channel], doing: str, patience: float, advance: Advance = ignore
+        self, pipes: list[Pipe], doing: str, patience: float, advance: Advance = ignore
     ) -> list[Any]:
         """Waits for each rank's next answer. A rank's refusal is raised, and leaves the group running."""
         self._awaited.add(doing)
         try:
             with self._in_step(doing):
-                answers = self._collect(channels, patience, advance)
+                answers = self._collect(pipes, patience, advance)
         finally:
             self._awaited.discard(doing)
         for status, payload in answers:
@@ -182,9 +182,9 @@ class RankGroup:
                 raise EngineError(str(stopped), code=stopped.code) from stopped.__cause__
             raise
 
-    def _collect(self, channels: list[Channel], patience: float, advance: Advance) -> list[Any]:
-        pending: dict[Any, Channel] = {channel.connection: channel for channel in channels}
-        answers = dict.fromkeys(channels)
+    def _collect(self, pipes: list[Pipe], patience: float, advance: Advance) -> list[Any]:
+        pending: dict[Any, Pipe] = {pipe.connection: pipe for pipe in pipes}
+        answers = dict.fromkeys(pipes)
         while pending:
             for connection in self._wait(list(pending), patience):
                 status, payload = pending[connection].receive()
@@ -222,9 +222,9 @@ class RankGroup:
         return explained
 
 
-def _limit_transfers(channel: Channel, seconds: float) -> None:
+def _limit_transfers(pipe: Pipe, seconds: float) -> None:
     """Makes a message that a stopped rank leaves half sent or half read raise `BlockingIOError`."""
     limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
-    with socket.socket(fileno=os.dup(channel.connection.fileno())) as end:
+    with socket.socket(fileno=os.dup(pipe.connection.fileno())) as end:
         for direction in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             end.setsockopt(socket.SOL_SOCKET, direction, limit)

@@ -17,7 +17,7 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from qwen25_omni_neuron.backends.channel import Channel
+from qwen25_omni_neuron.backends.pipe import Pipe
 from qwen25_omni_neuron.backends.protocol import CALLS_IN_FLIGHT, GraphCall, GraphSpec, Outputs, RankWeights
 from qwen25_omni_neuron.backends.pytorch.rank import Rank
 from qwen25_omni_neuron.backends.ranks.barrier import Barrier
@@ -45,7 +45,7 @@ class Place:
 class _Server:
     """The methods that the parent calls by name."""
 
-    def __init__(self, rank: Rank, buffers: list[SharedBuffer], loads: Channel) -> None:
+    def __init__(self, rank: Rank, buffers: list[SharedBuffer], loads: Pipe) -> None:
         self._rank, self._loads = rank, loads
         self._inputs, self._outputs = buffers[::2], buffers[1::2]
         self._components: dict[str, tuple[GraphSpec, Callable[[GraphCall], Outputs]]] = {}
@@ -79,7 +79,7 @@ class _Server:
 def fork_ranks(make_rank: Callable[[Place], Rank]) -> None:
     """Forks the ranks, each of which then serves the parent's requests."""
     scratch, descriptors = Path(sys.argv[1]), [int(argument) for argument in sys.argv[2:]]
-    # Two buffers for each call in flight; then each rank's channel for graphs; then each one's for loads.
+    # Two buffers for each call in flight; then each rank's pipe for graphs; then each one's for loads.
     buffers = [SharedBuffer(descriptors.pop(0)) for _ in range(2 * CALLS_IN_FLIGHT)]
     size = len(descriptors) // 2
     barrier = Barrier(size)
@@ -88,7 +88,7 @@ def fork_ranks(make_rank: Callable[[Place], Rank]) -> None:
             threading.Thread(target=_end_with_parent, args=(scratch,), daemon=True).start()
             for other in set(descriptors) - set(descriptors[rank::size]):
                 os.close(other)
-            graphs, loads = map(Channel, descriptors[rank::size])
+            graphs, loads = map(Pipe, descriptors[rank::size])
             _until_exit(_run_rank, make_rank, Place(rank, size, scratch, barrier), buffers, graphs, loads)
     for descriptor in descriptors:
         os.close(descriptor)
@@ -120,8 +120,8 @@ def _run_rank(
     make_rank: Callable[[Place], Rank],
     place: Place,
     buffers: list[SharedBuffer],
-    graphs: Channel,
-    loads: Channel,
+    graphs: Pipe,
+    loads: Pipe,
 ) -> None:
     try:
         server = _Server(make_rank(place), buffers, loads)
@@ -134,14 +134,14 @@ def _run_rank(
     _serve(graphs, server)
 
 
-def _serve(channel: Channel, server: _Server) -> None:
+def _serve(pipe: Pipe, server: _Server) -> None:
     while True:
-        method, *arguments = channel.receive()
+        method, *arguments = pipe.receive()
         try:
-            channel.send(("done", getattr(server, method)(*arguments)))
+            pipe.send(("done", getattr(server, method)(*arguments)))
         except OmniError as error:
-            channel.send(("refused", (error, RemoteError.of(error))))
+            pipe.send(("refused", (error, RemoteError.of(error))))
         except Exception as error:
-            channel.send(("failed", RemoteError.of(error)))
+            pipe.send(("failed", RemoteError.of(error)))
             # It waits for the parent to end the ranks. Its next call would meet the others in this one.
             threading.Event().wait()

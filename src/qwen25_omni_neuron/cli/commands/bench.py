@@ -35,7 +35,7 @@ from qwen25_omni_neuron.cli.output import print_report
 @json_flag
 def bench(compiled: str, against: str | None, only: str | None, as_json: bool, **options: Any) -> None:
     """Time the model in the folder COMPILED. Loading and warming up are not counted."""
-    from qwen25_omni_neuron.diagnostics.bench.plan import Plan
+    from qwen25_omni_neuron.diagnostics.bench.plan import BenchPlan
     from qwen25_omni_neuron.diagnostics.bench.sections import bench_model
     from qwen25_omni_neuron.engine.model import Model
     from qwen25_omni_neuron.progress import Progress
@@ -43,5 +43,5 @@ def bench(compiled: str, against: str | None, only: str | None, as_json: bool, *
     progress = Progress()
     open_model = partial(Model, compiled, progress, **take_load_options(options))
     sections = None if only is None else tuple(name.strip() for name in only.split(","))
-    plan = Plan(only=sections, against_transformers=against is not None, **options)
+    plan = BenchPlan(only=sections, against_transformers=against is not None, **options)
     print_report(bench_model(open_model, plan, progress), as_json)

@@ -45,13 +45,13 @@ def vllm(
     MODEL is a checkpoint folder or a hub name. Flags after `--` go to vLLM, and win over ours.
     For images, audio, video or speech, use `serve`.
     """
-    from qwen25_omni_neuron.vllm_plugin.launch import Launch
+    from qwen25_omni_neuron.vllm_plugin.launch import VllmCommand
 
     revision, arguments = options.pop("revision"), options.pop("arguments")
     settings = {flag_of(name): [str(value)] for name, value in options.items() if value is not None}
     if not allow_anonymous:
         _check_access(combine(settings, arguments))
-    launch = Launch(model, revision, settings, arguments)
+    launch = VllmCommand(model, revision, settings, arguments)
     if prepare_only is None:
         launch.start(cache_dir, partial(click.echo, err=True))
     else:

@@ -10,7 +10,7 @@ from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import AudioConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.audio.graph import bucket_name
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Call, Work
 from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.inputs.types import Sound
@@ -23,7 +23,7 @@ class AudioRunner(GraphRunner):
         self.graph, self.chunk_frames = graph, config.chunk_frames
         self.buckets, self.dtype = settings.buckets.audio, settings.dtype_of("audio")
 
-    def encode(self, sound: Sound) -> Steps[Tensor]:
+    def encode(self, sound: Sound) -> Work[Tensor]:
         """Returns one embedding for each four frames."""
         embeddings = []
         for features in sound.features.split(max(self.buckets) * self.chunk_frames):

@@ -5,7 +5,7 @@ solver. The tile before leaves it in a slot on the device, and it never comes to
 """
 
 from qwen25_omni_neuron.checkpoint.config import DitConfig
-from qwen25_omni_neuron.components.calls import Steps, Until
+from qwen25_omni_neuron.components.calls import Until, Work
 from qwen25_omni_neuron.components.dit.solver import MOST_EVALUATIONS
 
 SLOTS = 32  # the most speeches that the DiT works on at once. It is more than a trn2 can keep playing.
@@ -39,7 +39,7 @@ class ContextLease:
         assert self._slot is not None
         return self._slot * MOST_EVALUATIONS
 
-    def hold(self) -> Steps[bool]:
+    def hold(self) -> Work[bool]:
         """Takes a slot, and waits if all are in use. Returns whether it has what this speech left there."""
         slots = self._slots
         if self in slots.paused:

@@ -14,11 +14,11 @@ from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import DitConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Call, Work
 from qwen25_omni_neuron.components.dit.buckets import DitBucket, dit_buckets, smallest
 from qwen25_omni_neuron.components.dit.context import SPARE_ROW, ContextLease, ContextSlots
 from qwen25_omni_neuron.components.dit.graph import ROTARY_BLOCKS
-from qwen25_omni_neuron.components.dit.solver import Solver, Step, evaluation
+from qwen25_omni_neuron.components.dit.solver import Solver, SolverStep, evaluation
 from qwen25_omni_neuron.components.dit.speaker import SpeakerEncoder
 from qwen25_omni_neuron.components.dit.tiling import Tile, whole_tiles
 from qwen25_omni_neuron.components.dit.weights import host_weights
@@ -42,7 +42,7 @@ class TileStep:
     """One request's part in a call."""
 
     tile: PreparedTile
-    step: Step
+    step: SolverStep
     state: Tensor
     context_row: int  # of its first evaluation. It leaves the next tile's left context from there on.
     has_context: bool  # whether the tile before has left one in those rows
@@ -64,9 +64,7 @@ class DitRunner(GraphRunner):
         """The lengths, in blocks, that a speech is cut into."""
         return [each.blocks for each in self.buckets if each.evaluations == 1]
 
-    def mel(
-        self, codes: Sequence[int], voice: Voice, noise: torch.Generator, solver: Solver
-    ) -> Steps[Tensor]:
+    def mel(self, codes: Sequence[int], voice: Voice, noise: torch.Generator, solver: Solver) -> Work[Tensor]:
         """Solves for the whole speech's [frames, mels], exactly."""
         noisy = self.draw_noise(len(codes), noise)
         if not codes:
@@ -86,7 +84,7 @@ class DitRunner(GraphRunner):
         state: Tensor,
         row: int,
         has_context: bool = False,
-    ) -> Steps[Tensor]:
+    ) -> Work[Tensor]:
         """Runs a solver on consecutive tiles. It uses the store of left contexts from `row` on."""
         for step in solver:
             state = state + (yield from self.change(tiles, step, state, row, has_context))
@@ -94,8 +92,13 @@ class DitRunner(GraphRunner):
         return state
 
     def change(
-        self, tiles: Sequence[PreparedTile], step: Step, state: Tensor, row: int, has_context: bool = False
-    ) -> Steps[Tensor]:
+        self,
+        tiles: Sequence[PreparedTile],
+        step: SolverStep,
+        state: Tensor,
+        row: int,
+        has_context: bool = False,
+    ) -> Work[Tensor]:
         """Returns one step's change to `state`, which begins with the first tile."""
         if len(tiles) == 1 and self._takes_one_call(tiles[0], step):
             return (yield Call(self, TileStep(tiles[0], step, state, row, has_context)))
@@ -110,7 +113,7 @@ class DitRunner(GraphRunner):
 
     def _velocity(
         self, tiles: Sequence[PreparedTile], time: int, state: Tensor, row: int, has_context: bool
-    ) -> Steps[Tensor]:
+    ) -> Work[Tensor]:
         parts, first = list[Tensor](), tiles[0].frames.start
         for tile in tiles:
             own = state[tile.frames.start - first : tile.frames.stop - first]
@@ -118,7 +121,7 @@ class DitRunner(GraphRunner):
             parts.append(part if tile is tiles[-1] else part[: tile.finished * self.config.block_size])
         return torch.cat(parts)
 
-    def _takes_one_call(self, tile: PreparedTile, step: Step) -> bool:
+    def _takes_one_call(self, tile: PreparedTile, step: SolverStep) -> bool:
         whole, single = (smallest(self.buckets, [tile.blocks], count) for count in (len(step.times), 1))
         return bool(whole and single and whole.blocks <= single.blocks)
 

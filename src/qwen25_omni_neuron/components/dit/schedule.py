@@ -19,7 +19,7 @@ BLOCKS_IN_HAND = 3  # after the change, tiles grow as those of a stream that has
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Chunk:
     """Blocks that a stream solves together, once all their codes are there."""
 
     solver: Solver
@@ -28,33 +28,33 @@ class Stretch:
     lag: int | None  # the frames at its end that the listener must wait for. None: no preview is made.
 
     def unfinished(self, look_ahead_frames: int) -> int:
-        """The frames at its end that the next stretch replaces."""
+        """The frames at its end that the next chunk replaces."""
         return look_ahead_frames if self.lag is None else min(self.lag, look_ahead_frames)
 
 
-def stretches(
+def chunks(
     quality: str, sizes: Sequence[int], look_ahead: int, block_size: int, text_covers: Callable[[int], bool]
-) -> Iterator[Stretch]:
-    """Yields a stream's stretches without end. Ask for each once the one before has had its codes.
+) -> Iterator[Chunk]:
+    """Yields a stream's chunks without end. Ask for each once the one before has had its codes.
 
     `text_covers(blocks)` says whether the text lasted through that many blocks.
     """
     if quality == "live":
         finished = yield from _live_opening(look_ahead, text_covers)
         for start, end in _growing(finished, BLOCKS_IN_HAND, sizes, look_ahead):
-            yield Stretch(RUNGE_KUTTA, start, end, None)
+            yield Chunk(RUNGE_KUTTA, start, end, None)
     for start, end in _growing(0, 0, sizes, look_ahead):
         previewed = end - look_ahead <= PREVIEWED_BLOCKS
-        yield Stretch(SOLVERS[quality], start, end, look_ahead * block_size if previewed else None)
+        yield Chunk(SOLVERS[quality], start, end, look_ahead * block_size if previewed else None)
 
 
-def _live_opening(look_ahead: int, text_covers: Callable[[int], bool]) -> Generator[Stretch, None, int]:
+def _live_opening(look_ahead: int, text_covers: Callable[[int], bool]) -> Generator[Chunk, None, int]:
     """A block at a time with Euler while the Thinker takes the device, then the change to Runge-Kutta."""
     lags, end = count(FIRST_LAG_FRAMES, LAG_GROWTH_FRAMES), 0
     while text_covers(end - EULER_BLOCKS_AFTER_TEXT):
-        yield Stretch(EULER, max(0, end - look_ahead), end + 1, next(lags))
+        yield Chunk(EULER, max(0, end - look_ahead), end + 1, next(lags))
         end += 1
-    yield Stretch(RUNGE_KUTTA, max(0, end - look_ahead - RESOLVED_BLOCKS), end + 1, next(lags))
+    yield Chunk(RUNGE_KUTTA, max(0, end - look_ahead - RESOLVED_BLOCKS), end + 1, next(lags))
     return max(0, end + 1 - look_ahead)
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-STEPS = 9
-TIMES = 3 * STEPS + 1  # a step also evaluates at its two thirds
-MOST_EVALUATIONS = 4 * STEPS  # of any solver
+SOLVER_STEPS = 9
+TIMES = 3 * SOLVER_STEPS + 1  # a step also evaluates at its two thirds
+MOST_EVALUATIONS = 4 * SOLVER_STEPS  # of any solver
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class SolverStep:
     """A few evaluations that one call can make, as a Butcher tableau.
 
     Row i of `weights` sums the velocities up to i. Added to the step's first state, that gives the state
@@ -22,12 +22,12 @@ class Step:
     weights: Tensor
 
 
-Solver = tuple[Step, ...]
+Solver = tuple[SolverStep, ...]
 
 
 def _grid() -> Tensor:
     """1 - cos(pi/2 t), which is denser near the noise, rounded as the reference rounds it."""
-    even = torch.linspace(0, 1, STEPS + 1)
+    even = torch.linspace(0, 1, SOLVER_STEPS + 1)
     return even - (torch.cos(torch.pi / 2 * even) - 1 + even)
 
 
@@ -38,9 +38,9 @@ def times() -> Tensor:
     return torch.cat([thirds.flatten(), grid[-1:]])
 
 
-def evaluation(time: int) -> Step:
+def evaluation(time: int) -> SolverStep:
     """The step whose change is the velocity itself."""
-    return Step((time,), torch.ones(1, 1))
+    return SolverStep((time,), torch.ones(1, 1))
 
 
 _THREE_EIGHTHS = torch.tensor(
@@ -49,12 +49,12 @@ _THREE_EIGHTHS = torch.tensor(
 
 # The reference's 3/8 rule: 36 evaluations.
 RUNGE_KUTTA: Solver = tuple(
-    Step(tuple(range(3 * index, 3 * index + 4)), size * _THREE_EIGHTHS)
+    SolverStep(tuple(range(3 * index, 3 * index + 4)), size * _THREE_EIGHTHS)
     for index, size in enumerate(_grid().diff())
 )
 # 9 evaluations on the same grid, as in Qwen's low-memory mode, taken three at a time.
 EULER: Solver = tuple(
-    Step(tuple(range(9 * index, 9 * index + 9, 3)), sizes.expand(3, 3).tril())
+    SolverStep(tuple(range(9 * index, 9 * index + 9, 3)), sizes.expand(3, 3).tril())
     for index, sizes in enumerate(_grid().diff().split(3))
 )
 

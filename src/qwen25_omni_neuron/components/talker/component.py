@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from qwen25_omni_neuron.backends.protocol import Backend, Inputs, range_spec, tensor_spec
-from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS, STEPS, Buckets, ByKind
+from qwen25_omni_neuron.components.buckets import CODES_PER_CALL, MAX_SPEECH_TOKENS, Buckets, ByKind
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.component import DecoderComponent
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.talker import graph, runner, weights
 
-SHORTEST_STEPS_CACHE = 2 * STEPS  # `verify` makes two calls
+SHORTEST_STEPS_CACHE = 2 * CODES_PER_CALL  # `verify` makes two calls
 
 
 class TalkerComponent(DecoderComponent):

@@ -12,7 +12,7 @@ from torch import Tensor
 from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.buckets import STEPS
+from qwen25_omni_neuron.components.buckets import CODES_PER_CALL
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket
 from qwen25_omni_neuron.components.decoder.runner import NOT_RETURNED, DecoderRunner, Run, rows_up_to_last
 from qwen25_omni_neuron.components.protocol import Settings
@@ -33,16 +33,16 @@ class StepsBucket(DecoderBucket):
 
 def steps_buckets(settings: Settings) -> list[StepsBucket]:
     """Lists the Talker's optional graphs, smallest first."""
-    return [StepsBucket(batch, STEPS, length) for batch, length in settings.buckets.talker_steps]
+    return [StepsBucket(batch, CODES_PER_CALL, length) for batch, length in settings.buckets.talker_steps]
 
 
 @dataclass(frozen=True)
 class StepsRun(Run):
-    """`STEPS` tokens of one request. Each that has `NO_CODE` takes the code drawn before it."""
+    """`CODES_PER_CALL` tokens of one request. Each that has `NO_CODE` takes the code drawn before it."""
 
     # The state of the request's sampler
     penalties: np.ndarray = field(default_factory=lambda: np.ones(1))  # for each code; 0 bars it
-    draws: Sequence[float] = (0,) * STEPS  # uniform in [0, 1)
+    draws: Sequence[float] = (0,) * CODES_PER_CALL  # uniform in [0, 1)
     temperature: float = 0
 
 
@@ -51,7 +51,7 @@ class StepsOutput:
     """What the Talker returns for one `StepsRun`."""
 
     logits: Tensor  # [vocabulary], after the last step. It is empty unless the run wants it.
-    codes: list[int]  # fewer than `STEPS` where the graph left a draw to the host
+    codes: list[int]  # fewer than `CODES_PER_CALL` where the graph left a draw to the host
 
 
 class TalkerRunner(DecoderRunner):
@@ -66,7 +66,7 @@ class TalkerRunner(DecoderRunner):
 
     def takes_steps(self, start: int) -> bool:
         """Whether it has a graph for a `StepsRun` that begins at this index."""
-        return any(start + STEPS <= bucket.cache_length for bucket in self.steps_buckets)
+        return any(start + CODES_PER_CALL <= bucket.cache_length for bucket in self.steps_buckets)
 
     def fits(self, runs: Sequence[Run]) -> bool:
         if all(isinstance(run, StepsRun) for run in runs):
@@ -74,14 +74,14 @@ class TalkerRunner(DecoderRunner):
         return super().fits(runs)
 
     def work(self, runs: Sequence[Run]) -> tuple[str, int, int]:
-        return ("steps", len(runs), STEPS) if isinstance(runs[0], StepsRun) else super().work(runs)
+        return ("steps", len(runs), CODES_PER_CALL) if isinstance(runs[0], StepsRun) else super().work(runs)
 
     def pack(self, runs: Sequence[Any]) -> GraphCall:
         if not isinstance(runs[0], StepsRun):
             return super().pack(runs)
         bucket, vocabulary = self._bucket_for(runs), self.config.vocab_size
         penalties, draws, temperatures = (
-            np.zeros((bucket.batch, n), np.float32) for n in (vocabulary, STEPS, 1)
+            np.zeros((bucket.batch, n), np.float32) for n in (vocabulary, CODES_PER_CALL, 1)
         )
         least, most = TEMPERATURES
         for row, run in enumerate(runs):

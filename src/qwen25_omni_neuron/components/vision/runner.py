@@ -10,7 +10,7 @@ from torch import Tensor
 from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import FIXED_ROPE_THETA, VisionConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Call, Work
 from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.protocol import Settings
 from qwen25_omni_neuron.components.vision.graph import bucket_name
@@ -34,7 +34,7 @@ class VisionRunner(GraphRunner):
         self.graph, self.config = graph, config
         self.buckets, self.dtype = settings.buckets.vision, settings.dtype_of("vision")
 
-    def encode(self, pictures: Pictures) -> Steps[Tensor]:
+    def encode(self, pictures: Pictures) -> Work[Tensor]:
         """Returns one embedding for each token, in the processor's order."""
         pairs, rows, columns = pictures.grid
         layout = self._layout(rows, columns)

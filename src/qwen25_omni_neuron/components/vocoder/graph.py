@@ -15,7 +15,7 @@ from qwen25_omni_neuron.checkpoint.sharding import Shard
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
 from qwen25_omni_neuron.components.vocoder.layers import Layer
 from qwen25_omni_neuron.components.vocoder.network import build_network, normalize
-from qwen25_omni_neuron.components.vocoder.weights import Weights, host_weights
+from qwen25_omni_neuron.components.vocoder.weights import VocoderTensors, host_weights
 from qwen25_omni_neuron.layers.collectives import Collectives
 
 FRAMES_IN_A_CODE = 2
@@ -87,7 +87,7 @@ class _Blanks:
         return torch.empty(shape, device="meta")
 
 
-def _as_parameters(weights: Weights) -> NamedTensors:
+def _as_parameters(weights: VocoderTensors) -> NamedTensors:
     return ((name.replace(".", "/"), _transposed(tensor)) for name, tensor in weights.items())
 
 

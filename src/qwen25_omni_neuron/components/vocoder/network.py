@@ -9,7 +9,7 @@ from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.components.vocoder import layers
 from qwen25_omni_neuron.components.vocoder.kernels import Filter, FilteredSnake
 from qwen25_omni_neuron.components.vocoder.native import NativeFilter, NativeSnake, native_library
-from qwen25_omni_neuron.components.vocoder.weights import Weights
+from qwen25_omni_neuron.components.vocoder.weights import VocoderTensors
 from qwen25_omni_neuron.components.vocoder.winograd import cheapest_points
 
 _FLOOR_DB = -115
@@ -22,7 +22,7 @@ def normalize(mel: Tensor) -> Tensor:
     return (1 - 2 * decibels / _FLOOR_DB).clamp_(-1, 1)
 
 
-def build_network(config: VocoderConfig, weights: Weights) -> layers.Layer:
+def build_network(config: VocoderConfig, weights: VocoderTensors) -> layers.Layer:
     """Builds BigVGAN. It empties `weights` as it packs them, so the model is never in memory twice."""
     return layers.Chain(
         layers.Convolution(_filter(weights, "conv_pre")),
@@ -32,7 +32,7 @@ def build_network(config: VocoderConfig, weights: Weights) -> layers.Layer:
     )
 
 
-def _stage(config: VocoderConfig, weights: Weights, stage: int) -> layers.Layer:
+def _stage(config: VocoderConfig, weights: VocoderTensors, stage: int) -> layers.Layer:
     rate, kernel = config.upsample_rates[stage], config.upsample_kernel_sizes[stage]
     blocks = enumerate(config.resblock_dilation_sizes, start=stage * len(config.resblock_dilation_sizes))
     return layers.Chain(
@@ -41,13 +41,13 @@ def _stage(config: VocoderConfig, weights: Weights, stage: int) -> layers.Layer:
     )
 
 
-def _block(weights: Weights, name: str, dilations: tuple[int, ...]) -> layers.Layer:
+def _block(weights: VocoderTensors, name: str, dilations: tuple[int, ...]) -> layers.Layer:
     return layers.Chain(
         *(_residual(weights, name, unit, dilation) for unit, dilation in enumerate(dilations))
     )
 
 
-def _residual(weights: Weights, name: str, unit: int, dilation: int) -> layers.Layer:
+def _residual(weights: VocoderTensors, name: str, unit: int, dilation: int) -> layers.Layer:
     change = layers.Chain(
         _activation(weights, f"{name}.activations.{2 * unit}"),
         layers.Convolution(_filter(weights, f"{name}.convs1.{unit}", dilation)),
@@ -57,13 +57,13 @@ def _residual(weights: Weights, name: str, unit: int, dilation: int) -> layers.L
     return layers.Sum(layers.Chain(), change)
 
 
-def _activation(weights: Weights, name: str) -> layers.Layer:
+def _activation(weights: VocoderTensors, name: str) -> layers.Layer:
     parts = [weights.pop(f"{name}.{part}") for part in ("up", "depth", "down")]
     library = parts[0].is_cpu and native_library()
     return layers.Activation(NativeSnake(library, *parts) if library else FilteredSnake(*parts))
 
 
-def _filter(weights: Weights, name: str, dilation: int = 1) -> Filter | NativeFilter:
+def _filter(weights: VocoderTensors, name: str, dilation: int = 1) -> Filter | NativeFilter:
     weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None)
     library, points = weight.is_cpu and native_library(), cheapest_points(*weight.shape)
     # bfloat16 is too coarse for the tiles' transforms, and oneDNN has the CPU's matrix units for it.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
 from qwen25_omni_neuron.checkpoint.tensors import Tensors
-from qwen25_omni_neuron.components.calls import Call, Runner, Steps
+from qwen25_omni_neuron.components.calls import Call, Runner, Work
 from qwen25_omni_neuron.components.vocoder.layers import Layer, Memory
 from qwen25_omni_neuron.components.vocoder.network import build_network, normalize
 from qwen25_omni_neuron.components.vocoder.weights import host_weights
@@ -33,17 +33,17 @@ class VocoderRunner(Runner):
         """Starts an utterance."""
 
     @abstractmethod
-    def advance(self, stream: Any, finished: Tensor, provisional: Tensor | None) -> Steps[tuple[Tensor, int]]:
+    def advance(self, stream: Any, finished: Tensor, provisional: Tensor | None) -> Work[tuple[Tensor, int]]:
         """Takes the next frames. Returns new samples, and how many of those are final.
 
         The rest are a preview: how the utterance would end if the `provisional` frames were its last.
         """
 
     @abstractmethod
-    def finish(self, stream: Any) -> Steps[Tensor]:
+    def finish(self, stream: Any) -> Work[Tensor]:
         """Ends the utterance, and returns its remaining samples."""
 
-    def waveform(self, mel: Tensor) -> Steps[Tensor]:
+    def waveform(self, mel: Tensor) -> Work[Tensor]:
         """Returns the samples of a whole utterance."""
         stream = self.stream()
         samples, _ = yield from self.advance(stream, mel, None)
@@ -66,10 +66,10 @@ class Vocoder(VocoderRunner):
 
     def advance(
         self, stream: "VocoderStream", finished: Tensor, provisional: Tensor | None
-    ) -> Steps[tuple[Tensor, int]]:
+    ) -> Work[tuple[Tensor, int]]:
         return (yield Call(self, partial(_vocode, stream, finished, provisional)))
 
-    def finish(self, stream: "VocoderStream") -> Steps[Tensor]:
+    def finish(self, stream: "VocoderStream") -> Work[Tensor]:
         return (yield Call(self, stream.finish))
 
     def run(self, items: Sequence[Callable[[], Tensor]]) -> list[Tensor]:

@@ -15,10 +15,10 @@ OUTER_KERNEL = 7
 FILTER_TAPS = 12
 UNITS_PER_BLOCK = 3
 
-Weights = dict[str, Tensor]
+VocoderTensors = dict[str, Tensor]
 
 
-def host_weights(config: VocoderConfig, tensors: Tensors, dtype: torch.dtype) -> Weights:
+def host_weights(config: VocoderConfig, tensors: Tensors, dtype: torch.dtype) -> VocoderTensors:
     """Reads BigVGAN's weights. Only the wide convolutions take `dtype`: the rest cost little in float32."""
     _check(config)
     width = config.upsample_initial_channel
@@ -53,8 +53,8 @@ def _check(config: VocoderConfig) -> None:
         )
 
 
-def _block(tensors: Tensors, name: str, width: int, kernel: int, dtype: torch.dtype) -> Weights:
-    weights: Weights = {}
+def _block(tensors: Tensors, name: str, width: int, kernel: int, dtype: torch.dtype) -> VocoderTensors:
+    weights: VocoderTensors = {}
     for unit in range(UNITS_PER_BLOCK):
         for half in range(2):
             weights |= _activation(tensors, f"{name}.activations.{2 * unit + half}", width)
@@ -62,7 +62,9 @@ def _block(tensors: Tensors, name: str, width: int, kernel: int, dtype: torch.dt
     return weights
 
 
-def _convolution(tensors: Tensors, name: str, shape: tuple[int, int, int], dtype: torch.dtype) -> Weights:
+def _convolution(
+    tensors: Tensors, name: str, shape: tuple[int, int, int], dtype: torch.dtype
+) -> VocoderTensors:
     return {
         f"{name}.weight": _copy(tensors, f"{name}.weight", *shape).to(dtype),
         f"{name}.bias": _copy(tensors, f"{name}.bias", shape[0]).to(dtype),
@@ -71,7 +73,7 @@ def _convolution(tensors: Tensors, name: str, shape: tuple[int, int, int], dtype
 
 def _upsampling(
     tensors: Tensors, name: str, shape: tuple[int, int, int], rate: int, gain: float, dtype: torch.dtype
-) -> Weights:
+) -> VocoderTensors:
     """A transposed convolution, as one that gives `rate` consecutive rows side by side."""
     inputs, outputs, kernel = shape
     weight = functional.pad(gain * _copy(tensors, f"{name}.weight", *shape), (0, -kernel % rate))
@@ -82,7 +84,7 @@ def _upsampling(
     }
 
 
-def _activation(tensors: Tensors, name: str, width: int, gain: float = 1.0) -> Weights:
+def _activation(tensors: Tensors, name: str, width: int, gain: float = 1.0) -> VocoderTensors:
     """Snake is x + sin²(ax)/b. With `a` in the filters on both sides, z + depth·sin²(z) is left.
 
     Each filter is split into two phases: [odd and even samples, channels, 1, taps].

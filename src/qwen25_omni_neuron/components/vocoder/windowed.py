@@ -8,14 +8,14 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.checkpoint.config import VocoderConfig
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Call, Work
 from qwen25_omni_neuron.components.graph_runner import GraphRunner
 from qwen25_omni_neuron.components.vocoder.graph import bucket_name, reach_of, window_sizes
 from qwen25_omni_neuron.components.vocoder.runner import VocoderRunner
 
 
 @dataclass
-class Utterance:
+class MelBuffer:
     """The mel so far, and how many of its frames have had their final samples."""
 
     mel: Tensor
@@ -30,19 +30,19 @@ class WindowedVocoder(VocoderRunner, GraphRunner):
         self.samples_per_frame, self.reach = config.samples_per_frame, reach_of(config)
         self._sizes = window_sizes(self.reach)
 
-    def stream(self) -> Utterance:
-        return Utterance(torch.empty(0, self._mel_dim))
+    def stream(self) -> MelBuffer:
+        return MelBuffer(torch.empty(0, self._mel_dim))
 
     def advance(
-        self, stream: Utterance, finished: Tensor, provisional: Tensor | None
-    ) -> Steps[tuple[Tensor, int]]:
+        self, stream: MelBuffer, finished: Tensor, provisional: Tensor | None
+    ) -> Work[tuple[Tensor, int]]:
         start, stream.mel = stream.settled, torch.cat([stream.mel, finished])
         stream.settled = max(0, len(stream.mel) - self.reach)
         mel = stream.mel if provisional is None else torch.cat([stream.mel, provisional])
         samples = yield from self._samples(mel, start, stream.settled if provisional is None else len(mel))
         return samples, (stream.settled - start) * self.samples_per_frame
 
-    def finish(self, stream: Utterance) -> Steps[Tensor]:
+    def finish(self, stream: MelBuffer) -> Work[Tensor]:
         return (yield from self._samples(stream.mel, stream.settled, len(stream.mel)))
 
     def pack(self, items: Sequence[tuple[Tensor, slice]]) -> GraphCall:
@@ -52,7 +52,7 @@ class WindowedVocoder(VocoderRunner, GraphRunner):
     def unpack(self, items: Sequence[tuple[Tensor, slice]], outputs: Outputs) -> list[Tensor]:
         return [outputs[0][kept].flatten() for _, kept in items]
 
-    def _samples(self, mel: Tensor, start: int, end: int) -> Steps[Tensor]:
+    def _samples(self, mel: Tensor, start: int, end: int) -> Work[Tensor]:
         """The samples of the frames from `start` to `end`, in an utterance that is just `mel`."""
         pieces, sizes = [torch.empty(0)], [size for size in self._sizes if size <= len(mel)]
         while start < end:

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, TensorSpec
 from qwen25_omni_neuron.compilation.recipes import graph_spec
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench
-from qwen25_omni_neuron.diagnostics.bench.report import BucketTime, Report
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, BucketTime
 from qwen25_omni_neuron.diagnostics.lower.report import projected_seconds
 from qwen25_omni_neuron.errors import OmniError
 
@@ -19,7 +19,7 @@ MOST_CALLS = 50
 ENOUGH_SECONDS = 1.0
 
 
-def measure_buckets(bench: Bench, report: Report) -> None:
+def measure_buckets(bench: Bench, report: BenchReport) -> None:
     """Reports on every graph of the build. One component is loaded at a time."""
     with bench.model() as model:
         config, settings = model.config, model.settings

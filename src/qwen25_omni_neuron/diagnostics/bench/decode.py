@@ -16,15 +16,15 @@ from qwen25_omni_neuron.components.decoder.costs import matrix_values
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.diagnostics.bench.machine import bandwidth_probe, timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench, device_of
-from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, Row
 from qwen25_omni_neuron.diagnostics.reference import load_reference
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.layers.kv_cache import blocks_for
 
 PROMPT = 32
 WARM_UP_STEPS = 3
-STEPS = 16
-LENGTH = PROMPT + WARM_UP_STEPS + STEPS
+TIMED_STEPS = 16
+LENGTH = PROMPT + WARM_UP_STEPS + TIMED_STEPS
 RATIO_TARGET = 1.25
 SHARE_TARGET = 0.85
 
@@ -32,7 +32,7 @@ SHARE_TARGET = 0.85
 Feed = Callable[[int, int], Tensor]
 
 
-def measure_decode(bench: Bench, report: Report) -> None:
+def measure_decode(bench: Bench, report: BenchReport) -> None:
     """Adds a row for the decode step of each language model in the build."""
     with closing(bench.open_model()) as model:
         settings = model.settings
@@ -40,10 +40,10 @@ def measure_decode(bench: Bench, report: Report) -> None:
         if name in settings.components:
             report.rows.append(_row(bench, name, report))
     sides = "with both sides in" if bench.plan.against_transformers else "in"
-    report.notes.append(f"Decode is the median of {STEPS} steps, {sides} {settings.dtype}.")
+    report.notes.append(f"Decode is the median of {TIMED_STEPS} steps, {sides} {settings.dtype}.")
 
 
-def _row(bench: Bench, name: str, report: Report) -> Row:
+def _row(bench: Bench, name: str, report: BenchReport) -> Row:
     bench.progress.say(f"Timing the {name}'s decode ...")
     with bench.model() as model:
         on_cpu, theirs = model.settings.backend_of(name) == "cpu", None

@@ -12,7 +12,7 @@ from typing import Any
 
 from qwen25_omni_neuron.backends.protocol import Graph, GraphCall, Outputs
 from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, default_voice
-from qwen25_omni_neuron.diagnostics.bench.report import HostTime, Report
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, HostTime
 from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.core import Engine
 from qwen25_omni_neuron.engine.options import Options
@@ -53,7 +53,7 @@ class StoredGraph:
         return done
 
 
-def measure_host(bench: Bench, report: Report) -> None:
+def measure_host(bench: Bench, report: BenchReport) -> None:
     """Reports the host's time for a greedy token, sampled ones, one of JSON, and a code if it speaks."""
     cases: dict[str, dict[str, Any]] = {"Token, greedy": {}}
     for options in SAMPLING:

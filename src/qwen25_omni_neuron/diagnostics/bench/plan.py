@@ -25,7 +25,7 @@ QUESTIONS = tuple(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     """Which sections to run and how, checked when it is made."""
 
     only: tuple[str, ...] | None = None
@@ -70,7 +70,7 @@ class Plan:
 class Bench:
     """What each section needs: the plan, a way to open the model, and where to report progress."""
 
-    plan: Plan
+    plan: BenchPlan
     open_model: Callable[[], Model]
     progress: Progress
 

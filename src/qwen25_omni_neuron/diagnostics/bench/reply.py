@@ -12,7 +12,7 @@ from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
 from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, default_voice
-from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, Row
 from qwen25_omni_neuron.diagnostics.bench.requests import (
     SPOKEN_TOKENS,
     WARM_UP_CODES,
@@ -26,7 +26,7 @@ from qwen25_omni_neuron.engine.outputs import Reply
 GPU_RATIO_TARGET = 8.0
 
 
-def measure_reply(bench: Bench, report: Report) -> None:
+def measure_reply(bench: Bench, report: BenchReport) -> None:
     """Adds the row. Our Talker may stop early, so ours runs first, and transformers is held to its length."""
     bench.progress.say("Timing a whole spoken reply ...")
     with bench.model() as model:

@@ -94,7 +94,7 @@ class Playback:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn:
+class TurnTiming:
     """A spoken follow-up and its reply, in seconds."""
 
     TITLES: ClassVar = ("Spoken turn", "New tokens", "Cached", "First audio", "Reply ready", "Voice to voice")
@@ -112,13 +112,13 @@ class Turn:
 
 
 @dataclass(kw_only=True)
-class Report:
+class BenchReport:
     """The machine, the build, and what each section measured on them."""
 
     machine: dict[str, Any]
     settings: dict[str, Any]
     request: dict[str, Any] | None = None
-    turn: Turn | None = None
+    turn: TurnTiming | None = None
     rows: list[Row] = field(default_factory=list)
     host: list[HostTime] = field(default_factory=list)
     buckets: list[BucketTime] = field(default_factory=list)

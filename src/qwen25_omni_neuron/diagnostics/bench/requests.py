@@ -5,8 +5,8 @@ from typing import Any
 
 from qwen25_omni_neuron.api.omni import Omni
 from qwen25_omni_neuron.diagnostics.bench.machine import peak_memory, timed
-from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, Plan, default_voice
-from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, BenchPlan, default_voice
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, Row
 from qwen25_omni_neuron.engine.outputs import Reply
 
 WARM_UP_QUESTIONS = tuple(f"Describe {topic} at length." for topic in ("bees", "rivers", "owls", "clouds"))
@@ -17,7 +17,7 @@ WARM_UP_CODES = 25
 BATCH_TARGET = 3.0
 
 
-def measure_request(bench: Bench, report: Report) -> None:
+def measure_request(bench: Bench, report: BenchReport) -> None:
     """Times each stage of one streamed request, which is spoken if the build can speak."""
     with bench.model() as model, Omni(model) as omni:
         options = spoken_options(bench.plan, default_voice(model))
@@ -36,7 +36,7 @@ def measure_request(bench: Bench, report: Report) -> None:
         }
 
 
-def measure_batch(bench: Bench, report: Report) -> None:
+def measure_batch(bench: Bench, report: BenchReport) -> None:
     """Adds a row that compares the tokens a second of four requests at once with those of one."""
 
     def seconds_a_token(omni: Omni, questions: Sequence[str]) -> float:
@@ -59,7 +59,7 @@ def measure_batch(bench: Bench, report: Report) -> None:
         report.notes.append(f"--max-num-seqs is {model.settings.max_num_seqs}, so some of the four waited.")
 
 
-def spoken_options(plan: Plan, voice: str | None) -> dict[str, Any]:
+def spoken_options(plan: BenchPlan, voice: str | None) -> dict[str, Any]:
     """The options of a streamed request."""
     return {
         "voice": voice,

@@ -10,9 +10,9 @@ from qwen25_omni_neuron.backends.cpu.host import cpu_name, has_bfloat16
 from qwen25_omni_neuron.diagnostics.bench.buckets import measure_buckets
 from qwen25_omni_neuron.diagnostics.bench.decode import measure_decode
 from qwen25_omni_neuron.diagnostics.bench.host import measure_host
-from qwen25_omni_neuron.diagnostics.bench.plan import Bench, Plan
+from qwen25_omni_neuron.diagnostics.bench.plan import Bench, BenchPlan
 from qwen25_omni_neuron.diagnostics.bench.reply import measure_reply
-from qwen25_omni_neuron.diagnostics.bench.report import Report
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport
 from qwen25_omni_neuron.diagnostics.bench.requests import measure_batch, measure_request
 from qwen25_omni_neuron.diagnostics.bench.token2wav import measure_speech
 from qwen25_omni_neuron.diagnostics.bench.turn import measure_turn
@@ -37,12 +37,12 @@ MEASURES = {
 REPORTED_SETTINGS = ("backend", "place", "tensor_parallel_size", "max_num_seqs", "dtype", "speech_dtype")
 
 
-def bench_model(open_model: Callable[[], Model], plan: Plan, progress: Progress) -> Report:
+def bench_model(open_model: Callable[[], Model], plan: BenchPlan, progress: Progress) -> BenchReport:
     """Runs the plan's sections, and notes those that the build lacks a component for."""
     bench = Bench(plan, open_model, progress)
     with closing(open_model()) as model:
         model.require(*(each for name in sorted(plan.named_sections) for each in MEASURES[name][1]))
-    report = Report(
+    report = BenchReport(
         machine={
             "cpu": cpu_name(),
             "threads": torch.get_num_threads(),

@@ -16,8 +16,8 @@ from qwen25_omni_neuron.components.calls import complete
 from qwen25_omni_neuron.components.dit import solver
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.bench.machine import matmul_rate, timed
-from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, Plan, device_of
-from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.bench.plan import EVALUATIONS, Bench, BenchPlan, device_of
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, Row
 from qwen25_omni_neuron.diagnostics.reference import (
     load_reference,
     reference_mel,
@@ -52,7 +52,7 @@ class Timing:
         return self.dit_seconds + self.vocoder_seconds
 
 
-def measure_speech(bench: Bench, report: Report) -> None:
+def measure_speech(bench: Bench, report: BenchReport) -> None:
     """Adds the rows for Token2Wav at each quality, and for its DiT and its vocoder alone."""
     plan, theirs = bench.plan, None
     bench.progress.say("Timing Token2Wav ...")
@@ -84,7 +84,7 @@ def measure_speech(bench: Bench, report: Report) -> None:
     ]
 
 
-def _targets(settings: Settings, report: Report) -> dict[str, float]:
+def _targets(settings: Settings, report: BenchReport) -> dict[str, float]:
     """The targets for the precisions that run here. The whole has none where its two parts differ."""
     if settings.vocoder_on_gpu:
         return {}
@@ -131,7 +131,7 @@ def _whole_row(quality: str, ours: Timing, theirs: Timing | None, targets: dict[
     )
 
 
-def _dit_share(model: Model, plan: Plan, ours: Timing, report: Report) -> float | None:
+def _dit_share(model: Model, plan: BenchPlan, ours: Timing, report: BenchReport) -> float | None:
     if model.settings.backend_of("dit") != "cpu":
         return None
     config = model.weights.config_of("dit")
@@ -142,7 +142,7 @@ def _dit_share(model: Model, plan: Plan, ours: Timing, report: Report) -> float 
     return EVALUATIONS["high"] * dit_flops(config, plan.codes * config.repeats) / ours.dit_seconds / rate
 
 
-def _notes(plan: Plan, theirs: Timing | None) -> list[str]:
+def _notes(plan: BenchPlan, theirs: Timing | None) -> list[str]:
     notes = [f"Token2Wav turned random codes into {plan.codes / CODES_A_SECOND:.2f} s of speech."]
     if theirs:
         notes.append("Its baseline at both qualities is transformers in float32, with 36 evaluations.")
@@ -212,7 +212,7 @@ def _our_mel(model: Model, count: int, solve: solver.Solver) -> Tensor:
 
 def _evaluations(count: int) -> solver.Solver:
     """Stands in for a solver: makes this many evaluations, and leaves the state unchanged."""
-    return tuple(solver.Step((index % solver.TIMES,), torch.zeros(1, 1)) for index in range(count))
+    return tuple(solver.SolverStep((index % solver.TIMES,), torch.zeros(1, 1)) for index in range(count))
 
 
 def _warm_and_time(vocode: Callable[[Tensor], Tensor], mel: Tensor) -> tuple[Tensor, float]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from qwen25_omni_neuron.api.omni import Omni
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench, default_voice
-from qwen25_omni_neuron.diagnostics.bench.report import Report, Turn
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, TurnTiming
 from qwen25_omni_neuron.diagnostics.bench.requests import SPOKEN_TOKENS, WARM_UP_CODES
 from qwen25_omni_neuron.diagnostics.turn_taking import (
     CLIP_SECONDS,
@@ -21,7 +21,7 @@ from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 CONTEXT = 512  # holds both turns and their replies
 
 
-def measure_turn(bench: Bench, report: Report) -> None:
+def measure_turn(bench: Bench, report: BenchReport) -> None:
     """Times the second of two spoken turns. The first warms up, and leaves its rows in the cache."""
     with bench.model() as model, Omni(model) as omni:
         if model.settings.max_model_len < CONTEXT:
@@ -35,7 +35,7 @@ def measure_turn(bench: Bench, report: Report) -> None:
     if first_audio is None:
         report.notes.append("The turn section is left out, because its reply was too short to speak.")
         return
-    report.turn = Turn(
+    report.turn = TurnTiming(
         clip_seconds=CLIP_SECONDS,
         new_tokens=reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens,
         cached_tokens=reply.usage.prompt_tokens_details.cached_tokens,

@@ -12,7 +12,7 @@ from qwen25_omni_neuron.components.calls import Call
 from qwen25_omni_neuron.components.vocoder.runner import Vocoder
 from qwen25_omni_neuron.diagnostics.bench.machine import timed
 from qwen25_omni_neuron.diagnostics.bench.plan import Bench
-from qwen25_omni_neuron.diagnostics.bench.report import Report, Row
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, Row
 from qwen25_omni_neuron.diagnostics.reference import seeded
 from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
 from qwen25_omni_neuron.engine.scheduler import ReadyCall
@@ -22,7 +22,7 @@ ROUNDS = 3
 RATIO_TARGET = 1.8
 
 
-def measure_vocoder(bench: Bench, report: Report) -> None:
+def measure_vocoder(bench: Bench, report: BenchReport) -> None:
     """Adds a row for the pool's throughput, where the host has two cores."""
     if free_cores(drives_neuron=False) < 2:
         report.notes.append(

@@ -9,13 +9,13 @@ from typing import Any
 from qwen25_omni_neuron.api.omni import Omni
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.diagnostics.bench.plan import QUESTIONS, Bench, default_voice
-from qwen25_omni_neuron.diagnostics.bench.report import Playback, Report
+from qwen25_omni_neuron.diagnostics.bench.report import BenchReport, Playback
 from qwen25_omni_neuron.diagnostics.bench.requests import spoken_options, warm_up
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine.outputs import AudioChunk
 
 
-def measure_voices(bench: Bench, report: Report) -> None:
+def measure_voices(bench: Bench, report: BenchReport) -> None:
     """Reports on each stream. They arrive at random within one speech's length, so that all overlap."""
     plan, draws = bench.plan, random.Random(0)
     count = plan.voices or 1

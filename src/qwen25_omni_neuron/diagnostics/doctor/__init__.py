@@ -2,7 +2,7 @@
 
 from qwen25_omni_neuron.backends.neuron import sdk
 from qwen25_omni_neuron.diagnostics.doctor import gpu, hardware, host, software
-from qwen25_omni_neuron.diagnostics.doctor.findings import Report
+from qwen25_omni_neuron.diagnostics.doctor.findings import DoctorReport
 
 NEURON_CHECKS = (
     software.backend,
@@ -20,8 +20,8 @@ NEURON_CHECKS = (
 )
 
 
-def examine() -> Report:
+def examine() -> DoctorReport:
     """Runs the checks for a GPU where there is one and no Neuron device, and otherwise those for Trainium."""
     if not sdk.devices() and gpu.is_present(view := gpu.ask_torch()):
-        return Report([*gpu.check(view), *host.memory(), *host.disk()])
-    return Report([finding for check in NEURON_CHECKS for finding in check()])
+        return DoctorReport([*gpu.check(view), *host.memory(), *host.disk()])
+    return DoctorReport([finding for check in NEURON_CHECKS for finding in check()])

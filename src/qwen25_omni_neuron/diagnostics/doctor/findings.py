@@ -21,7 +21,7 @@ Findings = Iterator[Finding]
 
 
 @dataclass(frozen=True)
-class Report:
+class DoctorReport:
     """All that `doctor` found."""
 
     findings: list[Finding]

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.diagnostics.verify.decoders import talker_cases, thinker
 from qwen25_omni_neuron.diagnostics.verify.encoders import audio_cases, vision_cases
 from qwen25_omni_neuron.diagnostics.verify.measures import Check, errors
 from qwen25_omni_neuron.diagnostics.verify.repeats import DEVICE_ROUNDS, HOST_ROUNDS, Repeat, changes
-from qwen25_omni_neuron.diagnostics.verify.report import REPEATS, Report, Result, describe_build
+from qwen25_omni_neuron.diagnostics.verify.report import REPEATS, Result, VerifyReport, describe_build
 from qwen25_omni_neuron.diagnostics.verify.token2wav import dit_cases, vocoder_cases
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import CompiledModelError, InputError
@@ -31,7 +31,7 @@ CASES: dict[str, Callable[[Model, Outputs], list[Case]]] = {
 
 
 @torch.no_grad()
-def verify_model(model: Model, progress: Progress) -> Report:
+def verify_model(model: Model, progress: Progress) -> VerifyReport:
     """Compares every compiled component with transformers, and each graph with itself when repeated."""
     earlier: Outputs = {}
     results, repeats = [], list[Repeat]()
@@ -53,7 +53,7 @@ def verify_model(model: Model, progress: Progress) -> Report:
                 Repeat(name, runner.graph, each.repeatable(runner)) for each in cases if each.repeatable
             ]
     _run_repeats(model, repeats, {each.component: each for each in results}, progress)
-    return Report(describe_build(model), results)
+    return VerifyReport(describe_build(model), results)
 
 
 def _run_reference(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import TalkerConfig
-from qwen25_omni_neuron.components.buckets import MAX_ALTERNATIVES, SHORT_CACHE, STEPS
+from qwen25_omni_neuron.components.buckets import CODES_PER_CALL, MAX_ALTERNATIVES, SHORT_CACHE
 from qwen25_omni_neuron.components.decoder.buckets import DecoderBucket, decoder_buckets
 from qwen25_omni_neuron.components.decoder.runner import Run
 from qwen25_omni_neuron.components.talker import sampling
@@ -45,7 +45,7 @@ SENTENCES = (
 )
 
 
-class Sequence(ABC):
+class DecoderInput(ABC):
     """A fixed input for one request. Both sides get it, whatever they would have predicted."""
 
     def __init__(self, number: int, length: int) -> None:
@@ -85,7 +85,7 @@ class Sequence(ABC):
         """What our runner takes for these rows."""
 
 
-class Text(Sequence):
+class ThinkerInput(DecoderInput):
     """The Thinker's input: sentences in a random order."""
 
     def __init__(self, number: int, length: int, sentences: list[list[int]]) -> None:
@@ -104,7 +104,7 @@ class Text(Sequence):
         return (runner.embed(self.ids[rows]),)
 
 
-class Speech(Sequence):
+class TalkerInput(DecoderInput):
     """The Talker's input: a prompt of Thinker states alone, and then states with codes."""
 
     def __init__(self, number: int, length: int, states: Tensor, config: TalkerConfig, codes: int) -> None:
@@ -130,13 +130,13 @@ class Speech(Sequence):
 def thinker_cases(model: Model, _earlier: Outputs) -> list[Case]:
     """Makes a case for each of the Thinker's buckets."""
     sentences = model.prompts.tokenizer(list(SENTENCES)).input_ids
-    text = cache(partial(Text, sentences=sentences))
+    text = cache(partial(ThinkerInput, sentences=sentences))
     plain = _cases(decoder_buckets("thinker", model.settings), text)
     whole = text(0, min(LONGEST, model.settings.max_model_len))
     return [*plain, *(_scores_case(bucket, whole) for bucket in scores_buckets(model.settings))]
 
 
-def _scores_case(bucket: ScoresBucket, text: Text) -> Case:
+def _scores_case(bucket: ScoresBucket, text: ThinkerInput) -> Case:
     """A full chunk and two short ones. Each row scores the text's next token, and the likeliest ones."""
     cuts, next_ids = _cuts(bucket, text), text.ids.roll(-1)
     rows = slice(cuts[0], cuts[-1])
@@ -181,22 +181,22 @@ def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
     config = model.weights.source("talker").config
     talker, codes = config.of("talker"), config.of("dit").num_codes
     states = earlier.get("states", torch.randn(SHORT, talker.embedding_size, generator=seeded(0)))
-    speech = partial(Speech, states=states, config=talker, codes=codes)
+    speech = partial(TalkerInput, states=states, config=talker, codes=codes)
     steps = [_steps_case(bucket, speech) for bucket in steps_buckets(model.settings)]
     return [*_cases(decoder_buckets("talker", model.settings), speech), *steps]
 
 
-def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Case:
+def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], TalkerInput]) -> Case:
     """Two calls on given codes, whose last draws must also be the ones that the host makes."""
     longest = min(LONGEST, bucket.cache_length)
     sequences = [speech(row, _length(row, longest)) for row in range(bucket.batch)]
-    starts = [range(each.length - 2 * STEPS, each.length, STEPS) for each in sequences]
+    starts = [range(each.length - 2 * CODES_PER_CALL, each.length, CODES_PER_CALL) for each in sequences]
     for each, calls in zip(sequences, starts, strict=True):
         each.codes[calls[0] :].clamp_(min=0)  # a row with no code would take a drawn one
 
     def expected(module: Any) -> Outputs:
         logits = _joined(
-            each.expected(module, slice(0), [start + STEPS - 1 for start in calls])
+            each.expected(module, slice(0), [start + CODES_PER_CALL - 1 for start in calls])
             for each, calls in zip(sequences, starts, strict=True)
         )
         return {**logits, "draws": _verdict(True)}
@@ -209,7 +209,9 @@ def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], Speech]) -> Ca
             rows.append([_steps_run(runner, each, start) for start in calls])
         outputs = [pinned(runner, steps_buckets=[bucket]).run(runs) for runs in zip(*rows, strict=True)]
         pairs = list(zip(chain(*rows), chain(*zip(*outputs, strict=True)), strict=True))
-        agreements = [_host_agrees(run, output) for run, output in pairs if len(output.codes) == STEPS]
+        agreements = [
+            _host_agrees(run, output) for run, output in pairs if len(output.codes) == CODES_PER_CALL
+        ]
         return {
             "logits": torch.stack([output.logits for _, output in pairs]),
             "draws": _verdict(any(agreements) and all(agreements)),
@@ -233,10 +235,10 @@ def _verdict(passed: bool) -> Tensor:
     return torch.tensor([[passed, not passed]], dtype=torch.float32)
 
 
-def _steps_run(runner: Any, sequence: Sequence, start: int) -> StepsRun:
-    draws = torch.rand(STEPS, generator=seeded(start + sequence.number)).tolist()
+def _steps_run(runner: Any, sequence: DecoderInput, start: int) -> StepsRun:
+    draws = torch.rand(CODES_PER_CALL, generator=seeded(start + sequence.number)).tolist()
     penalties = np.ones(runner.config.vocab_size, np.float32)
-    run = _run(runner, sequence, start, start + STEPS)
+    run = _run(runner, sequence, start, start + CODES_PER_CALL)
     return StepsRun(**vars(run), penalties=penalties, draws=draws, temperature=SPEECH_TEMPERATURE)
 
 
@@ -249,7 +251,7 @@ def _host_agrees(run: StepsRun, output: StepsOutput) -> bool:
     )
 
 
-def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence]) -> list[Case]:
+def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], DecoderInput]) -> list[Case]:
     longest = min(LONGEST, max(bucket.cache_length for bucket in buckets))
     sequences = [sequence(row, _length(row, longest)) for row in range(max(each.batch for each in buckets))]
 
@@ -280,7 +282,7 @@ def _cases(buckets: list[DecoderBucket], sequence: Callable[[int, int], Sequence
     ]
 
 
-def _cuts(bucket: DecoderBucket, sequence: Sequence) -> list[int]:
+def _cuts(bucket: DecoderBucket, sequence: DecoderInput) -> list[int]:
     """Where the bucket's calls begin and end."""
     lengths = [1] * DECODE_STEPS if bucket.tokens == 1 else [bucket.tokens, *RAGGED_CHUNKS]
     cuts = [min(sequence.length, bucket.cache_length)]
@@ -289,15 +291,15 @@ def _cuts(bucket: DecoderBucket, sequence: Sequence) -> list[int]:
     return sorted(set(cuts))
 
 
-def _expected(bucket: DecoderBucket, sequences: list[Sequence], module: Any) -> Outputs:
-    def of(sequence: Sequence) -> Outputs:
+def _expected(bucket: DecoderBucket, sequences: list[DecoderInput], module: Any) -> Outputs:
+    def of(sequence: DecoderInput) -> Outputs:
         first, *ends = _cuts(bucket, sequence)
         return sequence.expected(module, slice(first, ends[-1]), [end - 1 for end in ends])
 
     return _joined(map(of, sequences))
 
 
-def _redo(runner: Any, bucket: DecoderBucket, sequences: list[Sequence]) -> Outputs:
+def _redo(runner: Any, bucket: DecoderBucket, sequences: list[DecoderInput]) -> Outputs:
     rows = []
     for sequence in sequences:
         cuts = _cuts(bucket, sequence)
@@ -312,14 +314,14 @@ def _redo(runner: Any, bucket: DecoderBucket, sequences: list[Sequence]) -> Outp
     )
 
 
-def _prefill(runner: Any, sequence: Sequence, start: int, end: int, blank: bool = False) -> None:
+def _prefill(runner: Any, sequence: DecoderInput, start: int, end: int, blank: bool = False) -> None:
     while start < end:
         run = _run(runner, sequence, start, start + runner.chunk_length(start, end - start), blank)
         runner.run([run])
         start += len(run)
 
 
-def _run(runner: Any, sequence: Sequence, start: int, end: int, blank: bool = False) -> Run:
+def _run(runner: Any, sequence: DecoderInput, start: int, end: int, blank: bool = False) -> Run:
     inputs = sequence.inputs(runner, slice(start, end))
     inputs = tuple(map(torch.zeros_like, inputs)) if blank else inputs
     return Run(sequence.blocks(runner), start, inputs, sequence.positions[:, start:end])

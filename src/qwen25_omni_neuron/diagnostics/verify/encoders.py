@@ -10,7 +10,7 @@ from qwen25_omni_neuron.backends.protocol import GraphCall
 from qwen25_omni_neuron.checkpoint.config import AudioConfig, VisionConfig
 from qwen25_omni_neuron.checkpoint.versions import TRANSFORMERS_5
 from qwen25_omni_neuron.components.audio import graph as audio_graph
-from qwen25_omni_neuron.components.calls import Steps, complete
+from qwen25_omni_neuron.components.calls import Work, complete
 from qwen25_omni_neuron.components.vision import graph as vision_graph
 from qwen25_omni_neuron.diagnostics.reference import seeded
 from qwen25_omni_neuron.diagnostics.verify.cases import Case, Outputs, pinned
@@ -36,7 +36,7 @@ def _pictures(config: VisionConfig, bucket: int, pairs: int, pairs_in_a_call: in
         output = visual(patches, grid_thw=torch.tensor([grid]))
         return {"embeddings": output.pooler_output if TRANSFORMERS_5 else output}
 
-    def steps(runner: Any) -> Steps[Tensor]:
+    def steps(runner: Any) -> Work[Tensor]:
         return pinned(runner, buckets=[bucket]).encode(Pictures(patches, grid))
 
     return Case(
@@ -62,7 +62,7 @@ def _sound(config: AudioConfig, bucket: int) -> Case:
         output = tower(features.T.to(tower.dtype), feature_lens=lengths, aftercnn_lens=rows)
         return {"embeddings": output.last_hidden_state}
 
-    def steps(runner: Any) -> Steps[Tensor]:
+    def steps(runner: Any) -> Work[Tensor]:
         return pinned(runner, buckets=[bucket]).encode(Sound(features))
 
     return Case(
@@ -73,6 +73,6 @@ def _sound(config: AudioConfig, bucket: int) -> Case:
     )
 
 
-def _first_call(steps: Steps[Tensor]) -> GraphCall:
+def _first_call(steps: Work[Tensor]) -> GraphCall:
     call = next(steps)
     return call.runner.pack([call.item])

@@ -46,7 +46,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
     """A description of the build, and each component's result."""
 
     build: dict[str, Any]

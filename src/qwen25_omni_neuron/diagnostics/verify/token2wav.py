@@ -38,7 +38,7 @@ class _Speech:
     codes: Tensor
     state: Tensor
     voice: Voice
-    step: solver.Step
+    step: solver.SolverStep
 
     def reference_change(self, dit: Any) -> Tensor:
         speaker, velocities = self.voice.embedding[:, None].expand(-1, len(self.state), -1), []

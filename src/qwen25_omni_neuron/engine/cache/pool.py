@@ -59,7 +59,7 @@ class Table:
     confirmed: int = 0  # rows, the cached ones included
 
 
-class Usage(NamedTuple):
+class PoolUsage(NamedTuple):
     """A pool's blocks, by what they are doing."""
 
     in_use: int  # by a running request
@@ -80,10 +80,10 @@ class Pool:
         self._open: dict[_Opening, Block] = {}
 
     @property
-    def usage(self) -> Usage:
+    def usage(self) -> PoolUsage:
         """How the blocks are used now."""
         cached, empty = len(self._idle), len(self._empty) + self._size - self._made
-        return Usage(self._size - cached - empty, cached, empty)
+        return PoolUsage(self._size - cached - empty, cached, empty)
 
     def has_room(self, claim: Claim) -> bool:
         """Whether it can promise every block that the request may come to need."""

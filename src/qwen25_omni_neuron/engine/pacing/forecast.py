@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from qwen25_omni_neuron.components.buckets import STEPS
+from qwen25_omni_neuron.components.buckets import CODES_PER_CALL
 from qwen25_omni_neuron.engine.pacing.listener import Listener
 from qwen25_omni_neuron.engine.pacing.timings import Timings
 
@@ -57,7 +57,7 @@ class Forecast:
                 return
             codes = progress.codes if progress.codes_ended else max(progress.codes, piece.codes)
             # A call of several codes begins on a multiple of their number.
-            with_text = max(progress.codes, min(codes, math.ceil(text_end / STEPS) * STEPS))
+            with_text = max(progress.codes, min(codes, math.ceil(text_end / CODES_PER_CALL) * CODES_PER_CALL))
             blocks, evaluation = self.timings.nearest(("dit", "tile"), piece.blocks)
             evaluation *= (piece.blocks + TILE_OVERHEAD) / (blocks + TILE_OVERHEAD)
             left = (piece.end - start) / (piece.end - piece.start) if start > piece.start else 1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from qwen25_omni_neuron.components.buckets import STEPS
+from qwen25_omni_neuron.components.buckets import CODES_PER_CALL
 
 # A player's buffer for the network hides a chunk that is this late. After that, the listener has run dry.
 NETWORK_SECONDS = 0.05
@@ -12,8 +12,8 @@ NETWORK_SECONDS = 0.05
 PASSAGE_TOKENS, MORE_TOKENS = 160, 24
 
 
-class Piece(NamedTuple):
-    """One stretch of a stream, and the work between its codes and its sound."""
+class ChunkWork(NamedTuple):
+    """One chunk of a stream, and the work between its codes and its sound."""
 
     codes: int  # that it needs, from the start of the speech
     blocks: int  # of the DiT's tile
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Progress:
+class SpeechProgress:
     """How far the stages of a speech have come. Each stage keeps its own fields up to date."""
 
     opening_tokens: int = 0  # of the first passage
@@ -39,7 +39,7 @@ class Progress:
     @property
     def is_opening(self) -> bool:
         """Whether the Talker has yet to come to the steady part, after the first passage's text."""
-        return not self.text_start and (not self.text_ended or self.codes < self.text_end + STEPS)
+        return not self.text_start and (not self.text_ended or self.codes < self.text_end + CODES_PER_CALL)
 
     @property
     def expected_text_end(self) -> int:
@@ -54,16 +54,16 @@ class Listener:
     """One stream. It is held until it can play without a gap, and again if it ever runs dry."""
 
     asked: float  # when
-    plan: Callable[[int], Iterator[Piece]]  # its pieces without end, given the first passage's tokens
-    progress: Progress = field(default_factory=Progress)
+    plan: Callable[[int], Iterator[ChunkWork]]  # its pieces without end, given the first passage's tokens
+    progress: SpeechProgress = field(default_factory=SpeechProgress)
     speed: float = 1.0  # at which it plays. All its times are the player's.
     origin: float = 0.0  # when its speech began to play, but for any pauses
     made: float = 0.0  # seconds of sound
     sent: float = 0.0
     is_held: bool = False  # its unsent sound is kept back, and is not merely about to go
     _planned_for: int = -1
-    _pieces: list[Piece] = field(default_factory=list)
-    _later: Iterator[Piece] = field(default_factory=lambda: iter(()))
+    _pieces: list[ChunkWork] = field(default_factory=list)
+    _later: Iterator[ChunkWork] = field(default_factory=lambda: iter(()))
     _finished: int = 0  # the pieces whose sound has been made
 
     @property
@@ -81,7 +81,7 @@ class Listener:
             self.origin = now - self.sent
         self.sent, self.is_held = self.made, False
 
-    def pieces(self) -> Iterator[tuple[int, Piece]]:
+    def pieces(self) -> Iterator[tuple[int, ChunkWork]]:
         """Yields each piece whose sound is not all made, with its number, as far as the speech may go."""
         progress = self.progress
         tokens = progress.opening_tokens if progress.text_start else progress.expected_text_end
@@ -110,7 +110,7 @@ class Listener:
         origin = self.origin if self.is_playing(now) else self.asked - self.sent
         return origin + max(self.made, next(starts, 0))
 
-    def _piece(self, number: int) -> Piece:
+    def _piece(self, number: int) -> ChunkWork:
         while len(self._pieces) <= number:
             piece = next(self._later)
             self._pieces.append(piece._replace(start=piece.start / self.speed, end=piece.end / self.speed))

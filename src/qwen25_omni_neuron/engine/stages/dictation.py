@@ -2,7 +2,7 @@
 
 import torch
 
-from qwen25_omni_neuron.components.calls import Steps, Until
+from qwen25_omni_neuron.components.calls import Until, Work
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
@@ -16,7 +16,7 @@ from qwen25_omni_neuron.engine.stages.thinker import prefill
 from qwen25_omni_neuron.inputs.script.passages import Script
 
 
-def dictate(request: Request, model: Model, script: Script, passages: Passages) -> Steps[None]:
+def dictate(request: Request, model: Model, script: Script, passages: Passages) -> Work[None]:
     """Prefills each prompt together with its reply, and writes a state for every token of the reply."""
     thinker, lease = model.runner("thinker"), request.leases["thinker"]
     request.mark("first_token")
@@ -34,7 +34,7 @@ def dictate(request: Request, model: Model, script: Script, passages: Passages) 
 
 def read_through(
     request: Request, model: Model, script: Script, options: Options, passages: Passages, codes: Channel[int]
-) -> Steps[None]:
+) -> Work[None]:
     """Appends each passage's codes. `max_speech_tokens` holds for each."""
     for given, passage in zip(script.passages, passages.items, strict=True):
         passages.begin(passage, len(codes.items))

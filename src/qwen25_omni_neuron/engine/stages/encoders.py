@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Work
 from qwen25_omni_neuron.engine.cache.scope import Scope
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
@@ -48,7 +48,7 @@ class Encoding:
         starts = torch.tensor([int.from_bytes(digest[:7]) for digest in self._digests])
         return -1 - starts[torch.arange(rows) // self._piece_rows] - torch.arange(rows) % self._piece_rows
 
-    def run(self, start: int = 0) -> Steps[Tensor]:
+    def run(self, start: int = 0) -> Work[Tensor]:
         """Returns the rows from `start` on: as they were given, from the media cache, or from the encoder."""
         if isinstance(self._media, Encoded):
             return self._media.values[start:]
@@ -65,7 +65,7 @@ class Encoding:
                     cache[keys[index]] = rows[index]
         return torch.cat(list(rows.values()))[skipped:]
 
-    def _encode(self, pieces: list[Any]) -> Steps[Tensor]:
+    def _encode(self, pieces: list[Any]) -> Work[Tensor]:
         media = Sound(torch.cat([each.features for each in pieces])) if len(pieces) > 1 else pieces[0]
         encoded = yield from self._model.runner(encoder_of(self._modality)).encode(media)
         if not encoded.isfinite().all():
@@ -84,7 +84,7 @@ def row_ids_of(prompt: Prompt, encodings: Sequence[Encoding]) -> Tensor:
 
 def embed_prompt(
     request: Request, model: Model, prompt: Prompt, encodings: Sequence[Encoding], embeddings: Channel[Tensor]
-) -> Steps[None]:
+) -> Work[None]:
     """Writes, as one item, the embeddings of the prompt's rows that the cache lacks."""
     cached = request.cached_rows
     rows = model.runner("thinker").embed(prompt.token_ids[cached:])
@@ -95,7 +95,7 @@ def embed_prompt(
     embeddings.closed = True
 
 
-def encode_all(encodings: Mapping[str, Encoding], tensors: dict[str, Tensor]) -> Steps[None]:
+def encode_all(encodings: Mapping[str, Encoding], tensors: dict[str, Tensor]) -> Work[None]:
     """Fills `tensors` with a copy of each encoder's output, so that nobody can change the cache."""
     for encoder, encoding in encodings.items():
         tensors[encoder] = (yield from encoding.run()).to(torch.float32, copy=True)

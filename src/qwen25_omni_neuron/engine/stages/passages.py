@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND, MAX_SPEECH_TOKENS
 from qwen25_omni_neuron.engine.channels import Channel
-from qwen25_omni_neuron.engine.pacing.listener import Progress
+from qwen25_omni_neuron.engine.pacing.listener import SpeechProgress
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say, sentence_starts, words_of
 
 PASSAGE_SECONDS = MAX_SPEECH_TOKENS / CODES_A_SECOND / 2  # a slow speaker then fills half the Talker's cache
@@ -53,7 +53,7 @@ class Passage:
 class Passages(Channel[Passage]):
     """A speech's passages. It tells `progress` how much text the Talker has before it."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: SpeechProgress) -> None:
         super().__init__()
         self.progress = progress
         self._talking: Passage | None = None

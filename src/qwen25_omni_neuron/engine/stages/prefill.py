@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Work
 from qwen25_omni_neuron.components.decoder.runner import RunOutput
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
@@ -18,7 +18,7 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 def fill_caches(
     request: Request, model: Model, prompt: Prompt, row_ids: Tensor, embeddings: Channel[Tensor]
-) -> Steps[None]:
+) -> Work[None]:
     """Prefills the Thinker, and for speech the Talker."""
     lease, talker_lease = request.leases["thinker"], request.leases.get("talker")
     thinker = Sequence(
@@ -32,13 +32,13 @@ def fill_caches(
         )
         inputs = runner.prompt_inputs(lease.states(talker_lease.cached, len(prompt)))
 
-        def next_talker_chunk() -> Steps[Any]:
+        def next_talker_chunk() -> Work[Any]:
             return (yield from talker.prefill_chunk(*inputs))[1]
 
         yield from _fill(talker, next_talker_chunk)
 
 
-def _fill(sequence: Sequence, next_chunk: Callable[[], Steps[RunOutput]]) -> Steps[bool]:
+def _fill(sequence: Sequence, next_chunk: Callable[[], Work[RunOutput]]) -> Work[bool]:
     """Confirms each chunk as it ends, since the request may be stopped at any time.
 
     Returns False at logits that are not finite. The reply will meet those too, and report them.

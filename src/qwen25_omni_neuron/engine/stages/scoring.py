@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Work
 from qwen25_omni_neuron.components.decoder.runner import NOT_RETURNED, RunOutput
 from qwen25_omni_neuron.components.thinker.runner import ScoresRun, ThinkerRunner, empty_scores
 from qwen25_omni_neuron.engine.cache.leases import ids_of
@@ -36,7 +36,7 @@ def score_choices(
     choices: list[list[int]],
     embeddings: Channel[Tensor],
     logprobs: list[float],
-) -> Steps[None]:
+) -> Work[None]:
     """Prefills the prompt once, and appends each choice's log probability as the start of the reply."""
     thinker, lease = model.runner("thinker"), request.leases["thinker"]
     sequence, new_ids = Sequence(thinker, lease, prompt.positions), row_ids[:, lease.cached :]
@@ -64,7 +64,7 @@ def score_prompt(
     sequence: Sequence,
     embeddings: Tensor,
     _is_token: Tensor,
-) -> Steps[RunOutput]:
+) -> Work[RunOutput]:
     """Does the work of `prefill`, and sends the prompt's log probabilities. `known` has the cached rows'."""
     cached, alternatives = sequence.length, options.top_logprobs
     next_ids = prompt.token_ids.roll(-1)[cached:]  # the last row has no next token, and its score is dropped
@@ -79,7 +79,7 @@ def score_prompt(
 
 def _score_rows(
     thinker: ThinkerRunner, sequence: Sequence, embeddings: Tensor, next_ids: Tensor, alternatives: int
-) -> Steps[tuple[np.ndarray, Tensor]]:
+) -> Work[tuple[np.ndarray, Tensor]]:
     """Runs the rows that a sequence has left. Returns their scores, and the logits after the last."""
     parts, logits = [empty_scores(0, alternatives)], NOT_RETURNED
     while left := sequence.prompt_left:

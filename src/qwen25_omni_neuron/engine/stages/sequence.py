@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.calls import Call, Work
 from qwen25_omni_neuron.components.decoder.runner import DecoderRunner, Run, RunOutput
 from qwen25_omni_neuron.engine.cache.leases import Lease
 
@@ -40,7 +40,7 @@ class Sequence:
         """How many rows of the prompt are still to prefill."""
         return self._positions.shape[1] - self.length
 
-    def prefill_chunk(self, *inputs: Tensor) -> Steps[tuple[slice, RunOutput]]:
+    def prefill_chunk(self, *inputs: Tensor) -> Work[tuple[slice, RunOutput]]:
         """Runs the next chunk of `inputs`, the prompt's rows after the held ones. Says which those were."""
         first, count = self.length - self._held, self._runner.chunk_length(self.length, self.prompt_left)
         wants_logits = self._checks_chunks or count == self.prompt_left
@@ -52,7 +52,7 @@ class Sequence:
         inputs: tuple[Tensor, ...],
         wants_logits: bool = True,
         kind: Callable[..., Run] = Run,
-    ) -> Steps[Any]:
+    ) -> Work[Any]:
         """Runs the next `count` of those rows, as this kind of run, and returns the runner's output."""
         start = self.length
         if self._held == self.lease.cached:
@@ -65,7 +65,7 @@ class Sequence:
         positions = torch.cat([self._positions, self._next_positions(tokens)], dim=1)
         return Sequence(self._runner, self.lease, positions, held=self.length)
 
-    def decode(self, *inputs: Tensor) -> Steps[tuple[Tensor, RunOutput]]:
+    def decode(self, *inputs: Tensor) -> Work[tuple[Tensor, RunOutput]]:
         """Runs one more token, and says which position it had."""
         position = self._next_positions(1)
         return position, (yield from self._run(inputs, position))
@@ -80,7 +80,7 @@ class Sequence:
         positions: Tensor,
         wants_logits: bool = True,
         kind: Callable[..., Run] = Run,
-    ) -> Steps[RunOutput]:
+    ) -> Work[RunOutput]:
         end = self.length + positions.shape[1]
         place = self.lease.blocks(end), self.length, inputs, positions
         run = kind(*place, wants_logits=wants_logits, wants_hidden=self.wants_hidden)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.buckets import MAX_SPEECH_TOKENS, STEPS
-from qwen25_omni_neuron.components.calls import Call, Steps
+from qwen25_omni_neuron.components.buckets import CODES_PER_CALL, MAX_SPEECH_TOKENS
+from qwen25_omni_neuron.components.calls import Call, Work
 from qwen25_omni_neuron.components.talker import sampling
 from qwen25_omni_neuron.components.talker.graph import NO_CODE
 from qwen25_omni_neuron.components.talker.runner import StepsRun, TalkerRunner
@@ -22,7 +22,7 @@ from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
 
 
-class Speech(Sequence):
+class TalkerSequence(Sequence):
     """A request's rows in the Talker, and the sampler of its codes."""
 
     _runner: TalkerRunner
@@ -38,17 +38,26 @@ class Speech(Sequence):
         """Whether there is a graph for `several_codes` at this length."""
         return self._runner.takes_steps(self.length)
 
-    def one_code(self, code: int, state: Tensor) -> Steps[list[int]]:
+    def one_code(self, code: int, state: Tensor) -> Work[list[int]]:
         """Feeds the last code, and draws the next on the host."""
         _, output = yield from self.decode(_as_input([code]), state)
         return [self._sampler(output.logits)]
 
-    def several_codes(self, code: int, states: Tensor) -> Steps[list[int]]:
-        """Feeds the last code, and lets the graph draw up to `STEPS` more. They are those of `one_code`."""
-        inputs, sampler = (_as_input([code] + [NO_CODE] * (STEPS - 1)), states), self._sampler
-        place = self.lease.blocks(self.length + STEPS), self.length, inputs, self._next_positions(STEPS)
+    def several_codes(self, code: int, states: Tensor) -> Work[list[int]]:
+        """Feeds the last code, and lets the graph draw up to `CODES_PER_CALL` more. They are those of `one_code`."""
+        inputs, sampler = (_as_input([code] + [NO_CODE] * (CODES_PER_CALL - 1)), states), self._sampler
+        place = (
+            self.lease.blocks(self.length + CODES_PER_CALL),
+            self.length,
+            inputs,
+            self._next_positions(CODES_PER_CALL),
+        )
         run = StepsRun(
-            *place, sampler.penalties, sampler.next_draws(STEPS), sampler.temperature, wants_logits=False
+            *place,
+            sampler.penalties,
+            sampler.next_draws(CODES_PER_CALL),
+            sampler.temperature,
+            wants_logits=False,
         )
         codes = (yield Call(self._runner, run)).codes
         sampler.accept(codes)
@@ -78,7 +87,7 @@ def talk_through(
     generator: torch.Generator,
     passages: Passages,
     codes: Channel[int],
-) -> Steps[None]:
+) -> Work[None]:
     """Speaks a reply's passages. Each follows the prompt's rows, in the place of the one before."""
     held = request.leases["talker"].cached
     for index in itertools.count():
@@ -110,7 +119,7 @@ def talk(
     passage: Passage,
     codes: Channel[int],
     limit: int | None,
-) -> Steps[None]:
+) -> Work[None]:
     """Appends a passage's codes. While its text lasts, each one needs the state of one more token.
 
     The Talker's cache has the prompt's first `held` rows. `limit` is what the caller allows.
@@ -129,7 +138,7 @@ def talk(
     )
     ends = (config.tts_codec_pad_token_id, config.tts_codec_end_token_id)
     sample = _code_sampler(model, generator, options.speech_temperature, ends)
-    speech = Speech(talker, lease, positions, held, sample)
+    speech = TalkerSequence(talker, lease, positions, held, sample)
     while speech.prompt_left:
         _, output = yield from speech.prefill_chunk(*inputs)
     del inputs
@@ -137,13 +146,19 @@ def talk(
     drawn = [sample(output.logits)]
     if held < len(prompt):
         lease.confirm_prompt(len(prompt))  # a follow-up has no use for the voice and the codes after it
-    ending, padding = torch.stack([text_end, *[text_pad] * (STEPS - 1)]), text_pad.repeat(STEPS, 1)
+    ending, padding = (
+        torch.stack([text_end, *[text_pad] * (CODES_PER_CALL - 1)]),
+        text_pad.repeat(CODES_PER_CALL, 1),
+    )
     # A limit that one passage can reach is the caller's own word on how long it may be.
     is_known = options.max_speech_tokens is not None and options.max_speech_tokens <= MAX_SPEECH_TOKENS
     most = passage_limit(limit)
     while True:
         if states.closed and not is_known:
-            most, is_known = min(most, max(passage.most_codes(), len(states.items) + STEPS + 1)), True
+            most, is_known = (
+                min(most, max(passage.most_codes(), len(states.items) + CODES_PER_CALL + 1)),
+                True,
+            )
         for code in drawn:
             # The reference drops the last code, even where the limit ended the speech. So do we.
             if code in ends or passage.codes == most - 1:
@@ -158,8 +173,8 @@ def talk(
         after_text = ending if count == len(states.items) else padding
         if count < len(states.items):
             drawn = yield from speech.one_code(code, states.items[count][None])
-        # A call ends on a multiple of STEPS, as every DiT tile does, so no tile waits for a later code.
-        elif len(codes.items) % STEPS == 0 and count + STEPS <= most and speech.takes_steps:
+        # A call ends on a multiple of CODES_PER_CALL, as every DiT tile does, so no tile waits for a later code.
+        elif len(codes.items) % CODES_PER_CALL == 0 and count + CODES_PER_CALL <= most and speech.takes_steps:
             drawn = yield from speech.several_codes(code, after_text)
         else:
             drawn = yield from speech.one_code(code, after_text[:1])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qwen25_omni_neuron.components.calls import Steps
+from qwen25_omni_neuron.components.calls import Work
 from qwen25_omni_neuron.components.decoder.runner import RunOutput
 from qwen25_omni_neuron.engine.cache.leases import ids_of
 from qwen25_omni_neuron.engine.channels import Channel
@@ -21,14 +21,14 @@ from qwen25_omni_neuron.engine.stages.sequence import Sequence
 from qwen25_omni_neuron.inputs.types import Prompt
 
 
-def prefill(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Steps[RunOutput]:
+def prefill(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Work[RunOutput]:
     """Runs the rows that the cache lacks, given their embeddings. Returns the last chunk's output."""
     while sequence.prompt_left:
         output = yield from prefill_chunk(sequence, embeddings, is_token)
     return output
 
 
-def prefill_chunk(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Steps[RunOutput]:
+def prefill_chunk(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Work[RunOutput]:
     """Runs the next chunk of those rows, and for speech keeps their states.
 
     A state is a row's last hidden state, plus its embedding where it is a real token.
@@ -55,8 +55,8 @@ def think(
     generator: torch.Generator,
     embeddings: Channel[Tensor],
     cutter: ReplyCutter | None,
-    read_prompt: Callable[[Sequence, Tensor, Tensor], Steps[RunOutput]] = prefill,
-) -> Steps[None]:
+    read_prompt: Callable[[Sequence, Tensor, Tensor], Work[RunOutput]] = prefill,
+) -> Work[None]:
     """Sends the reply's text and tool calls, and gives `cutter` a state for each token that is to be spoken.
 
     The last token is never fed, so it is never spoken. Nor is any part of a stop string or of a call.

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from qwen25_omni_neuron.checkpoint.voices import Voice
-from qwen25_omni_neuron.components.calls import Steps, Until
+from qwen25_omni_neuron.components.calls import Until, Work
 from qwen25_omni_neuron.components.dit.runner import DitRunner
-from qwen25_omni_neuron.components.dit.schedule import stretches
+from qwen25_omni_neuron.components.dit.schedule import chunks
 from qwen25_omni_neuron.components.dit.solver import SOLVERS
 from qwen25_omni_neuron.components.dit.stream import MelPiece, MelStream, cross_fade
 from qwen25_omni_neuron.components.vocoder.runner import SAMPLE_RATE, VocoderRunner
 from qwen25_omni_neuron.engine.channels import Channel
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.pacing.listener import Listener, Piece
+from qwen25_omni_neuron.engine.pacing.listener import ChunkWork, Listener
 from qwen25_omni_neuron.engine.request import Request
 
 MAX_UNREAD_SECONDS = 10  # past this the DiT waits for the reader. It holds no slot, so nobody else does.
@@ -34,10 +34,10 @@ def make_mel(
     noise: torch.Generator,
     codes: Channel[int],
     mel: Channel[MelPiece],
-) -> Steps[None]:
-    """Writes the exact mel after the last code, or for a listener, a stretch at a time as the codes arrive.
+) -> Work[None]:
+    """Writes the exact mel after the last code, or for a listener, a chunk at a time as the codes arrive.
 
-    The stretches follow from the numbers of codes and of the first passage's tokens alone, never from when
+    The chunks follow from the numbers of codes and of the first passage's tokens alone, never from when
     they arrive. The codes of all passages are one speech here, so their sound has no joins.
     """
     dit, quality, progress = model.runner("dit"), options.speech_quality, request.progress
@@ -56,7 +56,7 @@ def make_mel(
     mel.closed = True
 
 
-def _wait_for_reader(request: Request, listener: Listener, stream: MelStream, samples: int) -> Steps[None]:
+def _wait_for_reader(request: Request, listener: Listener, stream: MelStream, samples: int) -> Work[None]:
     def unread() -> float:
         held_back = (listener.made - listener.sent) * listener.speed if listener.is_held else 0
         return (samples - request.samples_read) / SAMPLE_RATE - held_back
@@ -67,16 +67,18 @@ def _wait_for_reader(request: Request, listener: Listener, stream: MelStream, sa
     request.waits_for_reader = False
 
 
-def plan_pieces(dit: DitRunner, vocoder: VocoderRunner, quality: str, text_tokens: int) -> Iterator[Piece]:
+def plan_pieces(
+    dit: DitRunner, vocoder: VocoderRunner, quality: str, text_tokens: int
+) -> Iterator[ChunkWork]:
     """Yields what the two stages will do for a listener, if the first passage has this many tokens."""
     block, codes, frame = dit.config.block_size, dit.codes_in_a_block, vocoder.samples_per_frame / SAMPLE_RATE
     settled = sent = 0
-    for each in stretches(quality, dit.sizes, dit.look_ahead, block, lambda n: text_tokens >= n * codes):
+    for each in chunks(quality, dit.sizes, dit.look_ahead, block, lambda n: text_tokens >= n * codes):
         end, blocks = each.end * block, each.end - each.start
         before, settled = settled, max(0, end - each.unfinished(dit.look_ahead * block) - vocoder.reach)
         awaited = 0 if each.lag is None else end - each.lag
         start, sent = sent, max(sent, settled, awaited)
-        yield Piece(
+        yield ChunkWork(
             codes=each.end * codes,
             blocks=min((size for size in dit.sizes if size >= blocks), default=blocks),
             evaluations=sum(len(step.times) for step in each.solver),
@@ -86,7 +88,7 @@ def plan_pieces(dit: DitRunner, vocoder: VocoderRunner, quality: str, text_token
         )
 
 
-def make_waveform(request: Request, model: Model, options: Options, mel: Channel[MelPiece]) -> Steps[None]:
+def make_waveform(request: Request, model: Model, options: Options, mel: Channel[MelPiece]) -> Work[None]:
     """Appends the speech to the request's `audio`, a chunk at a time."""
     vocoder = model.runner("vocoder")
     stream, fade = vocoder.stream(), LIVE_FADE_SAMPLES if options.speech_quality == "live" else 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import av
 from av.container import InputContainer
 
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import undecodable
 from qwen25_omni_neuron.inputs.sources.damage import frames_in, packets_of
 from qwen25_omni_neuron.inputs.sources.opening import open_container
@@ -31,7 +31,7 @@ class Gap(NamedTuple):
 class TrackDecoder:
     """Iterates over a track's frames in order, with a gap in place of the packets that gave none."""
 
-    def __init__(self, item: Item, container: InputContainer, track: av.AudioStream) -> None:
+    def __init__(self, item: MediaItem, container: InputContainer, track: av.AudioStream) -> None:
         self._item, self._container, self._track = item, container, track
         self.others_end = 0.0  # the time stamp at which the file's other tracks end, so far
         self.stride = 0  # how far apart, in bytes, the track's latest two packets lie

@@ -12,9 +12,15 @@ import torch
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.audio import wav
 from qwen25_omni_neuron.inputs.audio.channels import mono
-from qwen25_omni_neuron.inputs.audio.timeline import BLOCK, Stretch, check_format, read_track, stated_seconds
+from qwen25_omni_neuron.inputs.audio.timeline import (
+    BLOCK,
+    TimedSound,
+    check_format,
+    read_track,
+    stated_seconds,
+)
 from qwen25_omni_neuron.inputs.audio.tracks import check_track, sound_track, track_warnings
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import bad_option, past_limit, unusable
 from qwen25_omni_neuron.inputs.sources.damage import damage_warning
 from qwen25_omni_neuron.inputs.sources.opening import open_container, open_file
@@ -39,7 +45,7 @@ class Losses:
         return self.tracks + self.damage
 
 
-def read_audio(item: Item, losses: Losses | None = None, seconds: float = math.inf) -> np.ndarray:
+def read_audio(item: MediaItem, losses: Losses | None = None, seconds: float = math.inf) -> np.ndarray:
     """Returns up to `seconds` of the item's sound. A video's is empty if it ends before `video_start`."""
     kept, count = [np.zeros(0, np.float32)], 0
     for block in read_blocks(item, losses, seconds, limits.MAX_AUDIO_SECONDS):
@@ -50,18 +56,18 @@ def read_audio(item: Item, losses: Losses | None = None, seconds: float = math.i
 
 
 def read_blocks(
-    item: Item, losses: Losses | None = None, seconds: float = math.inf, limit: int = limits.MAX_SECONDS
+    item: MediaItem, losses: Losses | None = None, seconds: float = math.inf, limit: int = limits.MAX_SECONDS
 ) -> Iterator[np.ndarray]:
     """Yields the same sound a little at a time. Refuses it at once if it states more than `limit`."""
     losses, (start, end) = losses or Losses(), _window(item)
     end = min(end, start + seconds)
-    stretches = _stretches(item, losses, lambda stated: _check_length(item, min(end, stated) - start, limit))
-    used = _count_loss(item, _cut(item, stretches, start, end), losses)
-    for rate, run in groupby(used, lambda stretch: stretch.rate):
+    sounds = _sounds(item, losses, lambda stated: _check_length(item, min(end, stated) - start, limit))
+    used = _count_loss(item, _cut(item, sounds, start, end), losses)
+    for rate, run in groupby(used, lambda sound: sound.rate):
         yield from _resample((mono(block, rate) for block in _in_blocks(item, run)), rate)
 
 
-def _window(item: Item) -> tuple[float, float]:
+def _window(item: MediaItem) -> tuple[float, float]:
     first, last = f"{item.modality}_start", f"{item.modality}_end"
     start, end = float(item.options.get(first, 0)), float(item.options.get(last, math.inf))
     if end <= start:
@@ -69,7 +75,7 @@ def _window(item: Item) -> tuple[float, float]:
     return start, end
 
 
-def _stretches(item: Item, losses: Losses, check_length: Callable[[float], None]) -> Iterator[Stretch]:
+def _sounds(item: MediaItem, losses: Losses, check_length: Callable[[float], None]) -> Iterator[TimedSound]:
     source = item.source
     if isinstance(source, np.ndarray | torch.Tensor):
         yield from _from_array(item, source, item.options.get("sample_rate", SAMPLE_RATE), check_length)
@@ -95,8 +101,8 @@ def _stretches(item: Item, losses: Losses, check_length: Callable[[float], None]
 
 
 def _from_array(
-    item: Item, array: np.ndarray | torch.Tensor, rate: float, check_length: Callable[[float], None]
-) -> Iterator[Stretch]:
+    item: MediaItem, array: np.ndarray | torch.Tensor, rate: float, check_length: Callable[[float], None]
+) -> Iterator[TimedSound]:
     check_track(item, 1)
     if isinstance(array, torch.Tensor):
         array = (array.float() if array.is_floating_point() else array).numpy(force=True)
@@ -113,14 +119,14 @@ def _from_array(
     check_format(item, rate, array.shape[1])
     check_length(len(array) / rate)
     for index in range(0, len(array), BLOCK):
-        yield Stretch(rate, index / rate, array[index : index + BLOCK])
+        yield TimedSound(rate, index / rate, array[index : index + BLOCK])
 
 
-def _cut(item: Item, stretches: Iterable[Stretch], start: float, end: float) -> Iterator[Stretch]:
+def _cut(item: MediaItem, sounds: Iterable[TimedSound], start: float, end: float) -> Iterator[TimedSound]:
     """Keeps the samples from `start` to `end`, rounded as Qwen's utilities do for files and for arrays."""
     is_array = isinstance(item.source, np.ndarray | torch.Tensor)
     reached = 0.0
-    for rate, time, samples, lost in stretches:
+    for rate, time, samples, lost in sounds:
         offset, first = round(time * rate), int(min(start, 1e9) * rate)
         last = int(min(end, 1e9) * rate) if is_array else first + int(min(end - start, 1e9) * rate)
         if offset >= last:
@@ -128,26 +134,26 @@ def _cut(item: Item, stretches: Iterable[Stretch], start: float, end: float) -> 
         reached = time + len(samples) / rate
         kept = samples[max(0, first - offset) : last - offset]
         if len(kept):
-            yield Stretch(rate, max(time, start), kept, lost)
+            yield TimedSound(rate, max(time, start), kept, lost)
     if item.modality == "audio" and start > 0 and start >= reached:
         raise unusable(item, f"ends at {reached:g} s, before audio_start={start:g}", "Give an earlier start")
 
 
-def _count_loss(item: Item, stretches: Iterable[Stretch], losses: Losses) -> Iterator[Stretch]:
-    """Passes the stretches on. After the last, warns of lost sound, or refuses it if that is most of it."""
+def _count_loss(item: MediaItem, sounds: Iterable[TimedSound], losses: Losses) -> Iterator[TimedSound]:
+    """Passes the sounds on. After the last, warns of lost sound, or refuses it if that is most of it."""
     lost = total = 0.0
-    for stretch in stretches:
-        seconds = len(stretch.samples) / stretch.rate
-        lost, total = lost + stretch.lost * seconds, total + seconds
-        yield stretch
+    for sound in sounds:
+        seconds = len(sound.samples) / sound.rate
+        lost, total = lost + sound.lost * seconds, total + seconds
+        yield sound
     if lost:
         amount = f"{lost:.2f} s of its {total:.2f} s of sound"
         losses.damage.append(damage_warning(item, lost, total, amount, "silence fills the gap"))
 
 
-def _in_blocks(item: Item, stretches: Iterable[Stretch]) -> Iterator[np.ndarray]:
+def _in_blocks(item: MediaItem, sounds: Iterable[TimedSound]) -> Iterator[np.ndarray]:
     """Joins frames, each too short to tell whether its channels cancel, into blocks of floats."""
-    for _, run in groupby((each.samples for each in stretches), lambda each: (each.shape[1], each.dtype)):
+    for _, run in groupby((each.samples for each in sounds), lambda each: (each.shape[1], each.dtype)):
         held, count = [], 0
         for samples in run:
             held.append(samples)
@@ -158,7 +164,7 @@ def _in_blocks(item: Item, stretches: Iterable[Stretch]) -> Iterator[np.ndarray]
             yield _floats(item, np.concatenate(held))
 
 
-def _floats(item: Item, samples: np.ndarray) -> np.ndarray:
+def _floats(item: MediaItem, samples: np.ndarray) -> np.ndarray:
     silence, full_scale = _INTEGERS.get(samples.dtype.name, (0, 1))
     floats = (samples.astype(np.float32) - silence) / full_scale
     peak = float(np.abs(floats).max())
@@ -185,7 +191,7 @@ def _resample(blocks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
     yield np.pad(tail, (0, missing - len(tail)))
 
 
-def _check_length(item: Item, seconds: float, limit: int) -> None:
+def _check_length(item: MediaItem, seconds: float, limit: int) -> None:
     if seconds > limit:
         cause = f"has more sound than the limit of {limit:,} s"
         raise past_limit(item, cause, f"Choose a part with {item.modality}_start and {item.modality}_end")

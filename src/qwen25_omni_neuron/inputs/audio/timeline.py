@@ -10,7 +10,7 @@ from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.audio.decoding import Gap, TrackDecoder
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import past_limit, undecodable
 from qwen25_omni_neuron.inputs.sources.damage import early_end_warnings
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds, moving_pictures
@@ -21,6 +21,7 @@ BLOCK = 2**16  # samples handled at a time
 _ROUNDING = 0.002  # of a time stamp
 _JITTER = 0.1  # a live recorder's stamps wander, so a shorter hole is filled only where there is damage
 _LEAST_LOSS = 0.04
+_LEAST_EARLY = 0.5  # of sound before the first picture, to be worth a warning
 _LAG = 2  # how long after the damage its hole can show: Ogg stamps a page, and not each packet
 _RESTART = 1  # stamps that go back further are those of a file that was joined on
 _SPLICE = 10  # in a broadcast, a longer jump can be a change of clock
@@ -31,7 +32,7 @@ _STATING_LENGTH = ("mov", "matroska", "ogg", "asf", "avi", "flv", "wv", "caf")  
 _TRAILER_BYTES = 512  # more than a page's header and a tag
 
 
-class Stretch(NamedTuple):
+class TimedSound(NamedTuple):
     """Some of a recording's sound, and where it lies."""
 
     rate: int
@@ -41,8 +42,8 @@ class Stretch(NamedTuple):
 
 
 def read_track(
-    item: Item, container: InputContainer, track: av.AudioStream, damage: list[str]
-) -> Iterator[Stretch]:
+    item: MediaItem, container: InputContainer, track: av.AudioStream, damage: list[str]
+) -> Iterator[TimedSound]:
     """Yields the track's sound, with no holes. Adds a warning to `damage` if the file ends early."""
     decoder, is_video = TrackDecoder(item, container, track), item.modality == "video"
     origin, rate = _origin(item, container), track.codec_context.sample_rate or limits.MIN_SAMPLE_RATE
@@ -61,13 +62,18 @@ def read_track(
             late, lost = stamp - origin - time, time - damaged_at < _LAG
             if is_video and not started and late < -_ROUNDING:
                 time = round(late * rate) / rate  # sound from before the first picture
+                if (early := origin - max(stamp, 0)) > _LEAST_EARLY:  # players skip negative stamps too
+                    damage.append(
+                        f"The {item.name} has {early:.1f} s of sound before its first picture, which is left "
+                        "out. To have it heard, give the file as audio too."
+                    )
             elif late < -_RESTART or (
                 splices and late > _SPLICE and decoder.stride < late * _LEAST_BYTE_RATE
             ):
                 origin, damaged_at = origin + late, -math.inf
             elif late > (_ROUNDING if is_video and not started else _LEAST_LOSS if lost else _JITTER):
                 time = yield from _silence(item, rate, time, late, lost)
-        yield Stretch(rate, time, frame.to_ndarray().reshape(frame.samples, -1))
+        yield TimedSound(rate, time, frame.to_ndarray().reshape(frame.samples, -1))
         time, started = time + frame.samples / rate, True
         check_seconds(item, time)
     if decoder.has_guessed:
@@ -80,7 +86,7 @@ def stated_seconds(track: av.AudioStream) -> float:
     return float((track.duration or 0) * (track.time_base or 0))
 
 
-def check_format(item: Item, rate: int, channels: int) -> None:
+def check_format(item: MediaItem, rate: int, channels: int) -> None:
     """Refuses a rate or a number of channels that is past the limits."""
     if not limits.MIN_SAMPLE_RATE <= rate <= limits.MAX_SAMPLE_RATE:
         cure = f"Give a rate from {limits.MIN_SAMPLE_RATE:,} to {limits.MAX_SAMPLE_RATE:,} Hz"
@@ -90,7 +96,7 @@ def check_format(item: Item, rate: int, channels: int) -> None:
         raise past_limit(item, cause, "Give the samples of one mono or stereo clip")
 
 
-def _origin(item: Item, container: InputContainer) -> float | None:
+def _origin(item: MediaItem, container: InputContainer) -> float | None:
     """The stamp that counts as 0, or None for that of the first sound."""
     pictures = moving_pictures(container)
     if pictures and item.modality == "video":
@@ -99,7 +105,7 @@ def _origin(item: Item, container: InputContainer) -> float | None:
 
 
 def _ending(
-    item: Item, container: InputContainer, track: av.AudioStream, decoder: TrackDecoder, end: float
+    item: MediaItem, container: InputContainer, track: av.AudioStream, decoder: TrackDecoder, end: float
 ) -> tuple[str, ...]:
     """Looks for sound that is missing after the stamp `end`, where no later stamp can show it."""
     kind, stated = _kind(container), stated_seconds(track)
@@ -119,7 +125,7 @@ def _kind(container: InputContainer) -> str:
     return container.format.name.split(",")[0]
 
 
-def _converted(item: Item, decoded: Iterable[av.AudioFrame | Gap]) -> Iterator[av.AudioFrame | Gap]:
+def _converted(item: MediaItem, decoded: Iterable[av.AudioFrame | Gap]) -> Iterator[av.AudioFrame | Gap]:
     # Qwen's utilities take a video's sound through 16-bit samples.
     sample_format = "s16" if item.modality == "video" else "flt"
     current = None
@@ -135,12 +141,14 @@ def _converted(item: Item, decoded: Iterable[av.AudioFrame | Gap]) -> Iterator[a
 
 
 def _silence(
-    item: Item, rate: int, time: float, seconds: float, lost: bool
-) -> Generator[Stretch, None, float]:
+    item: MediaItem, rate: int, time: float, seconds: float, lost: bool
+) -> Generator[TimedSound, None, float]:
     """Yields silence from `time` on, and returns the time at which it ends."""
     check_seconds(item, time + seconds)
     check_format(item, rate, 1)
     count = round(seconds * rate)
     for index in range(0, count, BLOCK):
-        yield Stretch(rate, time + index / rate, np.zeros((min(BLOCK, count - index), 1), np.float32), lost)
+        yield TimedSound(
+            rate, time + index / rate, np.zeros((min(BLOCK, count - index), 1), np.float32), lost
+        )
     return time + count / rate

@@ -4,13 +4,13 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import bad_option, unusable
 
 _MOST_LISTED = 8
 
 
-def sound_track(item: Item, container: InputContainer) -> av.AudioStream:
+def sound_track(item: MediaItem, container: InputContainer) -> av.AudioStream:
     """The track that `audio_track` names, or else the one that a player would take."""
     tracks = container.streams.audio
     if not tracks:
@@ -27,7 +27,7 @@ def sound_track(item: Item, container: InputContainer) -> av.AudioStream:
     return track
 
 
-def check_track(item: Item, count: int) -> None:
+def check_track(item: MediaItem, count: int) -> None:
     """Refuses an `audio_track` that is not one of the item's `count` tracks."""
     number = item.options.get("audio_track")
     if number is not None and number not in range(1, count + 1):
@@ -35,7 +35,7 @@ def check_track(item: Item, count: int) -> None:
         raise bad_option(item, f"has no audio_track {number:g}", cure)
 
 
-def track_warnings(item: Item, container: InputContainer, used: av.AudioStream) -> list[str]:
+def track_warnings(item: MediaItem, container: InputContainer, used: av.AudioStream) -> list[str]:
     """Says which tracks are left out, unless the caller chose one."""
     tracks = container.streams.audio
     if len(tracks) == 1 or "audio_track" in item.options:

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import soundfile
 
-from qwen25_omni_neuron.inputs.audio.timeline import BLOCK, Stretch, check_format
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.audio.timeline import BLOCK, TimedSound, check_format
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import undecodable
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds, open_file
 
@@ -20,7 +20,7 @@ def is_big_endian(file: BinaryIO) -> bool:
     return file.read(4) == b"RIFX"
 
 
-def read_big_endian(item: Item) -> Iterator[Stretch]:
+def read_big_endian(item: MediaItem) -> Iterator[TimedSound]:
     """Yields the sound of a RIFX."""
     try:
         with open_file(item) as file, soundfile.SoundFile(file) as wav:
@@ -28,12 +28,12 @@ def read_big_endian(item: Item) -> Iterator[Stretch]:
             check_seconds(item, wav.frames / wav.samplerate)
             blocks = wav.blocks(BLOCK, frames=wav.frames, dtype="float32", always_2d=True)
             for index, block in enumerate(blocks):
-                yield Stretch(wav.samplerate, index * BLOCK / wav.samplerate, block)
+                yield TimedSound(wav.samplerate, index * BLOCK / wav.samplerate, block)
     except soundfile.LibsndfileError as error:
         raise undecodable(item, error.error_string.rstrip(".")) from error
 
 
-def cut_warnings(item: Item, file: BinaryIO) -> list[str]:
+def cut_warnings(item: MediaItem, file: BinaryIO) -> list[str]:
     """Warns of a WAV that is shorter than its header says, which is read without complaint."""
     file.seek(0)
     header, size = file.read(12), file.seek(0, os.SEEK_END)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.limits import MAX_SECONDS
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.sources.opening import open_file
 from qwen25_omni_neuron.inputs.types import Modality
 
@@ -63,7 +63,7 @@ class Embedding:
             ) from error
 
 
-def open_embedding(item: Item, width: int) -> Embedding:
+def open_embedding(item: MediaItem, width: int) -> Embedding:
     """Returns the embedding that an item holds or names, after checking that it suits the model's `width`."""
     embedding = item.source
     if isinstance(embedding, Tensor | np.ndarray | list | tuple | dict):

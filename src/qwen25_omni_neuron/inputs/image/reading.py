@@ -17,7 +17,7 @@ from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.image.ground import flattened
 from qwen25_omni_neuron.inputs.image.hdr import HEADER_BYTES, profile_in, tone_mapped_image
 from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.opening import check_pixels, open_file
 
@@ -31,7 +31,7 @@ _HAS_MORE = "has_more_pictures"
 _LOADING = threading.Lock()
 
 
-def read_image(item: Item) -> Image.Image:
+def read_image(item: MediaItem) -> Image.Image:
     """Decodes an item into a new upright RGB image."""
     source = item.source
     if isinstance(source, np.ndarray | Tensor):
@@ -50,7 +50,7 @@ def read_image(item: Item) -> Image.Image:
     return image
 
 
-def image_warnings(item: Item, image: Image.Image) -> tuple[str, ...]:
+def image_warnings(item: MediaItem, image: Image.Image) -> tuple[str, ...]:
     """Warns if the file held more pictures than the one that `read_image` returned."""
     if not image.info.get(_HAS_MORE):
         return ()
@@ -71,7 +71,7 @@ def scaled_pixels(image: Image.Image, size: Size) -> Tensor:
 
 
 @contextmanager
-def _in_pillow(item: Item) -> Iterator[None]:
+def _in_pillow(item: MediaItem) -> Iterator[None]:
     """Turns errors into `InputError`. Pillow raises many types for damage, so wrap only its calls."""
     try:
         yield
@@ -86,7 +86,7 @@ def _in_pillow(item: Item) -> Iterator[None]:
         raise undecodable(item, reason_of(error)) from error
 
 
-def _open(item: Item, file: BinaryIO, start: bytes) -> Image.Image:
+def _open(item: MediaItem, file: BinaryIO, start: bytes) -> Image.Image:
     """Reads the header. `Image.open` refuses a 200-megapixel photo, by a limit that is process-wide."""
     Image.init()
     readers: list[Callable[..., Image.Image]] = [
@@ -111,7 +111,7 @@ def _open_heic(file: BinaryIO, _name: str) -> Image.Image:
     return HeifImageFile(file)
 
 
-def _from_array(item: Item, source: np.ndarray | Tensor) -> Image.Image:
+def _from_array(item: MediaItem, source: np.ndarray | Tensor) -> Image.Image:
     if isinstance(source, Tensor):
         array = (source.float() if source.is_floating_point() else source).numpy(force=True)
     else:
@@ -127,7 +127,7 @@ def _from_array(item: Item, source: np.ndarray | Tensor) -> Image.Image:
     return Image.fromarray(_eight_bits(item, array[..., 0] if array.shape[2] == 1 else array))
 
 
-def _eight_bits(item: Item, array: np.ndarray) -> np.ndarray:
+def _eight_bits(item: MediaItem, array: np.ndarray) -> np.ndarray:
     if array.dtype.name in ("uint8", "uint16"):
         return array if array.itemsize == 1 else (array >> 8).astype(np.uint8)
     if array.dtype.kind in "bf" and array.min() > -0.5 / 255 and array.max() < 1 + 0.5 / 255:
@@ -136,7 +136,7 @@ def _eight_bits(item: Item, array: np.ndarray) -> np.ndarray:
     raise unusable(item, cause, "Give uint8, uint16, or floats from 0 to 1")
 
 
-def _clean(item: Item, image: Image.Image) -> Image.Image:
+def _clean(item: MediaItem, image: Image.Image) -> Image.Image:
     check_pixels(item, *image.size)
     check_shape(item, size_of(image))
     with _in_pillow(item):
@@ -153,7 +153,7 @@ def _clean(item: Item, image: Image.Image) -> Image.Image:
     return rgb
 
 
-def _rgb(item: Item, image: Image.Image) -> Image.Image:
+def _rgb(item: MediaItem, image: Image.Image) -> Image.Image:
     with _in_pillow(item):
         if not image.has_transparency_data:
             return image if image.mode == "RGB" else image.convert("RGB")
@@ -161,7 +161,7 @@ def _rgb(item: Item, image: Image.Image) -> Image.Image:
     return flattened(layer)
 
 
-def _deep_grey(item: Item, image: Image.Image) -> Image.Image:
+def _deep_grey(item: MediaItem, image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     if image.mode == "I" and values.min() >= 0 and values.max() < 2**16:
         values = values.astype(np.uint16 if values.max() > 255 or image.format == "PPM" else np.uint8)

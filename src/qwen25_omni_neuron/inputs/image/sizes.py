@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qwen25_omni_neuron.checkpoint.config import VisionConfig
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import bad_option, unusable
 
 MAX_ASPECT_RATIO = 200
@@ -61,17 +61,17 @@ class Sizer:
         """The rows and columns of tokens in a scaled picture."""
         return size.height // self.token_side, size.width // self.token_side
 
-    def image(self, item: Item, size: Size, processor: Area) -> Scaling:
+    def image(self, item: MediaItem, size: Size, processor: Area) -> Scaling:
         """Sizes an image. `processor` holds the checkpoint's own pixel limits."""
         self._check_options(item)
         return self._scaling(item, _first_size(item, size, self.token_side), processor)
 
-    def listed_frame(self, item: Item, size: Size) -> Size:
+    def listed_frame(self, item: MediaItem, size: Size) -> Size:
         """Sizes one frame of a list. Qwen's utilities treat it as an image, in steps of two tokens."""
         self._check_options(item)
         return _first_size(item, size, 2 * self.token_side)
 
-    def video(self, item: Item, size: Size, frames: int) -> Scaling:
+    def video(self, item: MediaItem, size: Size, frames: int) -> Scaling:
         """Sizes the frames of a video, which share a budget of pixels."""
         self._check_options(item)
         options, usual = item.options, _area(FRAME_TOKENS, self.token_side)
@@ -82,7 +82,7 @@ class Sizer:
         processor = self.frame_area if self.frame_area and self.frame_area.most < usual.most else usual
         return self._scaling(item, _first_size(item, size, self.token_side, Area(least, most)), processor)
 
-    def _scaling(self, item: Item, first: Size, processor: Area) -> Scaling:
+    def _scaling(self, item: MediaItem, first: Size, processor: Area) -> Scaling:
         if not item.options.keys().isdisjoint(SIZE_OPTIONS):
             processor = Area(0, processor.most)  # its floor would undo what the item asks for
         final = _snap(first, self.token_side, processor)
@@ -101,7 +101,7 @@ class Sizer:
             return Scaling(first, final, (warning,))
         return Scaling(first, final)
 
-    def _check_options(self, item: Item) -> None:
+    def _check_options(self, item: MediaItem) -> None:
         options = item.options
         token, largest = self.token_side**2, _area(IMAGE_TOKENS, self.token_side).most
         sides = [options[key] for key in ("resized_height", "resized_width") if key in options]
@@ -127,7 +127,7 @@ class Sizer:
         raise ValueError(f"max_patches={self.max_patches} is less than one attention window")
 
 
-def check_shape(item: Item, size: Size) -> None:
+def check_shape(item: MediaItem, size: Size) -> None:
     """Refuses a picture that is empty or too thin."""
     if min(size) == 0 or max(size) > MAX_ASPECT_RATIO * min(size):
         raise unusable(item, f"is {size} pixels, thinner than {MAX_ASPECT_RATIO}:1", "Crop or pad it")
@@ -144,7 +144,7 @@ def _snap(size: Size, step: int, area: Area) -> Size:
     return Size(steps[0] * step, steps[1] * step)
 
 
-def _first_size(item: Item, size: Size, step: int, area: Area | None = None) -> Size:
+def _first_size(item: MediaItem, size: Size, step: int, area: Area | None = None) -> Size:
     """The size that Qwen's utilities give. Without an `area`, the picture is scaled as an image."""
     options, usual = item.options, _area(IMAGE_TOKENS, step)
     if "resized_height" in options:

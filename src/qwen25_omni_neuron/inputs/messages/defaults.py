@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any
 
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages.parsing import Item, items_of, parse_messages
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem, items_of, parse_messages
 
 
 def with_defaults(
@@ -29,7 +29,9 @@ def with_defaults(
     if videos and len(fps) not in (0, 1, len(videos)):
         problem = f"fps has {len(fps):,} rates for {len(videos):,} videos. Give one, or one for each video."
         raise InputError(problem, code="invalid_option", option="fps")
-    added: dict[str | Item, dict[str, float]] = {item: _sizes(item, min_pixels, max_pixels) for item in items}
+    added: dict[str | MediaItem, dict[str, float]] = {
+        item: _sizes(item, min_pixels, max_pixels) for item in items
+    }
     for video, rate in zip(videos, cycle(fps)):
         added[video] |= _rate(video, rate)
     completed = []
@@ -42,7 +44,7 @@ def with_defaults(
     return completed
 
 
-def _sizes(item: Item, least: float | None, most: float | None) -> dict[str, float]:
+def _sizes(item: MediaItem, least: float | None, most: float | None) -> dict[str, float]:
     own, sizes = item.options, {}
     if least and "min_pixels" not in own and least <= own.get("max_pixels", math.inf):
         sizes["min_pixels"] = least
@@ -51,7 +53,7 @@ def _sizes(item: Item, least: float | None, most: float | None) -> dict[str, flo
     return {} if "resized_height" in own else sizes
 
 
-def _rate(video: Item, rate: float) -> dict[str, float]:
+def _rate(video: MediaItem, rate: float) -> dict[str, float]:
     if not video.options.keys().isdisjoint(("fps", "sample_fps", "nframes")):
         return {}
     return {"sample_fps" if isinstance(video.source, list | tuple) else "fps": rate}

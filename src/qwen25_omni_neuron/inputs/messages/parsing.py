@@ -1,4 +1,4 @@
-"""Checks the caller's messages, and turns them into `Message` and `Item` objects."""
+"""Checks the caller's messages, and turns them into `Message` and `MediaItem` objects."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _CONTENT_ELSEWHERE = ("images", "audio")  # keys of other APIs' messages
 
 
 @dataclass(frozen=True, eq=False)
-class Item:
+class MediaItem:
     """An image, a clip or a video, not yet read."""
 
     modality: Modality
@@ -55,7 +55,7 @@ class Message:
     """One checked turn of a conversation."""
 
     role: str
-    parts: tuple[str | Item, ...]
+    parts: tuple[str | MediaItem, ...]
     calls: tuple[PastCall, ...] = ()  # an assistant's
     call_id: str | None = None  # the call that a tool's result answers
     speaker: str = ""  # OpenAI's `name`
@@ -82,12 +82,12 @@ def parse_messages(messages: Any, access: Access | None = None) -> list[Message]
     return parsed
 
 
-def items_of(messages: list[Message]) -> list[Item]:
+def items_of(messages: list[Message]) -> list[MediaItem]:
     """Lists a conversation's images, clips and videos, in order."""
-    return [part for message in messages for part in message.parts if isinstance(part, Item)]
+    return [part for message in messages for part in message.parts if isinstance(part, MediaItem)]
 
 
-def parse_part(part: Any, place: str, access: Access | None = None) -> str | Item:
+def parse_part(part: Any, place: str, access: Access | None = None) -> str | MediaItem:
     """Checks one content part, and returns its text or its item. Errors call it `place`."""
     if not isinstance(part, Mapping):
         raise malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
@@ -99,7 +99,7 @@ def parse_part(part: Any, place: str, access: Access | None = None) -> str | Ite
     if kind == "text":
         return check_text(source, place)
     modality: Any = kind.removesuffix("_embeds")
-    return Item(modality, source, options, place, access or Access(), embedded=modality != kind)
+    return MediaItem(modality, source, options, place, access or Access(), embedded=modality != kind)
 
 
 def _message(message: Any, place: str, access: Access | None) -> Message:
@@ -139,7 +139,7 @@ def _calls(message: Mapping[Any, Any], place: str) -> tuple[PastCall, ...]:
     return calls
 
 
-def _parts(content: Any, place: str, access: Access | None) -> tuple[str | Item, ...]:
+def _parts(content: Any, place: str, access: Access | None) -> tuple[str | MediaItem, ...]:
     if isinstance(content, str):
         return (check_text(content, place),)
     if not isinstance(content, list | tuple):

@@ -16,7 +16,13 @@ from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.access import Access
 from qwen25_omni_neuron.inputs.image.sizes import Sizer
-from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of, parse_messages, parse_part
+from qwen25_omni_neuron.inputs.messages.parsing import (
+    MediaItem,
+    Message,
+    items_of,
+    parse_messages,
+    parse_part,
+)
 from qwen25_omni_neuron.inputs.messages.types import ContentPart, Messages
 from qwen25_omni_neuron.inputs.prompt.counts import ItemCount, TokenCount
 from qwen25_omni_neuron.inputs.prompt.features import Features
@@ -66,7 +72,7 @@ class _Draft:
     """A conversation whose every size is known, and whose features are not yet made."""
 
     template_ids: list[int]  # with one placeholder for each item
-    items: list[Item]
+    items: list[MediaItem]
     media: list[Measured]
     warnings: list[str]
 
@@ -171,7 +177,7 @@ class PromptBuilder:
     ) -> Measured:
         """Measures one media item, as it would be in a conversation of its own."""
         item = parse_part(part, "item", access)
-        if not isinstance(item, Item) or item.embedded:
+        if not isinstance(item, MediaItem) or item.embedded:
             raise malformed("Only media can be encoded. Give an item like {'type': 'image', 'image': PATH}.")
         draft = self._draft([Message("user", (item,))], use_audio_in_video, False, None)
         if overflow := self._overflow(draft, None):
@@ -188,7 +194,7 @@ class PromptBuilder:
     def read_still(self, part: ContentPart, frame_pixels: int, access: Access) -> Still:
         """Reads an image that may turn out to be a frame of a live video, of at most `frame_pixels`."""
         item = parse_part(part, "item", access)
-        assert isinstance(item, Item)
+        assert isinstance(item, MediaItem)
         return read_still(item, frame_pixels, self._media.features, self._media.sizer)
 
     def _draft(
@@ -206,7 +212,7 @@ class PromptBuilder:
         template_ids = self._template.encode(conversation, limit, tools, speaking, continuing)
         items = items_of(conversation)
         room = self._max_model_len - (len(template_ids) - len(items))
-        measured: dict[Item, Measured] = {}
+        measured: dict[MediaItem, Measured] = {}
         for item in (item for item in items if item.embedded):
             given = measure_embedding(item, self.recipe.config.thinker.hidden_size, use_sound)
             room -= given.extent.tokens
@@ -253,7 +259,7 @@ class PromptBuilder:
         )
 
 
-def _as_measured(message: Message, measured: dict[Item, Measured]) -> Message:
+def _as_measured(message: Message, measured: dict[MediaItem, Measured]) -> Message:
     """Gives each item the kind that it turned out to be: a video file that holds only sound is audio."""
     parts = (
         part if isinstance(part, str) else replace(part, modality=measured[part].extent.modality)
@@ -266,7 +272,7 @@ def _unencoded(draft: _Draft) -> Iterator[Measured]:
     return (each for item, each in zip(draft.items, draft.media, strict=True) if not item.embedded)
 
 
-def _count(item: Item, measured: Measured) -> ItemCount:
+def _count(item: MediaItem, measured: Measured) -> ItemCount:
     pictures, sound = measured.extent.picture_tokens, measured.extent.sound_tokens
     modality = measured.extent.modality
     return ItemCount(place=item.place, modality=modality, tokens=pictures + sound, audio_tokens=sound)

@@ -16,7 +16,7 @@ from torch import Tensor
 from qwen25_omni_neuron.inputs.image.patches import Patcher
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, scaled_pixels, size_of
 from qwen25_omni_neuron.inputs.image.sizes import Size, Sizer
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.prompt.features import Features, scaled_frame, scaled_image
 from qwen25_omni_neuron.inputs.prompt.layout import Extent
 from qwen25_omni_neuron.inputs.prompt.media import Measured, Prepared
@@ -76,7 +76,7 @@ class Still:
         return Prepared(Measured(Extent("image", (1, *self.grid)), {"image": make}, self.warnings))
 
 
-def read_still(item: Item, frame_pixels: int, features: Features, sizer: Sizer) -> Still:
+def read_still(item: MediaItem, frame_pixels: int, features: Features, sizer: Sizer) -> Still:
     """Reads an image. As a frame, it is scaled as in a video whose `max_pixels` is `frame_pixels`."""
     image = read_image(item)
     size, frame = size_of(image), None

@@ -16,7 +16,7 @@ from qwen25_omni_neuron.inputs.audio.tracks import check_track
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding, open_embedding
 from qwen25_omni_neuron.inputs.image.reading import image_warnings, read_image, size_of
 from qwen25_omni_neuron.inputs.image.sizes import IMAGE_STEPS, SIZE_OPTIONS, Size, Sizer
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.prompt.features import HOP, Features
 from qwen25_omni_neuron.inputs.prompt.layout import Extent
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
@@ -62,7 +62,7 @@ class Prepared:
 class _Still:
     """What is kept of an image between measuring it and making its patches."""
 
-    item: Item
+    item: MediaItem
     size: Size
     warnings: tuple[str, ...]
 
@@ -76,7 +76,7 @@ class _Still:
 class _Tracks:
     """A video's pictures and sound, which are read once however many samplings are tried."""
 
-    item: Item
+    item: MediaItem
     pictures: sampling.Video
     sound: Measured  # empty, but for a warning, where none is used
 
@@ -98,7 +98,7 @@ class MediaReader:
     hears: bool
 
     def measure_all(
-        self, items: Sequence[Item], use_audio_in_video: bool | None, room: int, spare: int = 0
+        self, items: Sequence[MediaItem], use_audio_in_video: bool | None, room: int, spare: int = 0
     ) -> list[Measured]:
         """Measures the items, and shrinks those at the default size or sampling to fit in `room` tokens.
 
@@ -123,7 +123,7 @@ class MediaReader:
             return chosen
         return self._fit(without(count), room, spare)
 
-    def _open_all(self, items: Sequence[Item], use_sound: bool | None, room: int) -> list[_Opened]:
+    def _open_all(self, items: Sequence[MediaItem], use_sound: bool | None, room: int) -> list[_Opened]:
         opened: list[_Opened] = []
         held = 0
         for item in items:
@@ -171,7 +171,7 @@ class MediaReader:
                 chosen[index] = self._shrunk_video(replace(tracks, item=limited), usual[index])
         return chosen
 
-    def _open(self, item: Item, use_sound: bool | None, room: int) -> _Opened:
+    def _open(self, item: MediaItem, use_sound: bool | None, room: int) -> _Opened:
         """Reads an item once. Sound has only one size, so it is measured at once."""
         if isinstance(item.source, Prepared):
             return replace(item.source.measured, warnings=())  # those were for whoever read it
@@ -185,7 +185,7 @@ class MediaReader:
             return self._image(opened, opened.item)
         return self._video(opened) if isinstance(opened, _Tracks) else opened
 
-    def _image(self, still: _Still, sized: Item) -> Measured:
+    def _image(self, still: _Still, sized: MediaItem) -> Measured:
         """Measures an image at the size that the options of `sized` give."""
         scaling = self.sizer.image(sized, still.size, self.features.image_area)
         return Measured(
@@ -211,7 +211,7 @@ class MediaReader:
         )
         return replace(shrunk, warnings=(warning, *shrunk.warnings))
 
-    def _audio(self, item: Item) -> Measured:
+    def _audio(self, item: MediaItem) -> Measured:
         samples = read_audio(item, losses := Losses())
         if not (sound := self._sound(samples, losses)).makers:
             cause = f"has {1000 * len(samples) / SAMPLE_RATE:.0f} ms of sound, too little to hear"
@@ -224,7 +224,7 @@ class MediaReader:
         extent = Extent("audio", sound_tokens=tokens)
         return Measured(extent, {"audio": make} if tokens else {}, tuple(losses.warnings))
 
-    def _tracks(self, item: Item, use_sound: bool | None, room: int) -> _Tracks | Measured:
+    def _tracks(self, item: MediaItem, use_sound: bool | None, room: int) -> _Tracks | Measured:
         pictures = open_frame_list(item, self.sizer) if is_frame_list(item) else open_video(item)
         if pictures is None:
             sound = self._audio(item)
@@ -286,7 +286,7 @@ class MediaReader:
         return f"{pairs * pair} frames of {columns * side}x{rows * side} at {fps:.2g} a second"
 
 
-def measure_embedding(item: Item, width: int, use_audio_in_video: bool | None) -> Measured:
+def measure_embedding(item: MediaItem, width: int, use_audio_in_video: bool | None) -> Measured:
     """Measures an item that is already encoded. A video's sound follows `use_audio_in_video` here too."""
     embedding = open_embedding(item, width)
     has_sound, is_video = "audio" in embedding.tensors, item.modality == "video"
@@ -311,7 +311,7 @@ def _encoded(embedding: Embedding, encoder: str, name: str) -> Encoded:
     return Encoded(values, embedding.fingerprints[encoder], name)
 
 
-def _is_wanted(video: Item, use_sound: bool | None) -> bool:
+def _is_wanted(video: MediaItem, use_sound: bool | None) -> bool:
     """Whether the caller asked for this video's sound, and would rather be refused than go without."""
     return bool(use_sound) or "audio_track" in video.options
 

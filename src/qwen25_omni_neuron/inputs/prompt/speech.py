@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qwen25_omni_neuron.inputs.messages.parsing import Item, Message
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem, Message
 
 # These are Qwen's words. The second is the reply to a persona in the recipe of Qwen's README.
 SPEECH_SYSTEM_PROMPT = (
@@ -31,7 +31,7 @@ def for_speech(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def own_parts(system: Message) -> tuple[str | Item, ...]:
+def own_parts(system: Message) -> tuple[str | MediaItem, ...]:
     """What a system message says besides Qwen's prompt."""
     parts = list(system.parts)
     while parts and isinstance(parts[0], str):

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from qwen25_omni_neuron.checkpoint.config import PromptConfig
 from qwen25_omni_neuron.errors import InputError
-from qwen25_omni_neuron.inputs.messages.parsing import Item, Message, items_of
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem, Message, items_of
 from qwen25_omni_neuron.inputs.messages.tool_calls import PastCall
 from qwen25_omni_neuron.inputs.prompt.speech import for_speech
 from qwen25_omni_neuron.inputs.prompt.tokenizer import load_tokenizer, read_json, wrong_checkpoint
@@ -164,7 +164,7 @@ class ChatTemplate:
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         parts = message.parts
-        if self._takes_items and any(isinstance(part, Item) for part in parts):
+        if self._takes_items and any(isinstance(part, MediaItem) for part in parts):
             return [
                 {"type": "text", "text": part} if isinstance(part, str) else _blank(part.modality)
                 for part in parts
@@ -253,7 +253,7 @@ def _with_speakers(messages: list[Message]) -> list[Message]:
 
 def _with_clean_text(message: Message, clean: Clean) -> Message:
     """Texts that touch are cleaned as one, since a tag could be split between them."""
-    parts: list[str | Item] = []
+    parts: list[str | MediaItem] = []
     for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
         touching = list(run)
         parts += [clean("".join(map(str, touching)))] if is_text else touching

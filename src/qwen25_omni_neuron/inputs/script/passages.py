@@ -16,7 +16,7 @@ _MOST_CHARACTER_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Passage:
+class ScriptPassage:
     """A prompt without media, and the reply that is dictated for it."""
 
     prompt: Prompt
@@ -29,7 +29,7 @@ class Script:
     """A text, and the passages in which it is spoken."""
 
     text: str
-    passages: list[Passage]
+    passages: list[ScriptPassage]
 
 
 def build_script(text: str, prompts: PromptBuilder, reply_seconds: float) -> Script:
@@ -41,7 +41,7 @@ def build_script(text: str, prompts: PromptBuilder, reply_seconds: float) -> Scr
     for part in split_text(text, max(reply_seconds / 2, LEAST_SECONDS), max(room, _MOST_CHARACTER_BYTES)):
         token_ids = prompts.tokenize(part)
         prompt = prompts.build(_asking_for(part), speaking=True, max_new_tokens=len(token_ids))
-        passages.append(Passage(prompt, token_ids, part))
+        passages.append(ScriptPassage(prompt, token_ids, part))
     return Script(text, passages)
 
 

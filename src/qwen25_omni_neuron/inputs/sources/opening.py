@@ -21,7 +21,7 @@ from packaging.version import Version
 from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import real_path
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import check_bytes, past_limit, reason_of, undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.copies import CHUNK, Copy, lock_of, open_once
 from qwen25_omni_neuron.inputs.sources.damage import NOT_DAMAGE
@@ -61,7 +61,7 @@ class _ForFFmpeg:
             return -errno.EINVAL
 
 
-def open_file(item: Item) -> BinaryIO:
+def open_file(item: MediaItem) -> BinaryIO:
     """Opens an item as a seekable file at its first byte. It has no name, which would sway FFmpeg's guess."""
     try:
         file = _open(item)
@@ -86,7 +86,7 @@ def open_file(item: Item) -> BinaryIO:
 
 
 @contextmanager
-def open_container(item: Item) -> Iterator[InputContainer]:
+def open_container(item: MediaItem) -> Iterator[InputContainer]:
     """Opens an item with FFmpeg. Inside the block, FFmpeg's errors about the data become `InputError`."""
     # FFmpeg gets an open file and no protocol, so that nothing in it leads elsewhere.
     reading = {"protocol_whitelist": "none", "format_whitelist": _CONTAINERS}
@@ -123,7 +123,7 @@ def using_tmpdir() -> Iterator[None]:
         raise _cannot_store(error) from error
 
 
-def download_of(item: Item) -> Download | None:
+def download_of(item: MediaItem) -> Download | None:
     """Prepares the download of an item whose source is an http or https URL."""
     if isinstance(item.source, str) and item.source[:8].lower().startswith(("http://", "https://")):
         return Download(item, item.source, _copy_limit(item), partial(_check_url, item))
@@ -136,14 +136,14 @@ def moving_pictures(container: InputContainer) -> list[av.VideoStream]:
     return sorted(streams, key=lambda each: Disposition.default not in each.disposition)
 
 
-def check_pixels(item: Item, width: int, height: int) -> None:
+def check_pixels(item: MediaItem, width: int, height: int) -> None:
     """Refuses an image or a frame that has too many pixels."""
     if width * height > limits.MAX_PIXELS:
         cause = f"is {width:,} x {height:,} pixels, past the limit of {limits.MAX_PIXELS:,}"
         raise past_limit(item, cause, "Scale it down")
 
 
-def check_seconds(item: Item, seconds: float) -> None:
+def check_seconds(item: MediaItem, seconds: float) -> None:
     """Refuses a clip or a video that is too long."""
     if seconds > limits.MAX_SECONDS:
         cause = f"is longer than the limit of {limits.MAX_SECONDS:,} s"
@@ -155,7 +155,7 @@ def _cannot_store(error: Exception) -> OmniError:
     return OmniError(message, code="cannot_write")
 
 
-def _open(item: Item) -> BinaryIO:
+def _open(item: MediaItem) -> BinaryIO:
     source = item.source
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
@@ -169,7 +169,7 @@ def _open(item: Item) -> BinaryIO:
     raise unusable(item, f"is of type {type(source).__name__}", cure, "invalid_message")
 
 
-def _open_address(item: Item, address: str) -> BinaryIO:
+def _open_address(item: MediaItem, address: str) -> BinaryIO:
     match = _SCHEME.match(address)
     scheme = match[0].lower() if match else None
     if scheme is None:
@@ -186,7 +186,7 @@ def _open_address(item: Item, address: str) -> BinaryIO:
     raise unusable(item, f"is a {scheme}: URL, which is not supported", "Give an http, https or data URL")
 
 
-def _open_path(item: Item, path: str) -> BinaryIO:
+def _open_path(item: MediaItem, path: str) -> BinaryIO:
     # First of all, so that a refusal does not tell whether the file exists.
     if not item.access.allows_file(path):
         cure = "Send it as a data: URL, or have its folder allowed"
@@ -201,14 +201,14 @@ def _open_path(item: Item, path: str) -> BinaryIO:
     raise unusable(item, f"is {'a folder' if stat.S_ISDIR(mode) else 'not a regular file'}", "Give a file")
 
 
-def path_in(item: Item, url: str) -> str:
+def path_in(item: MediaItem, url: str) -> str:
     """The path that a `file:` URL names."""
     path = re.sub(r"^file:(//(localhost(?=/))?)?", "", url, flags=re.IGNORECASE)
     # Qwen's examples put file:// before a path as it is, with no escapes.
     return path if item.access.allows_file(path) and os.path.lexists(path) else unquote(path)
 
 
-def _data_in(item: Item, url: str) -> bytes:
+def _data_in(item: MediaItem, url: str) -> bytes:
     end = match.end() if (match := _CODECS.match(url)) else url.find(",")
     header, text = (url[:end], url[end + 1 :]) if end >= 0 else (url, "")
     check_bytes(item, len(text) * 3 // 4, _copy_limit(item))
@@ -222,14 +222,14 @@ def _data_in(item: Item, url: str) -> bytes:
         raise undecodable(item, "its base64 is not valid") from error
 
 
-def _check_url(item: Item, url: str) -> None:
+def _check_url(item: MediaItem, url: str) -> None:
     if not item.access.allows_url(url):
         cause = f"leads to the host {str(urlsplit(url).hostname)[:100]!r}, which may not be contacted"
         cure = "Send it as a data: URL, or start the server with --allow-host"
         raise unusable(item, cause, cure, "media_not_allowed")
 
 
-def _open_stream(item: Item, stream: Any) -> BinaryIO:
+def _open_stream(item: MediaItem, stream: Any) -> BinaryIO:
     if isinstance(stream, io.TextIOBase):
         raise unusable(item, "is open as text", "Open it in the mode 'rb'", "invalid_message")
     if not getattr(stream, "seekable", bool)():
@@ -238,7 +238,7 @@ def _open_stream(item: Item, stream: Any) -> BinaryIO:
     return open_once(item, partial(_copy_from_start, item, stream))
 
 
-def _copy_from_start(item: Item, stream: Any) -> Copy:
+def _copy_from_start(item: MediaItem, stream: Any) -> Copy:
     with lock_of(stream):
         position = stream.tell()
         stream.seek(0)
@@ -248,18 +248,18 @@ def _copy_from_start(item: Item, stream: Any) -> Copy:
             stream.seek(position)
 
 
-def _copy_pipe(item: Item, path: Path) -> Copy:
+def _copy_pipe(item: MediaItem, path: Path) -> Copy:
     with path.open("rb") as pipe:
         return _copy(item, pipe)
 
 
-def _copy(item: Item, stream: Any) -> Copy:
+def _copy(item: MediaItem, stream: Any) -> Copy:
     return Copy(item, iter(partial(stream.read, CHUNK), b""), _copy_limit(item))
 
 
-def _copy_limit(item: Item) -> int:
+def _copy_limit(item: MediaItem) -> int:
     return _byte_limit(item, limits.MAX_COPIED_BYTES)
 
 
-def _byte_limit(item: Item, limit: int) -> int:
+def _byte_limit(item: MediaItem, limit: int) -> int:
     return min(limit, limits.MAX_IMAGE_BYTES) if item.modality == "image" else limit

@@ -10,18 +10,18 @@ from torch import Tensor
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.image.reading import read_image, scaled_pixels, size_of
 from qwen25_omni_neuron.inputs.image.sizes import Sizer
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import past_limit, unusable
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds
 from qwen25_omni_neuron.inputs.video.sampling import FPS, Timeline, Video
 
 
-def is_frame_list(item: Item) -> bool:
+def is_frame_list(item: MediaItem) -> bool:
     """Whether a video is given as its frames, and not as a file."""
     return isinstance(item.source, list | tuple | np.ndarray | Tensor)
 
 
-def open_frame_list(item: Item, sizer: Sizer) -> Video:
+def open_frame_list(item: MediaItem, sizer: Sizer) -> Video:
     """Checks the frames, and returns them as a video."""
     _check_count(item)
     timeline = Timeline(len(item.source), item.options.get("sample_fps", FPS))
@@ -45,7 +45,7 @@ def open_frame_list(item: Item, sizer: Sizer) -> Video:
     return Video(timeline, size, read, listed=True)
 
 
-def _check_count(item: Item) -> None:
+def _check_count(item: MediaItem) -> None:
     source = item.source
     if not isinstance(source, list | tuple) and source.ndim != 4:
         cure = "Give the shape [frames, height, width, 3] or [frames, 3, height, width]"
@@ -56,7 +56,7 @@ def _check_count(item: Item) -> None:
         raise past_limit(item, f"has {len(source):,} frames", f"Give at most {limits.MAX_FRAMES:,}")
 
 
-def _rows(item: Item) -> Sequence[Any]:
+def _rows(item: MediaItem) -> Sequence[Any]:
     """Splits an array into frames. Floats run to 1 or to 255, which only the whole array can tell."""
     array = item.source
     is_float = array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"

@@ -9,7 +9,7 @@ import numpy as np
 from av.container import InputContainer
 
 from qwen25_omni_neuron.inputs import limits
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import past_limit
 from qwen25_omni_neuron.inputs.sources.damage import damage_warning, frames_in, packets_of
 
@@ -40,7 +40,7 @@ class PacketIndex:
 
 
 def index_packets(
-    item: Item, container: InputContainer, stream: av.VideoStream, first_stamp: int | None
+    item: MediaItem, container: InputContainer, stream: av.VideoStream, first_stamp: int | None
 ) -> PacketIndex | None:
     """Indexes a stream without decoding it. Returns None where only decoding can find the frames."""
     if first_stamp is None or _STAMPED.isdisjoint(container.format.name.split(",")):
@@ -90,7 +90,7 @@ def decode_needed(
 class WholeDecode:
     """Iterates over a stream's frames from its start, and counts those that damage costs."""
 
-    def __init__(self, item: Item, container: InputContainer, stream: av.VideoStream) -> None:
+    def __init__(self, item: MediaItem, container: InputContainer, stream: av.VideoStream) -> None:
         self._item = item
         self._frames = self._decode(container, stream)
         self._decoded = self._rejected = self.packets = 0
@@ -124,7 +124,7 @@ class WholeDecode:
             yield from frames or ()
 
 
-def check_frames(item: Item, count: int) -> None:
+def check_frames(item: MediaItem, count: int) -> None:
     """Refuses a file with too many frames."""
     if count > MAX_PACKETS:
         raise past_limit(item, f"has more frames than the limit of {MAX_PACKETS:,}", "Split it")

@@ -19,7 +19,7 @@ from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.image.ground import flattened
 from qwen25_omni_neuron.inputs.image.hdr import tone_mapped
 from qwen25_omni_neuron.inputs.image.sizes import Size, check_shape
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.damage import early_end_warnings
 from qwen25_omni_neuron.inputs.sources.opening import check_seconds, moving_pictures, open_container
@@ -53,7 +53,7 @@ class _View:
         return torch.from_numpy(upright.copy()).permute(2, 0, 1)
 
 
-def open_video(item: Item) -> Video | None:
+def open_video(item: MediaItem) -> Video | None:
     """Finds a video file's size and timing, or returns None if it holds only sound.
 
     Frames are decoded later, once they are chosen.
@@ -90,12 +90,12 @@ def open_video(item: Item) -> Video | None:
 
 
 @contextmanager
-def _open(item: Item) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def _open(item: MediaItem) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with open_container(item) as container:
         yield container, _picture_track(item, container)
 
 
-def _picture_track(item: Item, container: InputContainer) -> av.VideoStream:
+def _picture_track(item: MediaItem, container: InputContainer) -> av.VideoStream:
     streams = moving_pictures(container)
     if not streams:
         raise unusable(item, "has no pictures in it", "Give a video file, such as an MP4")
@@ -104,7 +104,7 @@ def _picture_track(item: Item, container: InputContainer) -> av.VideoStream:
     return streams[0]
 
 
-def _no_frames(item: Item, stream: av.VideoStream) -> InputError:
+def _no_frames(item: MediaItem, stream: av.VideoStream) -> InputError:
     if stream.codec_context.width:
         return undecodable(item, "it has no readable frames")
     # Some of FFmpeg's decoders forget a size that is past the limit.
@@ -138,7 +138,7 @@ def _indexed_timeline(stream: av.VideoStream, index: PacketIndex) -> Timeline:
     return _timeline_of(times - times[0], index.last_duration * unit, float(stream.average_rate or 0))
 
 
-def _decoded_timeline(item: Item) -> tuple[Timeline, tuple[str, ...]]:
+def _decoded_timeline(item: MediaItem) -> tuple[Timeline, tuple[str, ...]]:
     with _open(item) as (container, stream):
         stamps, last_duration = array("d"), 0
         frames = WholeDecode(item, container, stream)
@@ -154,7 +154,11 @@ def _decoded_timeline(item: Item) -> tuple[Timeline, tuple[str, ...]]:
 
 
 def _read(
-    item: Item, index: PacketIndex | None, view: _View, warn: Callable[[str], None], frames: Sequence[int]
+    item: MediaItem,
+    index: PacketIndex | None,
+    view: _View,
+    warn: Callable[[str], None],
+    frames: Sequence[int],
 ) -> Iterator[Tensor]:
     wanted = deque(index.stamps[index.shown[list(frames)]].tolist() if index else frames)
     if index:
@@ -163,7 +167,7 @@ def _read(
         yield from map(view.pixels, _in_order(item, wanted, index is not None, warn))
 
 
-def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av.VideoFrame]:
+def _skipping(item: MediaItem, needed: np.ndarray, wanted: deque[int]) -> Iterator[av.VideoFrame]:
     """Yields the frames at the `wanted` stamps, removing each. Stops early if a frame is not found."""
     with _open(item) as (container, stream):
         stream.codec_context.thread_type = "AUTO"
@@ -176,7 +180,7 @@ def _skipping(item: Item, needed: np.ndarray, wanted: deque[int]) -> Iterator[av
 
 
 def _in_order(
-    item: Item, wanted: deque[int], by_stamp: bool, warn: Callable[[str], None]
+    item: MediaItem, wanted: deque[int], by_stamp: bool, warn: Callable[[str], None]
 ) -> Iterator[av.VideoFrame]:
     """Decodes from the start, and gives the frame on screen at each stamp or frame number."""
     with _open(item) as (container, stream):

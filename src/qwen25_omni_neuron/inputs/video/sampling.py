@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.image.sizes import SIZE_OPTIONS, Size
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import bad_option, past_limit
 
 FPS = 2.0  # Qwen's rate of sampling
@@ -54,7 +54,7 @@ class Video:
     read_warnings: list[str] = field(default_factory=list)  # of damage that only `read` finds
 
 
-def sample(item: Item, video: Video) -> tuple[list[int], float]:
+def sample(item: MediaItem, video: Video) -> tuple[list[int], float]:
     """Returns the numbers of the frames to take, which come in pairs, and how many that is a second."""
     timeline = video.timeline
     if video.listed:
@@ -71,13 +71,13 @@ def sample(item: Item, video: Video) -> tuple[list[int], float]:
     return [timeline.frame_at(tick) for tick in chosen], count / total * timeline.rate
 
 
-def limited(item: Item, max_frames: int, max_pixels: int) -> Item:
+def limited(item: MediaItem, max_frames: int, max_pixels: int) -> MediaItem:
     """Returns the item with these two options set. A size that the caller chose is kept."""
     size = {"max_pixels": max_pixels} if item.options.keys().isdisjoint(SIZE_OPTIONS) else {}
     return replace(item, options={**item.options, "max_frames": max_frames, **size})
 
 
-def _window(item: Item, timeline: Timeline) -> range:
+def _window(item: MediaItem, timeline: Timeline) -> range:
     start, end = item.options.get("video_start", 0), item.options.get("video_end", math.inf)
     seconds = timeline.ticks / timeline.rate
     if start >= min(end, seconds):
@@ -88,7 +88,7 @@ def _window(item: Item, timeline: Timeline) -> range:
     return range(min(math.ceil(start * timeline.rate), last), last + 1)
 
 
-def _exact_count(item: Item, total: int) -> int:
+def _exact_count(item: MediaItem, total: int) -> int:
     _refuse(item, RATE_OPTIONS, "nframes already says how many frames to take")
     wanted = item.options["nframes"]
     if wanted > total + total % 2:
@@ -96,7 +96,7 @@ def _exact_count(item: Item, total: int) -> int:
     return max(2, round(wanted / 2) * 2)
 
 
-def _count(item: Item, total: int, rate: float) -> int:
+def _count(item: MediaItem, total: int, rate: float) -> int:
     options = item.options
     least, most = options.get("min_frames", MIN_FRAMES), options.get("max_frames", MAX_FRAMES)
     if "min_frames" in options and least > most:
@@ -105,7 +105,7 @@ def _count(item: Item, total: int, rate: float) -> int:
     return max(2, int(min(wanted, most, total)) // 2 * 2)
 
 
-def _refuse(item: Item, keys: tuple[str, ...], reason: str) -> None:
+def _refuse(item: MediaItem, keys: tuple[str, ...], reason: str) -> None:
     for key in keys:
         if key in item.options:
             raise bad_option(item, f"cannot take {key}. {reason}", "Remove it")

@@ -11,10 +11,10 @@ from typing import Any, TypedDict
 from qwen25_omni_neuron.checkpoint.digests import file_digest, json_digest
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import OmniError
-from qwen25_omni_neuron.inputs.messages.parsing import Item, parse_part
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem, parse_part
 from qwen25_omni_neuron.inputs.sources.opening import path_in
 from qwen25_omni_neuron.serving.config import SAMPLING_DEFAULTS, SPEECH_DEFAULTS, ServerConfig
-from qwen25_omni_neuron.serving.responses.input import Conversation, Json
+from qwen25_omni_neuron.serving.responses.input import InputMessages, Json
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ORDERED = ("tools", "response_format", "text")  # the order of a schema's keys shapes the reply
@@ -53,7 +53,7 @@ class Fingerprints:
             "files": [_digest(item, source) for item in items for source in _local_sources(item)],
         }
 
-    def _defaults(self, url: Any, body: Json, items: list[Item], speaks: bool) -> Json:
+    def _defaults(self, url: Any, body: Json, items: list[MediaItem], speaks: bool) -> Json:
         """The default flags that are given, and that this request leaves room for."""
         writes = url == "/v1/completions" or (url != "/v1/score" and ("messages" in body or "input" in body))
         applies = {
@@ -72,23 +72,25 @@ def _speaks(body: Json) -> bool:
     return any(body.get(name) is not None for name in ("audio", "voice", "speaker"))
 
 
-def _items(body: Json) -> Iterator[Item]:
+def _items(body: Json) -> Iterator[MediaItem]:
     """The media of a body for any route. What is malformed is left for the route to refuse."""
     if source := body.get("file") or body.get("file_url"):
-        yield Item("audio", source, {}, "`file`")
+        yield MediaItem("audio", source, {}, "`file`")
     with suppress(OmniError, TypeError, AttributeError):
-        messages = Conversation(None, body["input"]).messages if "input" in body else body.get("messages", ())
+        messages = (
+            InputMessages(None, body["input"]).messages if "input" in body else body.get("messages", ())
+        )
         for content in (message.get("content") for message in messages):
             parts = (parse_part(part, "") for part in (content if isinstance(content, list) else ()))
-            yield from (part for part in parts if isinstance(part, Item))
+            yield from (part for part in parts if isinstance(part, MediaItem))
 
 
-def _local_sources(item: Item) -> list[str]:
+def _local_sources(item: MediaItem) -> list[str]:
     sources: list[Any] = item.source if isinstance(item.source, list) else [item.source]  # a list of frames
     return [each for each in sources if isinstance(each, str) and not _NOT_LOCAL.match(each)]
 
 
-def _digest(item: Item, source: str) -> str | None:
+def _digest(item: MediaItem, source: str) -> str | None:
     if source[:5].lower() == "file:":
         source = path_in(item, source)
     with suppress(OSError, ValueError, RuntimeError):

@@ -108,7 +108,7 @@ class _Run:
             if self.service.omni.engine.health().problem:
                 raise EngineError(message)
             print(f"Error: {message}", file=sys.stderr, flush=True)
-            self.service.media_workers.close()
+            self.service.media.workers.close()
             os._exit(1)  # a hung thread would block an orderly exit, and every result is flushed
 
     async def _work(self) -> None:

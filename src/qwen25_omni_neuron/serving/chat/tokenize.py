@@ -39,7 +39,7 @@ async def tokenize(raw: Any, service: Service) -> dict[str, Any]:
 async def _text_tokens(raw: dict[str, Any], service: Service) -> dict[str, Any]:
     body = checked_body(_TextBody, raw, "prompt", {})
     service.check_model(body.model)
-    with service.preparing():
+    with service.admission.preparing():
         tokens = await asyncio.to_thread(service.omni.engine.model.prompts.tokenize, body.prompt)
     return {"count": len(tokens), "max_model_len": service.info.max_model_len, "tokens": tokens}
 
@@ -48,7 +48,7 @@ async def _chat_count(raw: dict[str, Any], service: Service) -> dict[str, Any]:
     request = await parse_chat(raw, service)
     service.check_model(request.model)
     with spelled_as(request.spellings):
-        fields = asdict(await service.count(request.messages, request.options))
+        fields = asdict(await service.media.count(request.messages, request.options))
     limit = request.spellings["max_new_tokens"]
     fields["warnings"] = [warning.replace("max_new_tokens", limit) for warning in fields["warnings"]]
     fields["warnings"] += ignored_warnings(request.ignored)

@@ -76,7 +76,7 @@ class CompletionsRequest:
 
 async def parse_completions(raw: Any, service: Service) -> CompletionsRequest:
     """Checks a body and builds all of its prompts, so that a bad one is refused before any runs."""
-    with service.preparing(), spelled_as(SPELLINGS):
+    with service.admission.preparing(), spelled_as(SPELLINGS):
         return await asyncio.to_thread(_parse, raw, service)
 
 

@@ -1,5 +1,6 @@
 """What `/metrics` shows."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 
@@ -7,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from qwen25_omni_neuron.engine.outputs import Reply, Scores
-from qwen25_omni_neuron.serving.http.records import tokens_of
+from qwen25_omni_neuron.engine.outputs import AudioChunk, Event, Reply, Scores
+from qwen25_omni_neuron.serving.http.records import Record, tokens_of
 
 SECONDS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 10, 30, 120)
 FACTORS = (0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 20)
@@ -23,7 +24,7 @@ class Metrics:
         self.running = self._gauge("running_requests", "Requests in the engine")
         self.sessions = self._gauge("sessions", "Open realtime sessions")
         self.requests = self._counter("requests", "Requests that have ended", "route", "status")
-        self.dry = self._counter("dry_seconds", "Seconds in which a listener had run out of sound")
+        self._dry = self._counter("dry_seconds", "Seconds in which a listener had run out of sound")
         self._tokens = self._counter("tokens", "Tokens of finished replies", "kind")
         self._cached = self._counter("cached_tokens", "Prompt tokens that were reused from the cache")
         self._reused = self._gauge(
@@ -40,6 +41,18 @@ class Metrics:
             self.requests.labels(route, status)
         for kind in ("prompt", "text", "speech"):
             self._tokens.labels(kind)
+
+    def note(self, event: Event | Scores, record: Record, speed: float | None, asked: float) -> None:
+        """Takes an event from the engine, here and in its request's record.
+
+        `speed` is how fast the client plays the sound as it comes, if it does. It `asked` at that time.
+        """
+        record.note(event)
+        if isinstance(event, Reply | Scores):
+            self.observe(event)
+        elif isinstance(event, AudioChunk) and speed:
+            seconds = len(event.audio) / event.sample_rate / speed
+            self._dry.inc(record.play(seconds, asked, time.perf_counter()))
 
     def observe(self, reply: Reply | Scores) -> None:
         """Records a finished reply's tokens and timings."""

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import Access
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.sources.download import Download
 from qwen25_omni_neuron.inputs.sources.opening import download_of, using_tmpdir
 
@@ -23,7 +23,7 @@ class Downloads:
         self._access, self._turns = access, asyncio.Semaphore(MAX_DOWNLOADING)
 
     @asynccontextmanager
-    async def fetched(self, items: list[Item]) -> AsyncIterator[Access]:
+    async def fetched(self, items: list[MediaItem]) -> AsyncIterator[Access]:
         """Yields an `Access` under which the items' URLs are read from temporary files."""
         downloads = await asyncio.to_thread(_downloads_for, items)
         if not downloads:
@@ -39,7 +39,7 @@ class Downloads:
             yield replace(self._access, downloaded=files)
 
 
-def _downloads_for(items: list[Item]) -> dict[str, Download]:
+def _downloads_for(items: list[MediaItem]) -> dict[str, Download]:
     files = []
     for item in items:
         files.append(item)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pebble import ProcessExpired, ProcessPool
 
-from qwen25_omni_neuron.backends.channel import encode
+from qwen25_omni_neuron.backends.pipe import encode
 from qwen25_omni_neuron.errors import EngineError, InputError, OmniError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 from qwen25_omni_neuron.progress import log

@@ -17,7 +17,7 @@ import psutil
 import torch
 from PIL import Image
 
-from qwen25_omni_neuron.backends.channel import encode
+from qwen25_omni_neuron.backends.pipe import encode
 from qwen25_omni_neuron.errors import InputError, OmniError
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder, PromptRecipe
 

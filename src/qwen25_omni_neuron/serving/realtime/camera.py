@@ -7,7 +7,7 @@ deleted, so the client's list of items always says what the model has.
 import math
 
 from qwen25_omni_neuron.inputs.video.pairing import Pair, pair_up, thinned
-from qwen25_omni_neuron.serving.realtime.items import FrameItem, Item, TurnItem
+from qwen25_omni_neuron.serving.realtime.items import FrameItem, MessageItem, TurnItem
 from qwen25_omni_neuron.serving.realtime.state import SessionState
 
 # Pictures of one size are a camera's once they have come at three moments, with no other item between them.
@@ -106,7 +106,7 @@ class Camera:
         frames, pairs = self._pairs(start_ms, math.inf)
         return [frames[pair.second].id for pair in pairs if pair.second != pair.first]
 
-    def film(self, turn: TurnItem, end_ms: int, budget: int) -> list[Item]:
+    def film(self, turn: TurnItem, end_ms: int, budget: int) -> list[MessageItem]:
         """Gives a turn its frames, if there are two or more. Returns the history that would end in it."""
         self._settle()
         frames, pairs = self._pairs(turn.start_ms, end_ms)

@@ -7,8 +7,8 @@ from cachetools import FIFOCache
 from qwen25_omni_neuron.serving.chat.ignored import warnings_field
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, ResultItem, TurnItem
-from qwen25_omni_neuron.serving.realtime.outbox import Outbox
+from qwen25_omni_neuron.serving.realtime.items import CallItem, MessageItem, ResultItem, TurnItem
+from qwen25_omni_neuron.serving.realtime.output_queue import OutputQueue
 from qwen25_omni_neuron.serving.realtime.settings import MAX_ITEMS
 from qwen25_omni_neuron.validation import brief
 
@@ -16,12 +16,12 @@ from qwen25_omni_neuron.validation import brief
 class Conversation:
     """The items in order. It tells the client of each change."""
 
-    def __init__(self, outbox: Outbox) -> None:
-        self.id, self.items, self._outbox = new_id("conv"), list[Item](), outbox
+    def __init__(self, output_queue: OutputQueue) -> None:
+        self.id, self.items, self._output_queue = new_id("conv"), list[MessageItem](), output_queue
         # By their ids, the latest items that were dropped for room. Of these, only calls are kept.
         self._dropped: FIFOCache[str, CallItem | None] = FIFOCache(MAX_ITEMS)
 
-    def find(self, item_id: str, action: str, param: str = "item_id") -> Item:
+    def find(self, item_id: str, action: str, param: str = "item_id") -> MessageItem:
         """Returns an item, or refuses the `action` with OpenAI's code for it."""
         for item in self.items:
             if item.id == item_id:
@@ -33,14 +33,14 @@ class Conversation:
         """Whether an item went for room. The client may not have heard so yet, so naming it is no fault."""
         return item_id in self._dropped
 
-    def calls(self, items: Sequence[Item]) -> dict[str, CallItem]:
+    def calls(self, items: Sequence[MessageItem]) -> dict[str, CallItem]:
         """The whole calls that a result among `items` may belong to, by their ids and in order."""
         known = (*self._dropped.values(), *self.items, *items)
         return {
             each.call_id: each for each in known if isinstance(each, CallItem) and each.status == "completed"
         }
 
-    def check_call(self, result: ResultItem, before: Sequence[Item], place: str = "item") -> None:
+    def check_call(self, result: ResultItem, before: Sequence[MessageItem], place: str = "item") -> None:
         """Refuses a result unless its call is among the items `before` it, or was dropped."""
         known = (*self._dropped.values(), *before)
         calls = [each for each in known if isinstance(each, CallItem) and each.call_id == result.call_id]
@@ -56,7 +56,7 @@ class Conversation:
         """The id of the item before this place."""
         return self.items[index - 1].id if index else None
 
-    def insert(self, item: Item, index: int | None = None) -> None:
+    def insert(self, item: MessageItem, index: int | None = None) -> None:
         """Adds an item, by default at the end."""
         self.items.insert(len(self.items) if index is None else index, item)
         self._dropped.pop(item.id, None)
@@ -64,7 +64,7 @@ class Conversation:
         if item.status == "completed":
             self.finish(item)
 
-    def finish(self, item: Item) -> None:
+    def finish(self, item: MessageItem) -> None:
         """Tells the client that an item is whole."""
         self._announce("done", item)
 
@@ -76,17 +76,17 @@ class Conversation:
             turn.frames = [frame for frame in turn.frames if frame.id != item_id]
         self.items = [item for item in self.items if item.id != item_id]
         self._dropped.pop(item_id, None)
-        self._outbox.add("conversation.item.deleted", item_id=item_id)
+        self._output_queue.add("conversation.item.deleted", item_id=item_id)
 
-    def drop(self, items: Sequence[Item]) -> None:
+    def drop(self, items: Sequence[MessageItem]) -> None:
         """Forgets items to make room. A call among them can still get its result."""
         for item in items:
             self.delete(item.id)
             self._dropped[item.id] = item if isinstance(item, CallItem) else None
 
-    def _announce(self, change: str, item: Item) -> None:
+    def _announce(self, change: str, item: MessageItem) -> None:
         previous = self.id_before(self.items.index(item))
-        self._outbox.add(
+        self._output_queue.add(
             f"conversation.item.{change}",
             previous_item_id=previous,
             item=item.as_json(),

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from qwen25_omni_neuron.serving.realtime.fields import Fields, Name
 from qwen25_omni_neuron.serving.realtime.new_items import CreatedItem, NewMessage
-from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, Settings
+from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings, SessionConfig
 
 
 class ClientEvent(Fields):
@@ -29,7 +29,7 @@ class _Harmless(ClientEvent):
 class UpdateSession(ClientEvent):
     """`session.update`."""
 
-    session: Settings
+    session: SessionConfig
 
 
 class AppendAudio(_Harmless):

@@ -58,7 +58,7 @@ class Part:
 
 
 @dataclass(eq=False)
-class Item:
+class MessageItem:
     """One message."""
 
     role: str
@@ -81,7 +81,7 @@ class Item:
 
 
 @dataclass(eq=False, kw_only=True)
-class FrameItem(Item):
+class FrameItem(MessageItem):
     """A picture that came by itself, and so may be a camera's."""
 
     frame: Frame
@@ -99,7 +99,7 @@ class FrameItem(Item):
 
 
 @dataclass(eq=False, kw_only=True)
-class TurnItem(Item):
+class TurnItem(MessageItem):
     """A spoken turn. With frames, it is a video that has that sound."""
 
     role: str = "user"
@@ -114,7 +114,7 @@ class TurnItem(Item):
 
 
 @dataclass(eq=False, kw_only=True)
-class CallItem(Item):
+class CallItem(MessageItem):
     """A call of one of the client's functions."""
 
     role: str = "assistant"
@@ -137,7 +137,7 @@ class CallItem(Item):
 
 
 @dataclass(eq=False, kw_only=True)
-class ResultItem(Item):
+class ResultItem(MessageItem):
     """What a function returned."""
 
     role: str = "tool"

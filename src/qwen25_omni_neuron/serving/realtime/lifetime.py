@@ -35,7 +35,7 @@ class Lifetime:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             now = time.monotonic()
-            if self._service.state == "stopping":
+            if self._service.lifecycle.state == "stopping":
                 self._stopping_since = min(self._stopping_since, now)
             # A reply that asks a silent user whether they are there must not keep the session for ever.
             if session.is_busy and not session.state.is_user_silent:
@@ -46,9 +46,9 @@ class Lifetime:
                 if await self._ends_between_turns(draining, config.drain_seconds, is_away):
                     if record := current.get():
                         record.fail(101, "server_stopping")  # it loses nothing, so it must raise no alert
-                    self._service.check_ready()
+                    self._service.lifecycle.check_ready()
                 if draining > config.drain_seconds:
-                    self._service.check_ready()
+                    self._service.lifecycle.check_ready()
 
             age, longest = now - self._began, config.max_session_seconds
             if age > longest or await self._ends_between_turns(age, longest):

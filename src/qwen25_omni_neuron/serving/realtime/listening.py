@@ -21,7 +21,7 @@ HYSTERESIS = 0.7  # speech goes on until its chance falls to this share of the t
 WINDOWS_AT_ONCE = 32  # a long append takes turns with other sessions' sound
 
 
-class Turn(Enum):
+class TurnEvent(Enum):
     """What can happen to a turn."""
 
     STARTED = auto()
@@ -58,7 +58,7 @@ class InputBuffer:
         self._drop_before(self.end_ms - self._most_ms)
         self._forget_turn()  # detection may have been turned off in the middle of one
 
-    async def detect(self, data: bytes, detection: TurnDetection) -> AsyncIterator[Turn]:
+    async def detect(self, data: bytes, detection: TurnDetection) -> AsyncIterator[TurnEvent]:
         """Adds sound, and yields what happens in it. Take a turn that has ended before going on."""
         self._data += data
         while windows := min((self.end_ms - self._heard_ms) // WINDOW_MS, WINDOWS_AT_ONCE):
@@ -142,28 +142,28 @@ class InputBuffer:
             self._verdict.cancel()
         self._silent_from = self.pause_ms = self._verdict = None
 
-    def _between_turns(self, chance: float, detection: TurnDetection) -> Turn | None:
+    def _between_turns(self, chance: float, detection: TurnDetection) -> TurnEvent | None:
         self._drop_before(self._heard_ms - self._most_ms)
         self._speech_ms = self._speech_ms + WINDOW_MS if chance >= detection.threshold else 0
         if self._speech_ms >= ONSET_MS:
             padding = min(detection.prefix_padding_ms, self._most_ms // 2)
             self.turn_ms = max(self.start_ms, self._heard_ms - self._speech_ms - padding)
-            return Turn.STARTED
+            return TurnEvent.STARTED
         timeout = detection.idle_timeout_ms
         if timeout and not self._speech_ms and self._heard_ms - self.idle_from >= timeout:
             self.turn_ms, self.pause_ms = max(self.start_ms, self._heard_ms - timeout), self._heard_ms
-            return Turn.TIMED_OUT
+            return TurnEvent.TIMED_OUT
         return None
 
-    async def _in_a_turn(self, chance: float, detection: TurnDetection) -> Turn | None:
+    async def _in_a_turn(self, chance: float, detection: TurnDetection) -> TurnEvent | None:
         assert self.turn_ms is not None
         if self._heard_ms - self.turn_ms + WINDOW_MS > self._most_ms:
             self.pause_ms = self.pause_ms or self._heard_ms
-            return Turn.ENDED
+            return TurnEvent.ENDED
         if chance >= detection.threshold:
             paused = self.pause_ms is not None
             self._forget_pause()
-            return Turn.RESUMED if paused else None
+            return TurnEvent.RESUMED if paused else None
         if self._silent_from is None:
             if chance >= HYSTERESIS * detection.threshold:
                 return None
@@ -173,8 +173,8 @@ class InputBuffer:
         if pauses:
             self.pause_ms = self._silent_from + tail
         if silence >= await self._silence_to_end(silence, detection):
-            return Turn.ENDED
-        return Turn.PAUSED if pauses else None
+            return TurnEvent.ENDED
+        return TurnEvent.PAUSED if pauses else None
 
     async def _silence_to_end(self, silence: int, detection: TurnDetection) -> float:
         """How long the present pause must last to end the turn, as far as is known after so much of it."""

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
-from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.realtime.items import CallItem, MessageItem, Part, ResultItem
+from qwen25_omni_neuron.serving.realtime.settings import SessionConfig
 
 Messages = list[dict[str, Any]]
 
 
 def as_messages(
-    items: Sequence[Item],
+    items: Sequence[MessageItem],
     calls: Mapping[str, CallItem],
-    settings: Settings,
+    settings: SessionConfig,
     output_of: Callable[[ResultItem], str] = ResultItem.output,
 ) -> Messages:
     """`calls` has the whole calls by their ids, in order. A result of any other is left out.
@@ -21,7 +21,7 @@ def as_messages(
     The prompt has no ids, so only their order pairs results with calls. Each call therefore moves to just
     before its result, however late that came.
     """
-    instructions = Item("system", [Part("input_text", settings.instructions)])
+    instructions = MessageItem("system", [Part("input_text", settings.instructions)])
     ordered = [*items, instructions] if settings.instructs_last else [instructions, *items]
     answered = {item.call_id for item in items if isinstance(item, ResultItem)}
     messages: Messages = []

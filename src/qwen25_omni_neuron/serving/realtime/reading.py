@@ -16,7 +16,7 @@ from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.fields import MAX_CHARACTERS
 from qwen25_omni_neuron.serving.realtime.formats import Format, from_base64
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, MessageItem, Part, ResultItem
 from qwen25_omni_neuron.serving.realtime.new_items import NewCall, NewMessage, NewPart, NewResult
 from qwen25_omni_neuron.serving.service import Service
 
@@ -38,7 +38,7 @@ def longest_clip_ms(service: Service) -> int:
 
 async def read_item(
     service: Service, new: NewMessage | NewCall | NewResult, form: Format, place: str = "item"
-) -> Item:
+) -> MessageItem:
     """Makes the item that the client has sent at this `place` of an event, and reads its media."""
     item_id = new.id or new_id("item")
     if isinstance(new, NewCall):
@@ -47,7 +47,7 @@ async def read_item(
     if isinstance(new, NewResult):
         text, length = new.output[:MAX_CHARACTERS], len(new.output)
         return ResultItem(id=item_id, call_id=new.call_id, text=text, length=length)
-    item, ignored, types = Item(new.role, [], item_id), [], PART_TYPES[new.role]
+    item, ignored, types = MessageItem(new.role, [], item_id), [], PART_TYPES[new.role]
     for index, part in enumerate(new.content):
         path = f"{place}.content[{index}]"
         kind = types[0] if part.type == "text" else part.type  # an older name, which pipecat sends
@@ -93,7 +93,7 @@ async def _read_image(service: Service, new: NewPart, place: str, warnings: list
     frame_pixels = min(
         pixels, (DETAILED_FRAME_TOKENS if new.detail == "high" else FRAME_TOKENS) * TOKEN_PIXELS
     )
-    still = await service.decode(items, partial(_read_still, part, frame_pixels))
+    still = await service.media.decode(items, partial(_read_still, part, frame_pixels))
     media = still.as_image()
     is_asked_for = new.detail == "low" or service.config.max_pixels
     if math.prod(still.original) > pixels and not is_asked_for:

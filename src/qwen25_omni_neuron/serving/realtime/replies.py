@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.items import CallItem, FrameItem, Item, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, FrameItem, MessageItem, ResultItem
 from qwen25_omni_neuron.serving.realtime.new_items import InputItem, ItemReference
 from qwen25_omni_neuron.serving.realtime.reading import read_item
 from qwen25_omni_neuron.serving.realtime.response import Response
@@ -123,7 +123,7 @@ class Replies:
             self.release(waiting)
             waiting.cancel(reason)
 
-    def stop_writing(self, item: Item) -> None:
+    def stop_writing(self, item: MessageItem) -> None:
         """Stops the response that makes or plays this item."""
         if self.latest and item in self.latest.output:
             self.latest.cancel()
@@ -161,8 +161,8 @@ class Replies:
             message = "A response is already in progress. Wait for response.done, or cancel it."
             raise HttpError(400, "conversation_already_has_active_response", message)
 
-    async def _read_input(self, given: list[InputItem], warnings: list[str]) -> list[Item]:
-        state, items = self._state, list[Item]()
+    async def _read_input(self, given: list[InputItem], warnings: list[str]) -> list[MessageItem]:
+        state, items = self._state, list[MessageItem]()
         for index, new in enumerate(given):
             place = f"response.input[{index}]"
             if isinstance(new, ItemReference):

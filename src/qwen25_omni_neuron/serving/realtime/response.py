@@ -16,7 +16,7 @@ from qwen25_omni_neuron.serving.http.recorder import report
 from qwen25_omni_neuron.serving.http.records import CLIENT_LEFT, current, part_of_session
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.formats import SpeechEncoder
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, MessageItem, Part, ResultItem
 from qwen25_omni_neuron.serving.realtime.messages import Messages
 from qwen25_omni_neuron.serving.realtime.settings import ResponseSettings
 from qwen25_omni_neuron.serving.realtime.state import SessionState
@@ -31,17 +31,17 @@ class Response:
     def __init__(self, state: SessionState, changes: ResponseSettings = _NO_CHANGES) -> None:
         """`changes` is what the client set for this response alone. Refuses any that cannot be served."""
         self.id, self.is_out_of_band = new_id("resp"), changes.is_out_of_band
-        self.input: list[Item] | None = None  # what it answers in place of the conversation
-        self.output: list[Item] = []  # the items that the client knows of
+        self.input: list[MessageItem] | None = None  # what it answers in place of the conversation
+        self.output: list[MessageItem] = []  # the items that the client knows of
         self.warnings = ignored_warnings(changes.ignored())
         self.is_active = False  # the client has been told of its start, and not yet of its end
         self.has_failed = False
         self.has_begun = asyncio.Event()  # its first sound or written word has gone, or it has ended
         self.plays_until = -math.inf  # on the clock, if the client plays its sound as it comes
         self.task: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # `start` replaces it
-        self._state, self._outbox, self._conversation = state, state.outbox, state.conversation
+        self._state, self._output_queue, self._conversation = state, state.output_queue, state.conversation
         self._changes = changes.model_copy(update={"input": None})
-        self._message = Item("assistant", [], status="in_progress")
+        self._message = MessageItem("assistant", [], status="in_progress")
         self._calls: dict[int, CallItem] = {}
         self._earlier: set[str] = set()  # the ids of the items that its next one must follow
         self._bytes_sent, self._released = 0, asyncio.Event()
@@ -79,7 +79,7 @@ class Response:
         self._released.set()
         self.task.add_done_callback(lambda _: report(self._record, self._state.service.metrics))
         self.is_active, self._earlier = True, {item.id for item in self._conversation.items}
-        self._outbox.add("response.created", response=self._as_json("in_progress", output=[]))
+        self._output_queue.add("response.created", response=self._as_json("in_progress", output=[]))
         if not self.settings.tools:  # otherwise it may hold only calls
             self._open_message()
 
@@ -130,7 +130,7 @@ class Response:
                 self._add_text(event.text)
             elif isinstance(event, AudioChunk):
                 self._add_sound(encoder.push(event.audio))
-            await self._outbox.sent()
+            await self._output_queue.sent()
 
     def _complete(self, reply: Reply) -> None:
         self._record.status = 200
@@ -162,11 +162,11 @@ class Response:
             output=[item.as_json() for item in self.output],
             usage=usage and _usage_as_json(usage),
         )
-        self._outbox.add(
+        self._output_queue.add(
             "response.done", response=response, **warnings_field([*dict.fromkeys(self.warnings)])
         )
 
-    def _open(self, item: Item) -> None:
+    def _open(self, item: MessageItem) -> None:
         """Adds an item to the conversation, before any that the user has added since the release."""
         self.output.append(item)
         self._add_item_event("added", item)
@@ -177,7 +177,7 @@ class Response:
             )
             self._earlier.add(item.id)
 
-    def _close(self, item: Item, status: str) -> None:
+    def _close(self, item: MessageItem, status: str) -> None:
         item.status = status
         if not self.is_out_of_band:
             self._conversation.finish(item)
@@ -231,8 +231,8 @@ class Response:
     def _add(self, kind: str, **fields: Any) -> None:
         self._add_about(self._message, kind, content_index=0, **fields)
 
-    def _add_about(self, item: Item, kind: str, **fields: Any) -> None:
-        self._outbox.add(
+    def _add_about(self, item: MessageItem, kind: str, **fields: Any) -> None:
+        self._output_queue.add(
             kind, response_id=self.id, item_id=item.id, output_index=self.output.index(item), **fields
         )
 
@@ -240,9 +240,9 @@ class Response:
         part = {"type": self._part.type.removeprefix("output_"), self._text_field: self._part.text}
         self._add(f"response.content_part.{change}", part=part)
 
-    def _add_item_event(self, change: str, item: Item) -> None:
+    def _add_item_event(self, change: str, item: MessageItem) -> None:
         kind, index = f"response.output_item.{change}", self.output.index(item)
-        self._outbox.add(kind, response_id=self.id, output_index=index, item=item.as_json())
+        self._output_queue.add(kind, response_id=self.id, output_index=index, item=item.as_json())
 
     def _as_json(self, status: str, **fields: Any) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.errors import OmniError
 from qwen25_omni_neuron.serving.http.errors import HttpError
 from qwen25_omni_neuron.serving.http.websockets import CLOSED, accept, close_with_error
 from qwen25_omni_neuron.serving.realtime.lifetime import Lifetime
-from qwen25_omni_neuron.serving.realtime.outbox import Outbox
+from qwen25_omni_neuron.serving.realtime.output_queue import OutputQueue
 from qwen25_omni_neuron.serving.realtime.session import Session
 from qwen25_omni_neuron.serving.service import Service
 
@@ -33,7 +33,7 @@ class RealtimeRoute:
 
     async def _admit_and_run(self, websocket: WebSocket) -> None:
         service = self._service
-        service.check_ready()
+        service.lifecycle.check_ready()
         service.check_model(websocket.query_params.get("model") or None)
         if self._open >= (limit := service.config.max_sessions):
             message = f"This server has its limit of {limit} session(s) open. Try again shortly."
@@ -51,15 +51,15 @@ class RealtimeRoute:
 
 class _Connection:
     def __init__(self, service: Service, websocket: WebSocket) -> None:
-        self._service, self._websocket, self._outbox = service, websocket, Outbox()
+        self._service, self._websocket, self._output_queue = service, websocket, OutputQueue()
         self._session = Session(
-            service, self._outbox, websocket.query_params.get("intent") == "transcription"
+            service, self._output_queue, websocket.query_params.get("intent") == "transcription"
         )
         self._lifetime = Lifetime(service, self._session)
 
     async def run(self) -> None:
         """Returns when the client has gone, and raises any other ending. The session is closed first."""
-        watching = self._service.unless_aborted(self._lifetime.watch())
+        watching = self._service.lifecycle.unless_aborted(self._lifetime.watch())
         writing, *others = map(asyncio.ensure_future, (self._write(), self._read(), watching))
         error = None
         try:
@@ -77,7 +77,7 @@ class _Connection:
         """If the server ends the session, the client first gets all its events."""
         await _cancel(others)
         await self._session.close(error)
-        tasks = [writing, asyncio.ensure_future(self._outbox.sent())]
+        tasks = [writing, asyncio.ensure_future(self._output_queue.sent())]
         if error:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await _cancel(tasks)
@@ -86,26 +86,26 @@ class _Connection:
         while (message := await self._websocket.receive())["type"] != "websocket.disconnect":
             self._lifetime.heard_at = math.inf  # however long this takes
             await self._handle(message.get("text"))
-            await self._outbox.sent()  # so a client that does not read cannot pile up answers
+            await self._output_queue.sent()  # so a client that does not read cannot pile up answers
             await self._session.transcriber.until_room()
             self._lifetime.heard_at = time.monotonic()
 
     async def _handle(self, text: str | None) -> None:
         limit = self._service.config.max_body_mib
         if text is None:
-            self._outbox.add_error(
+            self._output_queue.add_error(
                 HttpError(400, "invalid_event", "Send each event as JSON in a text message.")
             )
         elif len(text) > limit << 20:
             message = f"The event is over this server's {limit} MiB. Send smaller media."
-            self._outbox.add_error(HttpError(413, "event_too_large", message))
+            self._output_queue.add_error(HttpError(413, "event_too_large", message))
         else:
             await self._session.handle(text)
 
     async def _write(self) -> None:
         """Returns if the client has gone, or has stopped reading."""
         with suppress(TimeoutError, *CLOSED):
-            async for message in self._outbox.messages():
+            async for message in self._output_queue.messages():
                 async with asyncio.timeout(self._service.config.stall_seconds):
                     await self._websocket.send_text(message)
 

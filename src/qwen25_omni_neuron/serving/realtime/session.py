@@ -12,11 +12,11 @@ from qwen25_omni_neuron.serving.http.json_parsing import parse_json
 from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime import events
 from qwen25_omni_neuron.serving.realtime.formats import from_base64
-from qwen25_omni_neuron.serving.realtime.items import Item, ResultItem
-from qwen25_omni_neuron.serving.realtime.outbox import Outbox
+from qwen25_omni_neuron.serving.realtime.items import MessageItem, ResultItem
+from qwen25_omni_neuron.serving.realtime.output_queue import OutputQueue
 from qwen25_omni_neuron.serving.realtime.reading import read_item
 from qwen25_omni_neuron.serving.realtime.replies import Replies
-from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.realtime.settings import SessionConfig
 from qwen25_omni_neuron.serving.realtime.state import SessionState
 from qwen25_omni_neuron.serving.realtime.turn_taking import TurnTaker
 from qwen25_omni_neuron.serving.service import Service
@@ -29,12 +29,12 @@ _UNATTENDED = object()  # a handler's word that its event does not show that any
 class Session:
     """All the state of one connection."""
 
-    def __init__(self, service: Service, outbox: Outbox, only_transcribes: bool) -> None:
-        settings = Settings(
+    def __init__(self, service: Service, output_queue: OutputQueue, only_transcribes: bool) -> None:
+        settings = SessionConfig(
             type="transcription" if only_transcribes else "realtime",
             output_modalities=["audio" if service.info.voices else "text"],
         )
-        self.state, self._outbox = SessionState(service, outbox, settings), outbox
+        self.state, self._output_queue = SessionState(service, output_queue, settings), output_queue
         self._names: dict[str, Any] = {"id": new_id("sess"), "model": service.model_name}
         if math.isfinite(longest := service.config.max_session_seconds):
             self._names["expires_at"] = int(time.time() + longest)
@@ -77,7 +77,7 @@ class Session:
                 if await handler(event) is _UNATTENDED:
                     self.state.active_at = active_at
         except Exception as error:
-            self._outbox.add_error(error, event_id)
+            self._output_queue.add_error(error, event_id)
         if self.state.active_at == math.inf:
             self.state.note_activity()
 
@@ -90,7 +90,7 @@ class Session:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _announce(self, kind: str, **fields: Any) -> None:
-        self._outbox.add(kind, session=self._names | self.state.settings.as_json(), **fields)
+        self._output_queue.add(kind, session=self._names | self.state.settings.as_json(), **fields)
 
     async def _update(self, event: events.UpdateSession) -> None:
         state, service = self.state, self.state.service
@@ -119,7 +119,7 @@ class Session:
 
     async def _clear(self, _: events.ClientEvent) -> None:
         self.turns.clear()
-        self._outbox.add("input_audio_buffer.cleared")
+        self._output_queue.add("input_audio_buffer.cleared")
 
     # Items
 
@@ -135,7 +135,7 @@ class Session:
             item = picture
             self.turns.discard_early_start()
 
-        def with_item() -> list[Item]:  # a response can add items meanwhile
+        def with_item() -> list[MessageItem]:  # a response can add items meanwhile
             index = self._place_after(event.previous_item_id)
             return [*conversation.items[:index], item, *conversation.items[index:]]
 
@@ -159,10 +159,10 @@ class Session:
             return 0
         return 1 + conversation.items.index(conversation.find(item_id, "create", "previous_item_id"))
 
-    def _system_items(self) -> list[Item]:
+    def _system_items(self) -> list[MessageItem]:
         return [item for item in self.state.conversation.items if item.role == "system"]
 
-    async def _shorten_results(self, new: ResultItem, items: list[Item]) -> None:
+    async def _shorten_results(self, new: ResultItem, items: list[MessageItem]) -> None:
         results, most = await asyncio.to_thread(self.state.window(items).shortening, new)
         for result in results:
             result.text = result.text[:most]
@@ -175,7 +175,7 @@ class Session:
 
     async def _retrieve_item(self, event: events.RetrieveItem) -> None:
         item = self.state.conversation.find(event.item_id, "retrieve")
-        self._outbox.add("conversation.item.retrieved", item=item.as_json(with_sound=True))
+        self._output_queue.add("conversation.item.retrieved", item=item.as_json(with_sound=True))
 
     async def _truncate_item(self, event: events.TruncateItem) -> None:
         if not self.state.conversation.was_dropped(event.item_id):
@@ -188,7 +188,7 @@ class Session:
                 raise HttpError(400, "invalid_value", message, "audio_end_ms")
             self.replies.stop_writing(item)
             part.cut(event.audio_end_ms)
-        self._outbox.add("conversation.item.truncated", **event.model_dump())
+        self._output_queue.add("conversation.item.truncated", **event.model_dump())
 
     async def _delete_item(self, event: events.DeleteItem) -> None:
         conversation = self.state.conversation

@@ -114,7 +114,7 @@ class ResponseSettings(_ReplySettings):
         return ignored_fields(asks, "response")
 
 
-class Settings(_ReplySettings):
+class SessionConfig(_ReplySettings):
     """A session's settings. A copy is made for each change, so a running response keeps its own."""
 
     IGNORED: ClassVar = {"id", "object", "expires_at"}

@@ -5,19 +5,19 @@ import time
 from collections.abc import Sequence
 
 from qwen25_omni_neuron.serving.realtime.conversation import Conversation
-from qwen25_omni_neuron.serving.realtime.items import Item
-from qwen25_omni_neuron.serving.realtime.outbox import Outbox
-from qwen25_omni_neuron.serving.realtime.settings import Settings
-from qwen25_omni_neuron.serving.realtime.window import Fit, Window
+from qwen25_omni_neuron.serving.realtime.items import MessageItem
+from qwen25_omni_neuron.serving.realtime.output_queue import OutputQueue
+from qwen25_omni_neuron.serving.realtime.settings import SessionConfig
+from qwen25_omni_neuron.serving.realtime.window import ContextWindow, Fit
 from qwen25_omni_neuron.serving.service import Service
 
 
 class SessionState:
     """A session's settings and history, and its ways to the engine and to the client."""
 
-    def __init__(self, service: Service, outbox: Outbox, settings: Settings) -> None:
-        self.service, self.outbox, self.settings = service, outbox, settings
-        self.conversation = Conversation(outbox)
+    def __init__(self, service: Service, output_queue: OutputQueue, settings: SessionConfig) -> None:
+        self.service, self.output_queue, self.settings = service, output_queue, settings
+        self.conversation = Conversation(output_queue)
         self.lock = asyncio.Lock()  # held while an event is handled, or a response is started
         self.note_activity()
 
@@ -26,10 +26,10 @@ class SessionState:
         self.active_at = time.monotonic()
         self.is_user_silent = False  # `idle_timeout_ms` has passed since then
 
-    def window(self, items: Sequence[Item], settings: Settings | None = None) -> Window:
+    def window(self, items: Sequence[MessageItem], settings: SessionConfig | None = None) -> ContextWindow:
         """These items in the model's context, by default under the session's settings."""
-        return Window(self.service, settings or self.settings, items, self.conversation.calls(items))
+        return ContextWindow(self.service, settings or self.settings, items, self.conversation.calls(items))
 
-    async def fit(self, items: Sequence[Item], settings: Settings | None = None) -> Fit:
+    async def fit(self, items: Sequence[MessageItem], settings: SessionConfig | None = None) -> Fit:
         """Works out which of the oldest `items` must go. It changes nothing, so it can look ahead."""
         return await asyncio.to_thread(self.window(items, settings).fit)

@@ -16,7 +16,7 @@ from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.recorder import report
 from qwen25_omni_neuron.serving.http.records import current, part_of_session
 from qwen25_omni_neuron.serving.realtime.audio_settings import Transcription
-from qwen25_omni_neuron.serving.realtime.items import Item, Part
+from qwen25_omni_neuron.serving.realtime.items import MessageItem, Part
 from qwen25_omni_neuron.serving.realtime.reading import MAX_CLIP_MS
 from qwen25_omni_neuron.serving.realtime.state import SessionState
 from qwen25_omni_neuron.serving.transcription.run import transcribe_pieces
@@ -59,7 +59,7 @@ class Transcriber:
         """Whether any transcript is still to come."""
         return bool(self._jobs)
 
-    def add(self, item: Item) -> None:
+    def add(self, item: MessageItem) -> None:
         """Has the item's sound transcribed, if the session asks for that."""
         if not (settings := self._state.settings.transcription):
             return
@@ -94,7 +94,9 @@ class Transcriber:
     def fail(self, item_id: str, error: Exception) -> None:
         """Tells the client that a turn which was never added gets no transcript. Call `stop` first."""
         if self._state.settings.transcription:
-            self._state.outbox.add(f"{EVENT}.failed", item_id=item_id, content_index=0, **_failure(error)[1])
+            self._state.output_queue.add(
+                f"{EVENT}.failed", item_id=item_id, content_index=0, **_failure(error)[1]
+            )
 
     async def _run(self, job: _Job, settings: Transcription) -> None:
         def on_text(text: str) -> None:
@@ -119,13 +121,13 @@ class Transcriber:
     def _send(self) -> None:
         """Sends what the oldest transcript has, and the next one's if that has ended."""
         while self._jobs:
-            job, outbox = self._jobs[0], self._state.outbox
+            job, output_queue = self._jobs[0], self._state.output_queue
             if job.unsent:
-                outbox.add(f"{EVENT}.delta", **job.place, delta=job.unsent)
+                output_queue.add(f"{EVENT}.delta", **job.place, delta=job.unsent)
                 job.unsent = ""
             if not job.ending:
                 return
-            outbox.add(f"{EVENT}.{job.ending[0]}", **job.place, **job.ending[1])
+            output_queue.add(f"{EVENT}.{job.ending[0]}", **job.place, **job.ending[1])
             self._jobs.popleft()
 
     async def _transcribe(

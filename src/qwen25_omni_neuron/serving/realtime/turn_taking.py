@@ -15,8 +15,8 @@ from qwen25_omni_neuron.serving.http.websockets import new_id
 from qwen25_omni_neuron.serving.realtime.audio_settings import TurnDetection
 from qwen25_omni_neuron.serving.realtime.camera import Camera
 from qwen25_omni_neuron.serving.realtime.formats import Format
-from qwen25_omni_neuron.serving.realtime.items import FrameItem, Item, TurnItem
-from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, Turn
+from qwen25_omni_neuron.serving.realtime.items import FrameItem, MessageItem, TurnItem
+from qwen25_omni_neuron.serving.realtime.listening import InputBuffer, TurnEvent
 from qwen25_omni_neuron.serving.realtime.prefill import Prefiller
 from qwen25_omni_neuron.serving.realtime.reading import AUDIO_TOKEN_MS, longest_clip_ms, read_sound
 from qwen25_omni_neuron.serving.realtime.replies import Replies
@@ -68,20 +68,20 @@ class TurnTaker:
             return self._prefill()
         self._time_silence()
         async for change in self._buffer.detect(data, detection):
-            if change is Turn.STARTED:
+            if change is TurnEvent.STARTED:
                 self._turn_started(detection)
-            elif change is Turn.PAUSED:
+            elif change is TurnEvent.PAUSED:
                 await self._start_early(detection)
-            elif change is Turn.RESUMED:
+            elif change is TurnEvent.RESUMED:
                 self.discard_early_start()
             else:
-                await self._turn_ended(detection, timed_out=change is Turn.TIMED_OUT)
+                await self._turn_ended(detection, timed_out=change is TurnEvent.TIMED_OUT)
                 self._time_silence()
         if self._is_in_a_turn:
             self._state.note_activity()
         self._prefill()
 
-    def add_picture(self, item: Item) -> Item | None:
+    def add_picture(self, item: MessageItem) -> MessageItem | None:
         """Takes a picture that came by itself. Returns its item, unless it is a camera's, and so is added."""
         if not (frame := item.parts[0].frame):
             return item
@@ -110,7 +110,9 @@ class TurnTaker:
             )
         fit = await self._fit(turn)
         if self._is_in_a_turn:
-            self._state.outbox.add(f"{EVENT}.speech_stopped", audio_end_ms=buffer.end_ms, item_id=turn.id)
+            self._state.output_queue.add(
+                f"{EVENT}.speech_stopped", audio_end_ms=buffer.end_ms, item_id=turn.id
+            )
         self._add(turn, fit)
         buffer.take_all()
         self.item_id, self._follows_detection = new_id("item"), False
@@ -179,7 +181,7 @@ class TurnTaker:
 
     def _turn_started(self, detection: TurnDetection) -> None:
         start = self._buffer.turn_ms
-        self._state.outbox.add(f"{EVENT}.speech_started", audio_start_ms=start, item_id=self.item_id)
+        self._state.output_queue.add(f"{EVENT}.speech_started", audio_start_ms=start, item_id=self.item_id)
         if detection.interrupt_response:
             self._replies.interrupt("turn_detected")
 
@@ -190,18 +192,18 @@ class TurnTaker:
                 self._early = _EarlyStart(turn, fit, self._replies.prepare(fit))
 
     async def _turn_ended(self, detection: TurnDetection, timed_out: bool) -> None:
-        buffer, outbox = self._buffer, self._state.outbox
+        buffer, output_queue = self._buffer, self._state.output_queue
         end = {"audio_end_ms": buffer.pause_ms, "item_id": self.item_id}
         if timed_out:
             self._state.is_user_silent = True
-            outbox.add(f"{EVENT}.timeout_triggered", audio_start_ms=buffer.turn_ms, **end)
+            output_queue.add(f"{EVENT}.timeout_triggered", audio_start_ms=buffer.turn_ms, **end)
         else:
             self._state.note_activity()
-            outbox.add(f"{EVENT}.speech_stopped", **end)
+            output_queue.add(f"{EVENT}.speech_stopped", **end)
         try:
             await self._commit_detected(detection)
         except OmniError as error:  # the rest of the sound must still be heard
-            outbox.add_error(error)
+            output_queue.add_error(error)
         finally:
             buffer.take_detected()
             self.item_id, self._follows_detection = new_id("item"), True
@@ -267,7 +269,7 @@ class TurnTaker:
         self._camera.give(turn)
         conversation.drop(fit.dropped)
         previous = conversation.id_before(len(conversation.items))
-        self._state.outbox.add(f"{EVENT}.committed", item_id=turn.id, previous_item_id=previous)
+        self._state.output_queue.add(f"{EVENT}.committed", item_id=turn.id, previous_item_id=previous)
         conversation.insert(turn)
         self._transcriber.add(turn)
 

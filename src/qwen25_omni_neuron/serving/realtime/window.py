@@ -9,9 +9,9 @@ from typing import Any, TypeGuard
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.inputs.prompt.builder import REPLY_TOKENS
 from qwen25_omni_neuron.serving.http.errors import HttpError
-from qwen25_omni_neuron.serving.realtime.items import CallItem, FrameItem, Item, ResultItem, TurnItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, FrameItem, MessageItem, ResultItem, TurnItem
 from qwen25_omni_neuron.serving.realtime.messages import Messages, as_messages
-from qwen25_omni_neuron.serving.realtime.settings import MAX_ITEMS, Retention, Settings
+from qwen25_omni_neuron.serving.realtime.settings import MAX_ITEMS, Retention, SessionConfig
 from qwen25_omni_neuron.serving.service import Service
 
 # Results are shortened to keep their question, but only if that leaves them this share of the room.
@@ -22,12 +22,12 @@ LEAST_RESULT_SHARE = 0.25
 class Fit:
     """A history that leaves room for a reply."""
 
-    dropped: list[Item]
+    dropped: list[MessageItem]
     messages: Messages
     tokens: int
 
 
-class Window:
+class ContextWindow:
     """Some items under some settings. A `start` is the place of the first turn that is kept.
 
     System items and a reply that is being made always stay. A camera's old frames go first, all at once,
@@ -35,7 +35,11 @@ class Window:
     """
 
     def __init__(
-        self, service: Service, settings: Settings, items: Sequence[Item], calls: Mapping[str, CallItem]
+        self,
+        service: Service,
+        settings: SessionConfig,
+        items: Sequence[MessageItem],
+        calls: Mapping[str, CallItem],
     ) -> None:
         """`calls` has every call that a result may belong to, by its id."""
         self._service, self._settings, self._calls = service, settings, calls
@@ -72,7 +76,7 @@ class Window:
         """Even the newest still gives way, where it leaves no room for the newest item."""
         stills = list(filter(_is_camera_still, self._whole))
         others = [item for item in self._whole if item not in stills]
-        fit = Window(self._service, self._settings, others, self._calls).fit()
+        fit = ContextWindow(self._service, self._settings, others, self._calls).fit()
         return replace(fit, dropped=[*stills, *fit.dropped])
 
     def excess(self) -> float:
@@ -145,12 +149,12 @@ class Window:
         called = next(calls, first)
         return [max((at for at in range(called) if turns[at].role == "user"), default=called), first]
 
-    def _kept(self, start: int) -> list[Item]:
+    def _kept(self, start: int) -> list[MessageItem]:
         dropped = set(self._turns[:start])
         kept = (item for item in self._items if item not in dropped)
         return [replace(item, frames=[]) if self._loses_its_frames(item) else item for item in kept]
 
-    def _loses_its_frames(self, item: Item) -> TypeGuard[TurnItem]:
+    def _loses_its_frames(self, item: MessageItem) -> TypeGuard[TurnItem]:
         return isinstance(item, TurnItem) and bool(item.frames) and item.frames[0] in self._old_frames
 
     def _fits(self, start: int, tokens: float) -> bool:
@@ -172,7 +176,9 @@ class Window:
     def _tokens(self, start: int, output_of: Callable[[ResultItem], str] = ResultItem.output) -> float:
         return self._count(self._kept(start), output_of)
 
-    def _count(self, items: list[Item], output_of: Callable[[ResultItem], str] = ResultItem.output) -> float:
+    def _count(
+        self, items: list[MessageItem], output_of: Callable[[ResultItem], str] = ResultItem.output
+    ) -> float:
         settings, prompts = self._settings, self._service.omni.engine.model.prompts
         messages: Any = as_messages(items, self._calls, settings, output_of)
         options = self._service.options(exact_prompt=settings.exact_prompt)
@@ -185,11 +191,11 @@ class Window:
             return math.inf
 
 
-def _is_camera_still(item: Item) -> bool:
+def _is_camera_still(item: MessageItem) -> bool:
     return isinstance(item, FrameItem) and item.is_from_camera
 
 
-def _old_frames(items: list[Item]) -> list[Item]:
+def _old_frames(items: list[MessageItem]) -> list[MessageItem]:
     """A camera's frames, but for those of the newest question, and the still that shows the scene now."""
     frames = {item: [item] if _is_camera_still(item) else getattr(item, "frames", []) for item in items}
     filmed = [item for item in items if frames[item]]

@@ -92,13 +92,13 @@ class Replica:
 
     async def stop(self) -> None:
         """Refuses new work, and starts the drain of its sessions, which Ray would cut in mid-turn."""
-        self._service.state = "stopping"
+        self._service.lifecycle.state = "stopping"
 
     async def check_health(self) -> None:
         """Ray calls it every few seconds, and replaces a replica where it raises."""
         if problem := self._service.check_engine():
             raise EngineError(f"The engine has stopped: {problem}")
-        if problem := self._service.media_workers.problem:
+        if problem := self._service.media.workers.problem:
             raise EngineError(problem)
         self._shared.report.remote(self._name, generate_latest(self._service.metrics.registry).decode())
 

@@ -18,7 +18,7 @@ _USED = {
 }
 
 
-class Conversation:
+class InputMessages:
     """The chat messages for `instructions` and `input`. Their content is checked later, as chat's is."""
 
     def __init__(self, instructions: str | None, items: str | list[Json]) -> None:

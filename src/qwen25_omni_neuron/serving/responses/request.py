@@ -21,7 +21,7 @@ from qwen25_omni_neuron.serving.http.bodies import (
     option_fields,
 )
 from qwen25_omni_neuron.serving.http.errors import HttpError, unsupported
-from qwen25_omni_neuron.serving.responses.input import Conversation, Json
+from qwen25_omni_neuron.serving.responses.input import InputMessages, Json
 from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import brief, check_choice
 
@@ -149,7 +149,7 @@ async def parse_responses(raw: Any, service: Service) -> ResponsesRequest:
     text = body.text or _Text()
     check_neutral("text.verbosity", text.verbosity, ["medium"])
     check_neutral("reasoning.effort", body.reasoning and body.reasoning.effort, ["none"])
-    conversation = await asyncio.to_thread(Conversation, body.instructions, body.input)
+    conversation = await asyncio.to_thread(InputMessages, body.instructions, body.input)
     text_format = (text.format or _Format.model_validate({"type": "text"})).as_json()
     chat_body = {name: raw.get(name) for name in (*_SAME_NAME, "model", "stream", "mm_processor_kwargs")} | {
         "messages": conversation.messages,

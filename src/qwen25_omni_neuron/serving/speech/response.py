@@ -52,7 +52,7 @@ def _options(service: Service, body: SpeechBody) -> Options:
 async def _parts(
     service: Service, body: SpeechBody, options: Options, is_plain_stream: bool = False
 ) -> Parts:
-    """Yields the file's bytes, and last the reply. A plain stream fails if a passage had no sound."""
+    """Yields the file's bytes, and last the reply. A plain stream fails if words were lost."""
     tempo, encoder = Tempo(body.speed or 1), FileEncoder(body.audio_format)
 
     def encode(samples: Samples) -> bytes:
@@ -67,7 +67,7 @@ async def _parts(
     if is_plain_stream:
         for warning in event.warnings:  # the headers have gone, and a file has no place for them
             log.warning("%s", warning)
-        check_all_spoken(event.warnings)
+        check_all_spoken(event, options.max_speech_tokens)
     if data := encoder.push(tempo.finish()) + encoder.finish():
         yield data
     yield event

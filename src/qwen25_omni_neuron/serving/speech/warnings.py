@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
-from qwen25_omni_neuron.engine.outputs import NO_SOUND
+from qwen25_omni_neuron.engine.outputs import NO_SOUND, Reply
 from qwen25_omni_neuron.inputs.script.passages import LEAST_SECONDS
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say, split_text
 from qwen25_omni_neuron.serving.http.errors import HttpError
@@ -35,8 +35,10 @@ def warning_header(warnings: Sequence[str]) -> dict[str, str]:
     return {"X-Warning": quote(" ".join(warnings), _UNESCAPED, errors="replace")} if warnings else {}
 
 
-def check_all_spoken(warnings: Sequence[str]) -> None:
-    """Raises an error if a reply's warnings say that a passage had no sound."""
-    for warning in warnings:
+def check_all_spoken(reply: Reply, max_speech_tokens: int | None) -> None:
+    """Raises an error if a passage had no sound, or was cut although the caller had set no limit."""
+    for warning in reply.warnings:
         if warning.startswith(NO_SOUND):
             raise HttpError(500, "speech_incomplete", f"{warning} Try again, or with another seed.")
+    if max_speech_tokens is None and reply.speech_finish_reason == "length":
+        raise HttpError(500, "speech_incomplete", " ".join(reply.warnings))

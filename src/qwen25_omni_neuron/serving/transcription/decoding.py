@@ -15,7 +15,7 @@ from typing import IO
 from qwen25_omni_neuron.api.lanes import POLL_SECONDS
 from qwen25_omni_neuron.inputs import limits
 from qwen25_omni_neuron.inputs.access import Access
-from qwen25_omni_neuron.inputs.messages.parsing import Item
+from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.prompt.builder import PromptBuilder
 from qwen25_omni_neuron.inputs.sources.opening import using_tmpdir
 from qwen25_omni_neuron.serving.media_workers.worker import renew_time
@@ -49,9 +49,9 @@ class Decoding:
 @asynccontextmanager
 async def decoding(service: Service, source: bytes | str, task: Task) -> AsyncIterator[Decoding]:
     """Yields once there is a first piece, or none to come. The block's end stops the job."""
-    item = Item("audio", source, {}, "`file`", service.access)
+    item = MediaItem("audio", source, {}, "`file`", service.access)
     with ExitStack() as stack:
-        with service.preparing():
+        with service.admission.preparing():
             with using_tmpdir():
                 folder = TemporaryDirectory(prefix="qwen25-omni-")
                 stack.callback(folder.cleanup)
@@ -60,7 +60,7 @@ async def decoding(service: Service, source: bytes | str, task: Task) -> AsyncIt
                 )
             work = partial(_decode, item, task, Path(folder.name))
             allowances = math.ceil(limits.MAX_SECONDS / ALLOWANCE_SECONDS)
-            job = asyncio.ensure_future(service.decode([item], work, allowances))
+            job = asyncio.ensure_future(service.media.decode([item], work, allowances))
             stack.callback(job.cancel)
             job.add_done_callback(lambda _: folder.cleanup())  # so that a kill leaves nothing behind
             found = Decoding(job, samples, listed)
@@ -69,7 +69,7 @@ async def decoding(service: Service, source: bytes | str, task: Task) -> AsyncIt
         yield found
 
 
-def _decode(item: Item, task: Task, folder: Path, access: Access, builder: PromptBuilder) -> Recording:
+def _decode(item: MediaItem, task: Task, folder: Path, access: Access, builder: PromptBuilder) -> Recording:
     """A job that is stopped and run again writes the same bytes in the same places, so no reader notices."""
     with ExitStack() as stack:
         with using_tmpdir():

@@ -62,7 +62,7 @@ def test_an_error_clears_when_the_server_is_ready_again(page, server, monkeypatc
     page.clock.install()
     alert = page.get_by_role("alert")
     with monkeypatch.context() as patch:
-        patch.setattr(server.service, "state", "loading")
+        patch.setattr(server.service.lifecycle, "state", "loading")
         say(page, "Hello")
         expect(alert).to_contain_text("still loading")
     page.clock.fast_forward(RETRY_MS)

@@ -80,6 +80,12 @@ def test_tabs_share_nothing_and_a_closed_tabs_files_go_after_a_day(page, server,
     expect(other.locator(".turn")).to_have_text(["Other", "Yes"])
 
 
+def test_stored_files_cannot_be_read_without_their_tab(page, tmp_path):
+    attach(page, write_wav(tmp_path / "private.wav"))
+    (stored,) = stored_files(page, "private.wav")
+    assert len(stored) > 16000 and "WAVEfmt" not in stored and "private" not in stored
+
+
 def test_storage_that_is_full_or_turned_off_is_reported_and_so_is_what_was_lost(page, tmp_path):
     notices = page.locator("#notices")
     page.evaluate(FULL)

@@ -75,7 +75,7 @@ def test_another_model_is_refused(server):
 
 @pytest.mark.parametrize("state", ["loading", "stopping", "failed"])
 def test_a_server_that_is_not_ready_says_why(server, monkeypatch, state):
-    monkeypatch.setattr(server.service, "state", state)
+    monkeypatch.setattr(server.service.lifecycle, "state", state)
     with dial(server) as connection:
         assert ending(connection) == (f"server_{state}", 1013)
 

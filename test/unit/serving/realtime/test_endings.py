@@ -45,7 +45,7 @@ def close(server, monkeypatch):
         limit = config.drain_seconds if code == "server_stopping" else config.max_session_seconds
         monkeypatch.setattr(lifetime, "_is_closing", lambda _, allowed: allowed == limit)
         if code == "server_stopping":
-            monkeypatch.setattr(server.service, "state", "stopping")
+            monkeypatch.setattr(server.service.lifecycle, "state", "stopping")
         time.sleep(20 * TICK)  # so that a session which would end too soon does
 
     return begin
@@ -78,24 +78,26 @@ def test_a_client_that_goes_quiet_in_mid_word_is_idle(server, configure):
 def test_stopping_ends_a_session_whose_client_is_away_and_another_after_its_reply(server, monkeypatch):
     with realtime_call(server) as busy, realtime_call(server) as idle:
         with held_reply(server, busy):
-            monkeypatch.setattr(server.service, "state", "stopping")
+            monkeypatch.setattr(server.service.lifecycle, "state", "stopping")
             assert ending(socket_of(idle)) == ("server_stopping", 1013)
         assert busy.until("response.done")[-1]["response"]["status"] == "incomplete"
         assert ending(socket_of(busy)) == ("server_stopping", 1013)
 
 
 def test_an_abort_ends_even_a_session_whose_engine_hangs(server, monkeypatch):
-    monkeypatch.setattr(server.service, "_aborted", None)  # so the shared server outlives the abort
+    monkeypatch.setattr(server.service.lifecycle, "_aborted", None)  # so the shared server outlives the abort
     with realtime_call(server) as call, held_reply(server, call):
-        server.loop.call_soon_threadsafe(server.service.abort, HttpError(503, "engine_failed", "It hangs."))
+        server.loop.call_soon_threadsafe(
+            server.service.lifecycle.abort, HttpError(503, "engine_failed", "It hangs.")
+        )
         assert ending(socket_of(call)) == ("engine_failed", 1013)
 
 
 def test_a_dropped_connection_frees_its_slot_and_stops_the_work(server):
     with realtime_call(server, max_output_tokens=500) as call, held_reply(server, call) as calls:
-        assert server.service.demand == 1
+        assert server.service.admission.demand == 1
         drop(socket_of(call))
-        wait_until(lambda: server.service.demand == 0 and not open_sessions(server.service))
+        wait_until(lambda: server.service.admission.demand == 0 and not open_sessions(server.service))
     assert len(calls) == 1
 
 
@@ -185,11 +187,13 @@ def test_speech_that_would_outlast_the_deadline_is_cut_and_transcribed(server, c
 
 
 def test_an_abort_fails_the_transcript_of_the_turn_that_it_cuts(server, monkeypatch):
-    monkeypatch.setattr(server.service, "_aborted", None)
+    monkeypatch.setattr(server.service.lifecycle, "_aborted", None)
     with realtime_call(server, audio=TRANSCRIBING) as call:
         call.play(spoken("Tell me about ducks."))
         (started,) = call.sync()
-        server.loop.call_soon_threadsafe(server.service.abort, HttpError(503, "server_stopping", "Now."))
+        server.loop.call_soon_threadsafe(
+            server.service.lifecycle.abort, HttpError(503, "server_stopping", "Now.")
+        )
         *_, transcript, _ = last_events(call)
     assert (transcript["item_id"], transcript["error"]["code"]) == (started["item_id"], "server_stopping")
 
@@ -198,7 +202,7 @@ def test_a_call_goes_on_through_most_of_the_drain(server, monkeypatch, configure
     monkeypatch.setattr(lifetime, "AWAY_SECONDS", 600)
     configure(drain_seconds=600)
     with realtime_call(server, **TEXT) as call:
-        monkeypatch.setattr(server.service, "state", "stopping")
+        monkeypatch.setattr(server.service.lifecycle, "state", "stopping")
         for _ in range(2):
             time.sleep(20 * TICK)
             assert call.respond()[-1]["response"]["status"] == "incomplete"
@@ -216,7 +220,7 @@ def test_at_the_deadline_all_that_is_cut_short_is_told(server, configure, monkey
         call.commit(spoken("Hello"))
         configure(**{limit: TICK})
         if code == "server_stopping":
-            monkeypatch.setattr(server.service, "state", "stopping")
+            monkeypatch.setattr(server.service.lifecycle, "state", "stopping")
         *_, done, transcript, last = last_events(call)
     assert done["response"]["status_details"]["error"]["code"] == code
     assert transcript["type"].endswith("transcription.failed")

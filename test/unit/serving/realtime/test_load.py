@@ -55,7 +55,9 @@ def test_32_sessions_stay_apart_and_leave_nothing_behind(server):
                 assert result[0] == alone[number][0]
                 # A batch adds in another order, which can round a sample the other way.
                 np.testing.assert_allclose(result[1], alone[number][1], rtol=0, atol=1)
-        wait_until(lambda: not open_sessions(service) and not service.demand and is_idle(service.omni))
+        wait_until(
+            lambda: not open_sessions(service) and not service.admission.demand and is_idle(service.omni)
+        )
         wait_until(lambda: not live_instances(Session))
         resident.append(psutil.Process().memory_info().rss >> 20)
     print("MiB after each round:", resident)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwen25_omni_neuron.components.calls import Until
-from qwen25_omni_neuron.serving.realtime.items import CallItem, Item, Part, ResultItem
+from qwen25_omni_neuron.serving.realtime.items import CallItem, MessageItem, Part, ResultItem
 from qwen25_omni_neuron.serving.realtime.messages import as_messages
-from qwen25_omni_neuron.serving.realtime.settings import Settings
+from qwen25_omni_neuron.serving.realtime.settings import SessionConfig
 from support.realtime import (
     PUSH_TO_TALK,
     TEXT,
@@ -259,10 +259,10 @@ def test_results_always_follow_exactly_their_calls(steps):
             waiting.append(name := f"c{len(calls)}")
             items.append(calls.setdefault(name, CallItem(call_id=name, name="f")))
         elif isinstance(step, str):
-            items.append(Item(step, [Part("input_text", "Hi")]))
+            items.append(MessageItem(step, [Part("input_text", "Hi")]))
         elif step < len(waiting):
             items.append(ResultItem(call_id=waiting.pop(step), text="", length=0))
-    messages = as_messages(items, calls, Settings())
+    messages = as_messages(items, calls, SessionConfig())
     called = [[call["id"] for call in each.get("tool_calls", ())] for each in messages]
     assert sorted(name for names in called for name in names) == sorted(calls)
     for index, names in enumerate(called):

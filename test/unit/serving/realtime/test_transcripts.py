@@ -87,7 +87,7 @@ def test_turns_that_the_history_has_dropped_are_transcribed_in_order(server):
         with held_engine(server.service):
             for clip in (long, silence(0.5), long, long, spoken("Hello")):
                 call.commit(clip)
-            wait_until(lambda: server.service.demand == 3)  # side by side, in all slots but one
+            wait_until(lambda: server.service.admission.demand == 3)  # side by side, in all slots but one
             assert not of_type(call.sync(), TRANSCRIBED)  # not even the silent one, which is done
         assert ids(call.log, COMMITTED)[0] in ids(call.log, "conversation.item.deleted")
         until_transcribed(call)
@@ -132,12 +132,12 @@ def test_a_silent_turn_has_an_empty_transcript_and_runs_no_graph(server):
 def test_a_full_queue_only_delays_a_transcript_and_another_failure_is_told(server, monkeypatch):
     errors = [HttpError(429, "queue_full", "Full."), None, HttpError(500, "broken", "Broken.")]
 
-    def preparing(usual=server.service.preparing):
+    def preparing(usual=server.service.admission.preparing):
         if error := errors.pop(0):
             raise error
         return usual()
 
-    monkeypatch.setattr(server.service, "preparing", preparing)
+    monkeypatch.setattr(server.service.admission, "preparing", preparing)
     with realtime_call(server, audio=COMMITTING) as call:
         for ending in (TRANSCRIBED, FAILED):
             turn = call.commit(spoken("Hello"))["item"]["id"]

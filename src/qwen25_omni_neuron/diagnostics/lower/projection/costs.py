@@ -40,7 +40,7 @@ VIDEO_TURN_INPUT_SECONDS = Range(24e-3, 60e-3)
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What one graph call moves and computes on one core."""
 
     bytes: float
@@ -54,46 +54,48 @@ class Work:
     downloaded: float = 0
 
 
-class Timing(NamedTuple):
+class PublishedTiming(NamedTuple):
     """A published time, with the work of that call. It includes the host's time, and so its sampling."""
 
-    work: Work
+    work: Workload
     seconds: float
 
 
-def _step(layers: int, width: int, mlp: int, heads: int, kv_heads: int, vocabulary: int, cores: int) -> Work:
+def _step(
+    layers: int, width: int, mlp: int, heads: int, kv_heads: int, vocabulary: int, cores: int
+) -> Workload:
     """Counts a decoder's step from its sizes, with heads of 128 and a cache of 2,048."""
     matrices = (layers * width * (2 * 128 * (heads + kv_heads) + 3 * mlp) + width * vocabulary) / cores
     cached, attention = (layers * 2 * 2048 * 128 * count / cores for count in (kv_heads, heads))
     collectives, sent = (2 * layers + 1, 8 * layers * width + 2 * vocabulary) if cores > 1 else (0, 0)
     flops = 2 * (matrices + attention)
-    return Work(2 * (matrices + cached), layers, flops, collectives=collectives, collective_bytes=sent)
+    return Workload(2 * (matrices + cached), layers, flops, collectives=collectives, collective_bytes=sent)
 
 
-def _prefill(tokens: int) -> Work:
+def _prefill(tokens: int) -> Workload:
     """The 7B's Thinker. Attention among the new tokens grows with their square."""
     flops = tokens * 3.469e9 + tokens**2 * 1.004e5
-    return Work(3.58e9, 28, flops, collectives=57, collective_bytes=tokens * 0.803e6)
+    return Workload(3.58e9, 28, flops, collectives=57, collective_bytes=tokens * 0.803e6)
 
 
-_TALKER = Work(0.6906e9, 24, narrow_flops=0.741e9, collectives=49, collective_bytes=0.189e6)
+_TALKER = Workload(0.6906e9, 24, narrow_flops=0.741e9, collectives=49, collective_bytes=0.189e6)
 _QWEN3, _VOXTRAL = (28, 2048, 6144, 16, 8, 151936), (30, 3072, 8192, 32, 8, 131072)
-STEPS = {
-    "Thinker step": Timing(_step(28, 3584, 18944, 28, 4, 152064, CORES), 10.3e-3),
-    "Talker step": Timing(_TALKER, 3.85e-3),  # published as 3.6 to 4.1 ms
-    "Qwen3-1.7B step": Timing(_step(*_QWEN3, CORES), 4.9e-3),
-    "Voxtral-Mini-3B step": Timing(_step(*_VOXTRAL, CORES), 6.5e-3),
-    "Ministral-3-3B step": Timing(_step(26, 3072, 9216, 32, 8, 131072, CORES), 7.5e-3),
-    "Mistral-7B-v0.3 step": Timing(_step(32, 4096, 14336, 32, 8, 32768, CORES), 10.3e-3),
-    "Qwen3-1.7B step, TP=1": Timing(_step(*_QWEN3, 1), 9.0e-3),
-    "Voxtral-Mini-3B step, TP=1": Timing(_step(*_VOXTRAL, 1), 15.2e-3),
+STEP_TIMINGS = {
+    "Thinker step": PublishedTiming(_step(28, 3584, 18944, 28, 4, 152064, CORES), 10.3e-3),
+    "Talker step": PublishedTiming(_TALKER, 3.85e-3),  # published as 3.6 to 4.1 ms
+    "Qwen3-1.7B step": PublishedTiming(_step(*_QWEN3, CORES), 4.9e-3),
+    "Voxtral-Mini-3B step": PublishedTiming(_step(*_VOXTRAL, CORES), 6.5e-3),
+    "Ministral-3-3B step": PublishedTiming(_step(26, 3072, 9216, 32, 8, 131072, CORES), 7.5e-3),
+    "Mistral-7B-v0.3 step": PublishedTiming(_step(32, 4096, 14336, 32, 8, 32768, CORES), 10.3e-3),
+    "Qwen3-1.7B step, TP=1": PublishedTiming(_step(*_QWEN3, 1), 9.0e-3),
+    "Voxtral-Mini-3B step, TP=1": PublishedTiming(_step(*_VOXTRAL, 1), 15.2e-3),
 }
-PREFILLS = {
-    f"Thinker prefill of {tokens:,}": Timing(_prefill(tokens), seconds)
+PREFILL_TIMINGS = {
+    f"Thinker prefill of {tokens:,}": PublishedTiming(_prefill(tokens), seconds)
     for tokens, seconds in ((256, 27e-3), (512, 46e-3), (1024, 81e-3))
 }
-DIT = Timing(Work(0.76e9, 22, float32_flops=764e9), 62.4e-3)  # 1,024 frames on one core
-VIT = Timing(Work(0.604e9, 24, narrow_flops=380e9), 11.6e-3)  # ViT-L, 576 tokens on one core
+DIT = PublishedTiming(Workload(0.76e9, 22, float32_flops=764e9), 62.4e-3)  # 1,024 frames on one core
+VIT = PublishedTiming(Workload(0.604e9, 24, narrow_flops=380e9), 11.6e-3)  # ViT-L, 576 tokens on one core
 
 TERMS = (
     "calls",
@@ -113,18 +115,22 @@ _PREFILL_COSTS = (
 )
 
 
-def _terms(work: Work) -> list[float]:
+def _terms(work: Workload) -> list[float]:
     return [1, *(getattr(work, name) for name in TERMS[1:])]
 
 
 @cache
 def fits(left_out: str | None = None) -> np.ndarray:
     """Returns the seconds for a unit of each of `TERMS`, with a row for each reading."""
-    timings = [*(each for name, each in (STEPS | PREFILLS).items() if name != left_out), DIT, VIT]
+    timings = [
+        *(each for name, each in (STEP_TIMINGS | PREFILL_TIMINGS).items() if name != left_out),
+        DIT,
+        VIT,
+    ]
     return np.array([_fit(timings, reading) for reading in product(_FIXED_COSTS, _PREFILL_COSTS)])
 
 
-def _fit(timings: Sequence[Timing], reading: Sequence[dict[str, float]]) -> np.ndarray:
+def _fit(timings: Sequence[PublishedTiming], reading: Sequence[dict[str, float]]) -> np.ndarray:
     """Least squares on relative errors. Each part of `reading` is a sum of factors that must be zero."""
     terms = np.array([np.divide(_terms(work), seconds) for work, seconds in timings])
     scale = terms.max(axis=0)
@@ -133,7 +139,7 @@ def _fit(timings: Sequence[Timing], reading: Sequence[dict[str, float]]) -> np.n
     return free @ np.linalg.lstsq(terms / scale @ free, np.ones(len(terms)), rcond=None)[0] / scale
 
 
-def fitted_seconds(work: Work, left_out: str | None = None, *, launched: bool = True) -> Range:
+def fitted_seconds(work: Workload, left_out: str | None = None, *, launched: bool = True) -> Range:
     """The time of this work in AWS's own library. Leave a timing out to test the fit on it.
 
     Unless it is `launched` there, it has no cost for each call.

@@ -7,7 +7,7 @@ from statistics import mode
 from qwen25_omni_neuron.backends.lowering import cost
 from qwen25_omni_neuron.backends.lowering.hlo import VIEWS, Array, Instruction, results
 from qwen25_omni_neuron.backends.lowering.lowered import LoweredGraph
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import NARROW_WIDTH, Work
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import NARROW_WIDTH, Workload
 from qwen25_omni_neuron.diagnostics.lower.projection.overheads import Launches
 
 GraphName = tuple[str, str]  # component, bucket
@@ -18,7 +18,7 @@ MATMULS_IN_A_LAYER = 4  # with weights: into attention and out of it, and into t
 class GraphSummary:
     """The work of one call, what it returns, and how it is launched."""
 
-    work: Work
+    work: Workload
     outputs: tuple[Array, ...]
     native: Launches | None = None  # on `neuron`, a call is one launch, which the fit covers
 
@@ -30,7 +30,7 @@ def summarize(graph: LoweredGraph, native: Launches | None) -> GraphSummary:
     passes, width = mode(uses.values()), mode(size for weight in uses for size in weight.results[0].shape)
     float32 = flops.pop("f32", 0)
     narrow, wide = (sum(flops.values()), 0) if width <= NARROW_WIDTH else (0, sum(flops.values()))
-    work = Work(
+    work = Workload(
         bytes=passes * traffic.weights + traffic.cache_read + traffic.cache_written,
         layers=passes * (len(uses) // MATMULS_IN_A_LAYER),
         wide_flops=wide,

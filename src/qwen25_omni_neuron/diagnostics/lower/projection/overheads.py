@@ -10,7 +10,7 @@ from qwen25_omni_neuron.backends.neuron_native.capture import functional_collect
 from qwen25_omni_neuron.backends.neuron_native.packing import uploads
 from qwen25_omni_neuron.backends.neuron_native.programs import plan_of
 from qwen25_omni_neuron.backends.protocol import GraphSpec
-from qwen25_omni_neuron.diagnostics.lower.projection.costs import SLOWDOWN, Range, Work, fitted_seconds
+from qwen25_omni_neuron.diagnostics.lower.projection.costs import SLOWDOWN, Range, Workload, fitted_seconds
 
 LAUNCH_SECONDS = Range(0.20e-3, 1.04e-3)  # of a program with collectives
 PLAIN_LAUNCH_SECONDS = Range(0.09e-3, 0.15e-3)
@@ -77,7 +77,7 @@ class CallTime:
         return self.work + self.launches + self.fences + self.copies + self.handover
 
 
-def call_time(work: Work, native: Launches | None, end: int) -> CallTime:
+def call_time(work: Workload, native: Launches | None, end: int) -> CallTime:
     """Projects a call at best (0) or at worst (1). Without `native`, it is for the `neuron` back end."""
     copies = work.uploaded / UPLOAD_BYTES_A_SECOND[end] + work.downloaded / DOWNLOAD_BYTES_A_SECOND[end]
     engine = ENGINE_CALL_SECONDS[end] + (work.uploaded + work.downloaded) / ENGINE_BYTES_A_SECOND[end]

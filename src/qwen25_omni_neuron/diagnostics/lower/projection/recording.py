@@ -16,7 +16,7 @@ from qwen25_omni_neuron.engine import pipelines
 from qwen25_omni_neuron.engine.cache.leases import Caches
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.options import Options
-from qwen25_omni_neuron.engine.pacing.listener import Piece
+from qwen25_omni_neuron.engine.pacing.listener import ChunkWork
 from qwen25_omni_neuron.engine.request import Request, Stage
 from qwen25_omni_neuron.inputs.types import Pictures, Prompt, Sound, Span
 
@@ -34,7 +34,7 @@ class Wait(NamedTuple):
 
 
 @dataclass
-class Script:
+class StageTrace:
     """One stage's calls, waits, chunks of audio and changes to the speech's `Progress`.
 
     A host call's item is the seconds that it vocodes.
@@ -55,13 +55,13 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Recording:
+class ReplyTrace:
     """One reply: a script for each of its stages, in the pipeline's order."""
 
-    scripts: dict[str, Script]
+    scripts: dict[str, StageTrace]
     quality: str
     reply_tokens: int  # that are spoken
-    plan: Callable[[int], Iterator[Piece]] | None = None  # its listener's
+    plan: Callable[[int], Iterator[ChunkWork]] | None = None  # its listener's
 
     @property
     def streamed(self) -> bool:
@@ -69,12 +69,12 @@ class Recording:
         return self.plan is not None
 
 
-def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> Recording:
+def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> ReplyTrace:
     """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
     return _record(model, _prompt(PROMPT_TOKENS), _spoken(quality, reply_tokens), streamed=streamed)
 
 
-def record_turn(model: BlankModel, reply_tokens: int, with_camera: bool = False) -> Recording | None:
+def record_turn(model: BlankModel, reply_tokens: int, with_camera: bool = False) -> ReplyTrace | None:
     """Records the `live` reply to a spoken follow-up, or returns None if the build cannot give one.
 
     The cache has an earlier exchange, and what the server prefills while the user speaks. That is all but
@@ -100,7 +100,7 @@ def record_turn(model: BlankModel, reply_tokens: int, with_camera: bool = False)
 
 def record_text(
     model: BlankModel, prompt_tokens: int, reply_tokens: int, media: Span | None = None
-) -> Recording | None:
+) -> ReplyTrace | None:
     """Records a reply that is not spoken, or returns None if the context is too short for it."""
     prompt = _prompt(prompt_tokens, media)
     if len(prompt) + reply_tokens > model.settings.max_model_len:
@@ -151,21 +151,21 @@ def _spoken(quality: str, reply_tokens: int) -> Options:
     )
 
 
-def _record(model: BlankModel, prompt: Prompt, options: Options, streamed: bool = False) -> Recording:
+def _record(model: BlankModel, prompt: Prompt, options: Options, streamed: bool = False) -> ReplyTrace:
     request = Request(lambda _: None)
     pipelines.chat(request, cast(Model, model), prompt, options, exact_speech=not streamed)
     return _recording(request, options, Caches(model.settings))
 
 
-def _recording(request: Request, options: Options, caches: Caches) -> Recording:
+def _recording(request: Request, options: Options, caches: Caches) -> ReplyTrace:
     scripts, plan = _run_stages(request, caches), request.listener.plan if request.listener else None
-    return Recording(scripts, options.speech_quality, request.progress.opening_tokens, plan)
+    return ReplyTrace(scripts, options.speech_quality, request.progress.opening_tokens, plan)
 
 
-def _run_stages(request: Request, caches: Caches) -> dict[str, Script]:
+def _run_stages(request: Request, caches: Caches) -> dict[str, StageTrace]:
     request.leases = caches.lease(request.claims) or {}
     request.cached_rows = request.leases["thinker"].cached
-    scripts = {stage.name: Script(stage.needs_slot) for stage in request.stages}
+    scripts = {stage.name: StageTrace(stage.needs_slot) for stage in request.stages}
 
     def resume(stage: Stage, result: Any) -> None:
         stage.waits_for, before = None, vars(request.progress).copy()

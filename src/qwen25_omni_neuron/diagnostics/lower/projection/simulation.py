@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from qwen25_omni_neuron.components.calls import Call, Steps, Until
+from qwen25_omni_neuron.components.calls import Call, Until, Work
 from qwen25_omni_neuron.components.settings import Settings
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName
 from qwen25_omni_neuron.diagnostics.lower.projection.overheads import CallTime
-from qwen25_omni_neuron.diagnostics.lower.projection.recording import Recording, Script
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import ReplyTrace, StageTrace
 from qwen25_omni_neuron.diagnostics.player import gaps_between
 from qwen25_omni_neuron.engine.cache.pool import Claim
 from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher
@@ -40,7 +40,7 @@ class Machine:
 
 
 @dataclass
-class Playback:
+class SimulatedPlayback:
     """How one reply went. Its times count from its arrival."""
 
     arrived: float
@@ -75,9 +75,9 @@ class Simulation:
             machine.settings, self._device, self._host, lambda: self.now, _raise_if_error
         )
 
-    def play(self, arrivals: Iterable[tuple[float, Recording]]) -> list[Playback]:
+    def play(self, arrivals: Iterable[tuple[float, ReplyTrace]]) -> list[SimulatedPlayback]:
         """Runs replies that arrive so many seconds from now, in order."""
-        coming = deque((Playback(self.now + delay), recording) for delay, recording in arrivals)
+        coming = deque((SimulatedPlayback(self.now + delay), recording) for delay, recording in arrivals)
         playbacks, dispatcher = [playback for playback, _ in coming], self.dispatcher
         while coming or dispatcher.waiting or dispatcher.running:
             while coming and coming[0][0].arrived <= self.now:
@@ -93,7 +93,7 @@ class Simulation:
         self._device.advance(seconds)
         self._host.advance(seconds)
 
-    def _request(self, playback: Playback, recording: Recording) -> Request:
+    def _request(self, playback: SimulatedPlayback, recording: ReplyTrace) -> Request:
         def hear(event: object) -> None:
             _raise_if_error(event)
             playback.seconds = self.now - playback.arrived
@@ -107,7 +107,7 @@ class Simulation:
         made: Counter[str] = Counter()
         playback.busy = request.timings
 
-        def replay(name: str, script: Script) -> Steps[None]:
+        def replay(name: str, script: StageTrace) -> Work[None]:
             for action in script.actions:
                 if isinstance(action, Call):
                     yield action

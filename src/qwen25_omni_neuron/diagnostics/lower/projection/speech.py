@@ -8,8 +8,8 @@ from qwen25_omni_neuron.diagnostics.lower.projection import voices
 from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import SPEAKING, BlankModel
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
 from qwen25_omni_neuron.diagnostics.lower.projection.graphs import GraphName, GraphSummary
-from qwen25_omni_neuron.diagnostics.lower.projection.recording import SPEECH_SECONDS, Recording, record
-from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import SPEECH_SECONDS, ReplyTrace, record
+from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, SimulatedPlayback, Simulation
 from qwen25_omni_neuron.engine.options import OPTIONS
 
 REPLY_TOKENS = (30, 100)
@@ -94,14 +94,14 @@ def project_speech(
 
 
 def project_alone(
-    recording: Recording, graphs: Mapping[GraphName, GraphSummary], ends: Sequence[Machine]
+    recording: ReplyTrace, graphs: Mapping[GraphName, GraphSummary], ends: Sequence[Machine]
 ) -> SpeechProjection:
     """Projects a reply that has the chip to itself."""
     playbacks = [Simulation(machine).play([(0, recording)])[0] for machine in ends]
     stages = [name for name, script in recording.scripts.items() if script.calls]
     called = {name: recording.scripts[name].buckets for name in SPEAKING}
 
-    def span(read: Callable[[Playback], float]) -> Range:
+    def span(read: Callable[[SimulatedPlayback], float]) -> Range:
         return Range(*map(read, playbacks))
 
     def by_stage(times: list[dict[str, float]], unit: float = 1) -> dict[str, Range]:
@@ -128,7 +128,7 @@ def project_alone(
     )
 
 
-def project_turn(recording: Recording, ends: Sequence[Machine], inputs: Range) -> TurnProjection:
+def project_turn(recording: ReplyTrace, ends: Sequence[Machine], inputs: Range) -> TurnProjection:
     """Projects the reply to a spoken turn, on a chip that has nothing else to do.
 
     `inputs` is the host's time for its prompt.
@@ -149,7 +149,7 @@ def project_turn(recording: Recording, ends: Sequence[Machine], inputs: Range) -
     )
 
 
-def _project_load(recording: Recording, ends: Sequence[Machine]) -> Load:
+def _project_load(recording: ReplyTrace, ends: Sequence[Machine]) -> Load:
     loads = [(machine, voices.full_load(machine, recording)) for machine in ends]
     return Load(
         voices=Range(*(int(load.voices) for _, load in loads)),

@@ -7,7 +7,7 @@ from qwen25_omni_neuron.diagnostics.lower.projection.blank_model import BlankMod
 from qwen25_omni_neuron.diagnostics.lower.projection.costs import Range
 from qwen25_omni_neuron.diagnostics.lower.projection.recording import (
     PROMPT_TOKENS,
-    Recording,
+    ReplyTrace,
     picture,
     record_text,
     sound,
@@ -49,7 +49,7 @@ def project_throughput(model: BlankModel, ends: Sequence[Machine]) -> Throughput
     """Projects each kind of work with the chip to itself."""
     crowd = REQUESTS_A_SLOT * model.settings.max_num_seqs
 
-    def span(recording: Recording | None, requests: int, read: Callable[[float], float]) -> Range | None:
+    def span(recording: ReplyTrace | None, requests: int, read: Callable[[float], float]) -> Range | None:
         """Reads a figure from the time that so many requests take, if they all arrive at once."""
         if recording is None:
             return None

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass, replace
 
-from qwen25_omni_neuron.diagnostics.lower.projection.recording import SPEECH_SECONDS, Recording
-from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, Playback, Simulation
+from qwen25_omni_neuron.diagnostics.lower.projection.recording import SPEECH_SECONDS, ReplyTrace
+from qwen25_omni_neuron.diagnostics.lower.projection.simulation import Machine, SimulatedPlayback, Simulation
 
 CROWD = 36  # replies that arrive within the length of one, which is more than any chip carries
 ROUNDS, EXTRA_WAIT_SECONDS = 3, 2.0  # for `prompt_voices`
@@ -25,7 +25,7 @@ def arrivals(voices: int, rounds: int, seed: int = 0) -> list[float]:
     return sorted((turn + draw()) * SPEECH_SECONDS for _ in range(voices) for turn in range(rounds))
 
 
-def full_load(machine: Machine, recording: Recording) -> FullLoad:
+def full_load(machine: Machine, recording: ReplyTrace) -> FullLoad:
     """Overloads a machine, and lets the engine decide when each voice starts."""
     simulation, _ = _warmed_up(machine, recording)
     playbacks = simulation.play([(time, recording) for time in arrivals(CROWD, rounds=1)])
@@ -33,7 +33,7 @@ def full_load(machine: Machine, recording: Recording) -> FullLoad:
     return FullLoad(CROWD * SPEECH_SECONDS / seconds, max(each.silence for each in playbacks))
 
 
-def bottleneck(machine: Machine, recording: Recording, load: FullLoad) -> str:
+def bottleneck(machine: Machine, recording: ReplyTrace, load: FullLoad) -> str:
     """Returns "host" if a free vocoder would raise the load, "slots" if more slots would, or "chip"."""
     free_vocoder = replace(machine, vocoder_core_seconds=0)
     more_slots = replace(machine, settings=replace(machine.settings, max_num_seqs=CROWD))
@@ -43,7 +43,7 @@ def bottleneck(machine: Machine, recording: Recording, load: FullLoad) -> str:
     return "chip"
 
 
-def prompt_voices(machine: Machine, recording: Recording, most: int) -> int:
+def prompt_voices(machine: Machine, recording: ReplyTrace, most: int) -> int:
     """Bisects for the most voices that each start within `EXTRA_WAIT_SECONDS` of a lone voice's time."""
     carried, refused = 0, most + 1
     while refused - carried > 1:
@@ -52,13 +52,13 @@ def prompt_voices(machine: Machine, recording: Recording, most: int) -> int:
     return carried
 
 
-def _are_prompt(machine: Machine, recording: Recording, voices: int) -> bool:
+def _are_prompt(machine: Machine, recording: ReplyTrace, voices: int) -> bool:
     simulation, alone = _warmed_up(machine, recording)
     playbacks = simulation.play([(time, recording) for time in arrivals(voices, ROUNDS)])
     return max(each.first_audio for each in playbacks) <= alone.first_audio + EXTRA_WAIT_SECONDS
 
 
-def _warmed_up(machine: Machine, recording: Recording) -> tuple[Simulation, Playback]:
+def _warmed_up(machine: Machine, recording: ReplyTrace) -> tuple[Simulation, SimulatedPlayback]:
     """An engine that has learnt its speed from one reply, and that reply."""
     simulation = Simulation(machine)
     return simulation, simulation.play([(0, recording)])[0]

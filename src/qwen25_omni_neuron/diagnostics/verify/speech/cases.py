@@ -11,7 +11,7 @@ Kind = Literal["chat", "text-to-speech", "long-reply", "persona", "tools"]
 
 
 @dataclass(frozen=True)
-class Case:
+class SpeechCase:
     """One way of asking for speech. The defaults are those of `generate`."""
 
     kind: Kind = "chat"
@@ -38,7 +38,15 @@ class Utterance:
     passages: int = 1
 
 
-BASELINE = Case()
-QUALITY_CASES = tuple(Case("chat", quality, streamed) for quality in SOLVERS for streamed in (False, True))
+BASELINE = SpeechCase()
+QUALITY_CASES = tuple(
+    SpeechCase("chat", quality, streamed) for quality in SOLVERS for streamed in (False, True)
+)
 # Each of the last four differs from the baseline in one thing, so a fault of its own is that thing's.
-CASES = (*QUALITY_CASES, Case("text-to-speech"), Case("long-reply"), Case("persona"), Case("tools"))
+CASES = (
+    *QUALITY_CASES,
+    SpeechCase("text-to-speech"),
+    SpeechCase("long-reply"),
+    SpeechCase("persona"),
+    SpeechCase("tools"),
+)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qwen25_omni_neuron.components.protocol import Settings
-from qwen25_omni_neuron.diagnostics.verify.speech.cases import BASELINE, QUALITY_CASES, Case
+from qwen25_omni_neuron.diagnostics.verify.speech.cases import BASELINE, QUALITY_CASES, SpeechCase
 from qwen25_omni_neuron.diagnostics.verify.speech.judging import Judgement
 
 NO_CURE = "No setting is known to avoid it."
@@ -42,7 +42,7 @@ def _wider_precision(settings: Settings) -> str | None:
     return f"Compile with --speech-dtype float32, and verify again.{then}"
 
 
-def _nearest(worse: Case, passed: Sequence[Case]) -> str | None:
+def _nearest(worse: SpeechCase, passed: Sequence[SpeechCase]) -> str | None:
     """Says how to reach the closest case that passed. One that is streamed alike comes first."""
     if not passed:
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from qwen25_omni_neuron.diagnostics.verify.speech.cases import Case, Utterance
+from qwen25_omni_neuron.diagnostics.verify.speech.cases import SpeechCase, Utterance
 from qwen25_omni_neuron.diagnostics.verify.speech.error_rate import (
     can_be_scored,
     count_errors,
@@ -13,7 +13,7 @@ from qwen25_omni_neuron.diagnostics.verify.speech.texts import Language
 from qwen25_omni_neuron.engine.outputs import Samples
 
 Ear = Callable[[Samples, Language], str]
-Speaker = Callable[[Case, Language, str, int], Utterance]  # takes a text and a seed
+Speaker = Callable[[SpeechCase, Language, str, int], Utterance]  # takes a text and a seed
 
 MOST_REFERENCE_ERRORS = 0.25  # past this rate, the reference is not understood
 FACTOR, MARGIN = 1.5, 0.10  # a case's limit is FACTOR times the reference's rate, plus MARGIN
@@ -43,7 +43,7 @@ class Judgement:
     """The result of one case, or of the reference, in one language."""
 
     language: Language
-    case: Case | None = None  # None for the reference
+    case: SpeechCase | None = None  # None for the reference
     limit: float = MOST_REFERENCE_ERRORS
     attempts: list[list[Scored]] = field(default_factory=list)  # one for each seed that was needed
     not_judged: str | None = None  # the reason
@@ -83,7 +83,7 @@ def judge_reference(speak: Callable[[str], Utterance], ear: Ear, language: Langu
     return judgement
 
 
-def judge_case(case: Case, speak: Speaker, ear: Ear, reference: Judgement) -> Judgement:
+def judge_case(case: SpeechCase, speak: Speaker, ear: Ear, reference: Judgement) -> Judgement:
     """Scores a case in the language of an understood reference. Over its limit, it gets another seed."""
     language, texts = reference.language, case.texts(reference.language)
     judgement = Judgement(language, case, limit=_limit(case, reference))
@@ -104,14 +104,14 @@ def judge_case(case: Case, speak: Speaker, ear: Ear, reference: Judgement) -> Ju
     return judgement
 
 
-def _limit(case: Case, reference: Judgement) -> float:
+def _limit(case: SpeechCase, reference: Judgement) -> float:
     # An ear may add a few words to each transcript. They weigh little in a long one, so they earn it no room.
     (scored,), insertions = reference.attempts, case.kind != "long-reply"
     errors = sum(count_errors(each.utterance.text, each.transcript, insertions) for each in scored)
     return FACTOR * errors / sum(each.words for each in scored) + MARGIN
 
 
-def _why_not_covered(case: Case, language: Language, usable: Sequence[Utterance]) -> str | None:
+def _why_not_covered(case: SpeechCase, language: Language, usable: Sequence[Utterance]) -> str | None:
     if 2 * len(usable) <= len(case.texts(language)):
         other = ", and may have called the tool" if case.kind == "tools" else ""
         return f"the model wrote too little {language.name}{other}"

@@ -11,11 +11,11 @@ from qwen25_omni_neuron.api.omni import Omni
 from qwen25_omni_neuron.checkpoint.quiet import quiet_transformers
 from qwen25_omni_neuron.components.buckets import CODES_A_SECOND
 from qwen25_omni_neuron.diagnostics.reference import KnownCodes
-from qwen25_omni_neuron.diagnostics.verify.speech.cases import Case, Utterance
+from qwen25_omni_neuron.diagnostics.verify.speech.cases import SpeechCase, Utterance
 from qwen25_omni_neuron.diagnostics.verify.speech.texts import TOOL, Language
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.outputs import Reply
-from qwen25_omni_neuron.engine.pacing.listener import Progress
+from qwen25_omni_neuron.engine.pacing.listener import SpeechProgress
 from qwen25_omni_neuron.engine.stages.passages import Passages, ReplyCutter
 from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say
 
@@ -23,7 +23,7 @@ from qwen25_omni_neuron.inputs.script.sentences import seconds_to_say
 TEXT_FACTOR, SPEECH_FACTOR = 1.5, 2.0
 
 
-def speak_build(omni: Omni, case: Case, language: Language, text: str, seed: int) -> Utterance:
+def speak_build(omni: Omni, case: SpeechCase, language: Language, text: str, seed: int) -> Utterance:
     """Asks the build for a text. With one seed, all the qualities get the same text and codes."""
     model = omni.engine.model
     options: dict[str, Any] = {
@@ -93,7 +93,7 @@ def _most_codes(text: str) -> int:
 
 def count_passages(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> int:
     """Cuts a reply as the engine did. The tokens alone decide where, and the last one is never spoken."""
-    passages = Passages(Progress())
+    passages = Passages(SpeechProgress())
     cutter = ReplyCutter(passages, decode)
     cutter.update(tokens, [torch.empty(0)] * (len(tokens) - 1), is_last=True)
     return len(passages.items)

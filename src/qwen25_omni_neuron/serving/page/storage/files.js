@@ -1,17 +1,22 @@
 // A tab's files, in IndexedDB, since sessionStorage has no room for them.
 // All tabs share that database and it outlives them, so each file is kept under its tab's id.
+// It is encrypted with a secret that only the tab's sessionStorage has, so nobody can read it once the tab is closed.
 
 const KEPT_MS = 24 * 3600 * 1000; // after their tab was last seen
 let opened;
 
-/** Returns the tab's files, by id. */
-export async function readFiles(tab) {
+/** Makes a tab's secret, in a form that JSON can hold. */
+export const newSecret = () => [...crypto.getRandomValues(new Uint8Array(32))];
+
+/** Returns the bytes of the tab's files, by id. */
+export async function readFiles(tab, secret) {
   const request = await transact("readonly", (files) => files.getAll(allOf(tab)));
-  return new Map(request.result.map(({ id, name, type, bytes }) => [id, new File([bytes], name, { type })]));
+  const decrypted = request.result.map(async ({ id, iv, bytes }) => [id, await cipher("decrypt", secret, iv, bytes)]);
+  return new Map(await Promise.all(decrypted));
 }
 
 /** Makes the tab's stored files those of `wanted`, a map by id. Only new ones are written. */
-export async function writeFiles(tab, wanted) {
+export async function writeFiles(tab, secret, wanted) {
   // This goes first and by itself, so that it frees room even if the new files do not fit.
   const stored = await transact("readwrite", (files, tabs) => {
     const keys = files.getAllKeys(allOf(tab));
@@ -22,9 +27,11 @@ export async function writeFiles(tab, wanted) {
   const ids = new Set(stored.result.map(([, id]) => id));
   for (const [id, file] of wanted) {
     if (ids.has(id)) continue;
-    // The bytes are copied, since a stored File may be only a link to the disk.
-    const bytes = await file.arrayBuffer().catch(() => null); // sending it, or a reload, reports that
-    if (bytes) await transact("readwrite", (files) => files.put({ tab, id, name: file.name, type: file.type, bytes }));
+    const plain = await file.arrayBuffer().catch(() => null); // sending it, or a reload, reports that
+    if (!plain) continue;
+    const iv = crypto.getRandomValues(new Uint8Array(12));
+    const bytes = await cipher("encrypt", secret, iv, plain);
+    await transact("readwrite", (files) => files.put({ tab, id, iv, bytes }));
   }
 }
 
@@ -38,6 +45,11 @@ export function sweepFiles() {
       }
     };
   });
+}
+
+async function cipher(action, secret, iv, bytes) {
+  const key = await crypto.subtle.importKey("raw", new Uint8Array(secret), "AES-GCM", false, [action]);
+  return crypto.subtle[action]({ name: "AES-GCM", iv }, key, bytes);
 }
 
 function allOf(tab) {

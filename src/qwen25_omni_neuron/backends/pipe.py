@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 
-class Channel:
+class Pipe:
     """One end of a two-way connection to another process."""
 
     def __init__(self, descriptor: int) -> None:
@@ -38,18 +38,18 @@ class Channel:
 
 def start_worker(
     module: str,
-    channels: int,
+    pipes: int,
     environment: Mapping[str, str],
     arguments: Sequence[str] = (),
     files: Sequence[int] = (),
     **options: Any,
-) -> tuple[subprocess.Popen[bytes], list[Channel]]:
-    """Runs `python -m module ARGUMENTS DESCRIPTORS`, with those of `files` and then one for each channel.
+) -> tuple[subprocess.Popen[bytes], list[Pipe]]:
+    """Runs `python -m module ARGUMENTS DESCRIPTORS`, with those of `files` and then one for each pipe.
 
     Unlike `multiprocessing`, this never imports the user's script again. The worker has a session of
     its own, so that Ctrl-C reaches the parent alone.
     """
-    pairs = [socket.socketpair() for _ in range(channels)]
+    pairs = [socket.socketpair() for _ in range(pipes)]
     theirs = [*files, *(pair[1].fileno() for pair in pairs)]
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments, *map(str, theirs)],
@@ -60,11 +60,11 @@ def start_worker(
     )
     for _, end in pairs:
         end.close()
-    return process, [Channel(ours.detach()) for ours, _ in pairs]
+    return process, [Pipe(ours.detach()) for ours, _ in pairs]
 
 
 def encode(message: object) -> bytes:
-    """Pickles a message for `Channel.send_encoded`."""
+    """Pickles a message for `Pipe.send_encoded`."""
     buffer = io.BytesIO()
     _TensorPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
     return buffer.getvalue()

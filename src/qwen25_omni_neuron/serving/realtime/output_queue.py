@@ -9,7 +9,7 @@ from qwen25_omni_neuron.serving.http.errors import describe
 from qwen25_omni_neuron.serving.http.websockets import event_text
 
 
-class Outbox:
+class OutputQueue:
     """Adding an event never waits, so a change of state and its events are one step that nothing splits."""
 
     def __init__(self) -> None:

@@ -1,16 +1,10 @@
-"""A model's weights: which checkpoint holds each part, its voices, and its encoders' fingerprints."""
+"""Finds the checkpoint that holds each part of a model, and its voices."""
 
-import hashlib
-import json
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from qwen25_omni_neuron.checkpoint.adapting import adapted
 from qwen25_omni_neuron.checkpoint.borrowing import voices_folder, with_dit_frequencies
@@ -18,20 +12,14 @@ from qwen25_omni_neuron.checkpoint.digests import file_digests, json_digest
 from qwen25_omni_neuron.checkpoint.lora import Adapter
 from qwen25_omni_neuron.checkpoint.lora_files import refuse_unread_weights
 from qwen25_omni_neuron.checkpoint.source import Checkpoint, Origin, open_checkpoint, open_origin
-from qwen25_omni_neuron.checkpoint.tensors import Stamp, file_stamp, weight_files
+from qwen25_omni_neuron.checkpoint.tensors import weight_files
 from qwen25_omni_neuron.checkpoint.voices import VOICES_FILE, Voice, read_voices
-from qwen25_omni_neuron.components.audio.weights import UNUSED_TENSORS
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
-from qwen25_omni_neuron.errors import EngineError, InputError
+from qwen25_omni_neuron.engine.weights.fingerprints import fingerprint
+from qwen25_omni_neuron.engine.weights.watch import FileWatch
+from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.progress import Progress
 from qwen25_omni_neuron.validation import check_choice
-
-_PREFIXES = {"vision": "thinker.visual.", "audio": "thinker.audio_tower."}
-# The settings that change an encoder's output and show in no tensor's shape.
-_SETTINGS = {
-    "vision": ("num_heads", "window_size", "fullatt_block_indexes"),
-    "audio": ("encoder_attention_heads", "n_window"),
-}
 
 
 class Weights:
@@ -49,14 +37,14 @@ class Weights:
         checkpoint = open_origin(origin) if weights is None else open_checkpoint(weights)
         self.checkpoint = adapted(checkpoint, progress.warn, self._loras)
         self._origin, self._progress = origin, progress
-        self._stamps: dict[Path, Stamp | None] = {}
+        self.files = FileWatch()
         self._fingerprints: dict[str, str] = {}
         self._hashing = threading.Lock()
 
     def check(self) -> None:
         """Refuses damaged files and an adapter that does not fit, and begins to watch the files."""
         checkpoint = self.checkpoint
-        self._watch(checkpoint)
+        self.files.add(checkpoint)
         checkpoint.tensors()  # finds a half-downloaded shard now, and not at the first speech
         for adapter in self._loras:
             refuse_unread_weights(adapter.folder, weight_files(checkpoint.folder.resolve()))
@@ -75,7 +63,7 @@ class Weights:
     @cached_property
     def voices(self) -> dict[str, Voice]:
         """The checkpoint's voices, by name."""
-        with self.unchanged():
+        with self.files.unchanged():
             source = self.source("dit")
             return read_voices(voices_folder(source, self._origin), source.config.of("dit"))
 
@@ -90,13 +78,13 @@ class Weights:
         """Returns what marks the embeddings of this encoder. The first call reads its weights."""
         with self._hashing:
             if encoder not in self._fingerprints:
-                with self.unchanged():
+                with self.files.unchanged():
                     self._fingerprints[encoder] = fingerprint(self.source(encoder), encoder)
             return self._fingerprints[encoder]
 
     def digest(self, speech: bool) -> str:
         """A digest of what the model's files hold. `speech` adds the voices and any borrowed speech parts."""
-        with self.unchanged():
+        with self.files.unchanged():
             paths = self.checkpoint.paths()
             if speech:
                 source = self.source("dit")
@@ -129,34 +117,5 @@ class Weights:
                 "or compile the whole model and load that with this one as its --weights.",
                 code="speech_unavailable",
             )
-        self._watch(source)
+        self.files.add(source)
         return adapted(source, self._progress.warn, self.checkpoint.adapters)
-
-    def _watch(self, checkpoint: Checkpoint) -> None:
-        for file in [*weight_files(checkpoint.folder), *checkpoint.folder.glob(VOICES_FILE)]:
-            self._stamps.setdefault(file, file_stamp(file))
-
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Surrounds a late read. What it returned or raised counts for nothing if the files have changed."""
-        try:
-            yield
-        finally:
-            for file, stamp in list(self._stamps.items()):
-                if file_stamp(file) != stamp:
-                    raise EngineError(
-                        f"{file} has been replaced or removed since the model was loaded. Load it again.",
-                        code="weights_replaced",
-                    )
-
-
-def fingerprint(source: Checkpoint, encoder: str) -> str:
-    """Returns a digest of an encoder's weights and settings. Saved embeddings need it never to change."""
-    config, tensors, prefix = source.config.of(encoder), source.tensors(), _PREFIXES[encoder]
-    digest = hashlib.sha256(json.dumps([getattr(config, name) for name in _SETTINGS[encoder]]).encode())
-    for name, shape in sorted(tensors.shapes().shapes.items()):
-        if name.startswith(prefix) and name not in UNUSED_TENSORS:
-            digest.update(json.dumps([name.removeprefix(prefix), shape]).encode())
-            # In bfloat16, so that the same weights saved in either dtype agree.
-            digest.update(tensors.read(name, *shape).bfloat16().contiguous().view(torch.int16).numpy().data)
-    return digest.hexdigest()

@@ -1,1 +1,0 @@
-"""An earlier path of the vLLM worker, which saved commands still name."""
