@@ -1,4 +1,4 @@
-"""Work that nobody should have to wait for when the process ends."""
+"""Runs work on daemon threads, which the process does not wait for at exit."""
 
 import queue
 import threading

@@ -11,7 +11,7 @@ class OmniError(Exception):
 
     def __init__(self, message: str, *, code: str | None = None, option: str | None = None) -> None:
         super().__init__(message)
-        self.option = option  # the one that the message tells the caller to change
+        self.option = option  # the option that the message tells the caller to change
         if code is not None:
             self.code = code
 

@@ -1,4 +1,4 @@
-"""Gives a device whose calls block a thread of its own, so that the engine does not wait with it."""
+"""Runs a device's blocking calls on a separate thread, so that they do not block the engine."""
 
 from collections.abc import Callable
 from concurrent.futures import Future

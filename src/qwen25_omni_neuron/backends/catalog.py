@@ -16,6 +16,6 @@ BACKENDS: dict[str, type[Backend]] = {
 
 
 def for_installed_sdk(name: str) -> str:
-    """The back end that takes the place of `name` here. It differs under the other Neuron SDK."""
+    """Returns `name` or, for a Neuron back end, the back end of whichever Neuron SDK is installed."""
     on_neuron = name in BACKENDS and BACKENDS[name].on_neuron
     return (on_neuron and sdk.installed_backend()) or name

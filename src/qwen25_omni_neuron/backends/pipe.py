@@ -71,7 +71,7 @@ def encode(message: object) -> bytes:
 
 
 class _TensorPickler(pickle.Pickler):
-    """PyTorch's own pickling is slower, and sends the whole storage behind a slice."""
+    """Pickles tensors as raw bytes. PyTorch's own way is slower, and sends a slice's whole storage."""
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -151,7 +151,7 @@ class BucketsFailedError(CompiledModelError):
         self.buckets, self.logs = buckets, logs
 
     def spares_the_plain_graphs(self, spec: GraphSpec) -> bool:
-        """Whether only optional graphs are to blame."""
+        """Whether only optional graphs failed."""
         return bool(self.buckets) and spec.optional.issuperset(self.buckets)
 
     def with_logs(self) -> str:

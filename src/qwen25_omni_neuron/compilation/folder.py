@@ -91,7 +91,7 @@ class CompiledFolder:
         return None
 
     def _check_ours(self) -> None:
-        """Compiling deletes what is stale, so it works only in a folder of its own."""
+        """Refuses a folder that holds anything but a compiled model, as compiling deletes stale files."""
         names = {entry.name for entry in self.path.glob("*")} - {"lost+found", f"{UNFINISHED}.partial"}
         ours = LOCK in names or {MANIFEST, "graphs"} <= names or UNFINISHED in names
         if self.path.is_file() or (names and not ours):

@@ -13,7 +13,7 @@ from qwen25_omni_neuron.components.settings import Settings, make_settings
 from qwen25_omni_neuron.errors import CompiledModelError
 
 FORMAT_VERSION = 1
-# For the manifests of releases that did not have them. None is the default.
+# The values of settings that an older release's manifest lacks. None stands for the default.
 LATER_SETTINGS = {"weight_layout": True, "kv_cache_tokens": None}
 
 # All that shapes one component's graphs, as flat JSON values. The weights' values are no part of it.

@@ -91,7 +91,7 @@ def with_default_cache(config: ModelConfig, settings: Settings) -> Settings:
     def tokens_within(share: float) -> int:
         return int((share * base.limit - base.total) // block_bytes) * BLOCK_ROWS
 
-    # The margin is spent only on a few whole contexts. Many requests seldom all need theirs.
+    # Go past DEFAULT_SHARE only to hold a few whole contexts. Many requests seldom all need a whole one.
     running = min(min(settings.max_num_seqs, FEW_SEQS) * settings.max_model_len, tokens_within(1))
     filling = min(tokens_within(DEFAULT_SHARE), MOST_DEFAULT_TOKENS)
     return replace(settings, kv_cache_tokens=max(filling, running, settings.max_model_len))

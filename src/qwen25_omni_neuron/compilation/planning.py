@@ -192,7 +192,7 @@ def _inherited(previous: dict[str, Any], given: dict[str, Any], progress: Progre
 
 
 def _left_at_default(previous: dict[str, Any]) -> list[str]:
-    """The optional kinds of bucket that neither the user nor a failure changed. They follow the others."""
+    """The optional kinds of bucket that neither the user nor a failure changed, to be derived anew."""
     buckets = choose_buckets({}, previous["buckets"])
     defaults = optional_defaults(previous["backend"], previous["place"], buckets)
     return [kind for kind, sizes in defaults.items() if set(sizes) == set(getattr(buckets, kind))]

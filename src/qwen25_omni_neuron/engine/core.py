@@ -86,7 +86,7 @@ class Engine:
         self.wake()
 
     def wake(self) -> None:
-        """Call it after changing something that a stage waits for, such as `samples_read`."""
+        """Wakes the engine's thread. Call it after changing something that a stage waits for."""
         self._wakes.put(None)
 
     def health(self) -> Health:

@@ -49,7 +49,7 @@ class Dispatcher:
         self.pacer = Pacer()
         self.caches, self._slots = Caches(settings), settings.max_num_seqs
         self._device, self._host, self._clock, self._on_fatal = device, host, clock, on_fatal
-        self._text_turn = self._room_checked = -math.inf  # when each last was
+        self._text_turn = self._room_checked = -math.inf  # when text last ran, and room was last refused
 
     def step(self) -> bool:
         """Does all that can be done now, without waiting for any call. Returns whether anything happened."""
@@ -101,9 +101,9 @@ class Dispatcher:
         return batch
 
     def _admit(self) -> bool:
-        """Starts waiting requests in order. One that waits for room to speak lets other kinds pass.
+        """Starts waiting requests in order. Other kinds may pass a request that waits for room to speak.
 
-        One that waits for blocks lets none take them, or else small requests could keep it out for good.
+        While a request waits for blocks, no later request gets any, or small requests could starve it.
         """
         has_admitted, refused, is_full = False, set(), False
         for request in sorted(self.waiting, key=lambda each: each.in_background):
@@ -149,7 +149,11 @@ class Dispatcher:
         return has_room
 
     def _listeners(self) -> list[Listener]:
-        """Leaves out a reader that has left its sound unread for longer than it lasts."""
+        """The streams that compete for the device.
+
+        A client that has stopped reading does not count, once its unread sound would have finished playing.
+        Over HTTP, the connection's buffers hide such a stall for some tens of seconds of sound.
+        """
         now = self._clock()
         return [
             each.listener
@@ -259,7 +263,7 @@ class Dispatcher:
         request.leases = {}
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
-        """Sends the last event. A client may keep the request, so it must not hold on to the runners."""
+        """Ends a request and sends its last event. Its stages are dropped, as a client may keep it."""
         self._free_slot(request)
         (self.running if request in self.running else self.waiting).remove(request)
         for stage in request.stages:

@@ -48,7 +48,7 @@ class _Submitted:
 
 
 class Executor(Device):
-    """The real device. It packs and unpacks on the caller's thread, while the device runs another batch."""
+    """Runs batches on the device. It packs and unpacks on the caller's thread, while another batch runs."""
 
     def __init__(self, on_done: Callable[[], None]) -> None:
         self.seconds = defaultdict[str, float](float)  # in each component's calls

@@ -40,7 +40,7 @@ class Host(Protocol):
 
 
 class HostPool(Host):
-    """The real host. At most one worker runs for each core, and a lone one uses them all."""
+    """Runs the host's calls on threads. At most one runs for each core, and a lone call uses all cores."""
 
     def __init__(self, cores: int, on_done: Callable[[], None]) -> None:
         self.cores, self._on_done = cores, on_done

@@ -21,7 +21,7 @@ _EXAMPLES = {
 
 
 def checked_response_format(value: Any) -> Json | None:
-    """Returns None for plain text."""
+    """Returns the checked `response_format`, or None for plain text."""
     given = _plain_json("response_format", value)
     match given:
         case {"type": "text"}:
@@ -38,7 +38,7 @@ def checked_response_format(value: Any) -> Json | None:
 
 
 def checked_tools(value: Any) -> list[Json] | None:
-    """Returns None for an empty list."""
+    """Returns the checked `tools`, or None for an empty list."""
     given = _plain_json("tools", value)
     if not isinstance(given, list):
         raise refusal("tools", f"must be a list, not {brief(given)}.")

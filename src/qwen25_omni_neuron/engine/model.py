@@ -221,7 +221,7 @@ class Model:
         return component.runner(graph, config, self.settings, tensors)
 
     def _load_vocoder(self, source: Checkpoint) -> Any:
-        """It runs on the GPU where the DiT does, and otherwise on the host."""
+        """Loads the vocoder: on the GPU if the DiT is there, and otherwise on the host."""
         config, tensors = source.config.of("vocoder"), source.tensors()
         dtype = self.settings.dtype_of("vocoder")
         if self.settings.vocoder_on_gpu:

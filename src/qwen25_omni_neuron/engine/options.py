@@ -255,7 +255,7 @@ class Options(SimpleNamespace):
 
 
 class UncachedOptions(Options):
-    """For work that nobody follows up. Its rows would push conversations out, and could be guessed at."""
+    """Options that bypass the cache, for one-off work. Its rows would evict others, and could be probed."""
 
     def scope(self, session: str | None = None) -> None:
         return None

@@ -78,7 +78,7 @@ class Reply:
     speech_finish_reason: FinishReason | None
     warnings: list[str]
     timings: dict[str, float]  # seconds
-    spoken_text: str | None = field(default=None, repr=False)  # `text`, less about what a cut left unsaid
+    spoken_text: str | None = field(default=None, repr=False)  # roughly the part of `text` that was spoken
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = field(default=None, repr=False)  # without the end token
 

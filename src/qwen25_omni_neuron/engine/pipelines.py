@@ -204,7 +204,7 @@ def _reply(
     warnings: list[str],
     between: str = "",
 ) -> Reply:
-    """`between` is what stood between the texts of the passages."""
+    """Builds a finished request's `Reply`. `between` is what stood between the texts of the passages."""
     assert request.finish_reason is not None
     passages = [each for each in passages if each.states.items]
     speech_finish_reason: FinishReason | None = None

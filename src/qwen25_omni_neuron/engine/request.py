@@ -27,13 +27,13 @@ class Stage:
     name: str
     steps: Work[None]
     needs_slot: bool = False  # it keeps the request among the `max_num_seqs`, and keeps its blocks
-    waits_for: Call | Until | None = field(default_factory=lambda: Until(lambda: True))  # None: a result
+    waits_for: Call | Until | None = field(default_factory=lambda: Until(lambda: True))  # None: in a call
     since: float = 0.0
 
 
 @dataclass(eq=False)
 class Request:
-    """A client makes one, a pipeline gives it stages, and the engine runs them."""
+    """One request's state. A client creates it, a pipeline gives it stages, and the engine runs those."""
 
     sink: Sink
     began: float = field(default_factory=time.perf_counter)
@@ -44,7 +44,7 @@ class Request:
     session: str | None = None  # the live conversation that it is a turn of
     in_background: bool = False  # it takes no slot, and gives up the device and its blocks to any other
     claims: dict[str, Claim] = field(default_factory=dict)  # on each decoder's cache
-    leases: dict[str, Lease] = field(default_factory=dict)  # what those got, while it has a slot
+    leases: dict[str, Lease] = field(default_factory=dict)  # the granted claims, while it has a slot
     slot_freed: bool = False
     cached_rows: int = 0
 

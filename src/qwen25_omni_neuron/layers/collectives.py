@@ -22,5 +22,5 @@ class Collectives:
 
     @property
     def shard(self) -> Shard:
-        """Gives the widths that every rank shares. A graph never learns which rank it is."""
+        """Rank 0's shard, whose widths are those of every rank. A graph never learns which rank it is."""
         return Shard(0, self.size)

@@ -39,7 +39,7 @@ class CacheAccess:
     # A call of several steps writes once, in its last. Until then each layer keeps its keys and values here.
     writes: bool = True
     unwritten: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    alone: "CacheAccess | None" = None  # one such step, if those before it were in the cache already
+    alone: "CacheAccess | None" = None  # this step by itself, for a form that writes at every step
     shared: dict[type, Any] = field(default_factory=dict)  # what a swapped form works out once for all layers
 
     @classmethod

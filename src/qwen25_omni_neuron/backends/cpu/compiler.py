@@ -41,7 +41,10 @@ def _load(source: Path, command: list[str]) -> ctypes.CDLL:
 
 
 def _load_from(folder: Path, name: str, source: Path, command: list[str]) -> ctypes.CDLL:
-    """A library's name ends in the digest of its bytes, since loading a damaged one can kill the process."""
+    """Loads the library from `folder`, building it first if no intact copy is there.
+
+    Its name ends in the digest of its bytes, since loading a damaged library can kill the process.
+    """
     for library in folder.glob(f"{name}-*.so"):
         if library.stem == f"{name}-{_digest(library.read_bytes())}":
             return ctypes.CDLL(str(library))

@@ -13,7 +13,7 @@ def lazy_zeros_like(tensor: Tensor) -> Tensor:
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
-    """A contiguous copy. Decoding reads every weight once a step, and small pages slow that."""
+    """A contiguous copy on huge pages. Decoding reads every weight once a step, and small pages slow that."""
     memory = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # a system without them
         memory.madvise(mmap.MADV_HUGEPAGE)

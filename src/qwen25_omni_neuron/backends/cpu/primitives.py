@@ -102,9 +102,9 @@ class LazyRowStore(InPlaceRowStore):
 class _Request(NamedTuple):
     """One row of a call, once its tokens are written."""
 
-    tokens: int  # that are not padding
+    tokens: int  # the new tokens, without padding
     rows: int  # in the cache
-    blocks: Tensor | int  # or its first row, where they lie side by side and so need no copy
+    blocks: Tensor | int  # its block numbers, or its first row if they are consecutive and need no copy
 
 
 class UnpaddedCachedAttention(InPlaceCachedAttention):

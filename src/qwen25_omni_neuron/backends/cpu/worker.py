@@ -20,7 +20,7 @@ def _joined_rank(place: Place) -> CpuRank:
 
 
 def _all_reduce(tensor: Tensor) -> Tensor:
-    """Through rank 0. gloo's ring takes many more hops, and adds in an order that depends on the shape."""
+    """Sums on rank 0. gloo's ring takes many more hops, and adds in an order that depends on the shape."""
     tensor = tensor.contiguous()
     if dist.get_rank() == 0:
         others, part = range(1, dist.get_world_size()), torch.empty_like(tensor)

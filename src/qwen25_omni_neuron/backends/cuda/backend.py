@@ -75,7 +75,7 @@ class CudaBackend:
         return graph
 
     def problem(self) -> str | None:
-        """The GPU is driven from this process, so only a call can tell."""
+        """Always None: there is no rank process to watch, so a fault shows only in a call."""
         return None
 
     def close(self) -> None:

@@ -53,7 +53,7 @@ class CudaRank(Rank):
 
     @torch.no_grad()
     def _captured(self, module: nn.Module, buffers: tuple[Tensor, ...]) -> Function:
-        """Returns a function that fills these buffers, replays the module on them, and returns its own."""
+        """Returns a function that fills these input buffers, replays the module, and returns the outputs."""
         graph = torch.cuda.CUDAGraph()
         # By default, cuDNN rounds the inputs of a float32 convolution to 10 bits.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -72,5 +72,5 @@ class CudaRank(Rank):
 
 
 def _pinned_copy(tensor: Tensor) -> Tensor:
-    """PyTorch reuses pinned memory only once the copies that were queued on it have ended."""
+    """Queues a copy into pinned memory. PyTorch reuses that memory only once its queued copies have ended."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)

@@ -1,4 +1,9 @@
-"""Traces graphs with torch-xla, as the Neuron SDK does: `python -m ...worker DESCRIPTOR`."""
+"""Traces graphs with torch-xla, as the Neuron SDK does: `python -m ...worker DESCRIPTOR`.
+
+The SDK replaces F.gelu, which is imitated here, and argmax, argmin and topk, which `violations` refuses. Its
+other replacements concern training, or operations that no graph has. That list comes from a public copy of an
+older torch-neuronx, and from AWS's known issues for PyTorch 2.9.
+"""
 
 # ruff: noqa: E402
 import sys

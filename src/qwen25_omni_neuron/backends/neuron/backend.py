@@ -34,7 +34,7 @@ MODEL_FILE = "model.pt"
 LAYOUT_LOG = "layout-failure.txt"
 
 _device = threading.Lock()  # a core runs one graph at a time
-_world_sizes: dict[Any, int] = {}  # for the imported SDK, the one that it has been used with
+_world_sizes: dict[Any, int] = {}  # by NxD module: the TP degree that this process has used it with
 
 
 class OnNeuron:
@@ -151,11 +151,11 @@ class NeuronBackend(OnNeuron):
         return self._thread.graph(spec, partial(_call, spec, model))
 
     def problem(self) -> str | None:
-        """The ranks are in this process, so only a call can tell."""
+        """Always None: there is no rank process to watch, so a fault shows only in a call."""
         return None
 
     def close(self) -> None:
-        """The runtime frees a model's memory with its last reference."""
+        """Waits for the queued calls. The runtime frees a model's memory with its last reference."""
         self._thread.close()
 
     def _flags(self, spec: GraphSpec) -> str:
@@ -175,7 +175,7 @@ class NeuronBackend(OnNeuron):
 
 
 def _call(spec: GraphSpec, model: Any, call: GraphCall) -> Outputs:
-    """NxD takes every input from the host, constants too, and returns every output whole."""
+    """Runs one call. NxD takes every input from the host, constants too, and returns every output whole."""
     arguments = spec.arguments(call.bucket, (tensor.contiguous() for tensor in call.inputs))
     try:
         with _device:

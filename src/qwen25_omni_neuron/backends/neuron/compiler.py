@@ -94,7 +94,7 @@ def watching(spec: GraphSpec, workdir: Path, advance: Advance) -> Iterator[None]
 
 
 def _buckets_with(pattern: str, spec: GraphSpec, workdir: Path) -> set[str]:
-    """NxD gives each graph the folder `BUCKET/TIME`."""
+    """The buckets whose folder holds a match for `pattern`. NxD gives each graph the folder `BUCKET/TIME`."""
     return {bucket for bucket in spec.buckets if any(workdir.glob(f"**/{bucket}/{pattern}"))}
 
 

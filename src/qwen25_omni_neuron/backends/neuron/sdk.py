@@ -130,7 +130,7 @@ def path_with_scripts() -> str:
 
 
 def put_scripts_on_path() -> None:
-    """Gives this process `path_with_scripts`."""
+    """Sets this process's PATH to `path_with_scripts()`."""
     os.environ["PATH"] = path_with_scripts()
 
 

@@ -24,7 +24,11 @@ TRACES = "aotautograd"  # the name of the folder in which PyTorch keeps what it 
 
 
 class NativeBackend(OnNeuron):
-    """Runs the graphs on Trainium through `torch.compile`, in one process for each core."""
+    """Runs the graphs on Trainium through `torch.compile`, in one process for each core.
+
+    It never uses the compiler's weight layout, because each graph would then keep its own copy of the
+    weights.
+    """
 
     _ranks: RankGroup | None = None
 

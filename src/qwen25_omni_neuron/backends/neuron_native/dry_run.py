@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class Operation(NamedTuple):
-    """One ATen call. A tensor goes by the id of the blank that stands for it."""
+    """One ATen call. Each tensor is identified by the `id` of its `meta` placeholder."""
 
     operator: Any
     args: Any
@@ -26,14 +26,14 @@ def blank(tensor: Any) -> Tensor:
 
 
 def ids_in(values: Any) -> list[int]:
-    """The tensors among some arguments or results."""
+    """The ids of the tensors among some arguments or results."""
     found: list[int] = []
     map_aggregate(values, lambda value: found.append(id(value)) if isinstance(value, Tensor) else None)
     return found
 
 
 class OpRecorder(TorchDispatchMode):
-    """Keeps the calls in pieces. Tracing costs the same for each call, so a piece repeats none."""
+    """Records ATen calls in pieces, one for each program. A repeat in a piece is dropped, to save tracing."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -61,7 +61,7 @@ def with_host_cores(variables: Mapping[str, str]) -> dict[str, str] | None:
 
 
 def for_compiling(workdir: Path) -> dict[str, str]:
-    """What the ranks need besides, to keep the traces and the compiler's output."""
+    """The extra variables that make the ranks keep the traces and the compiler's output."""
     folders = {"TORCH_NEURONX_NEFF_CACHE_DIR": str(workdir / CACHE), "TORCH_NEURONX_DEBUG_DIR": str(workdir)}
     return folders | {
         "TORCH_NEURONX_PRESERVE_COMPILATION_ARTIFACTS": "1",

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 
 class Fence:
-    """Programs share the runtime's buffers for collectives, so such a start would corrupt the slower rank.
+    """Makes all ranks finish one program with collectives before any starts a different one.
 
+    Programs share the runtime's buffers for collectives, so an early start would corrupt the slower rank.
     The runtime's own barrier does not cover queued launches. Repeating one program is safe.
     """
 

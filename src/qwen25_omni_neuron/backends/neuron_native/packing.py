@@ -10,13 +10,13 @@ from qwen25_omni_neuron.backends.protocol import Inputs
 
 
 def packed(specs: Inputs, arguments: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that stand for a bucket's arguments. A constant, which is never uploaded, stays alone."""
+    """Joins a bucket's arguments by dtype. A constant, which is never uploaded, stays separate."""
     groups = [[arguments[at] for at in group] for group in _groups(specs)]
     return [torch.cat([x.flatten() for x in group]) if len(group) > 1 else group[0] for group in groups]
 
 
 def unpacked(specs: Inputs, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The arguments again. A program does this itself."""
+    """Cuts the original arguments out of `packed` tensors. It is traced as part of a program."""
     arguments: dict[int, Tensor] = {}
     for group, tensor in zip(_groups(specs), tensors, strict=True):
         end = 0

@@ -23,12 +23,12 @@ class Program:
 
     source: str
     has_collectives: bool = field(compare=False)
-    computed: list[Tensor] = field(compare=False)  # a blank for each result of `compute`
+    computed: list[Tensor] = field(compare=False)  # a `meta` placeholder for each result of `compute`
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of a program. Tensors go by numbers, which hold within one `LaunchPlan`."""
+    """One run of a program. Tensors are given as ids, which are valid within one `LaunchPlan`."""
 
     program: Program
     takes: list[int]

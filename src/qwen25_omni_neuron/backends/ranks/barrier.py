@@ -4,7 +4,7 @@ import os
 
 
 class Barrier:
-    """Made before the ranks are forked. That of `multiprocessing` is slower, and needs room in /dev/shm."""
+    """A barrier over pipes, made before the fork. That of `multiprocessing` is slower, and needs /dev/shm."""
 
     def __init__(self, size: int) -> None:
         self._pipes = [os.pipe() for _ in range(size)]

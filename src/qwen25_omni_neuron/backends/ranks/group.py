@@ -49,7 +49,7 @@ class RankGroup:
     def __init__(
         self, backend: str, worker: str, size: int, environment: Mapping[str, str], *, on_host: bool
     ) -> None:
-        """Starts the module `worker`. Ranks that compute `on_host` are known to work by their CPU time."""
+        """Starts the module `worker`. With `on_host`, the ranks' own CPU time counts as progress."""
         self._backend, self._on_host = backend, on_host
         self._lanes = [(SharedBuffer(), SharedBuffer()) for _ in range(CALLS_IN_FLIGHT)]
         self._free_lanes = queue.SimpleQueue[int]()
@@ -99,7 +99,10 @@ class RankGroup:
             raise
 
     def warm(self, spec: GraphSpec, bucket: str, *arguments: object) -> Outputs:
-        """Has the ranks run a bucket for the first time. Calls that it held up then get as long a turn."""
+        """Has the ranks run a bucket for the first time.
+
+        If requests are running, it then waits for up to as long again, so that they get a turn.
+        """
         started, doing = time.monotonic(), f"{spec.component} {bucket}"
         collect = partial(self._results, self._graphs, doing, LOAD_SECONDS)
         outputs = self._queue(doing, ("warm", spec.component, bucket, *arguments), collect).result()[0]
@@ -115,7 +118,7 @@ class RankGroup:
         self._request(f"the load of {spec.component}", ("load", spec, weights), advance)
 
     def ask(self, method: str) -> list[Any]:
-        """Returns what a method that runs no graph gives on each rank, even while a graph is running."""
+        """Returns each rank's result of `method`, even while a graph runs. The method must run no graph."""
         return self._request("a load", ("ask", method))
 
     def problem(self) -> str | None:

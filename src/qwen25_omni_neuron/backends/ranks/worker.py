@@ -143,5 +143,5 @@ def _serve(pipe: Pipe, server: _Server) -> None:
             pipe.send(("refused", (error, RemoteError.of(error))))
         except Exception as error:
             pipe.send(("failed", RemoteError.of(error)))
-            # It waits for the parent to end the ranks. Its next call would meet the others in this one.
+            # Wait to be killed: the others may be in this call's collective, and its next would pair with it.
             threading.Event().wait()

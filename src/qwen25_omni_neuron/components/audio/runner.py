@@ -31,7 +31,7 @@ class AudioRunner(GraphRunner):
         return torch.cat(embeddings)
 
     def fits(self, clips: Sequence[Tensor]) -> bool:
-        """Clips share only the bucket that each would have had alone, so sharing changes no result."""
+        """Whether the clips fit the bucket that each would have had alone, so sharing changes no result."""
         chunks = list(map(self._chunks, clips))
         return sum(chunks) <= self._bucket_for(min(chunks))
 

@@ -25,7 +25,11 @@ class DecoderComponent(Component):
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
         capacity = max_model_len + self.extra_rows
         short = min(SHORT_CACHE, capacity)
+        # Short chunks serve a conversation's turn. That of 512 costs far less for each token, yet holds up a
+        # stream only briefly.
         prefill = [(min(tokens, short), short) for tokens in self.chunks] + [(min(512, capacity), capacity)]
+        # Batch sizes are few, because eight rows are projected to cost little more than one. The short cache
+        # makes a large batch's step much cheaper.
         # Each graph takes minutes to compile, so above 8 slots the batch of 8 takes the place of that of 4.
         between = [batch for batch in ((4,) if max_num_seqs <= 8 else (8, 16)) if batch < max_num_seqs]
         decode = [(batch, length) for batch in (1, max_num_seqs) for length in (short, capacity)]

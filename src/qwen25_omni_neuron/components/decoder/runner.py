@@ -86,7 +86,7 @@ class DecoderRunner(GraphRunner):
         return len(runs) == 1 or (len(runs) <= self.max_batch and all(len(run) == 1 for run in runs))
 
     def first_batch(self, runs: Sequence[Run]) -> Sequence[int]:
-        """Parts the long requests from the short, where two calls cost less than reading all at length."""
+        """Splits long requests from short ones, if two calls cost less than one at the longest length."""
         whole = range(len(runs))
         if len(runs) == 1 or not self._reads_padding:
             return whole

@@ -24,6 +24,7 @@ class DitComponent(Component):
     rank_weights, bucket_name = staticmethod(weights.rank_weights), staticmethod(attrgetter("name"))
 
     def default_buckets(self, backend: type[Backend], max_model_len: int, max_num_seqs: int) -> ByKind:
+        # Sizes double, as a small tile's time is mostly fixed cost. A stream's tiles start small and grow.
         return {"dit": (2, 4, 8, 16, 32)}
 
     def optional_buckets(self, backend: type[Backend], buckets: Buckets) -> ByKind:

@@ -40,7 +40,7 @@ class ContextLease:
         return self._slot * MOST_EVALUATIONS
 
     def hold(self) -> Work[bool]:
-        """Takes a slot, and waits if all are in use. Returns whether it has what this speech left there."""
+        """Takes a slot, and waits if all are in use. Returns True if it kept its slot and left context."""
         slots = self._slots
         if self in slots.paused:
             slots.paused.remove(self)
@@ -54,7 +54,7 @@ class ContextLease:
         return False
 
     def pause(self) -> None:
-        """Lets another speech take the slot, if that finds no empty one."""
+        """Lets another speech take this slot when no slot is empty."""
         if self._slot is not None and self not in self._slots.paused:
             self._slots.paused.append(self)
 

@@ -111,7 +111,8 @@ class Dit(nn.Module):
         Each tile reads its left context from `context_rows`, and leaves its block `last_finished` there.
 
         The first three inputs have a row for each block, and the last five have one for each tile. The two
-        between have both: the blocks, then the block before each tile. `times` and `weights` are a `Step`'s.
+        between have both: the blocks, then the block before each tile. `times` and `weights` are those of
+        a `SolverStep`.
         """
         cos, sin = self.cos.index_select(0, positions), self.sin.index_select(0, positions)
         stored = self.contexts.read(context_rows.flatten()).unflatten(0, context_rows.shape)
@@ -140,7 +141,7 @@ class Dit(nn.Module):
     def _velocity(
         self, all_rows: Tensor, times: Tensor, rows: Rows, context: Tensor, leaving: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """One guided evaluation, and the left context that the next tiles need, from the rows `leaving`."""
+        """Returns one guided velocity, and the next tiles' left context, taken from the rows `leaving`."""
         hidden, own_times = rows.own(all_rows), rows.own(times)
         reach_of, left = cache(rows.reach), list[Tensor]()
         for index, layer in enumerate(cast(Iterable[DitLayer], self.layers)):

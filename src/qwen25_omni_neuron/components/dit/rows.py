@@ -18,7 +18,7 @@ class Reach:
     """What a rank's rows see in one kind of layer."""
 
     sources: Tensor  # the rows and left contexts whose keys are needed
-    own: slice  # where the rank's rows are among those
+    own: slice  # where the rank's rows are among the sources
     neighbours: Tensor  # for each of its rows, the sources that it attends to
     cos: Tensor
     sin: Tensor
@@ -54,7 +54,7 @@ class Rows:
         return by_rank.permute(2, 0, 1, 3).flatten(0, 1)[: self._total]
 
     def reach(self, behind: int, ahead: int) -> Reach:
-        """For a layer that also sees this many blocks, 0 or 1, before and after a row's own."""
+        """What the rows see in a layer that attends to `behind` blocks before and `ahead` after (0 or 1)."""
         sources = self._around[1 - behind : self._count + 1 + ahead]
         own, strand = self._range(self._count) + behind, self._strands[1:-1]
         neighbours, exists = [own], [torch.ones_like(own)] * (behind + 1)

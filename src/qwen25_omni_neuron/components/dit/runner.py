@@ -126,7 +126,7 @@ class DitRunner(GraphRunner):
         return bool(whole and single and whole.blocks <= single.blocks)
 
     def fits(self, items: Sequence[TileStep]) -> bool:
-        """Tiles share a call where its padding costs no more than calls of their own would."""
+        """Whether one call holds the tiles and, with its padding, costs no more than separate calls."""
         if len({len(item.step.times) for item in items}) > 1 or not (shared := self._smallest(items)):
             return False
         return shared.cost <= sum(self._bucket([item]).cost for item in items)

@@ -35,7 +35,7 @@ class Chunk:
 def chunks(
     quality: str, sizes: Sequence[int], look_ahead: int, block_size: int, text_covers: Callable[[int], bool]
 ) -> Iterator[Chunk]:
-    """Yields a stream's chunks without end. Ask for each once the one before has had its codes.
+    """Yields a stream's chunks without end. Ask for the next only once the last chunk's codes exist.
 
     `text_covers(blocks)` says whether the text lasted through that many blocks.
     """

@@ -58,5 +58,5 @@ EULER: Solver = tuple(
     for index, sizes in enumerate(_grid().diff().split(3))
 )
 
-# By `speech_quality`. Only a listener has a use for the quick start of `live`, which `schedule` adds.
+# By `speech_quality`. `live` differs from `high` only in a stream, where `schedule` adds its quick start.
 SOLVERS = {"high": RUNGE_KUTTA, "fast": EULER, "live": RUNGE_KUTTA}

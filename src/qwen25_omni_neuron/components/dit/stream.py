@@ -57,7 +57,7 @@ class MelStream:
         self._chunk = next(self._chunks)
         self._noise = self._provisional = torch.empty(0, runner.config.mel_dim)
         self._lease = ContextLease(runner.context_slots)
-        self._earlier: list[Chunk] = []  # those that made the left context of the next, in order
+        self._earlier: list[Chunk] = []  # the chunks that made the next chunk's left context, in order
 
     @property
     def codes_wanted(self) -> int:

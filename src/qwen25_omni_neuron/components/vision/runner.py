@@ -46,7 +46,7 @@ class VisionRunner(GraphRunner):
         return torch.cat(embeddings)
 
     def fits(self, items: Sequence[tuple[Tensor, PairLayout]]) -> bool:
-        """Items share only the bucket that each would have had alone."""
+        """Whether the items together fit the bucket that each would have had alone."""
         sizes = [len(patches) * layout.size for patches, layout in items]
         return sum(sizes) <= self._bucket_for(min(sizes))
 

@@ -92,5 +92,5 @@ def _as_parameters(weights: VocoderTensors) -> NamedTensors:
 
 
 def _transposed(tensor: Tensor) -> Tensor:
-    """A filter's weight is stored with its channels last, as it is used, so that it is never copied."""
+    """Swaps a filter's last two axes. Its weight is stored channels last, as used, so it is never copied."""
     return tensor.mT if tensor.ndim == 3 else tensor

@@ -93,7 +93,7 @@ def _signal(rows: Tensor, channels: int) -> _Signal:
 
 
 def _address(tensor: Tensor) -> c_void_p:
-    """The caller keeps `tensor` alive for as long as C may use it."""
+    """A pointer to the tensor's data. The caller keeps `tensor` alive for as long as C may use it."""
     if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()):
         raise ValueError("The C kernels take only contiguous float32 tensors on the CPU.")
     return c_void_p(tensor.data_ptr())

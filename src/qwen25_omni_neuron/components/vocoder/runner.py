@@ -1,4 +1,4 @@
-"""Turns a mel spectrogram into a waveform on the host, a window at a time."""
+"""Turns a mel spectrogram into a waveform, a window at a time: the interface, and the host's vocoder."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence

@@ -19,7 +19,7 @@ class CoreShare:
         self._threads, self._granted = 1, threading.Event()
 
     def set(self, threads: int) -> None:
-        """Takes effect at the call's next layer."""
+        """Sets the number of threads, which takes effect at the call's next layer."""
         if threads:
             self._threads = threads
             self._granted.set()

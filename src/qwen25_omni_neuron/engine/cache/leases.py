@@ -27,11 +27,11 @@ class DecoderCache:
     def __init__(self, blocks: int, rounds: bool) -> None:
         """`rounds` says that the result depends on where a prompt is cut into calls, as in bfloat16."""
         self.pool, self.rounds = Pool(blocks, BLOCK_ROWS), rounds
-        self.states: dict[int, Tensor] = {}  # by block: its rows as the Talker hears them
-        self.restarts = LRUCache[bytes, int](REMEMBERED_PROMPTS)  # by prompt: where a call of it began
+        self.states: dict[int, Tensor] = {}  # by block: its rows' Thinker states, the Talker's input
+        self.restarts = LRUCache[bytes, int](REMEMBERED_PROMPTS)  # by prompt: a prefill chunk's first row
 
     def limited(self, claim: Claim) -> Claim:
-        """A prompt that was seen before makes its last calls again, so that it rounds as it did then."""
+        """Limits reuse for a prompt seen before, so it repeats its last chunks and rounds as it did then."""
         restart = self.restarts.get(claim.digest)
         return claim if restart is None else replace(claim, reusable=min(restart, claim.reusable))
 
@@ -66,7 +66,7 @@ class Lease:
         self.cache.pool.confirm(self.table, ids)
 
     def confirm_prompt(self, end: int) -> None:
-        """Does the same for the prompt's rows up to `end`."""
+        """Calls `confirm` for the prompt's rows up to `end`."""
         self.confirm(self.table.claim.prompt[self.table.confirmed * ID_BYTES : end * ID_BYTES])
 
     def write_states(self, start: int, states: Tensor) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from qwen25_omni_neuron.engine.cache.scope import Scope
 
-ID_BYTES = 32  # that tell a row from any other: its token or piece of media, and its three positions
+ID_BYTES = 32  # the size of a row's id: its token or piece of media, and its three positions
 
 _Opening = tuple[bytes, bytes, bytes]  # the name of the block before, the owner, and a block's first ids
 
@@ -23,7 +23,7 @@ class Claim:
     """What a request asks of a pool."""
 
     prompt: bytes  # the id of each row
-    most_rows: int  # that the request can come to hold
+    most_rows: int  # the most rows that the request can come to hold
     scope: Scope | None = None  # with none, it reuses nothing and leaves nothing
     reusable: int = 0  # how many of the prompt's rows it may take from the cache
     system_rows: int = 0  # how many of them are the system prompt and the tools
@@ -31,7 +31,7 @@ class Claim:
 
     @cached_property
     def digest(self) -> bytes:
-        """Is equal only for the same prompt in the same scope."""
+        """A hash of the prompt and the scope's owner."""
         return hashlib.sha256((self.scope.owner if self.scope else b"") + self.prompt).digest()
 
 
@@ -41,7 +41,7 @@ class Block:
 
     number: int
     holders: int = 0
-    ids: bytes = b""  # of the rows that are known to be sound
+    ids: bytes = b""  # of the confirmed rows, which are known to hold no NaN
     state_rows: int = 0  # how many of those have their state
     name: bytes | None = None
     opening: _Opening | None = None
@@ -68,7 +68,7 @@ class PoolUsage(NamedTuple):
 
 
 class Pool:
-    """Lends out blocks. No call takes longer in a larger pool."""
+    """Lends out blocks. The cost of its methods does not grow with the pool's size."""
 
     def __init__(self, blocks: int, block_rows: int) -> None:
         """The blocks are numbered from 1."""
@@ -113,7 +113,7 @@ class Pool:
         return tuple(block.number for block in table.blocks)
 
     def confirm(self, table: Table, ids: bytes) -> None:
-        """Records the table's next rows, which must be written and sound. Other requests may reuse them."""
+        """Records the table's next rows, which must be written and finite. Other requests may reuse them."""
         claim, start = table.claim, 0
         while claim.scope and start < len(ids):
             index, filled = divmod(table.confirmed, self._rows)
@@ -177,7 +177,7 @@ class Pool:
         return (index + 1) * self._rows <= claim.system_rows
 
     def _publish(self, block: Block, name: bytes) -> None:
-        """Of two blocks with the same rows the newer is kept, unless that would lose states."""
+        """Lists a full block by its name. It replaces an older block of that name, unless states are lost."""
         if older := self._named.get(name):
             if older.state_rows > block.state_rows:
                 return
@@ -186,7 +186,7 @@ class Pool:
         self._named[name], block.name = block, name
 
     def _leave_open(self, table: Table, index: int) -> None:
-        """Lets the block be taken over by any prompt that has all of this one's rows in it."""
+        """Lets a later prompt take the block over, if it repeats all the rows that this prompt has there."""
         claim, block = table.claim, table.blocks[index]
         if not (claim.scope and block.ids) or self._is_system(claim, index):
             return

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Scope:
-    """Requests with one `salt` share their system prompts. All else needs one `owner` too."""
+    """Requests with the same `salt` share cached system prompts. To share more, `owner` must match too."""
 
     salt: bytes
     owner: bytes
-    is_one_conversation: bool = False  # so no later prompt wants the rows that a prompt leaves out
+    is_one_conversation: bool = False  # a live session, which may take over any of its own blocks
 
     @classmethod
     def of(cls, salt: str | None, *names: str | None, is_one_conversation: bool = False) -> "Scope":

@@ -67,7 +67,7 @@ class AnyOrderRules:
         return self._left_to_llguidance(schema)
 
     def _left_to_llguidance(self, schema: Json) -> str:
-        """Equal values get equal lines, so that all the tools can share one copy."""
+        """Adds a rule that llguidance builds from `schema`, and returns its name. Equal rules share one."""
         rule = json_rule(schema, {**ONE_LINE, "lenient": True})
         name = f"value_{hashlib.sha256(rule.encode()).hexdigest()[:16]}"
         self.lines.append(f"{name}: {rule}")

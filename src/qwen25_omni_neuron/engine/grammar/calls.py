@@ -26,7 +26,7 @@ _HEADER = re.compile(header_of('([^"]+)'))
 
 
 class ToolCallParser:
-    """Takes text that the grammar allowed. A call counts once its header is whole."""
+    """Parses text that the grammar allowed into tool calls. A call counts once its header is whole."""
 
     def __init__(self) -> None:
         self.calls: list[ToolCall] = []

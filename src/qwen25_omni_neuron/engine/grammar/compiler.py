@@ -39,7 +39,7 @@ class Grammar:
 
     matcher: LLMatcher
     tokenizer: LLTokenizer
-    option: str  # the one to name in an error
+    option: str  # the request's option to name in an error
     waits_for_call: bool  # the reply is free text until a call begins, and the matcher starts after the tag
     warnings: dict[str, tuple[str, ...]]  # by the name of the tool, for a reply that calls it
     failed: bool = False  # the copies share a lexer, which may be spoiled for all of them
@@ -67,7 +67,7 @@ class GrammarCompiler:
             return self._vocabulary
 
     def compile(self, options: Options) -> Grammar | None:
-        """Returns None where nothing constrains the reply."""
+        """Returns the grammar for these options, or None where nothing constrains the reply."""
         functions = callable_functions(options.tools, options.tool_choice)
         forced, schema = bool(functions) and options.tool_choice != "auto", None
         if options.response_format and not forced:
@@ -132,7 +132,7 @@ class GrammarCompiler:
         return f'call: ({" | ".join(calls)}) "}}\\n" {self._tag(CLOSING_TAG)}'
 
     def _tokenizes_plainly(self, text: str) -> bool:
-        """llguidance forces the tokenizer's own tokens for a fixed text, which must then spell that text."""
+        """Whether the text is in NFC and has no added token, so llguidance can safely force its tokens."""
         return unicodedata.is_normalized("NFC", text) and not any(each in text for each in self.added_tokens)
 
     def _tag(self, tag: str) -> str:
@@ -149,7 +149,7 @@ class _Arguments:
 
 
 def _arguments_of(function: Json, start: str) -> _Arguments:
-    """`start` is the name of the first rule."""
+    """Writes the rules for a function's arguments. `start` is the name of the first rule."""
     name, parameters = function["name"], function.get("parameters", {})
     if function.get("strict"):
         subject = f"a schema for {name}"

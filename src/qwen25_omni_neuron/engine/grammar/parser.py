@@ -15,7 +15,7 @@ _OPENINGS = (f"\n{OPENING_TAG}", OPENING_TAG)
 
 
 class ReplyParser:
-    """A reply is free text or JSON, then any calls. `stop` and `ignore_eos` apply to free text alone."""
+    """Parses a reply: free text or JSON, then any calls. `stop` and `ignore_eos` apply to free text only."""
 
     def __init__(self, tokenizer: Tokenizer, compiler: GrammarCompiler, options: Options) -> None:
         """Compiles the grammar, so make it on the client's side."""

@@ -16,7 +16,7 @@ TILE_OVERHEAD = 2  # a DiT tile of a size that has not been measured is taken to
 
 
 class _Need(NamedTuple):
-    """What must be done by a time. The decoders' counts are from now, and the rest is for one piece."""
+    """What must be done by a time. The decoders' counts are from now, and the rest is for one chunk."""
 
     due: float
     tokens: int
@@ -27,7 +27,7 @@ class _Need(NamedTuple):
 
 
 class Forecast:
-    """Takes the work in the order in which it is due. Voices share decoder calls, and no other call."""
+    """Predicts when each chunk will be ready, if work is done as it is due and only decoder calls batch."""
 
     def __init__(self) -> None:
         self.timings = Timings()
@@ -86,7 +86,7 @@ class Forecast:
             laters[need.single_codes > 0] = max(laters[need.single_codes > 0], need.later_codes)
             unshared += need.dit_seconds + need.frames * on_device
             device = tokens * token + singles * single + sum(laters) * later + unshared
-            # A piece that needs only the vocoder does not wait for the device.
+            # A chunk that needs only the vocoder does not wait for the device.
             host = max(host, device if need.dit_seconds else 0) + need.frames * on_host
             yield need.due, margin * max(host, device)
 

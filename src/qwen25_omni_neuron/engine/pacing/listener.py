@@ -1,4 +1,4 @@
-"""Someone who plays a speech as it arrives, and the pieces of it that are still to be made."""
+"""Someone who plays a speech as it arrives, and the chunks of it that are still to be made."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ PASSAGE_TOKENS, MORE_TOKENS = 160, 24
 class ChunkWork(NamedTuple):
     """One chunk of a stream, and the work between its codes and its sound."""
 
-    codes: int  # that it needs, from the start of the speech
+    codes: int  # how many it needs, from the start of the speech
     blocks: int  # of the DiT's tile
     evaluations: int
     frames: int  # that the vocoder computes
@@ -33,7 +33,7 @@ class SpeechProgress:
     text_ended: bool = False
     codes: int = 0
     codes_ended: bool = False
-    solved: int = 0  # pieces
+    solved: int = 0  # the chunks that the DiT has solved
     frames: int = 0  # that the vocoder has computed
 
     @property
@@ -51,10 +51,10 @@ class SpeechProgress:
 
 @dataclass(eq=False)
 class Listener:
-    """One stream. It is held until it can play without a gap, and again if it ever runs dry."""
+    """One stream's playback. Its sound is held until it can play without a gap, and again if it runs dry."""
 
-    asked: float  # when
-    plan: Callable[[int], Iterator[ChunkWork]]  # its pieces without end, given the first passage's tokens
+    asked: float  # when the request began
+    plan: Callable[[int], Iterator[ChunkWork]]  # its chunks without end, given the first passage's tokens
     progress: SpeechProgress = field(default_factory=SpeechProgress)
     speed: float = 1.0  # at which it plays. All its times are the player's.
     origin: float = 0.0  # when its speech began to play, but for any pauses
@@ -64,25 +64,25 @@ class Listener:
     _planned_for: int = -1
     _pieces: list[ChunkWork] = field(default_factory=list)
     _later: Iterator[ChunkWork] = field(default_factory=lambda: iter(()))
-    _finished: int = 0  # the pieces whose sound has been made
+    _finished: int = 0  # the chunks whose sound has been made
 
     @property
     def place(self) -> float:
-        """Its place in the line of those who are held: when its next sound is due, as `due` counts."""
+        """Its priority among the held streams: when its next sound is due, as `due` counts."""
         return self.asked - self.sent + self.made
 
     def is_playing(self, now: float) -> bool:
-        """Whether they have had sound, and have not run out of it."""
+        """Whether the listener has been sent sound, and has not run out of it."""
         return self.sent > 0 and now <= self.origin + self.sent + NETWORK_SECONDS
 
     def receive(self, now: float) -> None:
-        """Notes that they got all the sound that has been made."""
+        """Notes that the listener was sent all the sound that has been made."""
         if not self.is_playing(now):
             self.origin = now - self.sent
         self.sent, self.is_held = self.made, False
 
     def pieces(self) -> Iterator[tuple[int, ChunkWork]]:
-        """Yields each piece whose sound is not all made, with its number, as far as the speech may go."""
+        """Yields each chunk whose sound is not all made, with its number, as far as the speech may go."""
         progress = self.progress
         tokens = progress.opening_tokens if progress.text_start else progress.expected_text_end
         if tokens != self._planned_for:
@@ -97,9 +97,9 @@ class Listener:
             number += 1
 
     def due(self, stage: str, now: float) -> float | None:
-        """When the sound that a stage is working on is needed. None is for text that no piece waits for.
+        """When the sound that a stage is working on is needed. None is for text that no chunk waits for.
 
-        While it is held, its unsent sound counts from when it was asked for. So one that ran dry goes first.
+        A held stream's unsent sound is due from when the request began, so a stream that ran dry goes first.
         """
         progress = self.progress
         if stage == "thinker" and progress.text_ended:

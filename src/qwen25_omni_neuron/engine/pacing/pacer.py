@@ -16,15 +16,15 @@ GATHER_SECONDS = 0.25
 
 
 class Pacer:
-    """Learns what calls take, so that nobody has to guess a limit or a buffer."""
+    """Times every call, and from those times decides when a voice is admitted and how long it buffers."""
 
     def __init__(self) -> None:
         self.forecast = Forecast()
         self._last_ends = {True: -math.inf, False: -math.inf}  # on the host, and on the device
-        self._has_timed_speech = False  # as far as its sound
+        self._has_timed_speech = False  # whether any speech has been timed as far as the vocoder
 
     def note(self, calls: Sequence[Call], since: float, now: float, frames: int | None) -> None:
-        """Times a batch that has been ready `since` then. `frames` are what it made, for the vocoder's.
+        """Records the time of a batch that became ready at `since`. A vocoder's batch gives its `frames`.
 
         Its time runs from the end of the batch before, and so includes the engine's own.
         """
@@ -48,11 +48,11 @@ class Pacer:
         return self.forecast.load([listener, *others]) <= MOST_LOAD
 
     def spare(self, listeners: Sequence[Listener], now: float) -> float:
-        """The time that other work can take now, with none of those who are playing left to run dry."""
+        """How long other work can take now, before a listener who is playing runs dry."""
         return self.forecast.slack(_playing(listeners, now), listeners, now)
 
     def hold(self, listener: Listener, everyone: Sequence[Listener], now: float, is_alone: bool) -> float:
-        """At least how much longer to keep its sound back, so that neither it nor another will run dry."""
+        """The least time to keep `listener`'s sound back, so that no stream will run dry."""
         if listener.is_playing(now):
             return 0
         playing = _playing(everyone, now)
@@ -60,7 +60,7 @@ class Pacer:
         slack = self.forecast.slack(playing | {listener: now - listener.sent - early}, everyone, now)
         if is_alone or slack >= RESERVE_SECONDS:
             return max(0, -slack)
-        # Where the others have less than the reserve anyway, it is enough that it takes none of theirs.
+        # If the others have less slack than the reserve anyway, it is enough not to reduce their slack.
         return max(0, min(RESERVE_SECONDS, self.forecast.slack(playing, everyone, now)) - slack)
 
 

@@ -57,7 +57,7 @@ def likeliest(scores: np.ndarray, count: int) -> list[int]:
 
 
 def log_total(scores: np.ndarray) -> float:
-    """Returns what is taken from a logit to give a log probability."""
+    """Returns the log-sum-exp, which is subtracted from a logit to give a log probability."""
     return float(scores.max()) + math.log(_block_sums(_weights(scores, 1)).sum())
 
 

@@ -78,7 +78,7 @@ class Sampler:
         self._uses = Counter[int]()
 
     def __call__(self, logits: Tensor, allowed: np.ndarray | None = None) -> int:
-        """`allowed` is a mask of the tokens to choose among."""
+        """Returns the next token. `allowed` is a mask of the tokens to choose among."""
         scores = self._scores(logits.numpy())
         if allowed is None:
             token = self._choose(scores)

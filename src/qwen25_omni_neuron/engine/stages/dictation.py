@@ -22,7 +22,7 @@ def dictate(request: Request, model: Model, script: Script, passages: Passages) 
     request.mark("first_token")
     request.sink(TextDelta(request.text))
     for given, passage in zip(script.passages, passages.items, strict=True):
-        # Each takes the rows of the one before, whose states the Talker reads until it is done with that.
+        # A passage overwrites the last one's rows, so wait until the Talker is done with their states.
         yield Until(lambda passage=passage: passage.first_code is not None)  # type: ignore[misc]
         tokens = torch.cat([given.prompt.token_ids, torch.tensor(given.token_ids)])
         sequence = Sequence(thinker, lease, torch.arange(len(tokens)).expand(3, -1), wants_hidden=True)

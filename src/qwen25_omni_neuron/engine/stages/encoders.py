@@ -53,7 +53,7 @@ class Encoding:
         if isinstance(self._media, Encoded):
             return self._media.values[start:]
         first, skipped = divmod(start, self._piece_rows)
-        # A hit would show in the time taken, so each owner has its own.
+        # Entries are kept per owner, because a hit on another user's media would show in the time taken.
         keys = [(self._scope.owner if self._scope else b"", digest) for digest in self._digests]
         cache = self._model.media_cache if self._scope else {}
         rows: dict[int, Any] = {index: cache.get(keys[index]) for index in range(first, len(keys))}

@@ -33,7 +33,7 @@ class Passage:
     reached_limit: bool = False  # it was max_speech_tokens that stopped it
 
     def most_codes(self) -> int:
-        """The codes after which it has run on far past its text."""
+        """The number of codes after which the Talker has run on far past this passage's text."""
         if not self.states.closed:
             return MAX_SPEECH_TOKENS
         seconds = RUNAWAY_FACTOR * seconds_to_say(self.text) + RUNAWAY_SECONDS
@@ -41,7 +41,7 @@ class Passage:
 
     @property
     def spoken_text(self) -> str:
-        """About the words that its codes hold. Nothing tells their true times."""
+        """An estimate of the words that its codes hold. The model gives no word timings."""
         seconds = self.codes / CODES_A_SECOND
         if not self.is_cut or seconds_to_say(self.text) <= seconds:
             return self.text if self.codes else ""
@@ -64,7 +64,7 @@ class Passages(Channel[Passage]):
         self.note_text()
 
     def note_text(self) -> None:
-        """Call it after adding states, or closing them."""
+        """Updates the text's counts in `progress`. Call it after adding states, or closing them."""
         passage, progress = self._talking or self.items[0], self.progress
         progress.opening_tokens = len(self.items[0].states.items)
         progress.text_start = passage.first_code or 0

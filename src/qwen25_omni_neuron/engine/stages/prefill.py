@@ -39,7 +39,7 @@ def fill_caches(
 
 
 def _fill(sequence: Sequence, next_chunk: Callable[[], Work[RunOutput]]) -> Work[bool]:
-    """Confirms each chunk as it ends, since the request may be stopped at any time.
+    """Prefills the prompt, and confirms each chunk as it ends, since the request may stop at any time.
 
     Returns False at logits that are not finite. The reply will meet those too, and report them.
     """

@@ -25,7 +25,7 @@ class Sequence:
         held: int | None = None,
         checks_chunks: bool = False,
     ) -> None:
-        """`positions` are the whole prompt's, of which the lease has its cached rows, or else `held`.
+        """`positions` are the whole prompt's. The cache has its first `held` rows, by default `lease.cached`.
 
         With `checks_chunks`, every chunk of the prompt returns logits, and not only the last.
         """
@@ -41,7 +41,7 @@ class Sequence:
         return self._positions.shape[1] - self.length
 
     def prefill_chunk(self, *inputs: Tensor) -> Work[tuple[slice, RunOutput]]:
-        """Runs the next chunk of `inputs`, the prompt's rows after the held ones. Says which those were."""
+        """Runs the next chunk of `inputs`, the prompt's uncached rows. Returns its slice and its output."""
         first, count = self.length - self._held, self._runner.chunk_length(self.length, self.prompt_left)
         wants_logits = self._checks_chunks or count == self.prompt_left
         return slice(first, first + count), (yield from self.feed(count, inputs, wants_logits))
@@ -53,7 +53,7 @@ class Sequence:
         wants_logits: bool = True,
         kind: Callable[..., Run] = Run,
     ) -> Work[Any]:
-        """Runs the next `count` of those rows, as this kind of run, and returns the runner's output."""
+        """Runs the next `count` rows of `inputs`, as this kind of run, and returns the runner's output."""
         start = self.length
         if self._held == self.lease.cached:
             self.lease.note_chunk(start)
@@ -61,7 +61,7 @@ class Sequence:
         return (yield from self._run(chunk, self._positions[:, start : start + count], wants_logits, kind))
 
     def branch(self, tokens: int) -> "Sequence":
-        """A sequence whose prompt is this one's, which has run, and then so many tokens of a reply."""
+        """A new sequence that goes on from this finished prompt, with `tokens` reply tokens to prefill."""
         positions = torch.cat([self._positions, self._next_positions(tokens)], dim=1)
         return Sequence(self._runner, self.lease, positions, held=self.length)
 

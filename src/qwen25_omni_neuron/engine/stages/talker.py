@@ -44,7 +44,7 @@ class TalkerSequence(Sequence):
         return [self._sampler(output.logits)]
 
     def several_codes(self, code: int, states: Tensor) -> Work[list[int]]:
-        """Feeds the last code, and lets the graph draw up to `CODES_PER_CALL` more. They are those of `one_code`."""
+        """Feeds the last code, and lets the graph draw up to `CODES_PER_CALL` more, as `one_code` would."""
         inputs, sampler = (_as_input([code] + [NO_CODE] * (CODES_PER_CALL - 1)), states), self._sampler
         place = (
             self.lease.blocks(self.length + CODES_PER_CALL),
@@ -150,7 +150,7 @@ def talk(
         torch.stack([text_end, *[text_pad] * (CODES_PER_CALL - 1)]),
         text_pad.repeat(CODES_PER_CALL, 1),
     )
-    # A limit that one passage can reach is the caller's own word on how long it may be.
+    # A caller's limit that one passage can reach replaces our guard against runaway speech.
     is_known = options.max_speech_tokens is not None and options.max_speech_tokens <= MAX_SPEECH_TOKENS
     most = passage_limit(limit)
     while True:
@@ -173,7 +173,7 @@ def talk(
         after_text = ending if count == len(states.items) else padding
         if count < len(states.items):
             drawn = yield from speech.one_code(code, states.items[count][None])
-        # A call ends on a multiple of CODES_PER_CALL, as every DiT tile does, so no tile waits for a later code.
+        # Calls end on a multiple of CODES_PER_CALL, as DiT tiles do, so no tile waits for a later code.
         elif len(codes.items) % CODES_PER_CALL == 0 and count + CODES_PER_CALL <= most and speech.takes_steps:
             drawn = yield from speech.several_codes(code, after_text)
         else:

@@ -29,7 +29,7 @@ def prefill(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Work[Ru
 
 
 def prefill_chunk(sequence: Sequence, embeddings: Tensor, is_token: Tensor) -> Work[RunOutput]:
-    """Runs the next chunk of those rows, and for speech keeps their states.
+    """Runs the next chunk of the rows that the cache lacks, and for speech keeps their states.
 
     A state is a row's last hidden state, plus its embedding where it is a real token.
     """

@@ -98,7 +98,7 @@ class Weights:
 
     @cached_property
     def _speech_checkpoint(self) -> Checkpoint:
-        """A fine-tune of the Thinker alone speaks with the parts of the model that was compiled."""
+        """The checkpoint with the speech parts. A Thinker-only fine-tune borrows the compiled model's."""
         # transformers' `disable_talker` drops the speech tensors and leaves them in the config.
         tensors = self.checkpoint.tensors().shapes().shapes
         if self.checkpoint.config.speech and any(name.startswith("talker.") for name in tensors):

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.errors import EngineError
 
 
 class FileWatch:
-    """Keeps a component that loads late from reading other weights than the rest did."""
+    """Detects changed weight files, so that a component loaded late gets the same weights as the rest."""
 
     def __init__(self) -> None:
         self._stamps: dict[Path, Stamp | None] = {}
