@@ -45,7 +45,7 @@ def _own_adapter(checkpoint: Checkpoint, warn: Warn, given: Sequence[Adapter]) -
     adapter, shapes = Adapter(checkpoint.folder), checkpoint.tensors().shapes()
     refuse_unread_weights(adapter.folder, weight_files(adapter.folder))
     for part in adapter.parts:
-        if any(name.startswith(f"{part}.") for name in shapes.shapes):  # or else it is borrowed
+        if any(name.startswith(f"{part}.") for name in shapes.shapes):  # otherwise it is borrowed
             adapter.check(part, shapes)
     # transformers 4 applies the adapter to the base that it names, and ignores the weights beside it.
     # So such a folder works there even if those weights hold the adapter already.
@@ -60,7 +60,11 @@ def _own_adapter(checkpoint: Checkpoint, warn: Warn, given: Sequence[Adapter]) -
 
 
 def _is_merged(adapter: Adapter, checkpoint: Checkpoint, base: str) -> bool | None:
-    """True if the weights are those of `base` plus the adapter, False if they are its own, or else None."""
+    """Whether the adapter is already merged into the checkpoint's weights.
+
+    True if they equal `base` plus the adapter, False if they equal `base`, and None if they are neither or
+    `base` cannot be read.
+    """
     ours = checkpoint.tensors()
     shapes = ours.shapes().shapes
     try:
@@ -69,7 +73,7 @@ def _is_merged(adapter: Adapter, checkpoint: Checkpoint, base: str) -> bool | No
             here, before = (each.read(name, *shapes[name]).float() for each in (ours, theirs))
             merged = adapter.apply(name, before).float()
             if torch.equal(merged.bfloat16(), before.bfloat16()):
-                continue  # a layer that training did not reach shows nothing
+                continue  # a layer that training left unchanged cannot tell the two apart
             if torch.equal(here.bfloat16(), before.bfloat16()):
                 return False
             slack = _ROUNDING * float((merged - before).abs().max())

@@ -150,13 +150,13 @@ class VocoderConfig:
 
     @property
     def samples_per_frame(self) -> int:
-        """How many samples it makes of one mel frame."""
+        """How many samples the vocoder makes of one mel frame."""
         return math.prod(self.upsample_rates)
 
 
 @dataclass(frozen=True)
 class PromptConfig:
-    """What lays out a prompt and ends a reply."""
+    """The token ids and position settings that lay out a prompt and end a reply."""
 
     audio_token_index: int
     image_token_index: int

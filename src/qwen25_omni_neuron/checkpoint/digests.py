@@ -1,4 +1,4 @@
-"""Digests of what files hold. That of a large file is remembered, so the file is read only once."""
+"""Hashes files. A large file's digest is cached on disk, so the file is read only once."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ LARGE_BYTES = 64 << 20
 
 
 def cache_folder() -> Path:
-    """Where this package keeps what it can make again."""
+    """This package's folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen25-omni-neuron"
 
 
@@ -23,7 +23,7 @@ def json_digest(value: Any) -> str:
 
 
 def file_digests(paths: Iterable[Path]) -> list[str]:
-    """The digest of each file. They are read side by side."""
+    """The digest of each file, computed in parallel."""
     with ThreadPoolExecutor() as pool:
         return list(pool.map(file_digest, paths))
 
@@ -33,12 +33,12 @@ def file_digest(path: Path) -> str:
     if path.stat().st_size < LARGE_BYTES:
         return _read_digest(path)
     stamp = strict_stamp(path)
-    with suppress(OSError, ValueError, TypeError, RuntimeError):  # the last is for a user with no home
+    with suppress(OSError, ValueError, TypeError, RuntimeError):  # RuntimeError: no home folder
         noted_stamp, noted = json.loads(_note(path).read_bytes())
         if noted_stamp == stamp:
             return str(noted)
     digest = _read_digest(path)
-    with suppress(OSError, RuntimeError):  # without the note, the file is only read again
+    with suppress(OSError, RuntimeError):  # an uncached file is only read again
         _note(path).parent.mkdir(parents=True, exist_ok=True)
         _note(path).write_text(json.dumps([stamp, digest]))
     return digest

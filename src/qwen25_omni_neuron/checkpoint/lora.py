@@ -68,7 +68,7 @@ class Adapter:
         return sorted({name.partition(".")[0] for name in self.names})
 
     def check(self, part: str, base: TensorShapes) -> None:
-        """Refuses unless all that the adapter has for `part` fits the checkpoint."""
+        """Raises an error unless the adapter's tensors for `part` fit the checkpoint's shapes."""
         for name, (file, key) in self._replacements.items():
             if name.startswith(f"{part}."):
                 _check_shapes(file, {key: _base_shape(file, name, base)}, base)
@@ -85,7 +85,7 @@ class Adapter:
             return weight
         a, b = (self._file.read(key).float().flatten(1) for key in (update.a, update.b))
         left, right = (a.T, b.T) if update.embedding else (b, a)
-        # It stays in float32: an update is often smaller than one step of the stored bfloat16.
+        # The sum stays in float32: an update is often smaller than one step of the stored bfloat16.
         merged = weight.to(torch.float32, copy=True)
         merged.flatten(1).addmm_(left, right, alpha=update.scale)
         return merged

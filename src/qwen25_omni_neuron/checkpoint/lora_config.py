@@ -119,7 +119,7 @@ def _check_values(config: LoraConfig) -> None:
 
 
 def _first_match(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    """Each pattern is a regular expression for the name's last parts. The first in the file wins."""
+    """The value of the first pattern, a regular expression, that matches the end of the module's name."""
     return next(
         (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)),
         default,

@@ -15,7 +15,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 ENCODERS_FILE = "vit.safetensors"  # ms-swift's lora_llm tuner trains the encoders whole, and saves them here
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-# Those that are read, the same adapter in peft's older format, and ms-swift's copy of the voices.
+# The files that we read, the same adapter in peft's older format, and ms-swift's copy of the voices.
 _ACCOUNTED_FOR = (WEIGHTS_FILE, ENCODERS_FILE, "adapter_model.bin", VOICES_FILE)
 # What transformers' Trainer, accelerate and DeepSpeed keep in order to resume a run.
 _TRAINER_STATE = re.compile(
@@ -43,7 +43,7 @@ class AdapterFile:
 
     def read(self, key: str) -> Tensor:
         """Reads one tensor, unless the file has changed since it was opened."""
-        # Components load late, and a trainer may have saved over the file since the first did.
+        # Components load on first use, and a trainer may have overwritten the file by then.
         if file_stamp(self.path) != self._stamp:
             raise EngineError(
                 f"{self.path} has changed since it was loaded. Load the model again.", code="adapter_replaced"
@@ -90,7 +90,7 @@ def refuse_unread_weights(folder: Path, base_files: list[Path]) -> None:
 
 
 def _is_empty_state_dict(path: Path) -> bool:
-    """LLaVA's training script and its heirs write non_lora_trainables.bin even with nothing in it."""
+    """Whether the file holds an empty dict, as the non_lora_trainables.bin of LLaVA's scripts can."""
     try:
         return torch.load(path, map_location="meta", weights_only=True, mmap=True) == {}
     except Exception:  # torch.load raises nothing narrower for a file of another kind

@@ -8,7 +8,7 @@ from transformers.utils import logging
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Hides transformers' warnings. Qwen's configs draw some, as on `mrope_section`, that nobody can fix."""
+    """Hides transformers' warnings, since Qwen's own configs cause some, as on `mrope_section`."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:

@@ -45,7 +45,7 @@ _LOG_IN = "set HF_TOKEN to a token of that account, or run `hf auth login`"
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the weights are found at load."""
+    """The checkpoint that a folder was compiled from, whose weights are read at load."""
 
     name: str  # as given to `compile`
     path: str | None  # absolute, for a folder

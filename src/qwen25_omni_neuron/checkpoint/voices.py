@@ -32,7 +32,7 @@ def read_voices(folder: Path, config: DitConfig) -> dict[str, Voice]:
             code="missing_file",
         )
     try:
-        # A pickle can run code, unless it is read this way.
+        # Without weights_only, a pickle can run code.
         stored = torch.load(path, map_location="cpu", weights_only=True)
         return {
             name: Voice(

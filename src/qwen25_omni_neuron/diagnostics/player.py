@@ -1,10 +1,10 @@
-"""What a listener hears of a stream, by one rule for the streams that `bench` times and `lower` projects."""
+"""Finds the gaps in a stream's playback, by the same rule for `bench` and for `lower`."""
 
 from collections.abc import Sequence
 
 
 def gaps_between(chunks: Sequence[tuple[float, float]]) -> list[float]:
-    """The silences of a player that starts at the first chunk. Each chunk is when it came, and its length.
+    """The silences of a player that starts at the first chunk. Each chunk is (arrival time, length).
 
     A player that first buffers for the sum of these has none.
     """

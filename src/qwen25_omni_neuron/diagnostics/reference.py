@@ -59,7 +59,7 @@ def load_reference(
     try:
         wanted = module.state_dict().items()
         module.load_state_dict({key: read(PREFIXES[name] + key, like) for key, like in wanted}, assign=True)
-        if name == "dit" and TRANSFORMERS_5:  # it computes the frequencies that version 4 and we read
+        if name == "dit" and TRANSFORMERS_5:  # version 5 computes them, where 4 and we read them
             module.rotary_emb.inv_freq = read(DIT_FREQUENCIES, module.rotary_emb.inv_freq)
         yield module.to(device)  # for the buffers
     finally:
@@ -156,7 +156,7 @@ def _widened(value: Any) -> Any:
 
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real: rotary tables and the vocoder's filters are computed, and are in no file."""
+    """Creates new parameters on `meta`, but not buffers: no file holds the rotary tables or the filters."""
 
     def on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return nn.Parameter(parameter.to("meta"))

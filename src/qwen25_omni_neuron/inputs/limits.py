@@ -1,4 +1,4 @@
-"""The most that a request may hold. Each is far above what users bring, and checked before it costs."""
+"""Limits on a request's size. Each is far above normal use, and is checked before the costly work."""
 
 MAX_BYTES = 16 * 2**30  # a file that is read in place
 MAX_COPIED_BYTES = 2 * 2**30  # a download, a pipe or a data: URL, of which we keep a copy

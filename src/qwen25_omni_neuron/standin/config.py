@@ -98,7 +98,7 @@ def cut_depth(config: Config, layers: int) -> None:
     thinker["audio_config"].update(encoder_layers=audio_depth, num_hidden_layers=audio_depth)
     if layers < sizes.vision.depth:
         full = _moved(sizes.vision.fullatt_block_indexes, sizes.vision.depth, layers)
-        # Windowed blocks are the common kind, so the first stays one wherever there are two.
+        # Windowed blocks are the common kind, so block 0 stays windowed unless it is the only block.
         full = sorted({max(layer, min(1, layers - 1)) for layer in full})
         thinker["vision_config"].update(depth=layers, fullatt_block_indexes=full)
     if layers < dit.num_hidden_layers:

@@ -113,7 +113,7 @@ def _load(load: Callable[..., Any], source: str, **options: Any) -> Any:
 
 
 def _mismatch(sizes: Any) -> str | None:
-    """What the Thinker's blocks could not reproduce."""
+    """Says why the Thinker's layers cannot reproduce this model, or returns None if they can."""
     if sizes.model_type not in ("llama", "qwen2"):
         return f"its model_type is {sizes.model_type!r}"
     head_size = sizes.hidden_size // sizes.num_attention_heads
@@ -164,7 +164,7 @@ def _thinker_tensors(model: Any, vocab_size: int) -> dict[str, Tensor]:
             tensors.setdefault(name.removesuffix("weight") + "bias", weight.new_zeros(len(weight)))
     embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
     extra = vocab_size - len(head)
-    # Each new id enters as some trained token does. Its logit is the mean of all, so never the largest.
+    # Each new id copies a trained token's embedding. Its logit is the mean of all, so never the largest.
     borrowed = torch.linspace(0, len(embedding) - 1, extra).long()
     tensors["model.embed_tokens.weight"] = torch.cat([embedding, embedding[borrowed]])
     tensors["lm_head.weight"] = torch.cat([head, head.float().mean(0).to(head.dtype).expand(extra, -1)])

@@ -1,4 +1,4 @@
-"""Random weights that make faults visible. transformers' own leave attention almost uniform."""
+"""Random weights that make faults visible. transformers' initialisation leaves attention almost uniform."""
 
 import math
 import zlib

@@ -57,7 +57,7 @@ def _time_graphs(bench: Bench, name: str) -> dict[str, float]:
 
 
 def _example(spec: TensorSpec) -> Tensor:
-    """Zeros are valid as any index. As values, they could be taken for padding and skipped."""
+    """A dummy input: 0 for indexes, and 0.5 for floats, since zeros could be skipped as padding."""
     return torch.full(spec.shape, 0.5 if spec.dtype.is_floating_point else 0, dtype=spec.dtype)
 
 

@@ -94,7 +94,7 @@ def our_feed(model: Model, name: str) -> Feed:
 
 
 def their_feed(model: Model, name: str, module: Any) -> Feed:
-    """Returns the same function for transformers' `module`, on its device."""
+    """Returns a function like `our_feed`'s for transformers' `module`, on its device."""
     cache, (ids, states) = DynamicCache(), _inputs(model, name, module.device)
     positions = torch.arange(LENGTH, device=module.device)
     # Renamed during version 5. Under the other name it would be accepted and ignored.
@@ -124,7 +124,10 @@ def _inputs(model: Model, name: str, device: torch.device | str = "cpu") -> tupl
 
 
 def _step_seconds(feed: Feed, probe: Callable[[], float] | None = None) -> tuple[float, float]:
-    """The median step and reading of `probe`. They take turns, as a shared host's speed drifts."""
+    """Returns the median seconds of a decode step, and the median result of `probe`.
+
+    Steps and probes alternate, because a shared host's speed drifts.
+    """
     feed(0, PROMPT)
     readings = [
         (timed(partial(feed, row, row + 1))[1], probe() if probe else 0) for row in range(PROMPT, LENGTH)

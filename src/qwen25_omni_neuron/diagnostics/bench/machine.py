@@ -1,4 +1,4 @@
-"""The clock, the memory in use, and the two limits of this CPU."""
+"""Measures elapsed time, peak memory, and this CPU's matmul rate and memory bandwidth."""
 
 import re
 import time
@@ -50,7 +50,8 @@ def matmul_rate(dtype: torch.dtype) -> float:
 def bandwidth_probe() -> Callable[[], float]:
     """Returns a function that measures the bytes a second at which memory can be read now.
 
-    It takes the best of a sum, PyTorch's matrix-vector product and the back end's. Small pages read low.
+    The function takes the best of a sum, PyTorch's matrix-vector product and the back end's. The matrix is
+    on huge pages, because small pages understate the bandwidth.
     """
     layer, row = Linear(0, 0, bias=False), torch.ones(1, 2048)
     matrix = layer.weight.data = on_huge_pages(row.expand(STREAMED_BYTES // row.nbytes, -1))

@@ -51,7 +51,7 @@ class BenchPlan:
         return {*(self.only or ()), *(["voices"] if self.voices else [])}
 
     def sections(self, settings: Settings) -> set[str]:
-        """Those that were asked for, or else the usual ones. On a CPU, the largest buckets take minutes."""
+        """The sections to run. On a CPU, `buckets` runs only if asked for, because it takes minutes."""
         usual = {
             "vocoder": not settings.vocoder_on_gpu,
             "reply": settings.uses_gpu and self.against_transformers,
@@ -76,7 +76,7 @@ class Bench:
 
     @contextmanager
     def model(self) -> Iterator[Model]:
-        """Opens the model with nothing loaded. Two Thinkers may not fit, so earlier ones are freed first."""
+        """Opens the model with nothing loaded. It frees earlier models, as two Thinkers may not fit."""
         _free_memory()
         with closing(self.open_model()) as model:
             yield model

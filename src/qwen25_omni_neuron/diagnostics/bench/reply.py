@@ -27,7 +27,7 @@ GPU_RATIO_TARGET = 8.0
 
 
 def measure_reply(bench: Bench, report: BenchReport) -> None:
-    """Adds the row. Our Talker may stop early, so ours runs first, and transformers is held to its length."""
+    """Adds the row for a spoken reply. Ours runs first and sets the length, as its Talker may stop early."""
     bench.progress.say("Timing a whole spoken reply ...")
     with bench.model() as model:
         reply, ours = _our_reply(model, bench.plan.codes)
@@ -54,7 +54,11 @@ def measure_reply(bench: Bench, report: BenchReport) -> None:
 
 
 def _warm_up_size(model: Model, tokens: int, codes: int) -> tuple[int, int]:
-    """A GPU's first run of each shape is slow, so it rehearses the whole reply. A CPU would take minutes."""
+    """The tokens and codes of the warm-up reply.
+
+    A GPU rehearses the whole reply, because its first run of each shape is slow. That would take a CPU
+    minutes.
+    """
     return (tokens, codes) if model.settings.uses_gpu else (WARM_UP_TOKENS, min(WARM_UP_CODES, codes))
 
 

@@ -1,4 +1,4 @@
-"""Whole requests through the engine: one that streams speech, and four against one."""
+"""Times whole requests: one that streams speech, and four at once against one alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -77,6 +77,6 @@ def warm_up(omni: Omni, options: dict[str, Any]) -> None:
 
 
 def _ask(omni: Omni, questions: Sequence[str], **options: Any) -> list[Reply]:
-    """Submits them all before it reads any."""
+    """Returns a reply to each question. All are submitted first, so that they run concurrently."""
     streams = [omni.stream([{"role": "user", "content": text}], seed=0, **options) for text in questions]
     return [event for stream in streams for event in stream if isinstance(event, Reply)]

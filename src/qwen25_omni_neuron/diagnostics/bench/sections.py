@@ -21,7 +21,7 @@ from qwen25_omni_neuron.diagnostics.bench.voices import measure_voices
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.progress import Progress
 
-# Each with the components that it needs. The request is first, so that the peak memory is its own.
+# Each section's function and the components it needs. "request" is first, so the peak memory is its own.
 MEASURES = {
     "request": (measure_request, ["thinker"]),
     "turn": (measure_turn, ["dit", "talker", "audio"]),

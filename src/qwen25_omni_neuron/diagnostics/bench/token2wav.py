@@ -28,8 +28,8 @@ from qwen25_omni_neuron.diagnostics.reference import (
 from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.errors import EngineError
 
-# Only the JSON has these, by precision. All but `snr` and `dit` are ratios to transformers in float32,
-# on a CPU.
+# Targets by precision, which only the JSON report shows. `snr` is in dB, `dit` is a share of the CPU's
+# matmul rate, and the rest are speed-ups over transformers in float32 on a CPU.
 TARGETS = {
     "float32": {"high": 3.2, "snr": 60.0, "fast": 9.0, "dit": 0.85, "vocoder": 2.5},
     "bfloat16": {"high": 9.0, "fast": 25.0, "dit": 0.85, "vocoder": 4.0},
@@ -85,7 +85,7 @@ def measure_speech(bench: Bench, report: BenchReport) -> None:
 
 
 def _targets(settings: Settings, report: BenchReport) -> dict[str, float]:
-    """The targets for the precisions that run here. The whole has none where its two parts differ."""
+    """The targets for this build. Token2Wav as a whole has none if its two parts differ in precision."""
     if settings.vocoder_on_gpu:
         return {}
     dit, vocoder = map(settings.dtype_name, ("dit", "vocoder"))

@@ -51,7 +51,7 @@ def measure_turn(bench: Bench, report: BenchReport) -> None:
 
 
 def _spoken_turn(seed: int) -> dict[str, Any]:
-    """Noise costs what speech does. Each seed gives another clip, so the media cache does not help."""
+    """A user message of noise, which costs as much as speech. A new seed misses the media cache."""
     samples = np.random.default_rng(seed).uniform(-0.1, 0.1, CLIP_SECONDS * SAMPLE_RATE).astype(np.float32)
     return {"role": "user", "content": [{"type": "audio", "audio": samples}]}
 

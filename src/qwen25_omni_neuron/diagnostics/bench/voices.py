@@ -1,4 +1,4 @@
-"""Plays several streams against the real clock, and notes when each starts and where it runs dry."""
+"""Plays several streams in real time, and records when each starts and where it has gaps."""
 
 import random
 import time

@@ -92,7 +92,7 @@ def _chosen_chips() -> set[int]:
 
 
 def _chips(answer: str | None) -> list[_Chip]:
-    """AWS documents a list of devices. A list inside an object will do too."""
+    """Parses neuron-ls's JSON: a list of devices, as AWS documents, or an object that holds such a list."""
     try:
         listed = json.loads(answer or "")
         if isinstance(listed, dict):

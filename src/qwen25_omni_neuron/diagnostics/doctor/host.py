@@ -1,4 +1,4 @@
-"""The environment, memory and disk. The limits are estimates for the 7B, and not measurements."""
+"""Checks the environment, memory and disk. The limits are estimates for the 7B, and not measurements."""
 
 import os
 import shutil
@@ -14,8 +14,8 @@ from qwen25_omni_neuron.diagnostics.doctor.findings import Finding, Findings
 from qwen25_omni_neuron.errors import InputError
 
 # In GiB: less than the first is a problem, and less than the second a warning.
-MEMORY = (16, 40)  # the Thinker's shards; and one compiler beside them
-DISK = (1, 30)  # anything at all; and the weights, which may be there already
+MEMORY = (16, 40)  # for the Thinker's shards, and for those plus one compiler
+DISK = (1, 30)  # to write anything, and for the weights, which may be downloaded already
 
 
 def environment() -> Findings:

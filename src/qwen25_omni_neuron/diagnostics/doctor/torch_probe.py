@@ -12,7 +12,7 @@ def describe() -> dict[str, Any]:
     try:
         torch.ones(1, device="cuda").item()  # a GPU can be available, and this build have no kernels for it
         free, total = torch.cuda.mem_get_info()
-    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises AssertionError
         return build | {"error": str(error).strip().partition("\n")[0]}
     name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
     return build | {"name": name, "capability": capability, "free": free, "total": total}

@@ -20,7 +20,7 @@ class Case:
     reference: Callable[[Any], Outputs]  # given the transformers module
     ours: Callable[[Any], Outputs]  # given the runner
     caveat: str | None = None
-    # Given the runner, a call of its bucket that reads nothing which such a call writes
+    # Given the runner, returns a call that is safe to repeat: it reads nothing that a repeated call writes.
     repeatable: Callable[[Any], GraphCall] | None = None
 
 

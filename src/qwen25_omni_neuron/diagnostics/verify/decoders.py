@@ -25,11 +25,11 @@ from qwen25_omni_neuron.engine.model import Model
 from qwen25_omni_neuron.engine.sampling.choice import choose
 from qwen25_omni_neuron.layers.kv_cache import BLOCK_ROWS, blocks_for
 
-LONGEST = SHORT_CACHE + 256  # past the short cache; the reference's time on the host bounds it
+LONGEST = SHORT_CACHE + 256  # past the short cache, yet quick enough for the reference on the host
 SHORT = 32
 DECODE_STEPS = 8
 RAGGED_CHUNKS = (5, 2)
-SHARED_ROWS = 4  # which the repeated calls read from the cache. They write only after them.
+SHARED_ROWS = 4  # cache rows that the repeated calls read. They write only later rows.
 SPEECH_TEMPERATURE = 0.9
 
 # Prose, because trained weights are at their usual precision only on what they were trained for.
@@ -57,7 +57,7 @@ class DecoderInput(ABC):
         self._hidden: dict[torch.dtype, Tensor] = {}
 
     def blocks(self, runner: Any) -> range:
-        """The first sequence runs backwards from the pool's last block. Each of the others has one block."""
+        """Its KV blocks. Sequence 0 runs backwards from the pool's last block, and the others have one."""
         first = self.number or runner.cache.blocks
         return range(first, first - blocks_for(self.length), -1)
 
@@ -137,7 +137,7 @@ def thinker_cases(model: Model, _earlier: Outputs) -> list[Case]:
 
 
 def _scores_case(bucket: ScoresBucket, text: ThinkerInput) -> Case:
-    """A full chunk and two short ones. Each row scores the text's next token, and the likeliest ones."""
+    """A case of a full chunk and two short ones. Each row scores the next token and the likeliest ones."""
     cuts, next_ids = _cuts(bucket, text), text.ids.roll(-1)
     rows = slice(cuts[0], cuts[-1])
 
@@ -187,7 +187,7 @@ def talker_cases(model: Model, earlier: Outputs) -> list[Case]:
 
 
 def _steps_case(bucket: StepsBucket, speech: Callable[[int, int], TalkerInput]) -> Case:
-    """Two calls on given codes, whose last draws must also be the ones that the host makes."""
+    """A case of two multi-step calls on given codes. Each call's last draw must match the host sampler's."""
     longest = min(LONGEST, bucket.cache_length)
     sequences = [speech(row, _length(row, longest)) for row in range(bucket.batch)]
     starts = [range(each.length - 2 * CODES_PER_CALL, each.length, CODES_PER_CALL) for each in sequences]

@@ -1,4 +1,4 @@
-"""Speaks one sentence at each speech quality, to compare by ear. No distance has a limit."""
+"""Speaks one sentence at each speech quality, to compare by ear. Distances are reported, not judged."""
 
 from dataclasses import dataclass
 from itertools import product

@@ -51,13 +51,16 @@ def errors(output: str, actual: Tensor, expected: Tensor) -> dict[str, float]:
 
 
 def _distances(actual: Tensor, expected: Tensor) -> dict[str, float]:
-    """Relative to a typical row less the mean, which is often a bias that would hide an error."""
+    """The RMS and the worst of the rows' errors, relative to a typical row's norm.
+
+    That norm leaves out the mean, which is often a bias that would hide an error.
+    """
     rows = (actual - expected).norm(dim=1) / _rms((expected - expected.mean()).norm(dim=1))
     return {"rms": float(_rms(rows)), "worst row": float(rows.max())}
 
 
 def _nxdi_errors(actual: Tensor, expected: Tensor) -> dict[str, float]:
-    """NxDI's measure: less a fitted shift, the largest error over the largest magnitude of the top k."""
+    """NxDI's measure: after removing a fitted shift, the top k's largest error over their largest logit."""
     slope = (_centred(actual) * _centred(expected)).sum(1) / _centred(expected).square().sum(1)
     shift = actual.mean(1) - slope * expected.mean(1)
     expected, order = expected.sort(dim=1, descending=True)

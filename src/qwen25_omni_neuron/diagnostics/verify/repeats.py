@@ -17,7 +17,7 @@ HOST_ROUNDS, DEVICE_ROUNDS = 1, 10
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """A call whose result no other one of them can change."""
+    """A graph call to repeat. No other `Repeat` writes any state that it reads."""
 
     component: str
     graph: Graph
@@ -44,4 +44,4 @@ def changes(repeats: Sequence[Repeat], rounds: int) -> Iterator[tuple[Repeat, fl
 def _distance(outputs: Outputs, expected: Outputs) -> float:
     pairs = [(x, y) for x, y in zip(outputs, expected, strict=True) if not torch.equal(x, y)]
     rows = [errors("repeats", x.flatten(0, -2), y.flatten(0, -2))["worst row"] for x, y in pairs]
-    return float(torch.tensor([0.0, *rows]).max())  # which, unlike Python's, keeps a NaN
+    return float(torch.tensor([0.0, *rows]).max())  # torch's max keeps a NaN, and Python's may not

@@ -141,7 +141,10 @@ def _check_as_json(check: Check) -> dict[str, Any]:
 
 
 def _rows(result: Result) -> list[tuple[str, ...]]:
-    """For each case, the check nearest its limit and the nearest of NxDI's. Repeats that pass share a row."""
+    """A component's table rows: for each case, our check and NxDI's that are nearest their limits.
+
+    Repeats that pass share a row.
+    """
     rows: list[tuple[str, ...]] = []
     checks = [
         replace(each, case="each graph, against itself") if each.output == REPEATS and each.passed else each

@@ -58,7 +58,10 @@ class _Speech:
 
 
 def _bucket_case(config: DitConfig, bucket: DitBucket, voices: list[Voice]) -> Case:
-    """Compares one step, where a fault shows far more than in a mel, for as many speeches as a call holds."""
+    """A case of one solver step, for as many speeches as a call holds.
+
+    A fault shows far more clearly in one step than in a finished mel.
+    """
     singles = [solver.evaluation(time) for time in range(solver.TIMES)]
     steps = [
         each
@@ -73,12 +76,12 @@ def _bucket_case(config: DitConfig, bucket: DitBucket, voices: list[Voice]) -> C
         speeches.append(_Speech(codes, state, voices[index % len(voices)], steps[11 * index % len(steps)]))
 
     def mean_velocity(changes: Iterable[Tensor]) -> Outputs:
-        """Steps differ in size, and a fault in a small one must show too."""
+        """Divides each change by its step's size, so that a fault in a small step shows too."""
         sizes = (each.step.weights[-1].sum() for each in speeches)
         return {"velocity": torch.cat([change / size for change, size in zip(changes, sizes, strict=True)])}
 
     def ours(runner: Any) -> Outputs:
-        """All but each speech's first block come from a second call, through the first's left context."""
+        """Takes each speech's first block from one call, and the rest from a call on its left context."""
         runner = pinned(runner, buckets=[bucket])
         heads = runner.run([each.item(runner, 0, slot) for slot, each in enumerate(speeches)])
         if bucket.blocks == 1:

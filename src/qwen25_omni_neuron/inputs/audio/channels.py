@@ -7,7 +7,7 @@ import numpy as np
 # Unrelated channels keep all their power when they are added. Two that keep less than this share
 # have a correlation below -0.75.
 _CANCELLED = 0.25
-_SECONDS = 0.5  # judged at a time, since an edited recording can be miswired in part
+_SECONDS = 0.5  # the length that is checked at a time, since only part of a recording may be miswired
 
 
 def mono(samples: np.ndarray, rate: int) -> np.ndarray:

@@ -29,13 +29,17 @@ class Gap(NamedTuple):
 
 
 class TrackDecoder:
-    """Iterates over a track's frames in order, with a gap in place of the packets that gave none."""
+    """Iterates over a track's frames in order, with a gap in place of the packets that gave none.
+
+    PyAV 18 keeps the padding at the end of an MP4's AAC track and 19 drops it, so such a clip can be a token
+    or two longer with 18.
+    """
 
     def __init__(self, item: MediaItem, container: InputContainer, track: av.AudioStream) -> None:
         self._item, self._container, self._track = item, container, track
         self.others_end = 0.0  # the time stamp at which the file's other tracks end, so far
         self.stride = 0  # how far apart, in bytes, the track's latest two packets lie
-        self.has_guessed = False  # a gap's length, from bytes that hold no fixed amount of sound
+        self.has_guessed = False  # whether a gap's length was estimated from a variable bit rate
         self._size = container.size or 0
         self._reached = 0  # where the latest packet of any track ends
         self._placed = 0  # bytes that no packet holds, and for which a gap stands
@@ -104,7 +108,7 @@ class TrackDecoder:
                 raise
 
     def _skipped_by_adts(self) -> int:
-        """The bytes that the demuxer of raw AAC passes over. It tells no place, so the first gap gets all."""
+        """The bytes that the raw AAC demuxer skips. It does not say where, so the first gap gets them all."""
         if self._container.format.name != "aac" or self._placed:
             return 0
         with open_container(self._item) as again:

@@ -34,7 +34,7 @@ _INTEGERS = {"uint8": (128, 2**7), "int16": (0, 2**15), "int32": (0, 2**31)}  # 
 
 @dataclass
 class Losses:
-    """Warnings about what a reading left out."""
+    """Warnings about the sound that was left out: damaged parts, and unused tracks."""
 
     damage: list[str] = field(default_factory=list)
     tracks: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ def read_audio(item: MediaItem, losses: Losses | None = None, seconds: float = m
 def read_blocks(
     item: MediaItem, losses: Losses | None = None, seconds: float = math.inf, limit: int = limits.MAX_SECONDS
 ) -> Iterator[np.ndarray]:
-    """Yields the same sound a little at a time. Refuses it at once if it states more than `limit`."""
+    """Yields the item's sound in blocks. Refuses it at once if its stated length passes `limit` seconds."""
     losses, (start, end) = losses or Losses(), _window(item)
     end = min(end, start + seconds)
     sounds = _sounds(item, losses, lambda stated: _check_length(item, min(end, stated) - start, limit))
@@ -140,7 +140,7 @@ def _cut(item: MediaItem, sounds: Iterable[TimedSound], start: float, end: float
 
 
 def _count_loss(item: MediaItem, sounds: Iterable[TimedSound], losses: Losses) -> Iterator[TimedSound]:
-    """Passes the sounds on. After the last, warns of lost sound, or refuses it if that is most of it."""
+    """Yields the sounds unchanged, then warns of lost sound, or refuses the item if over half is lost."""
     lost = total = 0.0
     for sound in sounds:
         seconds = len(sound.samples) / sound.rate
@@ -152,7 +152,7 @@ def _count_loss(item: MediaItem, sounds: Iterable[TimedSound], losses: Losses) -
 
 
 def _in_blocks(item: MediaItem, sounds: Iterable[TimedSound]) -> Iterator[np.ndarray]:
-    """Joins frames, each too short to tell whether its channels cancel, into blocks of floats."""
+    """Joins frames into blocks of floats, since a frame is too short to tell whether its channels cancel."""
     for _, run in groupby((each.samples for each in sounds), lambda each: (each.shape[1], each.dtype)):
         held, count = [], 0
         for samples in run:

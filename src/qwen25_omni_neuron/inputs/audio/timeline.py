@@ -28,12 +28,12 @@ _SPLICE = 10  # in a broadcast, a longer jump can be a change of clock
 
 _BROADCASTS = ("mpegts", "mpeg")
 _LEAST_BYTE_RATE = 2000  # of a broadcast. With fewer bytes inside a jump, no time has passed.
-_STATING_LENGTH = ("mov", "matroska", "ogg", "asf", "avi", "flv", "wv", "caf")  # others guess it
+_STATING_LENGTH = ("mov", "matroska", "ogg", "asf", "avi", "flv", "wv", "caf")  # others' length is a guess
 _TRAILER_BYTES = 512  # more than a page's header and a tag
 
 
 class TimedSound(NamedTuple):
-    """Some of a recording's sound, and where it lies."""
+    """A run of a recording's samples, with its start time."""
 
     rate: int
     time: float  # of the first sample, in seconds

@@ -1,4 +1,4 @@
-"""What FFmpeg gets wrong about WAV files: big-endian ones, and those that are cut short."""
+"""Handles the WAV files that FFmpeg gets wrong: big-endian ones, and those that are cut short."""
 
 import os
 from collections.abc import Iterator

@@ -23,7 +23,7 @@ from qwen25_omni_neuron.inputs.types import Modality
 FORMAT, FORMAT_VERSION = "qwen25-omni-embedding", 1
 MAX_HEADER_BYTES = 2**16
 MAX_FILE_BYTES = 2**30  # twice the largest context, at the 7B's width in float32
-MAX_VALUE = 1e15  # beyond it the first norm overflows, and a NaN would stay in the slot's cache
+MAX_VALUE = 1e15  # larger values overflow the first norm, which puts NaN in the KV cache
 _ENCODERS = {"image": [{"vision"}], "audio": [{"audio"}], "video": [{"vision"}, {"vision", "audio"}]}
 
 

@@ -1,11 +1,11 @@
-"""Lays a picture with transparency on a ground against which it shows."""
+"""Flattens a transparent picture onto a background against which it stays visible."""
 
 import numpy as np
 from PIL import Image
 
 _SIDE = 512  # a picture is judged at about this size
 _PALE, _DARK = 216, 40  # a colour whose channels all lie past these is hard to see on white, or on black
-_SHARE = 0.1  # more than a glint
+_SHARE = 0.1  # of the outline or the area; a few pale or dark pixels do not count
 
 
 def flattened(image: Image.Image) -> Image.Image:
@@ -16,7 +16,7 @@ def flattened(image: Image.Image) -> Image.Image:
 
 
 def _ground(image: Image.Image) -> str:
-    """White, as in Qwen's utilities, unless the picture's outline would be lost in it."""
+    """The background colour: white, as in Qwen's utilities, unless the outline would be lost in white."""
     pixels = np.asarray(image.reduce(max(1, max(image.size) // _SIDE)))
     colours, alpha = pixels[..., :3], pixels[..., 3].astype(np.int32)
     around = np.pad(alpha, 1, "edge")

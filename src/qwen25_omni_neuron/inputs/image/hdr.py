@@ -25,7 +25,7 @@ def tone_mapped(frame: av.VideoFrame) -> av.VideoFrame:
 
 
 def tone_mapped_image(image: Image.Image, profile: dict[str, int]) -> Image.Image:
-    """The same for an RGB image, whose colour profile is given as pillow-heif's `nclx_profile`."""
+    """Tone-maps an RGB image if `profile`, in the form of pillow-heif's `nclx_profile`, says it is HDR."""
     if profile.get("transfer_characteristics") not in _HDR_TRANSFERS:
         return image
     frame = av.VideoFrame.from_image(image)
@@ -46,7 +46,7 @@ def profile_in(header: bytes, image_format: str | None) -> dict[str, int]:
 
 @lru_cache(2)
 def _graph(width: int, height: int, pixel_format: str, _transfer: int) -> Graph:
-    """A graph takes seconds to make its table of colours, and one phone's videos can share it."""
+    """Builds FFmpeg's tone-mapping filter graph. It is cached, because its colour table takes seconds."""
     graph = Graph()
     source = graph.add("buffer", video_size=f"{width}x{height}", pix_fmt=pixel_format, time_base="1/1000")
     steps = graph.add("scale", _TO_SDR), graph.add("format", "rgb24"), graph.add("buffersink")

@@ -1,6 +1,6 @@
 """Scales pictures and cuts them into patches, to the same values as transformers' processors.
 
-Those need torchvision, whose every release requires one exact build of PyTorch.
+Those processors need torchvision, whose every release requires one exact build of PyTorch.
 """
 
 from collections.abc import Sequence

@@ -21,7 +21,7 @@ from qwen25_omni_neuron.inputs.messages.parsing import MediaItem
 from qwen25_omni_neuron.inputs.refusals import past_limit, reason_of, undecodable, unusable
 from qwen25_omni_neuron.inputs.sources.opening import check_pixels, open_file
 
-# Not all of Pillow's: for PostScript, it would run a program.
+# The formats that are read. Not all of Pillow's are, since for PostScript it would run a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _SEQUENCES = ("PNG", "WEBP", "GIF", "TIFF", "AVIF")  # a phone's JPEG or HEIC has extras that are not pages
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error)
@@ -87,7 +87,7 @@ def _in_pillow(item: MediaItem) -> Iterator[None]:
 
 
 def _open(item: MediaItem, file: BinaryIO, start: bytes) -> Image.Image:
-    """Reads the header. `Image.open` refuses a 200-megapixel photo, by a limit that is process-wide."""
+    """Opens an image lazily. It avoids `Image.open`, whose global limit refuses a 200-megapixel photo."""
     Image.init()
     readers: list[Callable[..., Image.Image]] = [
         reader

@@ -182,6 +182,6 @@ def check_text(text: Any, place: str) -> str:
 
 
 def _without_secrets(text: str) -> str:
-    """A URL's password and its query, which may be a signature, stay out of messages and logs."""
+    """Strips a URL's password and its query, which may be a signature, for messages and logs."""
     url = re.match(r"\s*([A-Za-z][A-Za-z0-9+.-]*://)(?:[^/?]*@)?([^?#]*)", text)
     return url[1] + url[2] if url else text

@@ -36,7 +36,7 @@ from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality, Prompt, Span
 from qwen25_omni_neuron.validation import brief
 
-REPLY_TOKENS = 1024  # what shrunk media leave free, unless max_new_tokens is given
+REPLY_TOKENS = 1024  # the room kept for the reply when media are shrunk, unless max_new_tokens is given
 _CURES = {
     "text": "shorten the text",
     "image": "give images a lower max_pixels",
@@ -84,7 +84,7 @@ class _Draft:
 
 
 class PromptBuilder:
-    """Turns messages into prompts. A call changes nothing in it, so any number of threads can share one."""
+    """Turns messages into prompts. It has no mutable state, so any number of threads can share it."""
 
     def __init__(
         self, folder: Path, config: ModelConfig, *, max_model_len: int, max_patches: int, hears: bool
@@ -185,7 +185,7 @@ class PromptBuilder:
         return draft.media[0]
 
     def prepare(self, part: ContentPart, access: Access) -> Prepared:
-        """Reads one media item for good, so that later prompts with it cost no decoding."""
+        """Reads one media item and keeps its encoder inputs, so that later prompts need not decode it."""
         measured = self.measure(part, access=access)
         made = {kind: make() for kind, make in measured.makers.items()}
         makers: Any = {kind: partial(made.__getitem__, kind) for kind in made}

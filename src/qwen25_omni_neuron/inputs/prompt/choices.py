@@ -19,12 +19,12 @@ class Choices:
 
     @property
     def longest(self) -> int:
-        """The most tokens that one has."""
+        """The number of tokens in the longest choice."""
         return max(map(len, self.token_ids))
 
     @contextmanager
     def needing_room(self) -> Iterator[None]:
-        """Rewords the refusal of a prompt that leaves too little room, which would name a token limit."""
+        """Rewords a context overflow inside the block, so that it names the choices, not max_new_tokens."""
         try:
             yield
         except InputError as error:

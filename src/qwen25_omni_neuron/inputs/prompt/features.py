@@ -68,7 +68,7 @@ def scaled_image(image: Image.Image, scaling: Scaling) -> Tensor:
 
 
 def scaled_frame(frame: Tensor, size: Size) -> Tensor:
-    """A video's frame in the same form. Qwen's utilities scale in float32, and round to bytes."""
+    """A frame at `size`, as [1, 3, height, width] uint8. Like Qwen's utilities, it scales in float32."""
     return resize(frame[None].float(), size).clamp(0, 255).round().byte()
 
 

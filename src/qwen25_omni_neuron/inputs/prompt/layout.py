@@ -133,7 +133,10 @@ def _interleave(video_times: Tensor, extent: Extent, chunk_steps: int) -> list[T
 
 
 def _chunk_starts(times: Tensor, chunk_steps: int) -> list[int]:
-    """A token opens at most one chunk, so, as in the reference, sparse frames leave chunks of one token."""
+    """The index of the token that starts each chunk of a video, after the first chunk.
+
+    A token opens at most one chunk, so, as in the reference, sparse frames leave chunks of one token.
+    """
     starts: list[int] = []
     for index, time in enumerate(times.tolist()):
         if time >= (len(starts) + 1) * chunk_steps:

@@ -24,14 +24,14 @@ from qwen25_omni_neuron.inputs.types import Pictures
 from qwen25_omni_neuron.inputs.video.pairing import TICK_MS, pair_up
 
 MAX_FRAME_PIXELS = 3840 * 2160  # a larger picture is a photo
-# Frames are compared by the mean colours of squares, which even out a camera's noise. Up to so many levels
-# of 255, a change is noise. That is the fewest where nothing else has changed, as on a screen.
+# Frames are compared by the mean colours of squares, which even out a camera's noise. A change counts as
+# noise up to FEWEST_LEVELS of 255 in a still picture, such as a screen, and up to MOST_LEVELS in a noisy one.
 SQUARE, FEWEST_LEVELS, MOST_LEVELS = 8, 2, 12
 
 
 @dataclass(eq=False)
 class Frame:
-    """A picture at the size of a video."""
+    """A picture scaled as a video's frame."""
 
     original: Size
     pixels: Tensor  # [1, 3, height, width] uint8
@@ -61,7 +61,7 @@ class Frame:
 
 @dataclass(frozen=True, eq=False)
 class Still:
-    """A picture at the size of an image, and as a frame if it can be one. It pickles."""
+    """A picture scaled as an image, and also as a frame unless it is too large. It can be pickled."""
 
     original: Size
     pixels: Tensor
@@ -90,7 +90,7 @@ def read_still(item: MediaItem, frame_pixels: int, features: Features, sizer: Si
 
 
 def live_video(frames: Sequence[Frame], times_ms: Sequence[int], sound: Prepared) -> Prepared:
-    """A video of frames that came at these times in a sound."""
+    """Makes a video with `sound` as its track, from frames that arrived `times_ms` into that sound."""
     pairs = pair_up(times_ms)
     extent = Extent(
         "video",

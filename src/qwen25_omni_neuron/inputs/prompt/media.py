@@ -68,7 +68,7 @@ class _Still:
 
     @property
     def at_default(self) -> bool:
-        """Whether the choice of size is left to us."""
+        """Whether the caller set no size, so that the image may be shrunk to fit."""
         return (self.item.options.keys() - {"min_pixels"}).isdisjoint(SIZE_OPTIONS)
 
 
@@ -82,7 +82,7 @@ class _Tracks:
 
     @property
     def at_default(self) -> bool:
-        """Whether the choice of frames is left to us."""
+        """Whether the caller did not choose the frames, so that the video may be shrunk to fit."""
         return not self.pictures.listed and self.item.options.keys().isdisjoint(sampling.FRAME_OPTIONS)
 
 
@@ -174,7 +174,7 @@ class MediaReader:
     def _open(self, item: MediaItem, use_sound: bool | None, room: int) -> _Opened:
         """Reads an item once. Sound has only one size, so it is measured at once."""
         if isinstance(item.source, Prepared):
-            return replace(item.source.measured, warnings=())  # those were for whoever read it
+            return replace(item.source.measured, warnings=())  # the caller of `prepare` got them already
         if item.modality == "image":
             image = read_image(item)
             return _Still(item, size_of(image), image_warnings(item, image))
@@ -241,7 +241,7 @@ class MediaReader:
         return self._with_usable_sound(silent, room)
 
     def _with_usable_sound(self, silent: _Tracks, room: int) -> _Tracks:
-        """Adds a video's sound if it can be had. Nobody asked for it, so it must not cost the pictures."""
+        """Adds a video's sound that the caller did not ask for. If it is unusable, warns and goes without."""
         if not self.hears:
             return _muted(silent, "This build has no audio component. Compile it with one.")
         try:

@@ -13,7 +13,10 @@ ACKNOWLEDGEMENT = "Sure, I got it."
 
 
 def for_speech(messages: list[Message]) -> list[Message]:
-    """Gives each system message's own content as the user's, which the assistant then acknowledges."""
+    """Starts with Qwen's system prompt, and turns other system text into acknowledged user turns.
+
+    Qwen's README advises this form for giving a voice a persona.
+    """
     turns, unanswered = [Message("system", (SPEECH_SYSTEM_PROMPT,))], False
     for message in messages:
         is_system = message.role == "system"

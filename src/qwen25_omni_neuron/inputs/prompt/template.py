@@ -30,7 +30,8 @@ from qwen25_omni_neuron.inputs.refusals import malformed
 from qwen25_omni_neuron.inputs.types import Modality, encoder_of
 
 # Counting stops this many tokens past the context. Cutting a text adds a few tokens at each cut, and the
-# longest text has 128 cuts, so a text that fits never comes near.
+# longest text has 128 cuts, so a text that fits never comes near. Refusing a huge text is thus cheap, but
+# the error gives no exact count. `PromptBuilder.count` always reads the whole text.
 COUNTING_MARGIN = 4096
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 _SLICE = 2**15  # characters counted at a time
@@ -89,7 +90,7 @@ class ChatTemplate:
         return ids
 
     def encode_plain(self, text: str, max_model_len: float) -> list[int]:
-        """Tokenises a text with markers. One far beyond `max_model_len` is refused before its end."""
+        """Tokenises a text with markers. Refuses early a text that is far beyond `max_model_len`."""
         ids: list[int] = []
         for piece in self._marker_pattern.split(text):
             if piece in self._markers:
@@ -127,7 +128,7 @@ class ChatTemplate:
         return self._render(turns, cleaned(tools, clean) or None, continuing)
 
     def _exceeds(self, text: str, room: float) -> bool:
-        """Whether a text is known to pass `room` tokens. A long one is counted in slices, until it does."""
+        """Whether a text is known to pass `room` tokens. A long text is counted in slices, to stop early."""
         if len(text) <= _SLICE or room == math.inf:
             return room < 0
         counts = (len(self.tokenize(text[start : start + _SLICE])) for start in range(0, len(text), _SLICE))
@@ -135,7 +136,7 @@ class ChatTemplate:
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the ids of plain text, in which a marker is text too."""
-        # Only the batch call lets other threads run. A short text is done before they would notice.
+        # Only the batch call releases the GIL, which a short text holds too briefly to matter.
         if len(text) <= _SHORT:
             return self._plain.encode(text, add_special_tokens=False).ids
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -227,7 +228,7 @@ class ChatTemplate:
 
 
 def _check_continuable(last: Message) -> None:
-    """The prompt would be cut after the message's last text, and so lose whatever follows that."""
+    """Refuses a last message that cannot be continued. Anything after its last text would be lost."""
     ends_in_text = bool(last.parts) and isinstance(last.parts[-1], str) and not last.calls
     if last.role not in ("assistant", "user") or not ends_in_text:
         raise InputError(
@@ -252,7 +253,7 @@ def _with_speakers(messages: list[Message]) -> list[Message]:
 
 
 def _with_clean_text(message: Message, clean: Clean) -> Message:
-    """Texts that touch are cleaned as one, since a tag could be split between them."""
+    """Applies `clean` to a message's text. Adjacent parts are joined first, as a tag could span them."""
     parts: list[str | MediaItem] = []
     for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
         touching = list(run)

@@ -53,7 +53,10 @@ def wrong_checkpoint(cause: str) -> InputError:
 
 
 def _special_tokens(saved: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4's `extra_special_tokens` are the named ones. In 5 that key lists the unnamed ones."""
+    """Converts the special tokens that transformers 5 saved into version 4's options.
+
+    In 4, `extra_special_tokens` holds the named tokens. In 5, that key lists the unnamed ones.
+    """
     extra = saved.get("extra_special_tokens")
     if isinstance(extra, dict):
         return {}

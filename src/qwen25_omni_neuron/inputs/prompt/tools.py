@@ -49,7 +49,7 @@ def in_call_order(messages: list[Message]) -> list[Message]:
 
 
 def pairing_warnings(messages: list[Message]) -> list[str]:
-    """Warns if results are not those of the calls before them, which their order would then misplace."""
+    """Warns if tool results do not match the calls before them, since the model pairs them by order."""
     calls: tuple[PastCall, ...] = ()
     for are_results, run in _runs(messages):
         if are_results:
@@ -64,7 +64,7 @@ def pairing_warnings(messages: list[Message]) -> list[str]:
 
 
 def escape_tags(text: str) -> str:
-    """Makes the format's tags harmless in a caller's text. Most are not tokens, so only spelling can."""
+    """Escapes the tool tags in a caller's text. Most are not special tokens, so masking cannot hide them."""
     return _TAG_START.sub("&lt;", text)
 
 
@@ -122,14 +122,14 @@ def _with_calls(message: Message, clean: Clean) -> Message:
 
 
 def _call_json(call: PastCall) -> str:
-    """Valid arguments keep the model's own spelling, so that the prefix cache finds their tokens."""
+    """A call as JSON. Valid arguments keep the model's own spelling, so that the prefix cache hits."""
     is_valid = _arguments_value(call) is not call.arguments
     arguments = call.arguments if is_valid else json.dumps(call.arguments, ensure_ascii=False)
     return f'{{"name": "{call.name}", "arguments": {arguments}}}'
 
 
 def _arguments_value(call: PastCall) -> Any:
-    """A call's parsed arguments. Those that were cut short, or are otherwise unfit, stay one string."""
+    """A call's parsed arguments, or their string if they are invalid JSON or nested too deeply."""
     try:
         value = json.loads(call.arguments)
         json.dumps(value, ensure_ascii=False).encode()  # an escape may have stood for half a character

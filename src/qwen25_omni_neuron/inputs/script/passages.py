@@ -1,4 +1,4 @@
-"""Turns text into replies for the Thinker to be fed, each with a prompt that asks for it."""
+"""Splits text to be read aloud into passages: each a forced Thinker reply, and a prompt that asks for it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from qwen25_omni_neuron.inputs.types import Prompt
 
 # The Talker hears the Thinker's states, so the reply should be one that the Thinker expects.
 INSTRUCTION = "Read this aloud, word for word:\n"
-LEAST_SECONDS = 5.0  # a low limit on speech is not met by chopping sentences up
+LEAST_SECONDS = 5.0  # the shortest limit on a passage, so that sentences are not chopped up
 _MOST_CHARACTER_BYTES = 4
 
 
@@ -35,7 +35,7 @@ class Script:
 def build_script(text: str, prompts: PromptBuilder, reply_seconds: float) -> Script:
     """Splits a text so that each passage fits the context, and should take half of `reply_seconds`."""
     _check(text)
-    # A passage stands in the prompt and in the reply, and a token has at least a byte.
+    # A passage appears in both the prompt and the reply. Room counts bytes, as a token has at least one.
     room = (prompts.recipe.max_model_len - prompts.count(_asking_for(""), speaking=True).prompt_tokens) // 2
     passages = []
     for part in split_text(text, max(reply_seconds / 2, LEAST_SECONDS), max(room, _MOST_CHARACTER_BYTES)):

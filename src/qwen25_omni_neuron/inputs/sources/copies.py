@@ -1,4 +1,4 @@
-"""Keeps what can be read only once, so that a video can be opened many times."""
+"""Buffers sources that can be read only once, such as pipes, so that a video can be opened many times."""
 
 import io
 import threading

@@ -16,7 +16,7 @@ NOT_DAMAGE = (MemoryError, av.error.OptionNotFoundError, av.error.FilterNotFound
 
 def packets_of(container: InputContainer, *streams: Stream) -> Iterator[av.Packet]:
     """Yields the packets of these streams, or of all, and then an empty one for each."""
-    # After the empty ones, PyAV can trip over a stream that turned up midway, as damage makes one do.
+    # After the empty packets, PyAV can raise for a stream that appeared midway, as in a damaged file.
     with suppress(IndexError):
         yield from container.demux(*streams)
 

@@ -1,4 +1,4 @@
-"""Fetches a URL within a time and a size."""
+"""Downloads a URL, within limits on time and size."""
 
 import asyncio
 import threading
@@ -57,7 +57,7 @@ class Download:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """Words a failure, and tells the thread to stop once nobody waits for it."""
+        """Turns a failed download into an `InputError`, and on exit tells the download's thread to stop."""
         try:
             yield
         except InputError:
@@ -84,7 +84,10 @@ class Download:
                 yield chunk
 
     def _follow_redirects(self, session: requests.Session) -> requests.Response:
-        """The session's own `get` would add .netrc's passwords, and read a redirect's body whole."""
+        """Sends a GET, and follows redirects itself so that each address is checked.
+
+        The session's own `get` would also add .netrc's passwords, and read a redirect's body whole.
+        """
         url = self._url
         for _ in range(limits.MAX_REDIRECTS + 1):
             request = requests.Request("GET", url, _HEADERS).prepare()

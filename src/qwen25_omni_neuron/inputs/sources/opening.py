@@ -49,7 +49,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)  # only a wr
 
 
 class _ForFFmpeg:
-    """A file that fails a seek to an impossible place, which a damaged header asks for, as FFmpeg expects."""
+    """Wraps a file so that a bad seek, from a damaged header, returns the error code that FFmpeg expects."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.read, self.tell = file, file.read, file.tell
@@ -62,7 +62,7 @@ class _ForFFmpeg:
 
 
 def open_file(item: MediaItem) -> BinaryIO:
-    """Opens an item as a seekable file at its first byte. It has no name, which would sway FFmpeg's guess."""
+    """Opens an item as a seekable file at its first byte. It is nameless, so FFmpeg goes by content alone."""
     try:
         file = _open(item)
     except InputError:
@@ -131,7 +131,7 @@ def download_of(item: MediaItem) -> Download | None:
 
 
 def moving_pictures(container: InputContainer) -> list[av.VideoStream]:
-    """Lists the video streams, the default one first, without the covers that songs carry as such."""
+    """Lists the video streams, the default one first, without cover art."""
     streams = [each for each in container.streams.video if Disposition.attached_pic not in each.disposition]
     return sorted(streams, key=lambda each: Disposition.default not in each.disposition)
 

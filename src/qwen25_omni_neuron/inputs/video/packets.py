@@ -88,7 +88,7 @@ def decode_needed(
 
 
 class WholeDecode:
-    """Iterates over a stream's frames from its start, and counts those that damage costs."""
+    """Iterates over a stream's frames from its start, and counts the frames lost to damage."""
 
     def __init__(self, item: MediaItem, container: InputContainer, stream: av.VideoStream) -> None:
         self._item = item

@@ -11,7 +11,7 @@ PAIR_TICKS = 2  # the most between a pair's frames, so that one frame a second s
 
 
 class Pair(NamedTuple):
-    """Two frames, by their indices. One with no partner is doubled."""
+    """Two frames, by their indices. A frame with no partner is paired with itself."""
 
     tick: int
     first: int
@@ -19,7 +19,7 @@ class Pair(NamedTuple):
 
 
 def pair_up(times_ms: Sequence[int]) -> list[Pair]:
-    """Pairs frames that came at these times in a sound. Of several in one tick, it takes the first.
+    """Pairs frames by their times in the turn's sound. Of several frames in one tick, it takes the first.
 
     A later frame changes only the last pair, so the pairs before it keep their place in the cache.
     """
@@ -36,7 +36,7 @@ def pair_up(times_ms: Sequence[int]) -> list[Pair]:
 
 
 def thinned(pairs: list[Pair], most: int) -> list[Pair]:
-    """Halves the rate until at most so many pairs are left. Each halving costs a prefill, so they are few."""
+    """Halves the rate until at most `most` pairs are left. Steps are coarse, as each costs a new prefill."""
     span = 1  # in ticks, of which only the first pair is kept
     while len(pairs) > max(1, most):
         span *= 2

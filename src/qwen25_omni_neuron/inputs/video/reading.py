@@ -31,7 +31,10 @@ _FASTEST_RATE = 240.0  # frames a second
 
 @dataclass(frozen=True)
 class _View:
-    """How a player shows the first frame. The rest follow it, as a recorded call can change size midway."""
+    """The size and orientation in which a player shows the first frame.
+
+    Later frames are scaled to match, since a recorded call can change size midway.
+    """
 
     stored: Size
     stretch: float  # a pixel's width over its height

@@ -30,7 +30,11 @@ SHRINK_STEPS = (
 
 @dataclass(frozen=True)
 class Timeline:
-    """Even ticks over a video's length. At a steady frame rate, each tick is a frame."""
+    """Even ticks over a video's length. At a steady frame rate, each tick is a frame.
+
+    A variable frame rate is thus sampled by time. Qwen's utilities go by frame number, which skips the pauses
+    in a screen capture.
+    """
 
     ticks: int
     rate: float

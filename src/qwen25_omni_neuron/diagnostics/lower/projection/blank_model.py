@@ -28,7 +28,7 @@ _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "
 
 
 class BlankModel:
-    """Has as much of `Model` as the stages of a reply use."""
+    """Stands in for `Model`, with only what the stages of a reply use."""
 
     def __init__(
         self, graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, settings: Settings
@@ -81,7 +81,7 @@ class _Zeros:
 
 
 class _NeverCopied(Tensor):
-    """The Thinker's runner clones its embeddings, which would take gigabytes."""
+    """A tensor whose `clone` is itself. The Thinker's runner would clone gigabytes of embeddings."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -90,7 +90,7 @@ class _NeverCopied(Tensor):
 
 
 class _SilentVocoder(Vocoder):
-    """Returns as many samples from each call as the real one, to within a frame."""
+    """A vocoder that returns zeros: as many from each call as the real vocoder, to within a frame."""
 
     def __init__(self, config: VocoderConfig) -> None:
         self.samples_per_frame, self.reach = config.samples_per_frame, VOCODER_REACH

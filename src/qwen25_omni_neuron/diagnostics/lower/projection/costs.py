@@ -1,4 +1,4 @@
-"""What work costs on a trn2: for the chip a fit to published timings, and for the rest assumptions.
+"""The cost model of a trn2: the chip's part is fitted to published timings, and the rest is assumed.
 
 docs/projection.md gives the source of each timing.
 """
@@ -22,7 +22,7 @@ class Range(NamedTuple):
     worst: float
 
     def shown(self, scale: float = 1, digits: int = 0) -> str:
-        """Both ends as a table has them, or one if they look the same."""
+        """Formats the range as "best-worst", or as one number if both ends round alike."""
         return "-".join(dict.fromkeys(f"{value * scale:.{digits}f}" for value in self))
 
 
@@ -107,7 +107,7 @@ TERMS = (
     "collectives",
     "collective_bytes",
 )
-# No timing tells these apart, so each pair gives two readings, and a range spans all four.
+# No timing can separate the two hypotheses of each pair, so a range spans the fits of all four combinations.
 _FIXED_COSTS = ({"layers": 1.0}, {"calls": 1.0})  # for each call, or for each layer
 _PREFILL_COSTS = (
     {"collective_bytes": 1.0},  # a prefill's time is all in its matmuls
@@ -121,7 +121,7 @@ def _terms(work: Workload) -> list[float]:
 
 @cache
 def fits(left_out: str | None = None) -> np.ndarray:
-    """Returns the seconds for a unit of each of `TERMS`, with a row for each reading."""
+    """Returns the seconds for a unit of each of `TERMS`, with a row for each combination of hypotheses."""
     timings = [
         *(each for name, each in (STEP_TIMINGS | PREFILL_TIMINGS).items() if name != left_out),
         DIT,
@@ -140,9 +140,9 @@ def _fit(timings: Sequence[PublishedTiming], reading: Sequence[dict[str, float]]
 
 
 def fitted_seconds(work: Workload, left_out: str | None = None, *, launched: bool = True) -> Range:
-    """The time of this work in AWS's own library. Leave a timing out to test the fit on it.
+    """The time of this work in AWS's own library. `left_out` omits a timing, to test the fit on it.
 
-    Unless it is `launched` there, it has no cost for each call.
+    With `launched=False`, the fixed cost of a call is not counted.
     """
     seconds = fits(left_out) @ [launched, *_terms(work)[1:]]
     return Range(float(seconds.min()), float(seconds.max()))

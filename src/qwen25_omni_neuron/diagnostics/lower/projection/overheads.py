@@ -1,6 +1,7 @@
 """What surrounds a graph's own work: its launches, fences and copies, and the host's time between calls.
 
-docs/projection.md gives the source of each figure.
+docs/projection.md gives the sources of the launch, transfer, handover and engine costs. TENSOR_SECONDS,
+MEETING_SECONDS and COPY_SECONDS are assumed.
 """
 
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Launches:
 
 
 def launches_of(spec: GraphSpec) -> dict[str, Launches]:
-    """Counts each bucket's, from the plan that a rank follows."""
+    """Counts each bucket's launches, fences and uploads, from the plan that a rank follows."""
     module, counts = spec.build(functional_collectives(spec.tensor_parallel_size, "world")), {}
     for bucket, inputs in spec.buckets.items():
         launches = plan_of(module, spec, bucket).launches

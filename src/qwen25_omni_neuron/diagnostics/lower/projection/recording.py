@@ -27,7 +27,7 @@ TEMPLATE_TOKENS = 12  # that the chat template puts around a follow-up's clip
 
 
 class Wait(NamedTuple):
-    """The stage goes on once another has made so many calls."""
+    """A pause in a trace, until the stage named `stage` has made `calls` calls."""
 
     stage: str
     calls: int
@@ -35,7 +35,7 @@ class Wait(NamedTuple):
 
 @dataclass
 class StageTrace:
-    """One stage's calls, waits, chunks of audio and changes to the speech's `Progress`.
+    """One stage's calls, waits, chunks of audio and changes to the `SpeechProgress`.
 
     A host call's item is the seconds that it vocodes.
     """
@@ -50,13 +50,13 @@ class StageTrace:
 
     @property
     def buckets(self) -> list[str]:
-        """The graph that each call on the device takes when it shares none."""
+        """The bucket that each device call uses when it is not batched with others."""
         return [cast(Any, each.runner).bucket([each.item]) for each in self.calls]
 
 
 @dataclass(frozen=True)
 class ReplyTrace:
-    """One reply: a script for each of its stages, in the pipeline's order."""
+    """One recorded reply: a `StageTrace` for each of its stages, in the pipeline's order."""
 
     scripts: dict[str, StageTrace]
     quality: str
@@ -70,7 +70,7 @@ class ReplyTrace:
 
 
 def record(model: BlankModel, quality: str, reply_tokens: int, streamed: bool = True) -> ReplyTrace:
-    """Records a reply of `SPEECH_SECONDS`. No stage runs before it must, so each wait is the least."""
+    """Records a reply of `SPEECH_SECONDS`. Later stages run first, so each `Wait` is as short as can be."""
     return _record(model, _prompt(PROMPT_TOKENS), _spoken(quality, reply_tokens), streamed=streamed)
 
 
@@ -78,7 +78,8 @@ def record_turn(model: BlankModel, reply_tokens: int, with_camera: bool = False)
     """Records the `live` reply to a spoken follow-up, or returns None if the build cannot give one.
 
     The cache has an earlier exchange, and what the server prefills while the user speaks. That is all but
-    the last chunk of sound, and the last pair of frames.
+    the last chunk of sound, and the last pair of frames. The exchange is `PROMPT_TOKENS` plus `reply_tokens`
+    long, the turn's loudness is steady, and the camera gives a pair of frames of 140 tokens each second.
     """
     seconds, pair = (VIDEO_SECONDS, picture(model, *FRAME)) if with_camera else (CLIP_SECONDS, None)
     media: list[Span | None] = []
@@ -128,7 +129,7 @@ def picture(model: BlankModel, width: int, height: int) -> Span | None:
 
 
 def _prompt(before: int, *media: Span | None, after: int = 0) -> Prompt:
-    """So many tokens, then the media's, then so many more."""
+    """A prompt of `before` text tokens, then the media's tokens, then `after` text tokens."""
     spans, tokens = [], before
     for span in filter(None, media):
         spans.append(replace(span, rows=tokens + span.rows))

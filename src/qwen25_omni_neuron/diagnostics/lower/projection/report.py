@@ -125,7 +125,7 @@ def project(graphs: Mapping[GraphName, GraphSummary], config: ModelConfig, setti
 
 
 def call_times(graphs: Mapping[GraphName, GraphSummary], settings: Settings) -> Calls:
-    """Projects a call of each graph, on one chip. No timing tells what collectives between chips cost."""
+    """Projects a call of each graph. Beyond one chip it gives nothing, for lack of published timings."""
     return {
         name: (call_time(graph.work, graph.native, 0), call_time(graph.work, graph.native, 1))
         for name, graph in graphs.items()

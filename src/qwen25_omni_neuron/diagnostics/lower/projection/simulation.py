@@ -61,7 +61,7 @@ class SimulatedPlayback:
 
     @property
     def silence(self) -> float:
-        """The sum of the gaps, for a player with no buffer. One that buffers for this long has none."""
+        """The sum of the gaps that an unbuffered player has. A buffer of this length removes them."""
         return sum(gaps_between(self.chunks), 0.0)
 
 
@@ -76,7 +76,7 @@ class Simulation:
         )
 
     def play(self, arrivals: Iterable[tuple[float, ReplyTrace]]) -> list[SimulatedPlayback]:
-        """Runs replies that arrive so many seconds from now, in order."""
+        """Runs the replies to their end. Each arrival is (seconds from now, trace), earliest first."""
         coming = deque((SimulatedPlayback(self.now + delay), recording) for delay, recording in arrivals)
         playbacks, dispatcher = [playback for playback, _ in coming], self.dispatcher
         while coming or dispatcher.waiting or dispatcher.running:
@@ -136,11 +136,11 @@ def _graph_of(batch: list[ReadyCall]) -> GraphName:
 
 class _SimulatedDevice(Device):
     def __init__(self, machine: Machine, spend: Callable[[float], None]) -> None:
-        """`spend` lets time pass, in which the engine does nothing else."""
+        """`spend` advances the clock by the engine's own time, in which it does nothing else."""
         self._machine, self._spend = machine, spend
         self._outcomes: deque[Outcome] = deque()
         self._last: GraphName | None = None
-        self._worked = 0.0  # on the first of them
+        self._worked = 0.0  # seconds spent on the running batch
 
     @property
     def running(self) -> list[list[ReadyCall]]:

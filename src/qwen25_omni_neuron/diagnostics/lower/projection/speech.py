@@ -17,7 +17,7 @@ REPLY_TOKENS = (30, 100)
 
 @dataclass(frozen=True)
 class Figure:
-    """A projected figure, with each stage's own part. Where stages overlap, it is less than their sum."""
+    """A projected total, with each stage's own part. Stages overlap, so the parts can sum to more."""
 
     total: Range
     stages: dict[str, Range]
@@ -29,14 +29,14 @@ class Load:
 
     voices: Range  # at full load, where new ones wait
     speech_seconds_a_second: Range  # the same, before it is rounded down
-    silence_seconds: Range  # the most that any of those has, for a player with no buffer
+    silence_seconds: Range  # the largest sum of gaps among those voices, for an unbuffered player
     bound_by: tuple[str, ...]  # at best and at worst: "chip", "host" or "slots"
-    prompt_voices: Range  # of which none waits much longer than a lone voice
+    prompt_voices: Range  # the most voices that each start about as soon as a lone voice
 
 
 @dataclass(frozen=True)
 class SpeechProjection:
-    """One kind of spoken reply. The times are of one that has the chip to itself."""
+    """One kind of spoken reply. The times are for a reply that has the chip to itself."""
 
     quality: str
     streamed: bool

@@ -50,7 +50,7 @@ def project_throughput(model: BlankModel, ends: Sequence[Machine]) -> Throughput
     crowd = REQUESTS_A_SLOT * model.settings.max_num_seqs
 
     def span(recording: ReplyTrace | None, requests: int, read: Callable[[float], float]) -> Range | None:
-        """Reads a figure from the time that so many requests take, if they all arrive at once."""
+        """Applies `read` to the seconds that `requests` simultaneous requests take, at best and at worst."""
         if recording is None:
             return None
         plays = (Simulation(machine).play([(0, recording)] * requests) for machine in ends)

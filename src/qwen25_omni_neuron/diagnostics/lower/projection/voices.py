@@ -13,10 +13,10 @@ WORTHWHILE_GAIN = 1.1
 
 @dataclass(frozen=True)
 class FullLoad:
-    """A chip for which new voices are always waiting."""
+    """What a chip achieves while new voices are always waiting."""
 
-    voices: float  # the sound that it makes each second
-    silence: float  # the most that any voice has, with no buffer in the player
+    voices: float  # seconds of speech made each second
+    silence: float  # the largest sum of gaps in any voice, for an unbuffered player
 
 
 def arrivals(voices: int, rounds: int, seed: int = 0) -> list[float]:

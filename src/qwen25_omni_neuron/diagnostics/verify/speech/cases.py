@@ -42,7 +42,7 @@ BASELINE = SpeechCase()
 QUALITY_CASES = tuple(
     SpeechCase("chat", quality, streamed) for quality in SOLVERS for streamed in (False, True)
 )
-# Each of the last four differs from the baseline in one thing, so a fault of its own is that thing's.
+# Each of the last four differs from the baseline in one thing, so a failure points to that thing.
 CASES = (
     *QUALITY_CASES,
     SpeechCase("text-to-speech"),

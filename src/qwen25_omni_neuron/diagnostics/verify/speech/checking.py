@@ -1,4 +1,4 @@
-"""Has transformers and the build speak, with the build's own transcription as the ear."""
+"""Has transformers and the build speak, and scores both with the build's own transcription."""
 
 from functools import partial
 
@@ -43,7 +43,7 @@ def check_speech(omni: Omni) -> Verdict:
 
 
 def transcribe(omni: Omni, sound: Samples, language: Language) -> str:
-    """Returns what the build hears in a sound. An empty one, or one with NaN, holds no words."""
+    """Returns the build's transcript of a sound, or "" if the sound is too short or not finite."""
     if len(sound) < SHORTEST_SECONDS * SAMPLE_RATE or not np.isfinite(sound).all():
         return ""
     return omni.transcribe({"array": sound, "sampling_rate": SAMPLE_RATE}, language=language.code).text
@@ -63,7 +63,7 @@ def _obstacle(model: Model) -> str | None:
 
 
 def _judge_references(model: Model, ear: Ear) -> list[Judgement]:
-    """The reference runs on the host, since the build may fill the device. It is freed on return."""
+    """Judges transformers' speech in each language. It runs on the host, as the build may fill the device."""
     references = []
     with (
         model.progress.task("Judging transformers' speech", len(LANGUAGES), "languages") as advance,

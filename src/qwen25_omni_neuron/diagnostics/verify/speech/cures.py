@@ -35,7 +35,7 @@ def cure_for(worse: Judgement, judgements: Sequence[Judgement], settings: Settin
 
 
 def _wider_precision(settings: Settings) -> str | None:
-    """The DiT and the vocoder are tried first, because float32 costs far less there than in the Thinker."""
+    """Advises float32 where it is not used yet: first for Token2Wav, where it costs far less."""
     if settings.speech_dtype == "float32":
         return None if settings.dtype == "float32" else "Compile with --dtype float32, and verify again."
     then = "" if settings.dtype == "float32" else " If that fails too, add --dtype float32."
@@ -43,7 +43,7 @@ def _wider_precision(settings: Settings) -> str | None:
 
 
 def _nearest(worse: SpeechCase, passed: Sequence[SpeechCase]) -> str | None:
-    """Says how to reach the closest case that passed. One that is streamed alike comes first."""
+    """Says which options give the closest case that passed, preferring to keep streamed or whole as it is."""
     if not passed:
         return None
     best = min(passed, key=lambda case: (case.streamed != worse.streamed, case.quality != worse.quality))

@@ -22,7 +22,7 @@ SEEDS = (0, 1)  # a case must be over its limit with each, because the Talker sa
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """An utterance, and what the ear made of it."""
+    """An utterance and its transcript."""
 
     utterance: Utterance
     transcript: str
@@ -67,7 +67,7 @@ class Judgement:
 
 
 def judge_reference(speak: Callable[[str], Utterance], ear: Ear, language: Language) -> Judgement:
-    """Scores the reference's short texts, and stops as soon as the rest could not make it understood."""
+    """Scores the reference's short texts, and stops once its error rate is sure to exceed the limit."""
     scored: list[Scored] = []
     judgement, texts = Judgement(language, attempts=[scored]), language.short_texts
     for index, text in enumerate(texts):
@@ -84,7 +84,7 @@ def judge_reference(speak: Callable[[str], Utterance], ear: Ear, language: Langu
 
 
 def judge_case(case: SpeechCase, speak: Speaker, ear: Ear, reference: Judgement) -> Judgement:
-    """Scores a case in the language of an understood reference. Over its limit, it gets another seed."""
+    """Scores a case in `reference`'s language. A case that is over its limit is retried with another seed."""
     language, texts = reference.language, case.texts(reference.language)
     judgement = Judgement(language, case, limit=_limit(case, reference))
     for seed in SEEDS:
@@ -105,7 +105,8 @@ def judge_case(case: SpeechCase, speak: Speaker, ear: Ear, reference: Judgement)
 
 
 def _limit(case: SpeechCase, reference: Judgement) -> float:
-    # An ear may add a few words to each transcript. They weigh little in a long one, so they earn it no room.
+    # A transcriber may add a few words to each transcript. They weigh little in a long transcript, so the
+    # reference's insertions do not raise the long reply's limit.
     (scored,), insertions = reference.attempts, case.kind != "long-reply"
     errors = sum(count_errors(each.utterance.text, each.transcript, insertions) for each in scored)
     return FACTOR * errors / sum(each.words for each in scored) + MARGIN

@@ -92,7 +92,7 @@ def _most_codes(text: str) -> int:
 
 
 def count_passages(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> int:
-    """Cuts a reply as the engine did. The tokens alone decide where, and the last one is never spoken."""
+    """Counts the passages that the engine cut a reply into. The last token is never spoken."""
     passages = Passages(SpeechProgress())
     cutter = ReplyCutter(passages, decode)
     cutter.update(tokens, [torch.empty(0)] * (len(tokens) - 1), is_last=True)

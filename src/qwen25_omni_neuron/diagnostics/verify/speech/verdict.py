@@ -20,7 +20,7 @@ NO_REFERENCE = (
 
 @dataclass(frozen=True)
 class Verdict:
-    """The judgements of the reference in each language, and of each case where that was understood."""
+    """The judgements of the reference in each language, and of each case where the reference passed."""
 
     settings: Settings
     judgements: Sequence[Judgement] = ()
