@@ -124,7 +124,7 @@ class AsyncOmni(Client):
     def score_prompt(
         self, prompt: Prompt, choices: Choices, options: Options, *, began: float
     ) -> AsyncStream:
-        """The same as `stream_prompt`, for `score`. The one event is the `Scores`."""
+        """Scores a prompt that is already built, like `stream_prompt`. Its only event is the `Scores`."""
         events = AsyncQueue()
         request = Request(events.put, began)
 

@@ -16,9 +16,9 @@ async def run_in_lanes(
     has_room: Callable[[], bool] = lambda: True,
     more_to_come: Callable[[], bool] = lambda: False,
 ) -> dict[Part, Result]:
-    """Answers up to `lanes` parts at once. One lane always goes on, and the others only while `has_room`.
+    """Runs up to `lanes` parts concurrently. One lane always runs, and the others only while `has_room()`.
 
-    `parts` may grow for as long as `more_to_come`.
+    The caller may append to `parts` for as long as `more_to_come()` is true.
     """
     results: dict[Part, Result] = {}
     taken = 0

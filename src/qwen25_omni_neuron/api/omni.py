@@ -183,7 +183,7 @@ class Omni(Client):
         label: str,
         unit: str,
     ) -> None:
-        """Runs `total` requests, of which it holds only a few at a time, and gives `keep` each result."""
+        """Runs `total` requests, building only a few at a time, and passes each result to `keep`."""
         model, done = self.engine.model, 0
         running: dict[int, Request] = {}
         endings: queue.SimpleQueue[tuple[int, Reply | OmniError]] = queue.SimpleQueue()
@@ -203,7 +203,7 @@ class Omni(Client):
                             self.engine.submit(running[index])
                             continue
                         except InputError as error:
-                            keep(index, error.with_traceback(None))  # its frames would hold the media
+                            keep(index, error.with_traceback(None))  # a traceback would keep the media alive
                     else:
                         index, ending = endings.get()
                         if not isinstance(ending, Reply | InputError):

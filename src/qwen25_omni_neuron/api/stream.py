@@ -1,4 +1,4 @@
-"""The reader's end of a request."""
+"""`Stream` and `AsyncStream`: the iterators over a request's events."""
 
 import asyncio
 import queue
@@ -76,14 +76,14 @@ class AsyncQueue:
         self.items: asyncio.Queue[Any] = asyncio.Queue()
 
     def put(self, event: Any) -> None:
-        """Any thread may call it."""
+        """Queues an event for the loop. Any thread may call this."""
         with suppress(RuntimeError):  # the loop has closed, so nobody reads
             if self.loop:
                 self.loop.call_soon_threadsafe(self.items.put_nowait, event)
 
 
 class AsyncStream(_Reader):
-    """The same events for `async for`. The request starts with the first read, or with `async with`."""
+    """Yields `Stream`'s events to `async for`. The first read, or `async with`, starts the request."""
 
     def __init__(
         self, client: Client, request: Request, events: AsyncQueue, prepare: Callable[[], Awaitable[None]]
@@ -102,7 +102,7 @@ class AsyncStream(_Reader):
 
     @property
     def speed(self) -> float:
-        """How fast the sound will be played, so that enough is held back. Set it before `submit`."""
+        """The playback speed, from which the engine sizes the audio buffer. Set it before `submit`."""
         return self._request.speed
 
     @speed.setter

@@ -75,7 +75,7 @@ class ChatSession:
         answered = [*self._history, {"role": "tool", "tool_call_id": call.id, "content": content}]
         if later:
             self._history, self._unanswered = answered, later
-        else:  # a call that was forced again would never let the model answer
+        else:  # reset tool_choice, or a forced tool would be called for ever
             self._reply(answered, self._options | {"tool_choice": "auto"})
 
     def _reply(self, asked: list[Any], options: dict[str, Any]) -> None:

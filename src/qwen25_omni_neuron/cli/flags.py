@@ -130,7 +130,7 @@ service_flags = combined(
 
 request_flags = combined(
     click.option("--speak", metavar="OUT.wav", help="Speak into this file, or with - stream to a player."),
-    # A command has one user. Only `run` can be given a last message to continue.
+    # The cache's scope options are left out, as a command has one user. `run` adds continue_final_message.
     *(request_flag(name) for name in OPTIONS if name not in (*SCOPE_OPTIONS, "continue_final_message")),
 )
 

@@ -12,7 +12,7 @@ MAX_BYTES = 2**24
 
 
 class JsonValue(click.ParamType):
-    """JSON itself if it begins with a bracket, and otherwise the path of a file."""
+    """A flag's value: inline JSON if it begins with a bracket, and otherwise the path of a JSON file."""
 
     name = "json"
     hint = "Give JSON, or a file of it."
@@ -35,7 +35,7 @@ class ResponseFormat(JsonValue):
     hint = "Give json_object, or a JSON schema inline or as a file."
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """Returns it in OpenAI's shape. No schema has one of that shape's types."""
+        """Returns the value as a `response_format`. An object with any other `type` is a bare schema."""
         if value in ("text", "json_object"):
             return {"type": value}
         given = super().convert(value, param, ctx)

@@ -13,7 +13,7 @@ import click
 from qwen25_omni_neuron.engine.options import OPTIONS
 from qwen25_omni_neuron.errors import InputError
 
-# Keywords such as `stop` and `voice` are plain words too, and one in quotes or in a path is the user's text.
+# The options that messages show as flags. Plain words, such as `stop` and `voice`, are left out.
 _KEYWORDS = [
     "audio_track",
     "kv_cache_tokens",

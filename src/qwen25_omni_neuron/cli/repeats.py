@@ -33,7 +33,7 @@ def _refuse_repeats(context: click.Context, arguments: list[str]) -> None:
 
 
 def _settings(context: click.Context, arguments: list[str]) -> Iterator[tuple[str, Any]]:
-    """Yields each value that is given, with the name of what it sets. A list's items set nothing twice."""
+    """Yields (setting, value) for each flag given. Of repeatable flags, only KEY=VALUE pairs count."""
     options = [each for each in context.command.params if isinstance(each, click.Option)]
     collecting = list(map(copy.copy, options))
     for each in collecting:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the FastAPI app and its routes."""
 
 import asyncio
 from collections.abc import Sequence
@@ -50,9 +50,9 @@ from qwen25_omni_neuron.serving.transcription.response import transcription_resp
 def guarded_app(
     config: ServerConfig, metrics: Metrics, forwarded: Sequence[BaseRoute] = (), **settings: Any
 ) -> FastAPI:
-    """Makes an app with no routes yet, which checks and records each request, and words errors as OpenAI.
+    """Makes an app with no routes yet, which checks and logs each request and sends OpenAI's error format.
 
-    Ray's ingress gives the routes that it forwards, since its own would not name them.
+    Ray's ingress has one catch-all route, so it passes the real ones as `forwarded`, to label metrics.
     """
     # FastAPI's own docs pages load scripts from outside, so only the schema is served.
     app = FastAPI(title="qwen25-omni", version=__version__, docs_url=None, redoc_url=None, **settings)
@@ -76,7 +76,7 @@ def create_app(service: Service) -> FastAPI:
         if not request.stream:
             return json_response(await cancel_on_disconnect(http.receive, completion.whole()))
         chunks = completion.chunks()
-        first = await cancel_on_disconnect(http.receive, anext(chunks))  # so far an error has its own status
+        first = await cancel_on_disconnect(http.receive, anext(chunks))  # early errors get an HTTP status
         return EventStream(first, chunks, service.config.stall_seconds)
 
     @app.post("/v1/responses", openapi_extra=_body_schema(ResponsesBody))
@@ -178,7 +178,7 @@ def _model_card(service: Service, name: str) -> dict[str, Any]:
 
 
 async def _json_body(http: Request) -> Any:
-    body = b"".join([chunk async for chunk in http.stream()])  # `http.body` would keep it in the queue
+    body = b"".join([chunk async for chunk in http.stream()])  # `http.body` would cache the bytes
     try:
         return await parse_json(body)
     except (ValueError, RecursionError) as error:
@@ -186,7 +186,7 @@ async def _json_body(http: Request) -> Any:
 
 
 def _body_schema(body: Any) -> dict[str, Any]:
-    """The body is parsed by hand, for OpenAI's errors, so its schema is attached by hand too."""
+    """Returns a body's OpenAPI schema. FastAPI cannot infer it, because the routes parse their own JSON."""
     schema = TypeAdapter(body).json_schema()
     parts = schema.pop("$defs")
 

@@ -35,7 +35,7 @@ UNKNOWN_LENGTH = 0x7FFFFFF0  # players read a WAV with such a header to the end 
 
 
 class _Pipe:
-    """It cannot seek, so FFmpeg never goes back to bytes that have been sent."""
+    """An output buffer with no `seek`, so that FFmpeg never rewrites bytes that have been sent."""
 
     def __init__(self) -> None:
         self.data = bytearray()
@@ -107,7 +107,7 @@ def _aac_filler(size: int) -> bytes:
 
 
 def wav_header(data_bytes: int = UNKNOWN_LENGTH) -> bytes:
-    """Opens a 16-bit mono WAV. The `wave` module cannot stream: it seeks back to the header as it closes."""
+    """Returns a 16-bit mono WAV header. The `wave` module cannot stream, as it seeks back when it closes."""
     pcm_mono_16_bit = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
     total, data = struct.pack("<I", 36 + data_bytes), struct.pack("<I", data_bytes)
     return b"RIFF%sWAVEfmt %sdata%s" % (total, pcm_mono_16_bit, data)

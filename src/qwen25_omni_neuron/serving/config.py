@@ -97,11 +97,11 @@ class ServerConfig:
 
     @property
     def long_decodes(self) -> int:
-        """How many media workers may be busy with long jobs."""
+        """How many media workers may run long jobs. One of several is kept for short jobs."""
         return max(1, self.decode_workers - 1)
 
     @property
     def model_names(self) -> list[str]:
-        """Each of `served_model_name` once, in order."""
+        """The names in `served_model_name`, in order and without duplicates."""
         names = self.served_model_name or ()
         return [names] if isinstance(names, str) else list(dict.fromkeys(names))

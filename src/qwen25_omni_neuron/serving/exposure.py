@@ -6,7 +6,7 @@ from qwen25_omni_neuron.errors import InputError
 
 
 def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """Returns None for a name. An IPv4 address in IPv6's form comes back as IPv4."""
+    """Parses an IP address, or returns None for a host name. An IPv4-mapped address comes back as IPv4."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

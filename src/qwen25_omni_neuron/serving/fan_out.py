@@ -16,7 +16,9 @@ async def fan_out(
     *,
     waits: bool = False,
 ) -> dict[Part, Result]:
-    """Returns each part's result. A full queue refuses only the first, and none if the caller `waits`.
+    """Runs the parts concurrently, and returns each one's result.
+
+    A 429 is raised only until the first part is admitted, and never with `waits`. Otherwise it is retried.
 
     `attempt` is given a part, and a function to call once the engine has admitted it.
     """
@@ -24,7 +26,7 @@ async def fan_out(
 
     def admitted() -> None:
         nonlocal waits
-        waits = True  # a busy spell must not cost the work so far
+        waits = True  # a full queue must not waste the work done so far
 
     async def answer(part: Part) -> Result:
         while True:

@@ -1,4 +1,4 @@
-"""Opens the small ONNX models that listen to a call."""
+"""Opens the small ONNX models for voice activity and end-of-turn detection."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 
 def open_onnx(path: Path) -> Any:
     """Returns a session that computes on the thread that calls it. Any number of threads can share it."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime sends telemetry
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

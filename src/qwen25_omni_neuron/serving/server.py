@@ -32,7 +32,7 @@ CLOSE_SECONDS = 20
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would close its socket at once, and `/health` must go on answering."""
+        """Disables uvicorn's signal handlers. They close the socket, and `/health` must answer in a drain."""
         yield
 
 
@@ -72,7 +72,7 @@ def serve(config: ServerConfig) -> None:
 
 
 def _close(service: Service) -> str | None:
-    """Closing waits for the step in progress, which may be one that hangs."""
+    """Closes the service. Returns the problem if that times out, as it does when a step hangs."""
     try:
         in_background(service.close).result(CLOSE_SECONDS)
     except TimeoutError:
@@ -111,7 +111,7 @@ def uvicorn_config(service: Service) -> uvicorn.Config:
 
 
 async def _run(service: Service, listener: socket.socket) -> str | None:
-    """Returns what was wrong with the engine, or None after an orderly stop."""
+    """Loads and serves. Returns what was wrong with the engine, or None after an orderly stop."""
     http = _Uvicorn(uvicorn_config(service))
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -141,7 +141,7 @@ def _stop(service: Service, signals: list[int], number: int) -> None:
 
 
 async def _watch(service: Service, signals: list[int], requests: Collection[object]) -> str | None:
-    """After a signal, running replies finish. A second signal, or the deadline, ends them."""
+    """Watches the engine, and returns its problem. A signal starts a drain, which a second one cuts short."""
     deadline = None
     while not (problem := service.check_engine()):
         if signals:

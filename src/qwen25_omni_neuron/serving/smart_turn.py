@@ -1,4 +1,7 @@
-"""Smart Turn, the model that hears whether a speaker has finished."""
+"""Smart Turn, the model that detects whether a speaker has finished.
+
+The pipecat-ai wheel has the model's file too, in pipecat/audio/turn/smart_turn/data.
+"""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +37,7 @@ class SmartTurn:
         self._chance(np.zeros(RATE, np.float32), RATE)  # a wrong file fails now, and not in a call
 
     def chance(self, samples: Samples, rate: int) -> asyncio.Future[float]:
-        """Starts to work out the chance that the turn which ends in these samples is over."""
+        """Returns a future of the probability that the turn ending in these samples is over."""
         return asyncio.wrap_future(_THREADS.submit(self._chance, samples, rate))
 
     def _chance(self, samples: Samples, rate: int) -> float:

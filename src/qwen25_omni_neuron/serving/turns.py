@@ -17,5 +17,5 @@ class SpokenTurns:
         self._transcripts[audio_id] = transcript
 
     async def get(self, audio_id: str) -> str | None:
-        """Returns None for an id that is unknown or has expired."""
+        """Returns a turn's transcript, or None if the id is unknown or has expired."""
         return self._transcripts.get(audio_id)

@@ -10,7 +10,7 @@ import numpy as np
 from qwen25_omni_neuron.inputs.audio.reading import SAMPLE_RATE
 from qwen25_omni_neuron.transcription.silence import FRAME, sounding_frames
 
-TEXT_TOKENS, SPARE_TOKENS = 20, 16  # a second and a piece: several times what fast English needs
+TEXT_TOKENS, SPARE_TOKENS = 20, 16  # per second, and per piece: several times what fast English needs
 SHORTEST_CUT = SAMPLE_RATE // 2  # room for a word
 _STEP = SAMPLE_RATE // 100
 _PAUSE_STEPS = 30  # longer than the silence inside a word
@@ -72,7 +72,7 @@ def split_at_pauses(blocks: Iterable[np.ndarray], longest: int) -> Iterator[np.n
         if block is not None:
             held.append(block)
             count += len(block)
-        # Until the end, enough is kept in hand that no cut can leave a scrap.
+        # Until the end, hold back enough that no cut leaves a last piece under SHORTEST_CUT.
         while count > longest + (0 if block is None else SHORTEST_CUT):
             samples = np.concatenate(held) if len(held) > 1 else held[0]
             cut = _best_pause(samples, SHORTEST_CUT, min(longest, count - SHORTEST_CUT))

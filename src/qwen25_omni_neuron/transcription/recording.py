@@ -25,7 +25,7 @@ from qwen25_omni_neuron.transcription.pieces import (
 )
 from qwen25_omni_neuron.transcription.task import Task
 
-LONGEST_SECONDS, SHORTEST_SECONDS = 30, 2  # what the limit on a piece may be
+LONGEST_SECONDS, SHORTEST_SECONDS = 30, 2  # the bounds on a piece's maximum length
 SUBTITLE_SECONDS = 6  # about two lines of speech
 GAP_SECONDS, SUBTITLE_GAP_SECONDS = 4, 1  # a longer silence ends a piece
 _SAMPLE_BYTES = 4
@@ -54,7 +54,7 @@ def request_for(task: Task, piece: Piece, descriptor: int) -> tuple[list[dict[st
 
 @contextmanager
 def sample_file() -> Iterator[IO[bytes]]:
-    """Opens a nameless file for `decode`."""
+    """Opens an anonymous temporary file for `decode` to write."""
     with using_tmpdir():
         file = tempfile.TemporaryFile()  # noqa: SIM115 (the block's own errors are not the folder's)
     with file:

@@ -64,7 +64,7 @@ class Task:
 
     def _instruction(self) -> str:
         # The wording is that of Qwen's cookbook, universal_audio_understanding.ipynb. That has no prompt for
-        # a punctuated transcript, so ours turns its last clause around.
+        # a punctuated transcript, so we change "without any punctuation marks" to "with punctuation marks".
         spoken = f"{self.language} " if self.language else ""
         bare = " without any punctuation marks"
         if self.translate:

@@ -1,4 +1,4 @@
-"""Where views and compiled artifacts live. vllm-neuron loads what it finds unchecked, so we check."""
+"""The folders for views and compiled artifacts. We check them, as vllm-neuron loads whatever it finds."""
 
 import fcntl
 import json
@@ -65,7 +65,7 @@ def _take(lock: int) -> bool:
 
 
 def is_whole(artifacts: Path) -> bool:
-    """Whether a compile finished. NxDI writes its files in place, and none opens once it is cut short."""
+    """Whether a compile finished. NxDI writes its files in place, so each is opened to detect truncation."""
     try:
         config = json.loads((artifacts / "neuron_config.json").read_bytes())["neuron_config"]
         zipfile.ZipFile(artifacts / "model.pt").close()

@@ -1,4 +1,4 @@
-"""vLLM's command line: the flags that the Thinker needs, under the user's own."""
+"""Builds vLLM's command line: the flags that the Thinker needs, which the user's own flags override."""
 
 import json
 import re
@@ -83,7 +83,7 @@ def _split(arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def _canonical(name: str) -> str:
-    """vLLM also takes underscores, short forms and unambiguous beginnings."""
+    """Returns a flag's full name. vLLM also accepts underscores, short forms and unambiguous prefixes."""
     head, dot, keys = name.partition(".")
     head = head.replace("_", "-")
     for shortest, whole in (("--add", ADDITIONAL), ("--ho", "--host"), ("--api-k", "--api-key")):
@@ -93,7 +93,7 @@ def _canonical(name: str) -> str:
 
 
 def _additional(name: str, values: list[str]) -> dict[str, Any]:
-    """From a JSON object, or from the form `--additional-config.key.key VALUE`."""
+    """Parses `--additional-config`, given as a JSON object or as `--additional-config.key.key VALUE`."""
     value: Any = " ".join(values)
     with suppress(ValueError):
         value = json.loads(value)

@@ -30,14 +30,14 @@ class ModelRunner(NeuronxDistributedModelRunner):
     requests: dict[str, Any]
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        """vllm-neuron builds no logits processors: `min_p`, `logit_bias` and `min_tokens` need them."""
+        """Adds the logits processors for `min_p`, `logit_bias` and `min_tokens`, which vllm-neuron omits."""
         super().__init__(vllm_config, device)
         self.input_batch.logitsprocs = build_logitsprocs(
             vllm_config, device, is_pin_memory=False, is_pooling_model=False
         )
 
     def _update_states(self, scheduler_output: Any) -> None:
-        """vllm-neuron makes no generator for a request, so the host's sampler would ignore `seed`."""
+        """Gives each new seeded request a generator. Without one, the host's sampler ignores `seed`."""
         super()._update_states(scheduler_output)
         for new in scheduler_output.scheduled_new_reqs:
             if new.sampling_params.seed is not None:
@@ -46,7 +46,7 @@ class ModelRunner(NeuronxDistributedModelRunner):
                 self.input_batch.generators[self.input_batch.req_id_to_index[new.req_id]] = generator
 
     def _finalize_continuous_batching_inputs(self, data: Any, is_prefill: bool) -> Any:
-        """vllm-neuron makes a sampling row for each of `requests`, so show it only this step's."""
+        """Hides the requests outside this step, because vllm-neuron makes a sampling row for each."""
         everyone = self.requests
         self.requests = {name: everyone[name] for name in data.request_ids}
         try:

@@ -1,4 +1,8 @@
-"""By hand: vLLM and vllm-neuron themselves, over the NxDI double. See "Evidence" in docs/vllm.md."""
+"""By hand: vLLM and vllm-neuron themselves, over the NxDI double. See "Evidence" in docs/vllm.md.
+
+It is known to pass with the source of vllm-neuron 0.5.0 from the fork whn09/vllm-neuron at 3afb0a9.
+Version 0.5.3 is untested.
+"""
 
 import json
 import os

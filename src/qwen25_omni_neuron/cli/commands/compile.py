@@ -8,7 +8,7 @@ from qwen25_omni_neuron.cli.flags import parsed_by, settings_flags
 
 
 def _compiler_flags(values: tuple[str, ...]) -> dict[str, str]:
-    """Joins the flags of each component. Those without a name are for the components that have none."""
+    """Returns each component's flags as one string. Unnamed flags go to components with none of their own."""
     from qwen25_omni_neuron.components.settings import COMPONENTS
 
     named: dict[str, list[str]] = {}

@@ -10,7 +10,7 @@ from qwen25_omni_neuron.cli.flags import load_flags, parsed_by, service_flags, t
 from qwen25_omni_neuron.errors import InputError
 from qwen25_omni_neuron.serving.config import ServerConfig
 
-DECODE_SECONDS = 3600  # nobody waits on a socket, so this only ends a media worker that hangs
+DECODE_SECONDS = 3600  # no client is waiting, so this only ends a media worker that hangs
 
 
 def _shard(value: str) -> tuple[int, int]:

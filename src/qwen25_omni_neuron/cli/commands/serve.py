@@ -26,7 +26,7 @@ def _replicas(value: str) -> int | str:
 
 
 def _with_variables(command: click.Command) -> click.Command:
-    """Lets each parameter come from a variable named after it. A list has commas, whatever its type."""
+    """Gives each parameter a QWEN25_OMNI_* environment variable. Repeatable values are comma-separated."""
     for each in command.params:
         each.envvar = "QWEN25_OMNI_" + each.opts[0].lstrip("-").replace("-", "_").upper()
         if isinstance(each, click.Option):

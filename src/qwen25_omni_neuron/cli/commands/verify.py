@@ -52,7 +52,7 @@ def verify(compiled: str | None, path: Path, sounds: str | None, as_json: bool, 
         model = omni.engine.model
         speaking = ("thinker", *SPEECH_COMPONENTS)
         if listens and not set(speaking) <= set(model.settings.components):
-            model.require(*speaking, "audio")  # so that one more compile brings the ear too
+            model.require(*speaking, "audio")  # --listen needs the audio encoder too
         if folder:
             make_folder(folder)
         report = verify_model(model, model.progress)

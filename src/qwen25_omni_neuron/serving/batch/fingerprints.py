@@ -22,7 +22,7 @@ _NOT_LOCAL = re.compile(r"data:|https?://", re.IGNORECASE)
 
 
 class Fingerprint(TypedDict):
-    """It is stored with each result. A later release must make the same one, or every line runs again."""
+    """The hashes stored with each result. Changing how they are computed makes every line run again."""
 
     request: str
     model: str
@@ -34,7 +34,7 @@ class Fingerprints:
 
     def __init__(self, model: Model, config: ServerConfig) -> None:
         self._identity, self._config = cache(model.identity), config
-        self._identity(speech=False)  # now, or else each of the first lines would read the weights
+        self._identity(speech=False)  # hash the weights once, before concurrent lines all need it
 
     def of(self, request: Json) -> Fingerprint:
         """The fingerprint of a line's request, which may be malformed. It reads the local files."""
@@ -54,7 +54,7 @@ class Fingerprints:
         }
 
     def _defaults(self, url: Any, body: Json, items: list[MediaItem], speaks: bool) -> Json:
-        """The default flags that are given, and that this request leaves room for."""
+        """Returns the server's default options that apply to this request, because it does not set them."""
         writes = url == "/v1/completions" or (url != "/v1/score" and ("messages" in body or "input" in body))
         applies = {
             "max_new_tokens": writes and all(body.get(name) is None for name in _TOKEN_LIMITS),

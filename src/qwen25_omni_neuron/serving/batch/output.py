@@ -37,15 +37,15 @@ def locked(path: Path) -> Iterator[Path]:
 
 
 def replaced_file(path: Path) -> Path:
-    """Where an output's successes go once they no longer answer their lines."""
+    """The file that takes an output's stale results: those whose request, model or files have changed."""
     return path.with_name(f"{path.name}.replaced")
 
 
 @contextmanager
 def open_output(path: Path, keeps: Callable[[Json], bool], succeeded: IdSet) -> Iterator[BinaryIO]:
-    """Leaves in a locked output the successes that `keeps` accepts, and adds their ids to `succeeded`.
+    """Rewrites a locked output with only the successes that `keeps` accepts, and yields it for appending.
 
-    The other successes are moved to its `replaced_file`. A kill loses none.
+    Their ids are added to `succeeded`. The other successes move to `replaced_file`, so a kill loses none.
     """
     draft = path.with_name(f".{path.name}.partial")
     with path.open("a+b") as old, draft.open("wb") as new:
@@ -69,7 +69,7 @@ def open_output(path: Path, keeps: Callable[[Json], bool], succeeded: IdSet) -> 
         try:
             yield new
         finally:
-            with suppress(OSError):  # only what `write_result` has reported can be left to flush
+            with suppress(OSError):  # `write_result` has already reported any failure to write
                 new.close()
 
 

@@ -1,4 +1,4 @@
-"""Decides which of an earlier run's results still answer their lines."""
+"""Decides which results of an earlier run are still valid, so that their lines need not run again."""
 
 from collections import Counter
 from itertools import zip_longest
@@ -52,11 +52,11 @@ class Review:
         request, stored = self._requests.find(result["custom_id"]), result.get("fingerprint")
         if request is None:
             return _NO_LINE
-        if not isinstance(stored, dict):  # and such a release took cut JSON for a success
+        if not isinstance(stored, dict):  # older outputs have none, and stored cut JSON as a success
             return _CUT_JSON if cut_json_warning(body_of(result)) else _NO_FINGERPRINT
         try:
             now = self._fingerprints.of(request)
-        except OmniError:  # the speech parts are out of reach, so a rerun could only fail
+        except OmniError:  # the speech weights cannot be read, so a rerun could only fail
             return _UNREADABLE
         if now["request"] != stored.get("request"):
             return _REQUEST

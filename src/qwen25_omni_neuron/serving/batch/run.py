@@ -116,7 +116,7 @@ class _Run:
             made_from = None
             try:
                 route = _route(line)
-                # First, so that a file which changes meanwhile has its line run again.
+                # Fingerprint before running, so that a file which changes meanwhile makes the line stale.
                 made_from = await asyncio.to_thread(self.fingerprints.of, line.request)
                 status, body = _judged(await route(self.service, line.request["body"]))
             except Exception as error:
@@ -124,7 +124,7 @@ class _Run:
                 status, body = describe(error)
             self.summary.add(write_result(self.results, line, status, body, made_from))
             self.advance()
-            await asyncio.sleep(0)  # a bad line never waits, and a run of them must not starve the rest
+            await asyncio.sleep(0)  # bad lines never await, and many in a row would starve the others
 
 
 def _judged(body: dict[str, Any]) -> tuple[int, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Counts what a batch's results have lost: failures, cut replies, and each kind of warning."""
+"""Summarizes a batch's results: failures, replies that were cut short, and each kind of warning."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from typing import Any
 
 from qwen25_omni_neuron.serving.responses.input import Json
 
-_CUT_JSON = "The token limit cut the reply in "  # only this warning tells of a call that is cut in its name
+_CUT_JSON = "The token limit cut the reply in "  # the only sign of a tool call that was cut in its name
 # Two warnings are of one kind if they differ only in these.
 _PARTICULARS = re.compile(
     r"""(?<!\w)(['"])(\\.|[^\\])*?\1(?!\w)"""  # a file's name
@@ -72,12 +72,12 @@ def cut_json_warning(body: Json) -> str | None:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 result" or "2,000 results"."""
+    """Formats a count with its noun, such as "1 result" or "2,000 results"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _is_cut(body: Json) -> bool:
-    """Each route has its own way to say so."""
+    """Whether a reply hit its token limit. Each route reports that in a different field."""
     choices: list[Any] = body.get("choices", [])
     only_echoes = body.get("object") == "text_completion" and not body["usage"]["completion_tokens"]
     in_chat = not only_echoes and any(choice.get("finish_reason") == "length" for choice in choices)

@@ -64,7 +64,7 @@ class Completion:
         }
 
     async def chunks(self) -> AsyncGenerator[Json]:
-        """Streams the reply. Ids, names, the role and the expiry are sent once, as clients add up chunks."""
+        """Streams the reply. Ids, names, the role and the expiry are sent once, as clients concatenate."""
         request = self._request
         encoder, calls = StreamEncoder(request.audio_format), 0
         with spelled_as(request.spellings):
@@ -123,6 +123,6 @@ def _call(call: ToolCall | ToolCallDelta) -> Json:
 
 
 def _finish_reason(reply: Reply) -> str:
-    """Speech that was cut counts as `length` too, unless that would hide finished calls from an agent."""
+    """Returns the finish reason. Cut speech gives `length` too, unless the reply ended in tool calls."""
     speech_cut = reply.finish_reason == "stop" and reply.speech_finish_reason == "length"
     return "length" if speech_cut else reply.finish_reason

@@ -1,4 +1,4 @@
-"""Finds the fields that a request may have though nothing here acts on them, and words their warning."""
+"""Finds the request fields that this server accepts but ignores, and builds the warning about them."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -22,5 +22,5 @@ def ignored_warnings(paths: Sequence[str]) -> list[str]:
 
 
 def warnings_field(warnings: Sequence[str]) -> dict[str, list[str]]:
-    """The field that we add to OpenAI's objects, where there is anything to say."""
+    """Returns the `warnings` field that we add to OpenAI's objects, or {} if there are no warnings."""
     return {"warnings": list(warnings)} if warnings else {}

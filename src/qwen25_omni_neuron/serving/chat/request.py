@@ -141,7 +141,7 @@ def _ignored_options(raw: dict[str, Any], body: ChatBody, speaks: bool) -> list[
 
 
 def _ignored_in_messages(given: list[dict[str, Any]], read: list[dict[str, Any]]) -> list[str]:
-    """`read` has transcripts in the place of spoken turns."""
+    """Returns the paths of ignored message fields. `read` is `given` with transcripts for spoken turns."""
     ignored, room = [], MAX_PARTS  # more parts are refused later
     for index, message in enumerate(given):
         content, place = message.get("content"), f"messages[{index}].content"

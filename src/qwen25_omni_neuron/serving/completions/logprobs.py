@@ -24,7 +24,7 @@ class LogprobLists:
         self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
 
     def of_prompt(self, token_ids: list[int], scores: np.ndarray, echo: str) -> Json:
-        """Nothing comes before the first token, so it has no probability."""
+        """Returns the lists for an echoed prompt. Its first token has no log probability."""
         logprobs, ids, top = (scores[name].tolist() for name in ("logprob", "top_ids", "top_logprobs"))
         rest = zip(token_ids[1:], logprobs, map(zip, ids, top), strict=True)
         lists = self._lists([(token_ids[0], None, ()), *rest], unwritten=set())
@@ -33,7 +33,7 @@ class LogprobLists:
         return lists
 
     def of_reply(self, tokens: Iterable[TokenLogprob]) -> Json:
-        """A reply's text leaves out special tokens, such as the end token, but these lists have them."""
+        """Returns the lists for generated tokens. Special tokens are listed, though the text omits them."""
         scored = (
             (each.token_id, each.logprob, [(top.token_id, top.logprob) for top in each.top_logprobs])
             for each in tokens
@@ -55,7 +55,7 @@ class LogprobLists:
         return lists
 
     def _name(self, token: int) -> str:
-        """Part of a character is spelled in bytes, as at OpenAI, so that no two tokens are alike."""
+        """Returns a token's text. A partial character is spelled in bytes, as at OpenAI, to stay unique."""
         try:
             return self._bytes(token).decode()
         except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""What the routes' JSON bodies share: fields for the request options, and the check of all the others."""
+"""Shared by the routes' JSON bodies: fields for the request options, and the check for unsupported ones."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from pydantic import Field, create_model
 from qwen25_omni_neuron.engine.options import OPTIONS, SCOPE_OPTIONS, RequestOptions, our_name_for
 from qwen25_omni_neuron.serving.http.errors import Body, HttpError, unsupported, validated
 
-# These never change an answer.
+# Fields that are accepted and ignored, because they never change an answer.
 IGNORED = {
     "metadata",
     "store",
@@ -20,7 +20,7 @@ IGNORED = {
     "storage_routing",
     "max_tool_calls",  # counts only the calls to hosted tools
 }
-# Options that we lack, with the values that ask for nothing. Any other option or value is refused.
+# Unsupported options, each with the values that are no-ops. Any other option or value is refused.
 NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
     "suffix": [""],
@@ -61,7 +61,7 @@ def checked_body(model: type[Body], raw: Any, main_field: str, cures: Mapping[st
     """Checks a body, and refuses any other field that asks for something. `cures` says what to do instead."""
     if not isinstance(raw, dict):
         raise HttpError(400, "invalid_option", f"The body must be a JSON object with `{main_field}`.")
-    known = {*model.model_fields, *IGNORED, *SCOPE_OPTIONS}  # a route without the last caches nothing
+    known = {*model.model_fields, *IGNORED, *SCOPE_OPTIONS}  # routes that cache nothing ignore the scope
     for name, value in raw.items():
         if name not in known:
             check_neutral(name, value, NEUTRAL.get(name, []), cures.get(name))

@@ -53,13 +53,13 @@ def spelled_as(spellings: Mapping[str, str]) -> Iterator[None]:
 
 
 def internal_error(kind: str, frames: str) -> HttpError:
-    """Logs a bug by its type and place, and returns the 500. Its message could quote a prompt."""
+    """Logs a bug's type and traceback, but not its text, which may quote a prompt. Returns the 500."""
     log.error("A request failed with %s\n%s", kind, frames)
     return HttpError(500, "internal_error", "The server failed on this request. Its log has the details.")
 
 
 def describe(error: Exception, *, fatal: bool = True) -> tuple[int, dict[str, Any]]:
-    """Returns an error's status and body. A `fatal` one also goes into the record, as the request's ending.
+    """Returns an error's status and body. With `fatal`, also records the error as the request's outcome.
 
     Clients retry a 5xx, so only what a retry could cure gets one.
     """

@@ -42,7 +42,7 @@ class Guard:
         await self._run(scope, self._limited(receive) if scope["type"] == "http" else receive, send)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Uvicorn would answer a stray error in plain text, and log a message that may quote a prompt."""
+        """Runs the app and answers unhandled errors. Uvicorn would log text that may quote a prompt."""
         started = False
 
         async def watched(message: Message) -> None:
@@ -85,7 +85,7 @@ class Guard:
             return False
         if origin is None and not is_loopback(self._config.host):
             return True
-        # Another site can point its own name at this address, and would then count as the same origin.
+        # Against DNS rebinding: another site can point its name at this address, and so pass as same-origin.
         try:
             name = urlsplit(f"//{host}").hostname or "localhost"
         except ValueError:
@@ -116,7 +116,7 @@ class Guard:
 
 
 def _came_beyond_loopback(scope: Scope) -> bool:
-    """Goes by the address that took the connection, since Ray's proxy may listen elsewhere than `host`."""
+    """Whether the connection's local address is not loopback. Ray's proxy may not listen on `config.host`."""
     address = ip_address(scope["server"][0]) if scope.get("server") else None
     return address is not None and not address.is_loopback
 

@@ -36,16 +36,17 @@ class Metrics:
         self._factor = self._histogram("real_time_factor", "Seconds taken for each second of speech", FACTORS)
 
     def start_at_zero(self, routes: Iterable[str]) -> None:
-        """Makes the series that alerts watch. Prometheus sees no rise in one that first appears above 0."""
+        """Creates at 0 the series that alerts watch. Prometheus sees no rise in a series' first sample."""
         for route, status in product(routes, (429, 500, 503)):
             self.requests.labels(route, status)
         for kind in ("prompt", "text", "speech"):
             self._tokens.labels(kind)
 
     def note(self, event: Event | Scores, record: Record, speed: float | None, asked: float) -> None:
-        """Takes an event from the engine, here and in its request's record.
+        """Counts an engine event in the metrics and in its request's record.
 
-        `speed` is how fast the client plays the sound as it comes, if it does. It `asked` at that time.
+        `speed` is the client's playback speed, or None if it does not play the audio as it arrives.
+        `asked` is the time at which the client asked for this event.
         """
         record.note(event)
         if isinstance(event, Reply | Scores):

@@ -50,7 +50,7 @@ def report(record: Record, metrics: Metrics) -> None:
 
 
 class Recorder:
-    """ASGI middleware, outside all other."""
+    """The outermost ASGI middleware. It gives each request an id and a `Record`, and reports its outcome."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Sequence[Any], proxy_echoes: bool) -> None:
         """`proxy_echoes` says that a proxy puts the request's own id header on each HTTP response."""
@@ -89,6 +89,6 @@ class Recorder:
             current.reset(token)
 
     def _route_of(self, scope: Scope) -> str:
-        """The route's pattern and never the path, which is the client's text and has endless values."""
+        """Returns the route's pattern. The raw path is client text, and would make unbounded labels."""
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         return next((route.path_format for route in self._routes if route.path_regex.match(path)), "other")

@@ -1,4 +1,4 @@
-"""What became of one request: the facts for its line in the log."""
+"""The record of one request: its outcome, token counts and timings, for its line in the log."""
 
 import math
 import time
@@ -24,32 +24,32 @@ class Record:
     route: str = ""
     id: str = field(default_factory=new_request_id)
     response_id: str | None = None  # of a realtime turn
-    status: int | None = None  # None to the end if the client leaves
+    status: int | None = None  # stays None if the client leaves
     error: str | None = None
-    handed_on: bool = False  # a replica has it, and reports it unless it dies
+    handed_on: bool = False  # forwarded to a replica, which reports it unless the replica dies
     began: float = field(default_factory=time.perf_counter)
     tokens: dict[str, int] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     _runs_out: float = math.inf  # when a player that began at the first audio has played all that was sent
 
     def fail(self, status: int, error: str) -> None:
-        """Notes what ended it early, unless something already has."""
+        """Records the error that ended the request. Only the first call counts."""
         if self.error is None:
             self.status, self.error = status, error
 
     def mark(self, name: str) -> None:
-        """Notes the seconds since it arrived, the first time that `name` happens."""
+        """Records the seconds since the request arrived, the first time that `name` happens."""
         self.seconds.setdefault(name, time.perf_counter() - self.began)
 
     def note(self, event: Event | Scores) -> None:
-        """Takes an event from the engine. A recording's transcript has many replies, which add up."""
+        """Records an engine event's timing or tokens. The tokens of a transcript's many replies add up."""
         if not isinstance(event, Reply | Scores):
             return self.mark("first_audio" if isinstance(event, AudioChunk) else "first_token")
         for kind, count in tokens_of(event).items():
             self.tokens[kind] = self.tokens.get(kind, 0) + count
 
     def play(self, sound_seconds: float, asked: float, now: float) -> float:
-        """Returns the gap before a chunk. Time before it was `asked` for is the client's own slowness."""
+        """Records an audio chunk, and returns the playback gap before it, less any time before `asked`."""
         gap = max(0.0, now - max(self._runs_out, asked))
         self.seconds["dry"] = self.seconds.get("dry", 0.0) + gap
         self._runs_out = (now if self._runs_out == math.inf else max(self._runs_out, now)) + sound_seconds
@@ -72,5 +72,5 @@ def part_of_session(name: str, response_id: str | None = None) -> Record:
     return Record(SESSION_PARTS[name], session.id, response_id)
 
 
-# Each task inherits it from the one that starts it. It is None outside a server's request.
+# The running request's record, which child tasks inherit. It is None outside a server's request.
 current: ContextVar[Record | None] = ContextVar("record", default=None)

@@ -1,4 +1,4 @@
-"""Responses in JSON, bytes and server-sent events, and the work behind them stopped when the client goes."""
+"""JSON, byte-stream and server-sent-event responses. A client's disconnect cancels the work behind them."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 async def long_json_response(body: Any) -> Response:
-    """Sends JSON of many values. `json.dumps` would stop every other thread until it had written them all."""
+    """Sends large JSON, encoded in pieces on a thread. `json.dumps` would hold the GIL throughout."""
     text = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(body)))
     return Response(text, media_type="application/json")
 
@@ -110,7 +110,7 @@ class EventStream(ByteStream):
 
 
 class NamedEventStream(EventStream):
-    """Streams events under the names of their types. They report their own ending, and their own errors."""
+    """Streams events, each named by its `type`. There is no `[DONE]`, and errors must come as events."""
 
     async def _data(self) -> AsyncGenerator[bytes]:
         yield encode_event(self._first, self._first["type"])

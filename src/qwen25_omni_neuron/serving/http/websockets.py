@@ -1,4 +1,4 @@
-"""What a WebSocket needs on a single server and at the replicas' front: its handshake, events and ending."""
+"""The WebSocket handshake, event format and close, shared by the single server and the Ray ingress."""
 
 import json
 import secrets
@@ -34,7 +34,7 @@ def event_text(kind: str, /, **fields: Any) -> str:
 
 
 async def accept(websocket: WebSocket) -> None:
-    """Completes the handshake. No other subprotocol is ever chosen, since another may hold the key."""
+    """Completes the handshake. It echoes only the `realtime` subprotocol, as another may hold the API key."""
     offered = SUBPROTOCOL in websocket.scope.get("subprotocols", ())
     await websocket.accept(SUBPROTOCOL if offered else None)
 

@@ -27,7 +27,7 @@ class Backlog:
 
     @contextmanager
     def holding(self, size: int) -> Iterator[None]:
-        """Counts a waiting prompt of `size` bytes. Enter it before its turn ends."""
+        """Counts a waiting prompt of `size` bytes. Enter this before leaving `turn`."""
         self._bytes += size
         try:
             yield

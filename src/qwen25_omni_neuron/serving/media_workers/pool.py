@@ -23,8 +23,8 @@ from qwen25_omni_neuron.serving.media_workers.supervisor import START_SECONDS, T
 Result = TypeVar("Result")
 
 BRIEF_SECONDS = 3  # of CPU time: enough for a photo or a spoken turn
-PATIENCE = 10  # a job may wait for the CPU or a disk, but not for this many times its limit
-_CRASHES = (SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL)  # how a file can end its worker
+PATIENCE = 10  # a job's wall-clock limit, as a multiple of its CPU limit
+_CRASHES = (SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL)  # the signals that a bad file can cause
 
 
 class NotBriefError(Exception):
@@ -34,7 +34,7 @@ class NotBriefError(Exception):
 class MediaWorkers:
     """A pool of processes, each with a `PromptBuilder`. A worker whose job is cancelled is replaced.
 
-    Of several workers, the last free one runs a job only briefly, so long jobs never hold them all.
+    The last free worker of several gives a job only `BRIEF_SECONDS`, so long jobs never occupy them all.
     """
 
     def __init__(self, recipe: PromptRecipe, config: ServerConfig) -> None:
@@ -55,7 +55,7 @@ class MediaWorkers:
     async def run(self, job: Callable[[PromptBuilder], Result], allowances: int = 1) -> Result:
         """Calls `job` in a worker. The job and its result must pickle, and it may be started twice.
 
-        A job that calls `renew_time` gives the most `allowances` of time that it takes.
+        For a job that calls `renew_time`, `allowances` is the most time limits that it may use up in all.
         """
         with suppress(NotBriefError):
             return await self.attempt(job, False, allowances)
@@ -103,7 +103,7 @@ class MediaWorkers:
         )
         try:
             scheduled = pool.schedule(worker.run, (job, limits))
-        except RuntimeError as error:  # pebble's word for a pool that has just broken
+        except RuntimeError as error:  # pebble raises this if the pool has just broken
             raise BrokenProcessPool from error
         running = asyncio.wrap_future(scheduled)
         deadline = asyncio.get_running_loop().time() + allowances * limits.wall_seconds + START_SECONDS

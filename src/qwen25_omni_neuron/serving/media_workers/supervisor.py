@@ -1,4 +1,4 @@
-"""Keeps a pool of warm workers running, and knows why when it cannot."""
+"""Keeps a pool of warm workers running, and records the reason when they cannot start."""
 
 import multiprocessing
 import threading
@@ -46,7 +46,7 @@ class Supervisor:
             self._thread.result()
 
     def _is_open(self) -> bool:
-        """Python would wait for ever for a worker that is started while it exits."""
+        """False once closed or once Python is exiting. A worker started during the exit would hang it."""
         return not self._closed.is_set() and threading.main_thread().is_alive()
 
     def _supervise(self) -> None:
@@ -74,7 +74,7 @@ class Supervisor:
                 self._publish(pool, None)
                 while self._is_open() and pool.active:
                     if reports.poll(TICK_SECONDS):
-                        reports.recv()  # a replacement's; one that cannot start breaks the pool
+                        reports.recv()  # from a replacement worker; a failed start breaks the pool
                 if self._is_open():
                     log.warning("A media worker has died or is stuck, so all of them are started again.")
             finally:
@@ -86,7 +86,7 @@ class Supervisor:
         pool.schedule(int)  # a pool starts its workers with its first job
         deadline, warm = time.monotonic() + START_SECONDS, 0
         while warm < self._count and self._is_open():
-            active = pool.active  # read first, so that a worker's last words are not missed
+            active = pool.active  # read before polling, so that a dying worker's report is not missed
             if reports.poll(TICK_SECONDS):
                 if cause := reports.recv():
                     raise EngineError(cause)

@@ -89,13 +89,13 @@ def run(job: bytes, limits: Limits) -> bytes:
 
 
 def renew_time() -> None:
-    """Gives the running job its limits of time afresh. A long job calls it as it makes progress."""
+    """Restarts the running job's CPU and wall-clock timers. A long job calls this as it makes progress."""
     if _limits.renewable:
         _set_timers(_limits.cpu_seconds, _limits.wall_seconds)
 
 
 def _set_timers(cpu_seconds: float, wall_seconds: float) -> None:
-    """Their signals end the process, even inside a C library or once the server has been killed."""
+    """Sets the timers whose signals kill the worker, even inside a C library or after the server's death."""
     signal.setitimer(signal.ITIMER_PROF, min(cpu_seconds, _LONGEST_ALARM))
     signal.setitimer(signal.ITIMER_REAL, min(wall_seconds, _LONGEST_ALARM))
 
@@ -120,7 +120,7 @@ def _limit(kind: int) -> float:
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
-    """Follows the causes, since a reader reports its library's error as a damaged file."""
+    """Whether the error or any cause of it is a lack of memory. Readers wrap those as damaged files."""
     if error is None:
         return False
     from_torch = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)

@@ -19,7 +19,7 @@ MAX_DEPTH = 20
 MAX_CELLS = 30_000  # short rows are padded, so a small text could make millions
 _LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _LITERAL = re.compile(
-    r"\\[!-/:-@\[-`{-~]"  # a backslash disarms a mark, but stays, since paths and LaTeX need theirs
+    r"\\[!-/:-@\[-`{-~]"  # a backslash escapes a mark, but is kept for paths and LaTeX
     r"|\[\]"  # a link with no words would show nothing
 )
 _ARITHMETIC = re.compile(r"(?<=[\w)])(\*[\w(]|\*\*\d)", re.ASCII)
@@ -49,7 +49,7 @@ class _Parser(MarkdownIt):
         return bool(_LINK.match(url))
 
     def normalizeLinkText(self, link: str) -> str:
-        return link  # decoded, one host could pass for another
+        return link  # not decoded, or a punycode host could pass for another
 
 
 class _LinkFinder(LinkifyIt):

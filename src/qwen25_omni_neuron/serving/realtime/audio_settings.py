@@ -13,7 +13,7 @@ from qwen25_omni_neuron.serving.speech.tempo import FASTEST, SLOWEST
 from qwen25_omni_neuron.transcription.languages import language_name
 
 MAX_WAIT_MS = 10_000
-# By eagerness: the silence that ends the most unfinished sentence, and that ends any without Smart Turn.
+# By eagerness: the silence that ends a turn that Smart Turn finds unfinished, and any turn without it.
 LONGEST_SILENCE_MS = {"high": 2000, "auto": 4000, "medium": 4000, "low": 8000}
 SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1000}
 # Most pauses within a turn are short, so the shortest wait needs a high chance that the sentence is over.
@@ -65,7 +65,7 @@ class TurnDetection(Fields):
         return self.silence_duration_ms
 
     def silence_after(self, chance: float) -> float:
-        """The silence that ends a sentence which has this chance of being finished."""
+        """The ms of silence that end a turn, given Smart Turn's probability that it is finished."""
         silences = LONGEST_SILENCE_MS[self.eagerness or "auto"], UNSURE_SILENCE_MS, FINISHED_SILENCE_MS
         return float(np.interp(chance, (0, 0.5, FINISHED_CHANCE), silences))
 

@@ -36,7 +36,7 @@ class _Cadence:
         return self.moments >= CAMERA_MOMENTS
 
     def note(self, item: FrameItem, after: str | None) -> FrameItem | None:
-        """Returns the picture before this one, if the two may be one camera's."""
+        """Records a picture. Returns the previous picture if both may come from one camera."""
         last, is_next = self._last, self.is_camera or after == self._after
         self._last, self._after = item, after
         is_alike = last and last.frame.original == item.frame.original
@@ -49,7 +49,7 @@ class _Cadence:
 
 
 class Camera:
-    """The pictures of a session that came by themselves."""
+    """Tracks the pictures that a session got as items of their own, and groups a camera's into videos."""
 
     def __init__(self, state: SessionState) -> None:
         self._conversation = state.conversation
@@ -57,7 +57,7 @@ class Camera:
         self._loose: list[FrameItem] = []  # no turn has taken them, and no reply has followed them
         self._shown: FrameItem | None = None  # the last that was added as a picture
         self._cadence = _Cadence()
-        self._losses: dict[str, int] = {}  # each warning of frames that were dropped, and when that last was
+        self._losses: dict[str, int] = {}  # each warning about dropped frames, with its latest time in ms
 
     def add(self, item: FrameItem, start_ms: int, pause_ms: int | None) -> bool:
         """Adds a camera's frame to the conversation. For any other picture, it only returns False.
@@ -102,12 +102,12 @@ class Camera:
         return True
 
     def whole_pairs(self, start_ms: int) -> list[str]:
-        """Names the pairs of the present turn that no later frame can change."""
+        """Returns an id for each of the current turn's frame pairs that no later frame can change."""
         frames, pairs = self._pairs(start_ms, math.inf)
         return [frames[pair.second].id for pair in pairs if pair.second != pair.first]
 
     def film(self, turn: TurnItem, end_ms: int, budget: int) -> list[MessageItem]:
-        """Gives a turn its frames, if there are two or more. Returns the history that would end in it."""
+        """Attaches a turn's frames, if there are two or more. Returns the history with that turn appended."""
         self._settle()
         frames, pairs = self._pairs(turn.start_ms, end_ms)
         kept = self._within(budget, frames, pairs)
@@ -121,7 +121,7 @@ class Camera:
         return [*(item for item in self._conversation.items if item not in replaced), turn]
 
     def give(self, turn: TurnItem) -> None:
-        """Hands a turn that is being committed its frames, and drops the camera's others."""
+        """Keeps the frames of a turn that is being committed, and drops the camera's other frames."""
         for item in self._replaced_by(turn):
             item.hide()
         self._drop_hidden(but=turn.frames)
@@ -135,7 +135,7 @@ class Camera:
             self._losses[_THINNED] = item.at_ms
 
     def _settle(self) -> None:
-        """Lets go of frames that were deleted, and of pictures that a reply may have been about."""
+        """Stops tracking frames that were deleted, and shown pictures that another item has followed."""
         items = self._conversation.items
         said = max((at for at, item in enumerate(items) if not isinstance(item, FrameItem)), default=-1)
         present, newer = set(items), set(items[said + 1 :])
@@ -150,7 +150,7 @@ class Camera:
         return item.frame.looks_like(shown.frame)
 
     def _keep_the_scene(self, repeat: FrameItem, start_ms: int, is_paused: bool) -> None:
-        """Drops a repeat. The frame that it repeats takes its time, if that brings it into the turn."""
+        """Drops a repeated frame. The original takes the repeat's time, if that moves it into the turn."""
         assert self._shown
         self._conversation.drop([repeat])
         self._shown.is_from_camera |= self._cadence.is_camera
@@ -158,7 +158,7 @@ class Camera:
             self._shown.at_ms = repeat.at_ms
 
     def _pairs(self, start_ms: int, end_ms: float) -> tuple[list[FrameItem], list[Pair]]:
-        """The frames of that time that have the newest size, and their pairs."""
+        """Returns the frames in a time range that have the newest size, and their pairs."""
         frames = [each for each in self._loose if start_ms <= each.at_ms <= end_ms]
         newest = ([each for each in frames if each.is_from_camera] or frames)[-1:]
         sizes = [(each.frame.original, each.frame.grid) for each in newest]
@@ -171,7 +171,7 @@ class Camera:
         return thinned(pairs, budget // math.prod(frames[0].frame.grid)) if frames else []
 
     def _replaced_by(self, turn: TurnItem) -> list[FrameItem]:
-        """The frames that are no pictures once this turn has its video."""
+        """The frames that are no longer shown as still pictures once this turn has its video."""
         return [each for each in self._loose if turn.frames and (each.is_from_camera or each in turn.frames)]
 
     def _drop_hidden(self, but: list[FrameItem]) -> None:

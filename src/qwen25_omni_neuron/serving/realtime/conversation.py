@@ -18,7 +18,7 @@ class Conversation:
 
     def __init__(self, output_queue: OutputQueue) -> None:
         self.id, self.items, self._output_queue = new_id("conv"), list[MessageItem](), output_queue
-        # By their ids, the latest items that were dropped for room. Of these, only calls are kept.
+        # The latest items that were dropped to fit the context, by id. Only a call keeps its item.
         self._dropped: FIFOCache[str, CallItem | None] = FIFOCache(MAX_ITEMS)
 
     def find(self, item_id: str, action: str, param: str = "item_id") -> MessageItem:
@@ -30,11 +30,11 @@ class Conversation:
         raise HttpError(400, f"item_{action}_invalid_item_id", message, param)
 
     def was_dropped(self, item_id: str) -> bool:
-        """Whether an item went for room. The client may not have heard so yet, so naming it is no fault."""
+        """Whether an item was dropped to fit the context. The client may still name it, which is no error."""
         return item_id in self._dropped
 
     def calls(self, items: Sequence[MessageItem]) -> dict[str, CallItem]:
-        """The whole calls that a result among `items` may belong to, by their ids and in order."""
+        """Returns the completed calls that a result in `items` may answer, in order and by call id."""
         known = (*self._dropped.values(), *self.items, *items)
         return {
             each.call_id: each for each in known if isinstance(each, CallItem) and each.status == "completed"
@@ -65,7 +65,7 @@ class Conversation:
             self.finish(item)
 
     def finish(self, item: MessageItem) -> None:
-        """Tells the client that an item is whole."""
+        """Tells the client that an item is complete."""
         self._announce("done", item)
 
     def delete(self, item_id: str) -> None:

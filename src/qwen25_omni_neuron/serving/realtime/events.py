@@ -16,7 +16,7 @@ class ClientEvent(Fields):
 
     @property
     def changes_the_reply(self) -> bool:
-        """Whether a reply that was started early may no longer be the right one after it."""
+        """Whether this event invalidates a reply that was started speculatively in a pause."""
         return True
 
 
@@ -53,7 +53,7 @@ class CreateItem(ClientEvent):
 
     @property
     def changes_the_reply(self) -> bool:
-        return not self.may_be_a_frame  # that is known only once it has been read
+        return not self.may_be_a_frame  # for a frame, the handler decides after decoding it
 
 
 class RetrieveItem(_Harmless):

@@ -19,8 +19,8 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    IGNORED: ClassVar[set[str]] = set()  # labels, which ask for nothing
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # features that we lack, and the values that ask for nothing
+    IGNORED: ClassVar[set[str]] = set()  # fields that are accepted and discarded
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # unsupported fields, with their no-op values
     NULLABLE: ClassVar[set[str]] = set()  # null turns these off
     RESETTABLE: ClassVar[set[str]] = set()  # null gives these their default again
     MOVED: ClassVar[dict[str, str]] = {}  # what to write for the beta protocol's fields

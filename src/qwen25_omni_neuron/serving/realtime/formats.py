@@ -40,7 +40,7 @@ class Format:
         return (self.decode(data) / 2**15).astype(np.float32)
 
     def silence(self, milliseconds: int) -> bytes:
-        """Returns the bytes of so much silence."""
+        """Returns encoded silence of this length."""
         return self.encode(np.zeros(self.rate * milliseconds // 1000, np.int16))
 
     def as_part(self, data: bytes) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class SpeechEncoder:
         return self._encode(self._tempo.push(samples), last=False)
 
     def finish(self) -> bytes:
-        """Returns the little that was held back."""
+        """Returns the remaining bytes."""
         return self._encode(self._tempo.finish(), last=True)
 
     def _encode(self, samples: Samples, last: bool) -> bytes:

@@ -25,7 +25,7 @@ class Part:
     type: str
     text: str | None = None  # for sound, its transcript
     media: Prepared | None = None
-    frame: Frame | None = None  # for a picture that can be one
+    frame: Frame | None = None  # a picture, prepared as a video frame too
     sound: bytes = b""  # the user's, as it was sent
     sound_format: Format | None = None
     sound_ms: int = 0  # for a reply, how much has been sent
@@ -48,7 +48,7 @@ class Part:
         return {self.media.extent.modality: self.media} if self.media else {"type": "text", "text": self.text}
 
     def cut(self, heard_ms: int) -> None:
-        """Keeps about the words of a reply that end within `heard_ms`. Nothing tells their true times."""
+        """Truncates a reply to the words heard in `heard_ms`. Word times are estimated from their lengths."""
         words = words_of(self.text or "")
         lengths = (SYLLABLE_MS if _SYLLABLE.search(word) else LETTER_MS * len(word) for word in words)
         ends, heard_ms = list(accumulate(lengths)), min(heard_ms, self.sound_ms)
@@ -82,7 +82,7 @@ class MessageItem:
 
 @dataclass(eq=False, kw_only=True)
 class FrameItem(MessageItem):
-    """A picture that came by itself, and so may be a camera's."""
+    """A picture that was sent as an item of its own, and so may be a camera's frame."""
 
     frame: Frame
     at_ms: int  # when it came, in the session's sound
@@ -90,11 +90,11 @@ class FrameItem(MessageItem):
 
     @property
     def is_shown(self) -> bool:
-        """Whether the model sees it as a picture. Otherwise it sees it only in a turn's video, if at all."""
+        """Whether the model sees it as a still picture, and not only in a turn's video or not at all."""
         return self.parts[0].media is not None
 
     def hide(self) -> None:
-        """Makes it a camera's frame that is no picture any more."""
+        """Marks it as a camera's frame, and stops showing it as a still picture."""
         self.parts[0].media, self.is_from_camera = None, True
 
 

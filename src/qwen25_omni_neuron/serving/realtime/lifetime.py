@@ -14,13 +14,13 @@ from qwen25_omni_neuron.serving.service import Service
 TICK_SECONDS = 0.2
 # For this long before its deadline, or for a third of the time if that is less, a call ends at any pause.
 CLOSING_SECONDS = 30
-LAST_WORDS_SECONDS = 5  # or a sixth. Speech is cut this long before the deadline, to be transcribed in time.
+LAST_WORDS_SECONDS = 5  # before the deadline (at most a sixth of the time), listening stops, to transcribe
 PAUSE_SECONDS = 0.5  # since the last speech or event, for it to count as a pause
 AWAY_SECONDS = 5  # a client that sends nothing for this long, not even silence, is not in a call
 
 
 class Lifetime:
-    """Watches one session."""
+    """Ends one session when it is idle, has lasted too long, or the server is stopping."""
 
     def __init__(self, service: Service, session: Session) -> None:
         self._service, self._session = service, session
@@ -45,7 +45,7 @@ class Lifetime:
                 is_away = now - max(self.heard_at, self._busy_at) > AWAY_SECONDS
                 if await self._ends_between_turns(draining, config.drain_seconds, is_away):
                     if record := current.get():
-                        record.fail(101, "server_stopping")  # it loses nothing, so it must raise no alert
+                        record.fail(101, "server_stopping")  # a clean close must raise no alert
                     self._service.lifecycle.check_ready()
                 if draining > config.drain_seconds:
                     self._service.lifecycle.check_ready()

@@ -13,7 +13,7 @@ from qwen25_omni_neuron.serving.realtime.formats import Format
 from qwen25_omni_neuron.serving.realtime.voice_activity import WINDOW_MS, VoiceActivity
 from qwen25_omni_neuron.serving.smart_turn import HEARD_SECONDS, SmartTurn
 
-ONSET_MS = 2 * WINDOW_MS  # less is a click
+ONSET_MS = 2 * WINDOW_MS  # shorter sound is a click, not speech
 # The silence at the end of a turn's clip. The clip is known from then on, so its reply can start.
 TAIL_MS = 3 * WINDOW_MS
 ASK_MS = 192  # of silence before Smart Turn is asked. Its answer is needed only at FINISHED_SILENCE_MS.
@@ -36,7 +36,7 @@ class InputBuffer:
 
     def __init__(self, form: Format, most_ms: int, smart_turn: SmartTurn | None, start_ms: int = 0) -> None:
         self._smart_turn = smart_turn
-        self._verdict: asyncio.Future[float] | None = None  # Smart Turn's, on the present pause
+        self._verdict: asyncio.Future[float] | None = None  # Smart Turn's result for the current pause
         self.format, self.start_ms, self._most_ms = form, start_ms, most_ms
         self._data, self._activity = bytearray(), VoiceActivity(form)
         self._taken_ms = start_ms  # where the last turn ended
@@ -73,7 +73,7 @@ class InputBuffer:
                     yield change
 
     async def ends_in_speech(self) -> bool:
-        """Whether there is speech in its last second. It is for sound that `detect` has not seen."""
+        """Whether the buffer's last second has speech. For sessions without turn detection."""
         if not (windows := min((self.end_ms - self.start_ms) // WINDOW_MS, WINDOWS_AT_ONCE)):
             return False
         sound = self._between(self.end_ms - windows * WINDOW_MS, self.end_ms)
@@ -106,7 +106,7 @@ class InputBuffer:
         return self.whole_start_ms > self._taken_ms
 
     def whole_clip(self) -> tuple[bytes, int]:
-        """All that was appended since the last turn and fits one, and the milliseconds that do not."""
+        """Returns the sound since the last turn, up to a turn's limit, and the ms lost from its start."""
         start = self.whole_start_ms
         first = (start - self.start_ms) * self.format.bytes_a_ms
         return bytes(self._data[first : self._whole_bytes]), start - self._taken_ms
@@ -177,7 +177,7 @@ class InputBuffer:
         return TurnEvent.PAUSED if pauses else None
 
     async def _silence_to_end(self, silence: int, detection: TurnDetection) -> float:
-        """How long the present pause must last to end the turn, as far as is known after so much of it."""
+        """Returns the silence, in ms, that ends the turn. It is infinite until Smart Turn's result is due."""
         if detection.type != "semantic_vad" or not self._smart_turn:
             return detection.silence_ms
         if not self._verdict and silence >= ASK_MS:

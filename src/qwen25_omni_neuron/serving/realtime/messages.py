@@ -16,7 +16,7 @@ def as_messages(
     settings: SessionConfig,
     output_of: Callable[[ResultItem], str] = ResultItem.output,
 ) -> Messages:
-    """`calls` has the whole calls by their ids, in order. A result of any other is left out.
+    """Converts items to chat messages. A result is left out unless `calls`, by id and in order, has its call.
 
     The prompt has no ids, so only their order pairs results with calls. Each call therefore moves to just
     before its result, however late that came.
@@ -43,7 +43,7 @@ def as_messages(
 
 
 def _add_calls(messages: Messages, calls: list[CallItem], are_answered: bool) -> None:
-    """Calls join the reply before them. Those with results never join any that have none."""
+    """Adds calls to the last assistant message. Answered calls start a new one if that has calls already."""
     if not calls:
         return
     last = messages[-1] if messages else {}

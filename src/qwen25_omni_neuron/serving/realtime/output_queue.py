@@ -10,7 +10,7 @@ from qwen25_omni_neuron.serving.http.websockets import event_text
 
 
 class OutputQueue:
-    """Adding an event never waits, so a change of state and its events are one step that nothing splits."""
+    """A session's outgoing events. `add` never waits, so a change of state and its events are atomic."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[str] = asyncio.Queue()
@@ -26,7 +26,7 @@ class OutputQueue:
         self.add("error", error=described | {"event_id": event_id})
 
     async def sent(self) -> None:
-        """Waits until the queue is empty. Whoever makes many events calls it, so they cannot pile up."""
+        """Waits until every queued event is sent. Producers call this for backpressure."""
         await self._queue.join()
 
     async def messages(self) -> AsyncIterator[str]:

@@ -1,4 +1,4 @@
-"""Has a turn computed while it is being spoken, so that its reply has little left to do."""
+"""Prefills a turn while it is being spoken, so that its reply has little left to do."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,13 +9,16 @@ from qwen25_omni_neuron.serving.realtime.state import SessionState
 from qwen25_omni_neuron.serving.realtime.window import Fit
 
 CHUNK_MS = 2000  # the audio encoder's
-SETTLING_MS = 200  # resampling rounds a chunk's last samples otherwise until this much sound follows them
+SETTLING_MS = 200  # a chunk's last resampled samples can change until this much sound follows
 
 
 class Prefiller:
     """Runs one prefill at a time.
 
-    Each is of the whole turn so far. The cache names rows by their content, so it finds what still holds.
+    Each prefill covers the whole turn so far, and the prefix cache skips what is unchanged.
+
+    A sound that is louder at some pitch than any before it changes the log-mel features of all the earlier
+    sound, which is then computed again. If that happens in the last 2 s, the reply waits for it.
     """
 
     def __init__(self, state: SessionState, fit_so_far: Callable[[], Awaitable[Fit]]) -> None:
@@ -37,7 +40,7 @@ class Prefiller:
 
     async def _run(self) -> None:
         state = self._state
-        with suppress(OmniError):  # the reply will meet it too, and report it
+        with suppress(OmniError):  # the reply will hit the same error, and report it
             fit = await self._fit_so_far()
             await state.service.prefill(
                 fit.messages, state.settings.options(state.service), state.conversation.id

@@ -1,4 +1,4 @@
-"""Makes items of what a client sends. Their media is read once, however many turns it stays for."""
+"""Builds conversation items from what a client sends. Media is decoded once, and reused in later turns."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ from qwen25_omni_neuron.serving.service import Service
 
 MAX_CLIP_MS, AUDIO_TOKEN_MS = 300_000, 1000 // TOKENS_A_SECOND
 MAX_IMAGE_TOKENS, TOKEN_PIXELS, LOW_DETAIL_PIXELS = 1024, 28 * 28, 512 * 512
-# The most for a pair of frames: just above the least that Qwen gives one, and the most that it gives.
+# Token limits for a pair of frames: just above Qwen's minimum, and Qwen's maximum for `detail: high`.
 FRAME_TOKENS, DETAILED_FRAME_TOKENS = 160, 768
 PART_TYPES = {
     "system": ("input_text",),

@@ -27,20 +27,20 @@ class _Next(NamedTuple):
 
 
 class Replies:
-    """The conversation has one active response at a time, and one more may wait. Others are out of band.
+    """Schedules responses: one active in the conversation, one waiting, and a few out of band.
 
-    It has the transcriber too, since replies and transcripts wait for each other.
+    It also owns the transcriber, since replies and transcripts wait for each other.
     """
 
     def __init__(self, state: SessionState) -> None:
         self._state, self.transcriber = state, Transcriber(state, self._until_reply_begins)
-        self.latest: Response | None = None  # of the conversation's, that the client knows of
+        self.latest: Response | None = None  # the newest released response that is not out of band
         self._next: _Next | None = None
         self._out_of_band: list[Response] = []
 
     @property
     def is_replying(self) -> bool:
-        """Whether a response of the conversation's is active, or waits."""
+        """Whether an in-conversation response is active or waiting."""
         return bool(self._active or self._next)
 
     @property
@@ -86,7 +86,7 @@ class Replies:
         await self._start(response)
 
     def prepare(self, fit: Fit) -> Response:
-        """Starts the work on a reply to this history. The client hears of it once it is released."""
+        """Starts a reply to this history. The client gets no event for it until `release`."""
         (response := Response(self._state)).start(fit, self.transcriber.until_caught_up)
         return response
 
@@ -156,7 +156,7 @@ class Replies:
             if sum(each.is_active for each in self._out_of_band) >= MAX_OUT_OF_BAND:
                 message = f"{MAX_OUT_OF_BAND} out-of-band responses are in progress. Wait for one to end."
                 raise HttpError(400, "limit_exceeded", message)
-        # A function does not wait for the model to stop speaking, so the reply to its result must.
+        # A function's result can arrive while the model still speaks, so the reply to it is queued.
         elif (self._next and self._next.is_asked_for) or (self._active and not self._active.needs_sequel):
             message = "A response is already in progress. Wait for response.done, or cancel it."
             raise HttpError(400, "conversation_already_has_active_response", message)
@@ -203,7 +203,7 @@ class Replies:
         self._next = _Next(response, is_asked_for, asyncio.create_task(self._start_next(response)))
 
     def _take_next(self) -> Response | None:
-        """Gives up the response that waits. Returns it if the client asked for it."""
+        """Removes the waiting response from the queue, and returns it if the client had asked for it."""
         if not (waiting := self._next):
             return None
         self._next = None

@@ -1,4 +1,4 @@
-"""One reply. Its work can start early, and the client hears of it only when it is released."""
+"""One reply. It can start speculatively, and the client gets its events only after `release`."""
 
 import asyncio
 import base64
@@ -43,20 +43,20 @@ class Response:
         self._changes = changes.model_copy(update={"input": None})
         self._message = MessageItem("assistant", [], status="in_progress")
         self._calls: dict[int, CallItem] = {}
-        self._earlier: set[str] = set()  # the ids of the items that its next one must follow
+        self._earlier: set[str] = set()  # the ids of the items that its next output item must follow
         self._bytes_sent, self._released = 0, asyncio.Event()
         self._record = part_of_session("response", self.id)
         self.take_settings()
 
     @property
     def needs_sequel(self) -> bool:
-        """Whether a function's result has come that it has not read, or will come for a call of its own."""
+        """Whether another response must follow: this one made a call, or a result arrived after it began."""
         has_called = any(call.status == "completed" for call in self._calls.values())
         results = (item for item in self._conversation.items if isinstance(item, ResultItem))
         return has_called or any(result.id not in self._earlier for result in results)
 
     def take_settings(self) -> None:
-        """Takes the session's settings as they are now. It keeps them from its start."""
+        """Snapshots the session's current settings, which then hold for the whole response."""
         settings = self._state.settings.for_response(self._changes)
         self._options, self.settings = settings.options(self._state.service), settings
         speed = settings.audio.output.speed
@@ -65,7 +65,7 @@ class Response:
         self._text_field = "transcript" if settings.speaks else "text"
 
     def start(self, fit: Fit, until_ready: Callable[[], Awaitable[None]]) -> None:
-        """Starts the work, which in the conversation first awaits `until_ready`."""
+        """Starts generating. Unless the response is out of band, it first awaits `until_ready`."""
         options = self._options
         if options.max_new_tokens:  # a limit that the context cannot hold is no fault of this turn
             room = self._state.service.info.max_model_len - fit.tokens
@@ -84,7 +84,7 @@ class Response:
             self._open_message()
 
     def cancel(self, reason: str = "client_cancelled") -> None:
-        """Stops the work, and takes it that the client has stopped playing."""
+        """Stops the work, and assumes that the client has stopped playing."""
         self.task.cancel()
         self.plays_until = -math.inf
         if self.is_active:
@@ -143,7 +143,7 @@ class Response:
             self._finish("completed", None, reply.usage)
 
     def _cut_short(self, status: str, details: dict[str, Any]) -> None:
-        """Ends it early. The history keeps no more of the text than was spoken."""
+        """Ends the response early. The history keeps only the text that was spoken."""
         self._finish(status, details)
         if self.settings.speaks:
             self._part.cut(self._part.sound_ms)

@@ -1,4 +1,4 @@
-"""The WebSocket around a session: who gets one, and how its events travel."""
+"""The WebSocket route: admits sessions, and carries their events in both directions."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ class RealtimeRoute:
         service.metrics.sessions.set_function(lambda: self._open)
 
     async def serve(self, websocket: WebSocket) -> None:
-        """Runs one connection. Whatever ends it, but the client, is sent as a last `error` event."""
+        """Runs one connection. If the server ends it, the reason is sent as a last `error` event."""
         try:
             await self._admit_and_run(websocket)
         except Exception as error:
@@ -58,7 +58,7 @@ class _Connection:
         self._lifetime = Lifetime(service, self._session)
 
     async def run(self) -> None:
-        """Returns when the client has gone, and raises any other ending. The session is closed first."""
+        """Runs and then closes the session. Returns if the client left, and raises for other endings."""
         watching = self._service.lifecycle.unless_aborted(self._lifetime.watch())
         writing, *others = map(asyncio.ensure_future, (self._write(), self._read(), watching))
         error = None
@@ -74,7 +74,7 @@ class _Connection:
     async def _close(
         self, writing: asyncio.Task[None], others: list[asyncio.Task[None]], error: OmniError | None
     ) -> None:
-        """If the server ends the session, the client first gets all its events."""
+        """Closes the session. If the server ended it, the queued events are sent first."""
         await _cancel(others)
         await self._session.close(error)
         tasks = [writing, asyncio.ensure_future(self._output_queue.sent())]
@@ -84,7 +84,7 @@ class _Connection:
 
     async def _read(self) -> None:
         while (message := await self._websocket.receive())["type"] != "websocket.disconnect":
-            self._lifetime.heard_at = math.inf  # however long this takes
+            self._lifetime.heard_at = math.inf  # the client is not away while its event is handled
             await self._handle(message.get("text"))
             await self._output_queue.sent()  # so a client that does not read cannot pile up answers
             await self._session.transcriber.until_room()
@@ -103,7 +103,7 @@ class _Connection:
             await self._session.handle(text)
 
     async def _write(self) -> None:
-        """Returns if the client has gone, or has stopped reading."""
+        """Sends queued events until the client leaves or stops reading."""
         with suppress(TimeoutError, *CLOSED):
             async for message in self._output_queue.messages():
                 async with asyncio.timeout(self._service.config.stall_seconds):

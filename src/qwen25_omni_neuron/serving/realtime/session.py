@@ -23,7 +23,7 @@ from qwen25_omni_neuron.serving.service import Service
 from qwen25_omni_neuron.validation import check_choice
 
 ROUNDING_MS = 100  # by which a client's count of what it played may pass the sound's end
-_UNATTENDED = object()  # a handler's word that its event does not show that anyone is there
+_UNATTENDED = object()  # a handler returns this if its event must not reset the idle timer
 
 
 class Session:
@@ -70,7 +70,7 @@ class Session:
             model, handler = self._handlers[raw["type"]]
             event = validated(model, raw)
             if handler != self._append:
-                self.state.active_at = math.inf  # however long this takes
+                self.state.active_at = math.inf  # not idle while the event is handled
             async with self.state.lock:
                 if event.changes_the_reply:
                     self.turns.discard_early_start()

@@ -41,7 +41,7 @@ class _Function(Fields):
         return raw
 
     def for_chat(self) -> dict[str, Any]:
-        """The same in the shape of a chat request."""
+        """Returns the function in the nested shape of a chat request."""
         return {"type": self.type, "function": {name: value for name, value in self if name != "type"}}
 
 
@@ -141,7 +141,7 @@ class SessionConfig(_ReplySettings):
 
     @property
     def instructs_last(self) -> bool:
-        """Whether the instructions are for one response. Those come last, where the model heeds them."""
+        """Whether the instructions follow the history. One response's own do, so the model heeds them."""
         return self._instructs_last
 
     def ignored(self, service: Service, has_replies: bool) -> list[str]:
@@ -205,7 +205,7 @@ class SessionConfig(_ReplySettings):
 
     @property
     def chat_tools(self) -> list[dict[str, Any]] | None:
-        """The tools as the engine takes them. Refuses any that it does not."""
+        """The tools in the engine's format. Raises for any that the engine refuses."""
         return checked_tools([tool.for_chat() for tool in self.tools])
 
     def options(self, service: Service) -> Options:
@@ -233,7 +233,7 @@ class SessionConfig(_ReplySettings):
 
 
 def _mode_or_object(name: str, raw: Any, modes: Collection[str], model: type[Fields]) -> str | Fields:
-    """Checks a field that takes either. A union would put its members' names into an error's path."""
+    """Validates a mode name or an object. A pydantic union would add its type names to error paths."""
     if isinstance(raw, str):
         check_choice(name, raw, modes)
         return raw

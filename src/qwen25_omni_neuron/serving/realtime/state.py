@@ -13,7 +13,7 @@ from qwen25_omni_neuron.serving.service import Service
 
 
 class SessionState:
-    """A session's settings and history, and its ways to the engine and to the client."""
+    """A session's settings, conversation, service and output queue."""
 
     def __init__(self, service: Service, output_queue: OutputQueue, settings: SessionConfig) -> None:
         self.service, self.output_queue, self.settings = service, output_queue, settings
@@ -27,7 +27,7 @@ class SessionState:
         self.is_user_silent = False  # `idle_timeout_ms` has passed since then
 
     def window(self, items: Sequence[MessageItem], settings: SessionConfig | None = None) -> ContextWindow:
-        """These items in the model's context, by default under the session's settings."""
+        """Returns a `ContextWindow` over these items, by default under the session's settings."""
         return ContextWindow(self.service, settings or self.settings, items, self.conversation.calls(items))
 
     async def fit(self, items: Sequence[MessageItem], settings: SessionConfig | None = None) -> Fit:

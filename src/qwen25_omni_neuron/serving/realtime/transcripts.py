@@ -69,9 +69,9 @@ class Transcriber:
                 job.task = asyncio.create_task(self._run(job, settings))
 
     async def until_caught_up(self) -> None:
-        """Waits for all the transcripts that have started but the newest.
+        """Waits for every started transcript except the newest.
 
-        The engine puts a starting voice before text, so brisk turns would leave them ever further behind.
+        The engine runs a starting voice before text, so with quick turns transcripts would fall behind.
         """
         if older := [job.task for job in self._jobs if job.has_started][:-1]:
             await asyncio.wait(older)

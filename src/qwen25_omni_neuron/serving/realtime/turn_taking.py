@@ -30,7 +30,7 @@ EVENT = "input_audio_buffer"
 
 
 class _EarlyStart(NamedTuple):
-    """A turn that may be over, and the reply to it, of which the client knows nothing yet."""
+    """A turn that may be over, with its speculative reply. The client knows of neither yet."""
 
     turn: TurnItem
     fit: Fit
@@ -38,7 +38,7 @@ class _EarlyStart(NamedTuple):
 
 
 class TurnTaker:
-    """The input buffer of a session, and all that follows from what is in it."""
+    """Owns a session's input buffer and camera. It commits turns, and starts their prefills and replies."""
 
     def __init__(self, state: SessionState, replies: Replies) -> None:
         self._state, self._replies, self._transcriber = state, replies, replies.transcriber
@@ -82,7 +82,7 @@ class TurnTaker:
         self._prefill()
 
     def add_picture(self, item: MessageItem) -> MessageItem | None:
-        """Takes a picture that came by itself. Returns its item, unless it is a camera's, and so is added."""
+        """Handles a lone picture. Returns the item to add, or None if it was added as a camera's frame."""
         if not (frame := item.parts[0].frame):
             return item
         buffer, item.parts[0].frame = self._buffer, None
@@ -171,7 +171,7 @@ class TurnTaker:
             return await self._fit_frames(turn)
 
     def _time_silence(self) -> None:
-        """The user's silence counts from the moment when the last reply has been played."""
+        """Sets the start of the idle timeout: the moment when the last reply finishes playing."""
         buffer, latest = self._buffer, self._replies.latest
         if self._replies.is_replying or self._replies.awaits_result:
             buffer.idle_from, self._timed = math.inf, None
@@ -187,7 +187,7 @@ class TurnTaker:
 
     async def _start_early(self, detection: TurnDetection) -> None:
         if detection.create_response and not self._replies.is_replying:
-            with suppress(OmniError):  # it comes again, and is reported, if the turn is confirmed
+            with suppress(OmniError):  # a confirmed turn will hit the same error, and report it
                 fit = await self._fit(turn := await self._read_detected())
                 self._early = _EarlyStart(turn, fit, self._replies.prepare(fit))
 
@@ -244,7 +244,7 @@ class TurnTaker:
                 budget //= 2
 
     async def _fit(self, turn: TurnItem) -> Fit:
-        """Makes room for a turn. Of one that is too long beside the instructions, the model hears the end."""
+        """Fits the history with a new turn. If the turn alone is too long, the model hears only its end."""
         self.prefiller.stop()
         state, (part,) = self._state, turn.parts
         items = [*state.conversation.items, turn]

@@ -15,7 +15,7 @@ from qwen25_omni_neuron.serving.onnx import open_onnx
 from qwen25_omni_neuron.serving.realtime.formats import Format
 
 WINDOW_MS = 32  # the only length that the model takes
-CONTEXT_MS = 4  # of the window before, with which it takes each
+CONTEXT_MS = 4  # of the previous window, which the model takes before each window
 HIGHEST_RATE = 16000
 # More than FFmpeg's resampler holds back. soxr's holds back whole windows, which would delay a turn.
 LAG_MS = 2
@@ -24,7 +24,7 @@ _THREAD = ThreadPoolExecutor(1, "voice-activity")
 
 
 class WindowResampler:
-    """Resamples a stream with no cut between its windows, and gives a window back for each that it takes."""
+    """Resamples a stream continuously, and returns one window for each window of input."""
 
     def __init__(self, rate: int, wanted: int) -> None:
         self._rate, self._window = rate, wanted * WINDOW_MS // 1000
@@ -42,7 +42,7 @@ class WindowResampler:
 
 
 class VoiceActivity:
-    """Follows one stream of sound."""
+    """Runs the detector over one stream of sound, and keeps its state between calls."""
 
     def __init__(self, form: Format) -> None:
         self._format, self._rate = form, min(form.rate, HIGHEST_RATE)

@@ -1,4 +1,4 @@
-"""How much of a history fits the model's context. It only counts, which takes a while: use a thread."""
+"""Works out how much of a history fits the context. Counting tokens is slow, so run it on a thread."""
 
 import math
 from bisect import bisect_left
@@ -28,7 +28,7 @@ class Fit:
 
 
 class ContextWindow:
-    """Some items under some settings. A `start` is the place of the first turn that is kept.
+    """Decides which items of a history fit the context. A `start` is the index of the first kept turn.
 
     System items and a reply that is being made always stay. A camera's old frames go first, all at once,
     since each cut costs a prefill. All other items are the turns.
@@ -73,7 +73,7 @@ class ContextWindow:
         return Fit([*self._old_frames, *self._turns[:start]], messages, int(tokens))
 
     def _fit_without_stills(self) -> Fit:
-        """Even the newest still gives way, where it leaves no room for the newest item."""
+        """Fits the history with no camera stills, for when even the newest leaves too little room."""
         stills = list(filter(_is_camera_still, self._whole))
         others = [item for item in self._whole if item not in stills]
         fit = ContextWindow(self._service, self._settings, others, self._calls).fit()
@@ -128,7 +128,7 @@ class ContextWindow:
         return start
 
     def _unanswered(self) -> list[ResultItem]:
-        """The results that neither a message of the model's follows, nor a call for a newer question."""
+        """The results that the model has yet to answer, with a message or a call for a newer question."""
         results, is_new_question = list[ResultItem](), False
         for turn in self._turns:
             if isinstance(turn, ResultItem):
@@ -140,7 +140,7 @@ class ContextWindow:
         return results
 
     def _exchange(self, results: list[ResultItem]) -> list[int]:
-        """The starts that keep these results: at the question before their calls, and at the first result."""
+        """Returns two starts that keep these results: their calls' question, and the first result."""
         if not results:
             return []
         ids, turns = {each.call_id for each in results}, self._turns
@@ -196,7 +196,7 @@ def _is_camera_still(item: MessageItem) -> bool:
 
 
 def _old_frames(items: list[MessageItem]) -> list[MessageItem]:
-    """A camera's frames, but for those of the newest question, and the still that shows the scene now."""
+    """Returns the camera frames that may be dropped: all but the newest question's and the current still."""
     frames = {item: [item] if _is_camera_still(item) else getattr(item, "frames", []) for item in items}
     filmed = [item for item in items if frames[item]]
     questions = [item for item in items if item.role == "user" and not _is_camera_still(item)]

@@ -21,7 +21,7 @@ from qwen25_omni_neuron.serving.replicas.routing import HolderFirst
 from qwen25_omni_neuron.serving.replicas.shared_state import REPORT_SECONDS, SharedState
 from qwen25_omni_neuron.validation import check_choice, check_whole
 
-UNLIMITED = 100_000  # requests in one deployment, so that the limit that a client meets is the server's own
+UNLIMITED = 100_000  # requests per deployment, so that clients meet our limits and not Ray's
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -23,5 +23,5 @@ def own_chips(environment: MutableMapping[str, str], count: int) -> None:
             code="misaligned_cores",
         )
     environment["NEURON_RT_VISIBLE_CORES"] = f"{cores[0]}-{cores[-1]}"
-    # Not a default: a port inherited from the node would be the same in every replica.
+    # Always set, because a port inherited from the node would be the same in every replica.
     environment["NEURON_RT_ROOT_COMM_ID"] = f"localhost:{FIRST_PORT + cores[0]}"

@@ -37,7 +37,7 @@ from qwen25_omni_neuron.serving.replicas.shared_state import MergedMetrics, ask
 from qwen25_omni_neuron.serving.responses.response import error_event
 from qwen25_omni_neuron.serving.service import Service
 
-HOLDER_SECONDS = 1  # a longer wait would cost more than reading the conversation again
+HOLDER_SECONDS = 1  # to look up a conversation's replica; a longer wait costs more than a new prefill
 _REQUEST_LINE = ("method", "scheme", "root_path", "path", "raw_path", "query_string", "http_version")
 _FORWARDED = ("type", "headers", "subprotocols", *_REQUEST_LINE)
 
@@ -86,14 +86,21 @@ class Front:
 
 
 def _handed_on(scope: Scope) -> Scope:
-    """Returns the part of a scope that can go to a replica, which then reports the request under its id."""
+    """Returns the part of a scope that can go to a replica, which then reports the request under its id.
+
+    Ray's proxy makes the request's id if the client gives none. If the server cannot use a client's id, the
+    proxy still returns that id, beside the server's own.
+    """
     record, portable = current.get() or Record(), {key: scope[key] for key in _FORWARDED if key in scope}
     record.handed_on = True
     return portable | {"headers": [(ID_HEADER.encode(), record.id.encode()), *scope.get("headers", ())]}
 
 
 async def _relay_session(replicas: Any, front: Any, websocket: WebSocket) -> None:
-    """Passes a WebSocket's messages both ways, until the replica ends the session or dies."""
+    """Passes a WebSocket's messages both ways, until the replica ends the session or dies.
+
+    Ray's proxy drops a WebSocket that leaves a ping unanswered for 20 s.
+    """
     messages = replicas.converse.remote(front, _handed_on(websocket.scope))
     try:
         forwarding = asyncio.ensure_future(_forward_input(websocket, await anext(messages)))
@@ -113,7 +120,7 @@ async def _relay_session(replicas: Any, front: Any, websocket: WebSocket) -> Non
 
 
 async def _forward_input(websocket: WebSocket, inbox: InboxAddress) -> None:
-    """One call is in flight at a time. The next takes all that has arrived meanwhile."""
+    """Sends the client's messages to the replica in order, batching those that arrive during a call."""
     arrived: asyncio.Queue[Message] = asyncio.Queue()
 
     async def read() -> None:
@@ -122,7 +129,7 @@ async def _forward_input(websocket: WebSocket, inbox: InboxAddress) -> None:
 
     reading = asyncio.ensure_future(read())
     try:
-        with suppress(RayError):  # the output reports a death
+        with suppress(RayError):  # `_relay_session` reports a dead replica
             while True:
                 first = await arrived.get()
                 await inbox.put([first, *(arrived.get_nowait() for _ in range(arrived.qsize()))])

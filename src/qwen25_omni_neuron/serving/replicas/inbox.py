@@ -1,6 +1,6 @@
 """Carries a client's WebSocket messages to the one replica that has its session.
 
-A Serve handle streams only replies, and may route each call to another replica. So these go to the actor.
+A Serve handle streams only replies, and may route each call to another replica, so we call the actor itself.
 """
 
 import asyncio

@@ -103,9 +103,9 @@ def _local_ray() -> Iterator[None]:
 
 @contextmanager
 def _home_with_bootstrap() -> Iterator[None]:
-    """Without `BOOTSTRAP` in its home folder, Ray asks three clouds' metadata addresses where it runs.
+    """Points HOME at a temporary folder that has `BOOTSTRAP`, and links to the rest of the real home.
 
-    So Ray gets a home that has it, with links to all else, such as the hub's cache.
+    Without that file, Ray queries three clouds' metadata addresses to learn where it runs.
     """
     home = Path.home()
     with TemporaryDirectory(prefix="qwen25-omni-home-") as folder:

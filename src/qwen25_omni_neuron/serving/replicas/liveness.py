@@ -1,4 +1,7 @@
-"""Notices that the process on the client's side has died. Ray does not cancel the calls that it had made."""
+"""Detects the death of Ray's proxy or of `Front`, because Ray does not cancel a dead caller's calls.
+
+The replicas then free its replies and sessions within a few seconds, or within 30 s if its host is lost.
+"""
 
 import asyncio
 from contextlib import suppress

@@ -11,7 +11,7 @@ from qwen25_omni_neuron.serving.exposure import is_loopback
 
 
 def confine_grpc_port() -> None:
-    """Call it in a deployment's constructor. Serve opens the port just after that."""
+    """Patches how Serve binds its gRPC port. Call it in a deployment's constructor, which runs first."""
     # Ray's other ports follow the node's address. This one is always [::]:0, and has no setting.
     vars(serve_replica)["add_port_to_grpc_server"] = _add_port
 

@@ -95,7 +95,7 @@ class Replica:
         self._service.lifecycle.state = "stopping"
 
     async def check_health(self) -> None:
-        """Ray calls it every few seconds, and replaces a replica where it raises."""
+        """Raises if the engine or media workers have failed, so Ray replaces the replica. Reports metrics."""
         if problem := self._service.check_engine():
             raise EngineError(f"The engine has stopped: {problem}")
         if problem := self._service.media.workers.problem:

@@ -18,11 +18,11 @@ from qwen25_omni_neuron.serving.http.json_parsing import parse_json
 CONVERSATION_ROUTES = ("/chat/completions", "/responses", "/invocations")
 REMEMBERED = 100_000
 LOOK_BACK = 256  # messages. A turn adds a reply, and perhaps a result for each of many calls.
-FOLLOWERS = 3  # enough for retries. More are conversations that open alike, which must not crowd one replica.
+FOLLOWERS = 3  # follow-ups sent to one turn's replica: enough for retries, too few to crowd it
 
 
 async def conversation_digests(path: str, body: bytes) -> list[str]:
-    """Names a request's conversation as it stood after each of its last messages. Other routes have none."""
+    """Returns a hash of the conversation up to each of its last messages, or [] for other routes."""
     if path.endswith(CONVERSATION_ROUTES):
         with suppress(ValueError, RecursionError, HttpError):  # the replica says what is wrong
             return await asyncio.to_thread(_digests, await parse_json(body))
@@ -46,14 +46,14 @@ class Holders:
     """Which replica answered each recent conversation."""
 
     def __init__(self) -> None:
-        self._replicas = LRUCache[str, list[str]](REMEMBERED)  # its name, once for each follower to come
+        self._replicas = LRUCache[str, list[str]](REMEMBERED)  # the replica's id, once per follow-up left
 
     def note(self, digest: str, replica: str) -> None:
         """Remembers who answers the conversation with this digest."""
         self._replicas[digest] = [replica] * FOLLOWERS
 
     def find(self, earlier: list[str]) -> str | None:
-        """The replica that answered the longest of these beginnings of a conversation."""
+        """Returns the replica that answered the longest of these prefixes, and uses up one follow-up."""
         left = next(filter(None, map(self._replicas.get, reversed(earlier))), None)
         return left.pop() if left else None
 

@@ -78,7 +78,7 @@ class InputMessages:
         return [self._part(part, f"{place}[{index}]") for index, part in enumerate(content)]
 
     def _part(self, part: Any, place: str) -> Any:
-        """Chat already reads `input_text`, `input_image` and `input_audio`."""
+        """Converts a content part. `input_text`, `input_image` and `input_audio` pass through unchanged."""
         match part:
             case {"file_id": str()}:
                 raise _lacking(place, "has a file_id, but nothing is stored", "Send the file as a data: URL")

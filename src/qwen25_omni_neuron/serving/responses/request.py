@@ -112,7 +112,7 @@ class ResponsesBody(_OptionFields):
 
 @dataclass(frozen=True)
 class Wording:
-    """Rewrites what is said about the chat request in the terms of the request that the client sent."""
+    """Rewrites chat's field names and paths, in errors and warnings, to those of the Responses request."""
 
     places: Mapping[str, str]
 
@@ -144,7 +144,7 @@ class ResponsesRequest:
 
 
 async def parse_responses(raw: Any, service: Service) -> ResponsesRequest:
-    """Checks a body, as the chat request that asks for the same."""
+    """Checks a body, and translates it into the equivalent chat request."""
     body = await asyncio.to_thread(checked_body, ResponsesBody, raw, "input", _CURES)
     text = body.text or _Text()
     check_neutral("text.verbosity", text.verbosity, ["medium"])
@@ -179,13 +179,13 @@ async def parse_responses(raw: Any, service: Service) -> ResponsesRequest:
 
 
 def _ignored_options(raw: Json) -> list[str]:
-    """Takes a body that has been checked."""
+    """Returns the paths of the ignored fields in a body that has been checked."""
     ignored = ignored_fields({name: raw[name] for name in raw if name in IGNORED}, used=["metadata"])
     ignored += [f"include[{at}]" for at, name in enumerate(raw.get("include") or ()) if name != LOGPROBS]
     objects = [("text", _Text.model_fields), ("reasoning", _Reasoning.model_fields), ("stream_options", {})]
     for name, used in objects:
         ignored += ignored_fields(raw.get(name) or {}, name, used)
-    if (raw.get("reasoning") or {}).get("summary") == "auto":  # which here does ask for one
+    if (raw.get("reasoning") or {}).get("summary") == "auto":  # here "auto" asks for a summary
         ignored.append("reasoning.summary")
     for index, tool in enumerate(raw.get("tools") or ()):
         ignored += ignored_fields(tool, f"tools[{index}]", _Tool.model_fields)
@@ -193,7 +193,7 @@ def _ignored_options(raw: Json) -> list[str]:
 
 
 def _nested(flat: Json, kind: str) -> Json:
-    """Chat puts the fields of a function or a schema one level down, under the name of its type."""
+    """Nests the fields of a function or a schema under the name of its type, as chat expects."""
     if flat["type"] != kind:
         return flat
     return {"type": kind, kind: {key: flat[key] for key in flat if key != "type" and flat[key] is not None}}

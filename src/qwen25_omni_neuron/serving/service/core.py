@@ -193,7 +193,7 @@ class Service:
         except BaseException as error:
             stream.close()  # a cancellation can come just after the engine has taken the request
             if isinstance(error, EngineError):
-                self.omni.engine.check_open()  # an engine that has just died knows why; its model only closed
+                self.omni.engine.check_open()  # if the engine has died, raise its reason instead
             raise
 
     @asynccontextmanager

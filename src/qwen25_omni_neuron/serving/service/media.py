@@ -47,7 +47,7 @@ class MediaReader:
         }
 
     async def build(self, messages: Any, options: Options, queued: ExitStack) -> tuple[Prompt, float]:
-        """Returns the prompt, and the seconds spent waiting. Its media is backlog until `queued` closes."""
+        """Returns the prompt and the seconds waited. Its media is in the backlog until `queued` closes."""
         return await self._lifecycle.unless_aborted(self._build(messages, options, queued))
 
     async def count(self, messages: Any, options: Options) -> TokenCount:

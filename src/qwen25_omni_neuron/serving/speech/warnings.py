@@ -1,4 +1,4 @@
-"""Tells the client of an audio file, which has no place for warnings, that words may be missing."""
+"""Reports that words may be missing from speech, by header or error, as an audio file holds no warnings."""
 
 import string
 import sys

@@ -24,13 +24,13 @@ from qwen25_omni_neuron.transcription.pieces import Piece
 from qwen25_omni_neuron.transcription.recording import Recording, decode
 from qwen25_omni_neuron.transcription.task import Task
 
-ALLOWANCE_SECONDS = 600  # each stretch of this much sound may take the decoder's whole limit of time
+ALLOWANCE_SECONDS = 600  # the decoder's time limit is renewed after each span of this much sound
 _PIECE = struct.Struct("4q")
 _FILES = ("samples", "pieces")
 
 
 class Decoding:
-    """A recording that a worker is writing into one file, and listing the pieces of in another."""
+    """A recording that a worker is still decoding. One file has its samples, and another lists its pieces."""
 
     def __init__(self, job: asyncio.Future[Recording], samples: IO[bytes], listed: IO[bytes]) -> None:
         self.job, self.descriptor, self._listed = job, samples.fileno(), listed
@@ -70,7 +70,7 @@ async def decoding(service: Service, source: bytes | str, task: Task) -> AsyncIt
 
 
 def _decode(item: MediaItem, task: Task, folder: Path, access: Access, builder: PromptBuilder) -> Recording:
-    """A job that is stopped and run again writes the same bytes in the same places, so no reader notices."""
+    """Decodes into `folder`. A restarted job writes the same bytes in place, so readers see no change."""
     with ExitStack() as stack:
         with using_tmpdir():
             samples, listed = (stack.enter_context((folder / name).open("r+b")) for name in _FILES)

@@ -42,7 +42,7 @@ async def transcribe_pieces(
     *,
     waits: bool = False,
 ) -> dict[Piece, Reply]:
-    """Runs the pieces side by side. A full queue refuses only the first, and none if the caller `waits`."""
+    """Transcribes the pieces concurrently. `fan_out` explains `waits` and `more_to_come`."""
     joiner = StreamJoiner(pieces, on_text)
 
     async def attempt(piece: Piece, admitted: Callable[[], None]) -> Reply:
