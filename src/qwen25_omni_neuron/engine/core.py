@@ -11,7 +11,7 @@ from typing import Any
 
 from qwen25_omni_neuron.components.settings import SPEECH_COMPONENTS
 from qwen25_omni_neuron.components.vocoder.threads import use_one_thread
-from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher, in_front, own_copy
+from qwen25_omni_neuron.engine.dispatcher import RECHECK_SECONDS, Dispatcher, in_foreground, own_copy
 from qwen25_omni_neuron.engine.executor import Executor
 from qwen25_omni_neuron.engine.host_pool import HostPool, free_cores
 from qwen25_omni_neuron.engine.model import Model
@@ -93,7 +93,7 @@ class Engine:
         """Reports whether the engine works, and how full it is."""
         now, stopped = time.perf_counter(), self._stopped
         busy = now - min(now, self._busy_since or now, self._executor.busy_since or now)
-        running, waiting = in_front(self._dispatcher.running), in_front(self._dispatcher.waiting)
+        running, waiting = in_foreground(self._dispatcher.running), in_foreground(self._dispatcher.waiting)
         problem = str(stopped) if stopped else self.model.problem()
         seconds = dict.fromkeys(self.model.settings.components, 0.0) | dict(self._executor.seconds)
         return Health(problem, busy, len(running), len(waiting), seconds)

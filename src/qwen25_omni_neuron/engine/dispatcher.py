@@ -132,7 +132,7 @@ class Dispatcher:
         return self.caches.lease(request.claims)
 
     def _has_room_for(self, request: Request) -> bool:
-        if request.claims and sum(bool(each.leases) for each in in_front(self.running)) >= self._slots:
+        if request.claims and sum(bool(each.leases) for each in in_foreground(self.running)) >= self._slots:
             return False
         if not request.speaks:
             return True
@@ -247,7 +247,7 @@ class Dispatcher:
             if not all(isinstance(stage.waits_for, Until) for stage in request.stages):  # more can be made
                 if now < request.held_until:
                     return
-                is_alone = len(in_front(self.running)) == 1
+                is_alone = len(in_foreground(self.running)) == 1
                 if hold := self.pacer.hold(listener, self._listeners(), now, is_alone):
                     request.held_until, listener.is_held = now + min(hold / 2, RECHECK_SECONDS), True
                     return
@@ -288,7 +288,7 @@ class Dispatcher:
             self._on_fatal(error)
 
 
-def in_front(requests: list[Request]) -> list[Request]:
+def in_foreground(requests: list[Request]) -> list[Request]:
     """The requests that someone waits for, which leaves out those in the background."""
     return [each for each in list(requests) if not each.in_background]
 

@@ -29,7 +29,7 @@ from qwen25_omni_neuron.engine.stages.prefill import fill_caches
 from qwen25_omni_neuron.engine.stages.scoring import score_choices, score_prompt
 from qwen25_omni_neuron.engine.stages.talker import speech_rows, talk_through
 from qwen25_omni_neuron.engine.stages.thinker import text_limit, think
-from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform, plan_pieces
+from qwen25_omni_neuron.engine.stages.token2wav import make_mel, make_waveform, plan_chunks
 from qwen25_omni_neuron.inputs.embeddings.file import Embedding
 from qwen25_omni_neuron.inputs.prompt.choices import Choices
 from qwen25_omni_neuron.inputs.prompt.media import Measured
@@ -141,7 +141,7 @@ def _add_speech(
     voice, mel = model.weights.voice(options.voice), Channel[MelPiece]()
     request.speaks = True
     if not is_exact:
-        plan = partial(plan_pieces, model.runner("dit"), model.runner("vocoder"), options.speech_quality)
+        plan = partial(plan_chunks, model.runner("dit"), model.runner("vocoder"), options.speech_quality)
         request.listener = Listener(request.began, plan, request.progress, request.speed)
     request.stages += [
         Stage("talker", talking, needs_slot=True),

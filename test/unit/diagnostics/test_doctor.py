@@ -148,6 +148,7 @@ def test_only_a_problem_fails_the_command(machine, capsys):
     assert out.endswith("1 problem.\n")
 
 
+NEARLY_FULL = {"max": str(64 << 30), "stat": f"file {3 << 30}\nanon {60 << 30}"}
 FAULTS = {
     "--backend cpu": ("problem", lambda m: m.remove("dev/neuron0")),
     "aws-neuronx-dkms": ("warning", lambda m: m.write("sys/module/neuron/version", "2.9.4.0")),
@@ -167,6 +168,10 @@ FAULTS = {
     "--chips 1": ("warning", lambda m: m.lists({"devices": [chip(0, 77), chip(1)]})),
     "no Trainium2": ("problem", lambda m: m.lists([chip(0, gib=32)])),
     "8.0 GiB": ("problem", lambda m: m.write("sys/fs/cgroup/memory.max", str(8 << 30))),
+    "4.0 GiB": (
+        "problem",
+        lambda m: [m.write(f"sys/fs/cgroup/memory.{name}", text) for name, text in NEARLY_FULL.items()],
+    ),
 }
 
 

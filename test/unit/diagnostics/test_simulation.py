@@ -136,11 +136,11 @@ def test_a_recording_has_the_calls_and_chunks_of_the_real_engine(omni, config, m
         chunks = [
             len(each.audio) for each in omni.stream(messages, seed=1, **options) if type(each) is AudioChunk
         ]
-    scripts = record(BlankModel(blank_graphs(config, settings), config, settings), quality, 14).scripts
+    stages = record(BlankModel(blank_graphs(config, settings), config, settings), quality, 14).stages
     for name in SPEAKING:
         real = [bucket for component, bucket in calls if component == name and "prefill" not in bucket]
-        assert [bucket for bucket in scripts[name].buckets if "prefill" not in bucket] == real
-    recorded = [len(each) for each in scripts["vocoder"].actions if torch.is_tensor(each)]
+        assert [bucket for bucket in stages[name].buckets if "prefill" not in bucket] == real
+    recorded = [len(each) for each in stages["vocoder"].actions if torch.is_tensor(each)]
     assert recorded == pytest.approx(chunks, abs=239)  # its vocoder lags by whole frames
 
 
@@ -172,16 +172,16 @@ def test_a_turn_encodes_and_prefills_what_the_real_engine_does(omni, config, mon
     monkeypatch.setattr(recording_module, "PROMPT_TOKENS", before - 1)
     monkeypatch.setattr(recording_module, "TEMPLATE_TOKENS", len(prompt) - before - 75)
     monkeypatch.setattr(recording_module, "SPEECH_SECONDS", 1)
-    scripts = record_turn(BlankModel(blank_graphs(config, model.settings), config, model.settings), 1).scripts
+    stages = record_turn(BlankModel(blank_graphs(config, model.settings), config, model.settings), 1).stages
     for stage, name in (("encoders", "audio"), ("thinker", "thinker"), ("talker", "talker")):
         real = [bucket for component, bucket in calls if component == name and "decode" not in bucket]
-        assert [bucket for bucket in scripts[stage].buckets if "decode" not in bucket] == real
+        assert [bucket for bucket in stages[stage].buckets if "decode" not in bucket] == real
 
 
 def test_a_turn_with_the_camera_on_leaves_one_pair_and_one_chunk_for_its_reply(model):
-    scripts = record_turn(model, 30, with_camera=True).scripts
-    assert [call.runner.component for call in scripts["encoders"].calls] == ["vision", "audio"]
-    rows = sum(len(call.item) for call in scripts["thinker"].calls if len(call.item) > 1)
+    stages = record_turn(model, 30, with_camera=True).stages
+    assert [call.runner.component for call in stages["encoders"].calls] == ["vision", "audio"]
+    rows = sum(len(call.item) for call in stages["thinker"].calls if len(call.item) > 1)
     assert rows == 140 + 50 + recording_module.TEMPLATE_TOKENS
 
 
@@ -199,7 +199,7 @@ def test_the_first_audio_awaits_twelve_codes_three_dit_calls_and_a_preview(live,
     slow = timed(machine, lambda name, _: {"thinker": 10, "talker": 1}.get(name, 0.1))
     slow = replace(slow, host_cores=2, vocoder_core_seconds=1, vocoder_serial_share=0.5)
     (playback,) = Simulation(slow).play([(7, live)])
-    prefills = sum("prefill" in bucket for bucket in live.scripts["thinker"].buckets)
+    prefills = sum("prefill" in bucket for bucket in live.stages["thinker"].buckets)
     vocoder = 0.24 * (0.5 + 0.5 / 2)
     # The decoders' next calls fill the queue, between the DiT's.
     expected = {"encoders": 0, "thinker": 10 * (prefills + 15), "talker": 13, "dit": 0.3, "vocoder": vocoder}
@@ -210,7 +210,7 @@ def test_a_whole_reply_takes_the_sum_of_its_calls(model, machine):
     whole = record(model, "high", 30, streamed=False)
     (playback,) = Simulation(machine).play([(0, whole)])
     device = sum(
-        seconds_like_a_chip(name, bucket) for name in SPEAKING for bucket in whole.scripts[name].buckets
+        seconds_like_a_chip(name, bucket) for name in SPEAKING for bucket in whole.stages[name].buckets
     )
     assert playback.end == pytest.approx(device + 9 * 0.35 / 11)
 
@@ -335,8 +335,8 @@ def test_a_machine_slower_than_real_time_ends_each_voice_before_the_next(live, m
 
 
 def test_text_goes_on_under_overload(live, machine):
-    scripts = {name: live.scripts[name] for name in ("encoders", "thinker")}
-    arrivals = [*((0.2 * each, live) for each in range(20)), (4, ReplyTrace(scripts, "", 30))]
+    stages = {name: live.stages[name] for name in ("encoders", "thinker")}
+    arrivals = [*((0.2 * each, live) for each in range(20)), (4, ReplyTrace(stages, "", 30))]
     simulation, ended = Simulation(replace(machine, settings=replace(machine.settings, max_num_seqs=32))), []
     end = simulation.dispatcher._end
     simulation.dispatcher._end = lambda request: (

@@ -82,7 +82,7 @@ def test_the_plan_has_the_chunks_that_the_stages_make(omni, quality, tokens):
     options = SPEECH | {"speech_quality": quality, "max_new_tokens": tokens, "max_speech_tokens": 97}
     chunks = [len(each.audio) / 24000 for each in omni.stream(HELLO, **options) if type(each) is AudioChunk]
     runner = omni.engine.model.runner
-    plan = token2wav.plan_pieces(runner("dit"), runner("vocoder"), quality, tokens - 1)
+    plan = token2wav.plan_chunks(runner("dit"), runner("vocoder"), quality, tokens - 1)
     planned = [each.end for each in itertools.takewhile(lambda each: each.codes <= 96, plan)]
     assert len(planned) >= 3 and np.cumsum(chunks)[: len(planned)] == pytest.approx(planned, abs=0.01)
 

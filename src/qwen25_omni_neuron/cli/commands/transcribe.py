@@ -71,8 +71,6 @@ def transcribe(compiled: str, audio: str, output_file: str, text_format: str | N
     if journal_path:
         journal_path.unlink(missing_ok=True)
     print_warnings(transcript.warnings)
-    if not transcript.recording.pieces:
-        print_warnings(["The recording holds only silence, so its transcript is empty."])
 
 
 def _journal_path(output: Path) -> Path | None:

@@ -1,6 +1,7 @@
 """Checks the environment, memory and disk. The limits are estimates for the 7B, and not measurements."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -54,7 +55,9 @@ def memory() -> Findings:
     """Checks the free memory, within the container's limit if there is one."""
     free = psutil.virtual_memory().available
     if (limit := probes.read("sys/fs/cgroup/memory.max") or "").isdigit():
-        free = min(free, int(limit))
+        # The rest of what the container uses is the page cache, which gives way.
+        used = re.search(r"^anon (\d+)", probes.read("sys/fs/cgroup/memory.stat") or "", re.MULTILINE)
+        free = min(free, int(limit) - (int(used[1]) if used else 0))
     yield _room("memory", free, "", MEMORY, "Stop other work, or raise the container's limit.")
 
 

@@ -51,23 +51,23 @@ class Forecast:
     def _needs(self, listener: Listener, origin: float, horizon: float) -> Iterator[_Need]:
         progress = listener.progress
         text_end = progress.expected_text_end
-        for number, piece in listener.pieces():
-            start = max(piece.start, listener.made)
+        for number, chunk in listener.chunks():
+            start = max(chunk.start, listener.made)
             if origin + start > horizon:
                 return
-            codes = progress.codes if progress.codes_ended else max(progress.codes, piece.codes)
+            codes = progress.codes if progress.codes_ended else max(progress.codes, chunk.codes)
             # A call of several codes begins on a multiple of their number.
             with_text = max(progress.codes, min(codes, math.ceil(text_end / CODES_PER_CALL) * CODES_PER_CALL))
-            blocks, evaluation = self.timings.nearest(("dit", "tile"), piece.blocks)
-            evaluation *= (piece.blocks + TILE_OVERHEAD) / (blocks + TILE_OVERHEAD)
-            left = (piece.end - start) / (piece.end - piece.start) if start > piece.start else 1
+            blocks, evaluation = self.timings.nearest(("dit", "tile"), chunk.blocks)
+            evaluation *= (chunk.blocks + TILE_OVERHEAD) / (blocks + TILE_OVERHEAD)
+            left = (chunk.end - start) / (chunk.end - chunk.start) if start > chunk.start else 1
             yield _Need(
                 origin + start,
                 tokens=max(0, min(codes, text_end) - progress.text_end),
                 single_codes=with_text - progress.codes,
                 later_codes=codes - with_text,
-                dit_seconds=piece.evaluations * evaluation * (number >= progress.solved),
-                frames=piece.frames * max(0, left),
+                dit_seconds=chunk.evaluations * evaluation * (number >= progress.solved),
+                frames=chunk.frames * max(0, left),
             )
 
     def _ends(self, needs: list[_Need], listeners: Sequence[Listener]) -> Iterator[tuple[float, float]]:

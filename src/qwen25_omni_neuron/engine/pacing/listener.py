@@ -81,7 +81,7 @@ class Listener:
             self.origin = now - self.sent
         self.sent, self.is_held = self.made, False
 
-    def pieces(self) -> Iterator[tuple[int, ChunkWork]]:
+    def chunks(self) -> Iterator[tuple[int, ChunkWork]]:
         """Yields each chunk whose sound is not all made, with its number, as far as the speech may go."""
         progress = self.progress
         tokens = progress.opening_tokens if progress.text_start else progress.expected_text_end
@@ -106,7 +106,7 @@ class Listener:
             return None
         codes = {"thinker": progress.text_end, "talker": progress.codes}.get(stage, 0)
         solved = progress.solved if stage == "dit" else 0
-        starts = (each.start for number, each in self.pieces() if each.codes > codes and number >= solved)
+        starts = (each.start for number, each in self.chunks() if each.codes > codes and number >= solved)
         origin = self.origin if self.is_playing(now) else self.asked - self.sent
         return origin + max(self.made, next(starts, 0))
 

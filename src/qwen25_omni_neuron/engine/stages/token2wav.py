@@ -67,7 +67,7 @@ def _wait_for_reader(request: Request, listener: Listener, stream: MelStream, sa
     request.waits_for_reader = False
 
 
-def plan_pieces(
+def plan_chunks(
     dit: DitRunner, vocoder: VocoderRunner, quality: str, text_tokens: int
 ) -> Iterator[ChunkWork]:
     """Yields what the two stages will do for a listener, if the first passage has this many tokens."""

@@ -62,7 +62,8 @@ def read_track(
             late, lost = stamp - origin - time, time - damaged_at < _LAG
             if is_video and not started and late < -_ROUNDING:
                 time = round(late * rate) / rate  # sound from before the first picture
-                if (early := origin - max(stamp, 0)) > _LEAST_EARLY:  # players skip negative stamps too
+                early = origin - max(stamp, 0)  # players skip negative stamps too
+                if early > _LEAST_EARLY and not item.options.get("video_start"):
                     damage.append(
                         f"The {item.name} has {early:.1f} s of sound before its first picture, which is left "
                         "out. To have it heard, give the file as audio too."

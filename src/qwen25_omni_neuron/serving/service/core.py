@@ -183,7 +183,7 @@ class Service:
 
     async def prefill(self, messages: Any, options: Options, session: str) -> None:
         """Computes the prompt of a turn that is still being spoken. Its media must have been read."""
-        prompt_options = self.omni.prompt_options(options) | {"max_new_tokens": None}
+        prompt_options: dict[str, Any] = self.omni.prompt_options(options) | {"max_new_tokens": None}
         build = partial(self.omni.engine.model.prompts.build, messages, **prompt_options, access=self.access)
         await self.omni.prefill_prompt(await asyncio.to_thread(build), options, session)
 

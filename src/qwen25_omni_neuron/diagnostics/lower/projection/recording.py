@@ -58,7 +58,7 @@ class StageTrace:
 class ReplyTrace:
     """One recorded reply: a `StageTrace` for each of its stages, in the pipeline's order."""
 
-    scripts: dict[str, StageTrace]
+    stages: dict[str, StageTrace]
     quality: str
     reply_tokens: int  # that are spoken
     plan: Callable[[int], Iterator[ChunkWork]] | None = None  # its listener's
@@ -159,14 +159,14 @@ def _record(model: BlankModel, prompt: Prompt, options: Options, streamed: bool 
 
 
 def _recording(request: Request, options: Options, caches: Caches) -> ReplyTrace:
-    scripts, plan = _run_stages(request, caches), request.listener.plan if request.listener else None
-    return ReplyTrace(scripts, options.speech_quality, request.progress.opening_tokens, plan)
+    stages, plan = _run_stages(request, caches), request.listener.plan if request.listener else None
+    return ReplyTrace(stages, options.speech_quality, request.progress.opening_tokens, plan)
 
 
 def _run_stages(request: Request, caches: Caches) -> dict[str, StageTrace]:
     request.leases = caches.lease(request.claims) or {}
     request.cached_rows = request.leases["thinker"].cached
-    scripts = {stage.name: StageTrace(stage.needs_slot) for stage in request.stages}
+    stages = {stage.name: StageTrace(stage.needs_slot) for stage in request.stages}
 
     def resume(stage: Stage, result: Any) -> None:
         stage.waits_for, before = None, vars(request.progress).copy()
@@ -177,8 +177,8 @@ def _run_stages(request: Request, caches: Caches) -> dict[str, StageTrace]:
         if changes := {
             name: value for name, value in vars(request.progress).items() if value != before[name]
         }:
-            scripts[stage.name].actions.append(changes)
-        scripts[stage.name].actions += request.audio
+            stages[stage.name].actions.append(changes)
+        stages[stage.name].actions += request.audio
         request.samples_read += sum(map(len, request.audio))
         request.audio.clear()
 
@@ -187,15 +187,15 @@ def _run_stages(request: Request, caches: Caches) -> dict[str, StageTrace]:
         for stage in list(request.stages):
             while isinstance(stage.waits_for, Until) and stage.waits_for.condition():
                 if latest and latest.stage != stage.name:
-                    scripts[stage.name].actions.append(latest)
+                    stages[stage.name].actions.append(latest)
                 resume(stage, None)
         for stage in [each for each in request.stages if isinstance(each.waits_for, Call)][-1:]:
             call, result = _run(cast(Call, stage.waits_for))
-            scripts[stage.name].actions.append(call)
-            latest = Wait(stage.name, len(scripts[stage.name].calls))
+            stages[stage.name].actions.append(call)
+            latest = Wait(stage.name, len(stages[stage.name].calls))
             resume(stage, result)
     caches.give_back(request.leases)
-    return scripts
+    return stages
 
 
 def _run(call: Call) -> tuple[Call, Any]:

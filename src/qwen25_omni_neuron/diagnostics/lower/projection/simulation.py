@@ -101,14 +101,14 @@ class Simulation:
                 playback.chunks.append((self.now - playback.arrived, len(event.audio) / event.sample_rate))
                 playback.before_audio = playback.before_audio or dict(playback.busy)
 
-        request = Request(hear, result=dict, claims=_CLAIMS, speaks="talker" in recording.scripts)
+        request = Request(hear, result=dict, claims=_CLAIMS, speaks="talker" in recording.stages)
         if recording.plan:
             request.listener = Listener(playback.arrived, recording.plan, request.progress)
         made: Counter[str] = Counter()
         playback.busy = request.timings
 
-        def replay(name: str, script: StageTrace) -> Work[None]:
-            for action in script.actions:
+        def replay(name: str, trace: StageTrace) -> Work[None]:
+            for action in trace.actions:
                 if isinstance(action, Call):
                     yield action
                     made[name] += 1
@@ -119,8 +119,8 @@ class Simulation:
                 elif made[action.stage] < action.calls:
                     yield Until(lambda wait=action: made[wait.stage] >= wait.calls)  # type: ignore[misc]
 
-        scripts = recording.scripts.items()
-        request.stages = [Stage(name, replay(name, script), script.needs_slot) for name, script in scripts]
+        stages = recording.stages.items()
+        request.stages = [Stage(name, replay(name, trace), trace.needs_slot) for name, trace in stages]
         return request
 
 

@@ -98,8 +98,8 @@ def project_alone(
 ) -> SpeechProjection:
     """Projects a reply that has the chip to itself."""
     playbacks = [Simulation(machine).play([(0, recording)])[0] for machine in ends]
-    stages = [name for name, script in recording.scripts.items() if script.calls]
-    called = {name: recording.scripts[name].buckets for name in SPEAKING}
+    stages = [name for name, trace in recording.stages.items() if trace.calls]
+    called = {name: recording.stages[name].buckets for name in SPEAKING}
 
     def span(read: Callable[[SimulatedPlayback], float]) -> Range:
         return Range(*map(read, playbacks))
@@ -138,7 +138,7 @@ def project_turn(recording: ReplyTrace, ends: Sequence[Machine], inputs: Range) 
     stages = {
         "silence": Range(turn_taking.START_SECONDS, turn_taking.START_SECONDS),
         "inputs": inputs,
-        **{name: Range(*(each.before_audio[name] for each in playbacks)) for name in recording.scripts},
+        **{name: Range(*(each.before_audio[name] for each in playbacks)) for name in recording.stages},
     }
     return TurnProjection(
         Figure(Range(*map(turn_taking.ready_seconds, first_audio)), stages),

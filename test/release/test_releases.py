@@ -1,7 +1,6 @@
-"""What the last release made, and what its manual showed, with this checkout's code.
+"""What each earlier release made, and what its manual showed, with this checkout's code.
 
-It needs git's history, and that release's dependencies in this environment.
-QWEN25_OMNI_RELEASE names another commit.
+It needs git's history, and those releases' dependencies in this environment.
 """
 
 import json
@@ -23,11 +22,13 @@ from transformers import Qwen2_5OmniConfig
 
 from qwen25_omni_neuron import Omni
 from support.builds import user
+from support.hub import require_chat_model
+from support.media import write_picture, write_wav
 from support.spying import wait_until
 
 pytestmark = pytest.mark.full_size
 
-LAST_RELEASE = "0e337f7"
+RELEASES = {"0.1.0": "5d1dc9d", "0.2.0": "0e337f7"}
 BEFORE_A_FRAGMENT = """
 from qwen25_omni_neuron import InputError, Omni
 omni, conversations = Omni.load("compiled"), [[{"role": "user", "content": "Hi"}]]
@@ -44,9 +45,9 @@ def environment(source):
     return {**os.environ, "PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    folder, commit = tmp_path_factory.mktemp("release"), os.environ.get("QWEN25_OMNI_RELEASE", LAST_RELEASE)
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[request.param]
     archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
@@ -142,9 +143,17 @@ def write_brief_speaker(standin, folder):
         save_file(tensors, shard, {"format": "pt"})
 
 
-def test_its_examples_run_unchanged(release, kept, tmp_path):
+def code_blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture
+def run(kept, tmp_path):
+    """Runs an example in a folder that has the files that it names, and returns what it printed."""
     write_brief_speaker(kept / "standin", tmp_path / "Qwen" / "Qwen2.5-Omni-7B")
     (tmp_path / "story.txt").write_text("The ducks went home.")
+    write_picture(tmp_path / "duck.jpg")
+    write_wav(tmp_path / "question.wav")
     programs = tmp_path / "bin"
     programs.mkdir()
     scripts = {"qwen25-omni": f'exec "{sys.executable}" -m qwen25_omni_neuron "$@"', "aplay": "cat > played"}
@@ -153,16 +162,32 @@ def test_its_examples_run_unchanged(release, kept, tmp_path):
         (programs / name).chmod(0o755)
     variables = environment(CHECKOUT) | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     shells = {"python": [sys.executable, "-c"], "sh": ["bash", "-e", "-o", "pipefail", "-c"]}
-    examples = re.findall(r"^```(\w+)\n(.*?)^```", (release / "docs" / "api.md").read_text(), re.M | re.S)
-    assert {language for language, _ in examples} == set(shells)
+    return lambda language, code: subprocess.check_output(
+        [*shells[language], code], cwd=tmp_path, env=variables, input=b"Tell me about ducks.\n"
+    )
+
+
+def test_its_readmes_programs_run_unchanged(release, run, tmp_path):
+    """`doctor` would find no Trainium, and `serve` does not end."""
+    require_chat_model()
+    blocks = code_blocks(release / "README.md")
+    shell = "".join(code for language, code in blocks if language == "sh")
+    commands = re.findall(r"^qwen25-omni (?!doctor|serve).*", shell, re.M)
+    assert len(commands) == 6
+    assert "blue" in "".join(run("sh", each).decode(errors="replace") for each in commands)
+    assert soundfile.read(tmp_path / "answer.wav")[1] == 24000
+    (program,) = [code for language, code in blocks if language == "python"]
+    assert run("python", program).strip()
+
+
+def test_its_api_examples_run_unchanged(release, run, tmp_path):
+    examples = code_blocks(release / "docs" / "api.md")
+    assert {language for language, _ in examples} == {"python", "sh"}
     for language, code in examples:
         is_fragment = language == "python" and "import" not in code
         program = f"{BEFORE_A_FRAGMENT}{code}print('ran')" if is_fragment else code
-        printed = subprocess.check_output(
-            [*shells[language], program], cwd=tmp_path, env=variables, input=b"Tell me about ducks.\n"
-        )
-        assert printed.strip() or "-o ducks.mp3" in code, code
-    assert (tmp_path / "ducks.mp3").stat().st_size
+        printed = run(language, program)
+        assert (tmp_path / "ducks.mp3").stat().st_size if "-o ducks.mp3" in code else printed.strip(), code
     samples, rate = soundfile.read(tmp_path / "played")
     assert rate == 24000 and samples.any()
 
@@ -173,8 +198,7 @@ def test_its_tests_of_the_public_surface_pass(release, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (shutil.copytree if (release / name).is_dir() else shutil.copy)(release / name, tmp_path / name)
     shutil.copy(CHECKOUT / "test" / "conftest.py", tmp_path / "test")
-    (tmp_path / "docs").symlink_to(CHECKOUT / "docs")
-    # These two forbid additions, to a manifest and to the flags. Today's versions of them run instead.
-    chosen = "not test_a_folder_of_format_1_opens_and_keeps_its_settings and not test_no_flag_is_left_out"
+    # These forbid additions to a manifest and to the flags, or read the wording of a page.
+    chosen = "not (test_a_folder_of_format_1 or test_no_flag_is_left_out or test_the_page_lists_the_surface)"
     command = [sys.executable, "-m", "pytest", "-q", "test/unit/test_public_surface.py", "-k", chosen]
     subprocess.run(command, cwd=tmp_path, env=environment(CHECKOUT), check=True)
