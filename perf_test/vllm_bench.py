@@ -9,13 +9,8 @@ replies and two warm-ups: 16 one at a time, then 64 four at a time. vLLM is comp
 The table has output tokens a second, and the medians of the time to the first token (TTFT), for each later
 token (TPOT), between chunks (ITL) and for the whole request.
 
-Alone, vLLM is measured on /v1/completions with `ignore_eos`. With --compiled, it and `qwen25-omni serve` get
-the same chat requests, so compare rows only within one table:
+With --compiled, `qwen25-omni serve` gets the same requests as vLLM, on /v1/completions with `ignore_eos`.
 
-- The chat template adds tokens to each prompt.
-- `ignore_eos` is off, so a reply may end early. Where `tokens out` differs much, compare TTFT and TPOT.
-- `serve` sends a chunk with only the role before its prefill. vLLM's client takes that for the first token,
-  so the table counts from the next chunk. The client's own log and JSON flatter the TTFT of `serve`.
 - `serve` can reuse the prompt that the warm-ups repeat, which favours it in one request of each row.
 - `serve` keeps its build's TP degree, dtype and slots, even at batch size 1.
 """
@@ -42,14 +37,11 @@ PROMPTS = {1: 16, 4: 64}  # by batch size
 CONTEXT = 4096
 STOP_SECONDS = 30
 WORKLOAD = (
+    "--backend vllm --endpoint /v1/completions "
     "--dataset-name random --random-input-len 900 --random-output-len 90 --random-range-ratio 0.03 "
     "--seed 0 --temperature 0 --repetition-penalty 1 --num-warmups 2 "
     "--percentile-metrics ttft,tpot,itl,e2el --save-result --save-detailed --disable-tqdm"
 )
-COMPLETIONS = ["--backend", "vllm", "--endpoint", "/v1/completions"]
-# Random data implies ignore_eos, which `serve` lacks, so a comparison turns it off for both.
-CHAT = ["--backend", "openai-chat", "--endpoint", "/v1/chat/completions"]
-CHAT += ["--extra-body", json.dumps({"ignore_eos": False})]
 HEADINGS = ("server", "batch", "requests", "tokens out", "tokens/s", "TTFT", "TPOT", "ITL", "end to end")
 
 
@@ -103,7 +95,6 @@ def server_command(options: argparse.Namespace, server: str, batch: int, port: i
 def client_command(options: argparse.Namespace, batch: int, port: int, result: Path) -> list[Any]:
     return [
         *(options.vllm, "bench", "serve", "--model", options.model, "--host", HOST, "--port", port),
-        *(CHAT if options.compiled else COMPLETIONS),
         *WORKLOAD.split(),
         *("--max-concurrency", batch, "--num-prompts", options.num_prompts or PROMPTS[batch]),
         *("--result-dir", result.parent, "--result-filename", result.name),
@@ -173,19 +164,14 @@ def measure(options: argparse.Namespace, server: str, batch: int) -> dict[str, A
 
 
 def latencies(result: dict[str, Any]) -> list[list[float]]:
-    """The samples of TTFT, TPOT, ITL and end-to-end time, in seconds.
-
-    A chat stream opens with a chunk that has only the role, and the client takes that for the first token.
-    `serve` sends it before the prefill and vLLM after, so here the first token is the chunk that follows.
-    """
-    opening = int(result["backend"] == "openai-chat")
+    """The samples of TTFT, TPOT, ITL and end-to-end time, in seconds."""
     first, per_token, between, whole = [], [], [], []
     for start, gaps, tokens in zip(result["ttfts"], result["itls"], result["output_lens"], strict=True):
-        first.append(start + sum(gaps[:opening]))
-        between += gaps[opening:]
+        first.append(start)
+        between += gaps
         whole.append(start + sum(gaps))
         if tokens > 1:
-            per_token.append(sum(gaps[opening:]) / (tokens - 1))
+            per_token.append(sum(gaps) / (tokens - 1))
     return [first, per_token, between, whole]
 
 
