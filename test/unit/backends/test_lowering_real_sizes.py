@@ -61,7 +61,8 @@ def test_few_graphs_no_violation_and_it_fits(report):
 
 
 def test_each_hot_call_of_the_default_back_end_is_one_program(report):
-    assert report["settings"]["backend"] == "neuron-native" and report["programs"] < 70
+    assert report["settings"]["backend"] == "neuron-native"
+    assert report["programs"] == 70  # each costs compile time, and docs/trainium.md gives this count
     for graph in report["graphs"]:
         if graph["bucket"].startswith(("decode_", "steps_", "blocks_")):
             assert (graph["launches"], graph["fences"]) == (1, 0)
