@@ -80,7 +80,7 @@ def test_every_bucket_captures_and_writes_its_cache_in_place(size, name, depth):
     spec = real_spec(size, name, **(SHALLOW[name] if depth == "shallow" else {}))
     module = without_weights(spec)
     assert spec.tensor_parallel_size == 4
-    assert bool(spec.optional) == (name in ("talker", "dit"))
+    assert bool(spec.optional) == (name in ("thinker", "talker", "dit"))
     assert bool(list(module.buffers())) == (name in ("thinker", "talker", "dit"))
     for bucket, launches, outputs in launches_of(spec, module, spec.buckets):
         check_cache(module, launches)

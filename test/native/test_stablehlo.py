@@ -47,7 +47,8 @@ CALLS = [
 
 
 def tiny_spec(name, **settings):
-    raw = whole_model(decoder(16, 8, 2, 4, 2, 11, [1, 1, 0]), decoder(8, 8, 2, 4, 1, 70, [1, 0, 0]))
+    # A vocabulary of 139 gives the scoring graph five groups to rank, and the last needs padding.
+    raw = whole_model(decoder(16, 8, 2, 4, 2, 139, [1, 1, 0]), decoder(8, 8, 2, 4, 1, 70, [1, 0, 0]))
     vision, audio = (raw["thinker_config"][f"{part}_config"] for part in ("vision", "audio"))
     vision |= {"hidden_size": 16, "intermediate_size": 8, "num_heads": 4, "patch_size": 2, "window_size": 8}
     vision |= {"depth": 2, "fullatt_block_indexes": [1]}
