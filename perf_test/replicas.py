@@ -7,6 +7,7 @@ It also prints where the processor's time went. It exits 1 below the target.
 
 import argparse
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -25,9 +26,9 @@ LOCAL = {"OMP_NUM_THREADS": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def replica_ids(http: httpx.Client) -> set[int]:
+    """The replicas' process ids, which end their metrics' labels."""
     with suppress(httpx.TransportError):
-        labels = http.get("/metrics").text.split('replica="')[1:]
-        return {int(label.partition('"')[0].rpartition(":")[2]) for label in labels}
+        return set(map(int, re.findall(r'replica="[^"]*:(\d+)"', http.get("/metrics").text)))
     return set()
 
 
