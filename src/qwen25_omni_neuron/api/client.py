@@ -54,8 +54,11 @@ class Client:
 
     def _preload(self, preload: bool | None) -> list[Future[Any]]:
         names = self.engine.model.settings.components if preload else ["thinker"] if preload is None else []
+        if not names:
+            return []
+        loads, grammars = self.engine.load(*names), self.engine.model.grammars
         # Indexing the vocabulary for grammars holds the GIL, which would stall any request that is running.
-        return [*self.engine.load(*names), self.engine.model.grammars.load()] if names else []
+        return [*loads, grammars.load()] if grammars.is_usable else [*loads]
 
     def _prompt(self, messages: Messages, options: Options) -> Prompt:
         return self.engine.model.prompts.build(messages, **self.prompt_options(options))

@@ -8,8 +8,10 @@ import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
-from qwen25_omni_neuron import InputError, TextDelta
+from qwen25_omni_neuron import InputError, Omni, TextDelta
+from qwen25_omni_neuron.engine.grammar import compiler
 from qwen25_omni_neuron.engine.options import Options
 from support.builds import user
 from support.media import picture
@@ -127,6 +129,17 @@ def test_no_option_can_break_the_json(omni):
     reply = omni.generate(HI, response_format=held_to(PET), **options)
     check(reply, PET)
     assert [each.split()[0] for each in reply.warnings] == ["stop", "ignore_eos"]
+
+
+def test_beside_vllms_llguidance_a_folder_loads_and_only_grammars_are_refused(compiled, monkeypatch):
+    monkeypatch.setattr(compiler, "LLGUIDANCE", Version("1.3.0"))
+    monkeypatch.delattr(compiler, "from_tokenizer")  # that version's takes only one end token
+    tools = [{"type": "function", "function": {"name": "adopt", "parameters": PET}}]
+    with Omni.load(compiled, progress=False) as omni:
+        assert len(omni.generate(HI, max_new_tokens=2).token_ids) == 2
+        for option, value in {"response_format": held_to(PET), "tools": tools}.items():
+            with pytest.raises(InputError, match=rf"^{option} .* llguidance 1\.3\.0.*`pip install"):
+                omni.generate(HI, **{option: value})
 
 
 def test_json_object_is_an_object_and_a_cut_reply_says_so(omni):

@@ -6,11 +6,13 @@ import threading
 import unicodedata
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Any
 
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
+from packaging.version import Version
 
 from qwen25_omni_neuron.background import in_background
 from qwen25_omni_neuron.engine.grammar.any_order import ONE_LINE, AnyOrderRules
@@ -27,6 +29,7 @@ from qwen25_omni_neuron.engine.options import Options
 from qwen25_omni_neuron.errors import InputError
 
 CACHED_GRAMMARS = 32
+LLGUIDANCE, NEEDED_LLGUIDANCE = Version(version("llguidance")), Version("1.9.1")  # vLLM pins an older one
 # An optional key takes 4 items of a row. A mask builds a row for each token that can end a piece of JSON.
 LIMITS = LLParserLimits(max_items_in_row=5000, step_max_items=1_000_000, verbose_errors=False)
 # One blank, or one line break and its indent, so that a model cannot go on writing blanks.
@@ -60,6 +63,11 @@ class GrammarCompiler:
         self._vocabulary: Future[LLTokenizer] | None = None
         self._cache, self._lock = LRUCache[str, Grammar](CACHED_GRAMMARS), threading.Lock()
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether the installed llguidance is new enough for these grammars."""
+        return LLGUIDANCE >= NEEDED_LLGUIDANCE
+
     def load(self) -> Future[LLTokenizer]:
         """Starts indexing the vocabulary, once. That holds the GIL, so it is best done before any request."""
         with self._lock:
@@ -74,6 +82,12 @@ class GrammarCompiler:
             schema = options.response_format.get("json_schema", {"schema": {"type": "object"}})["schema"]
         if schema is None and not functions:
             return None
+        if not self.is_usable:
+            problem = (
+                f"cannot be used with llguidance {LLGUIDANCE}, the version that vLLM installs. In an "
+                f"environment without vLLM, run `pip install 'llguidance>={NEEDED_LLGUIDANCE}'`."
+            )
+            raise refusal("tools" if schema is None else "response_format", problem)
         several = options.parallel_tool_calls and isinstance(options.tool_choice, str)
         key = json.dumps([schema, functions, forced, several])
         with self._lock:
