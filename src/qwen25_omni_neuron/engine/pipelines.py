@@ -188,7 +188,7 @@ def _speech_warnings(passages: list[Passage], options: Options) -> list[str]:
     if runaways := sum(each.is_cut and not each.reached_limit for each in passages):
         warnings.append(
             f"Words may be missing: in {runaways} of {len(passages)} passages the speech ran on far past its "
-            "text, and was stopped. Try another seed."
+            "text, and was stopped. Try another seed. On a stand-in, set max_speech_tokens."
         )
     if silent := sum(each.first_code is not None and not (each.codes or each.is_cut) for each in passages):
         warnings.append(f"{NO_SOUND} for {silent} of {len(passages)} passages.")

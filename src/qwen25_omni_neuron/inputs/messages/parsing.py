@@ -69,7 +69,7 @@ class Message:
 def parse_messages(messages: Any, access: Access | None = None) -> list[Message]:
     """Checks a conversation's form and size. It reads no media."""
     if not isinstance(messages, list | tuple) or not messages:
-        raise malformed("messages must be a list such as [{'role': 'user', 'content': 'Hello'}].")
+        raise malformed("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
     _check_limit(len(messages), limits.MAX_MESSAGES, "messages")
     _check_limit(_count_listed(messages, "content"), MAX_PARTS, "parts")
     _check_limit(_count_listed(messages, "tool_calls"), limits.MAX_TOOL_CALLS, "tool calls")
@@ -90,7 +90,8 @@ def items_of(messages: list[Message]) -> list[MediaItem]:
 def parse_part(part: Any, place: str, access: Access | None = None) -> str | MediaItem:
     """Checks one content part, and returns its text or its item. Errors call it `place`."""
     if not isinstance(part, Mapping):
-        raise malformed(f"{place} must be a dict such as {{'type': 'text', 'text': 'Hello'}}.")
+        examples = "{'type': 'text', 'text': 'Hello'} or {'type': 'image', 'image': 'duck.jpg'}"
+        raise malformed(f"{place} must be a dict such as {examples}.")
     if part.keys() == {"type", "text"} and isinstance(part["text"], str) and part["type"] == "text":
         return check_text(part["text"], place)  # the usual form, of which there may be MAX_PARTS
     kind, source, options = unpack(part, place)

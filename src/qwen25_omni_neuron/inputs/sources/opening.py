@@ -189,7 +189,7 @@ def _open_address(item: MediaItem, address: str) -> BinaryIO:
 def _open_path(item: MediaItem, path: str) -> BinaryIO:
     # First of all, so that a refusal does not tell whether the file exists.
     if not item.access.allows_file(path):
-        cure = "Send it as a data: URL, or have its folder allowed"
+        cure = "Send it as a data: URL, or start the server with --allow-folder"
         raise unusable(item, "is not in a folder that may be read", cure, "media_not_allowed")
     unrestricted = item.access.folders is None
     target = Path(path).expanduser() if unrestricted else real_path(path)

@@ -333,7 +333,7 @@ BAD = [
     (item(type="input_text", text="\ud800"), "invalid_option", "unicode"),
     (item(type="output_text", text="x"), "invalid_item", "input_text"),
     (item(type="input_image", image_url="data:image/png;base64,AAAA"), "invalid_media", "image"),
-    (item(type="input_image", image_url=__file__), "media_not_allowed", "folder allowed"),
+    (item(type="input_image", image_url=__file__), "media_not_allowed", "--allow-folder"),
     (item(type="input_audio", audio=b64(silence(21))), "limit_exceeded", "Split"),
     (
         {**item(type="input_text", text="x"), "previous_item_id": "x"},
