@@ -37,7 +37,7 @@ _file = partial(click.Path, dir_okay=False, path_type=Path)
 @service_flags
 @load_flags
 def run_batch(input_file: Path, output_file: Path, shard: tuple[int, int], **options: Any) -> None:
-    """Answer a file of chat, response, completion, score, transcription and translation requests.
+    """Answer a file of the requests that the server takes.
 
     The model is the one in the folder COMPILED, and both files are in OpenAI's Batch format. Run again, it
     keeps each success whose request, local files and model are unchanged, and runs the other lines.
