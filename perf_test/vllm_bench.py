@@ -165,14 +165,13 @@ def measure(options: argparse.Namespace, server: str, batch: int) -> dict[str, A
 
 def latencies(result: dict[str, Any]) -> list[list[float]]:
     """The samples of TTFT, TPOT, ITL and end-to-end time, in seconds."""
-    first, per_token, between, whole = [], [], [], []
+    per_token, between, whole = [], [], []
     for start, gaps, tokens in zip(result["ttfts"], result["itls"], result["output_lens"], strict=True):
-        first.append(start)
         between += gaps
         whole.append(start + sum(gaps))
         if tokens > 1:
             per_token.append(sum(gaps) / (tokens - 1))
-    return [first, per_token, between, whole]
+    return [result["ttfts"], per_token, between, whole]
 
 
 def row(server: str, batch: int, result: dict[str, Any]) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ class Client:
             return []
         loads, grammars = self.engine.load(*names), self.engine.model.grammars
         # Indexing the vocabulary for grammars holds the GIL, which would stall any request that is running.
-        return [*loads, grammars.load()] if grammars.is_usable else [*loads]
+        return [*loads, grammars.load()] if grammars.is_usable else loads
 
     def _prompt(self, messages: Messages, options: Options) -> Prompt:
         return self.engine.model.prompts.build(messages, **self.prompt_options(options))

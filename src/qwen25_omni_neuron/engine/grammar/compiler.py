@@ -82,18 +82,19 @@ class GrammarCompiler:
             schema = options.response_format.get("json_schema", {"schema": {"type": "object"}})["schema"]
         if schema is None and not functions:
             return None
+        option = "tools" if schema is None else "response_format"
         if not self.is_usable:
             problem = (
                 f"cannot be used with llguidance {LLGUIDANCE}, the version that vLLM installs. In an "
                 f"environment without vLLM, run `pip install 'llguidance>={NEEDED_LLGUIDANCE}'`."
             )
-            raise refusal("tools" if schema is None else "response_format", problem)
+            raise refusal(option, problem)
         several = options.parallel_tool_calls and isinstance(options.tool_choice, str)
         key = json.dumps([schema, functions, forced, several])
         with self._lock:
             grammar = self._cache.get(key)
         if grammar is None or grammar.failed:
-            grammar = self._compile(schema, functions, forced, several)
+            grammar = self._compile(schema, functions, forced, several, option)
             with self._lock:
                 self._cache[key] = grammar
         return grammar
@@ -101,7 +102,9 @@ class GrammarCompiler:
     def _index(self) -> LLTokenizer:
         return from_tokenizer(self._tokenizer, self._vocab_size, list(self.end_tokens))
 
-    def _compile(self, schema: Json | None, functions: list[Json], forced: bool, several: bool) -> Grammar:
+    def _compile(
+        self, schema: Json | None, functions: list[Json], forced: bool, several: bool, option: str
+    ) -> Grammar:
         tokenizer, waits_for_call = self.load().result(), schema is None and not forced
         starts = [self._calls_rule(waits_for_call, several)] if functions else []
         rules = [self._call_rule(functions)] if functions else []
@@ -129,7 +132,6 @@ class GrammarCompiler:
                 for at, each in enumerate(functions)
             ]
             matcher = matcher_of(arguments)
-        option = "tools" if schema is None else "response_format"
         if matcher.is_error():
             raise _unsupported(option, "a schema", matcher.get_error())
         warnings = {each.name: each.warnings for each in arguments}
